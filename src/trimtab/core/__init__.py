@@ -1,0 +1,1 @@
+"""The ideas that every other part shares: examples, directions, edits and the artifact store."""

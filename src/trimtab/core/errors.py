@@ -1,0 +1,22 @@
+"""Errors that are told to the user as a sentence, with no traceback."""
+
+from collections.abc import Iterable
+
+
+class Problem(Exception):
+    """Something outside trimtab stopped the work, such as a server that does not answer."""
+
+    exit_code = 1
+
+
+class BadInput(Problem):
+    """The user's input is at fault. The message names the file, the row or key, and the remedy."""
+
+    exit_code = 2
+
+
+def listing(items: Iterable[object], limit: int = 12) -> str:
+    """Name the first few items and count the rest."""
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest

@@ -1,0 +1,50 @@
+"""What a model is shown, and what it says back."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """A user's turn, or with `chat` off, plain text to be continued."""
+
+    text: str
+    chat: bool = True
+    system: str | None = None
+
+
+@dataclass(frozen=True)
+class Example:
+    """One side of a contrast. A plain statement is the `reply` to an empty plain prompt."""
+
+    id: str
+    group: str
+    prompt: Prompt
+    reply: str
+    label: bool
+    """Whether the example shows the concept."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    """Two replies to one prompt: `positive` shows the behaviour and `negative` does not."""
+
+    positive: str
+    negative: str
+
+
+@dataclass(frozen=True)
+class Case:
+    """A distinct prompt that edits are judged on."""
+
+    id: str
+    group: str
+    prompt: Prompt
+    pairs: tuple[Pair, ...] = ()
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Generated text. `tokens` includes the end-of-turn token if the model reached it."""
+
+    text: str
+    tokens: tuple[int, ...]

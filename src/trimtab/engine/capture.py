@@ -1,0 +1,51 @@
+"""Read the residual stream at every layer in one pass."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from jaxtyping import Float
+
+from trimtab.engine.engine import Engine, shrinking
+from trimtab.engine.spec import Reading
+from trimtab.engine.tokens import Tokens
+
+Spans = list[range]
+"""For each position that is cached, the token indices whose mean it is."""
+
+
+@dataclass(frozen=True)
+class Captured:
+    pooled: Float[np.ndarray, "layers examples positions width"]
+    norms: Float[np.ndarray, "layers examples"]
+    """Each example's median norm over its tokens."""
+
+
+def spans(sequence: Tokens, reading: Reading, counterpart: Tokens | None = None) -> Spans:
+    """The tokens that a reading takes. `answer` needs the other side of the pair."""
+    if reading.pool == "answer" and counterpart:
+        indices = [sequence.first_difference(counterpart)]
+    elif reading.pool == "reply" and sequence.reply:
+        return [range(sequence.prompt_length, len(sequence))]
+    else:
+        # The first token's norm can be a hundred times the others', so a short text repeats its second instead.
+        floor = min(1, len(sequence) - 1)
+        indices = [max(floor, index) for index in range(len(sequence) - reading.tokens, len(sequence))]
+    return [range(index, index + 1) for index in indices]
+
+
+@shrinking
+def capture(engine: Engine, sequences: Sequence[Tokens], read: Sequence[Spans]) -> Captured:
+    layers = range(engine.depth + 1)
+    pooled = torch.empty(len(layers), len(sequences), len(read[0]), engine.width)
+    norms = torch.empty(len(layers), len(sequences))
+    for block in engine.lay_out(sequences):
+        streams = engine.forward(engine.inputs(block), layers)
+        stream = torch.stack([streams.pop(layer).flatten(0, 1) for layer in layers])
+        norm = torch.linalg.vector_norm(stream, dim=-1, dtype=torch.float32).cpu()
+        for index, path in block.paths.items():
+            means = [stream[:, path[span.start : span.stop]].float().mean(1) for span in read[index]]
+            pooled[:, index] = torch.stack(means, dim=1).cpu()
+            norms[:, index] = norm[:, path[1:] if len(path) > 1 else path].median(dim=1).values
+    return Captured(pooled.numpy(), norms.numpy())

@@ -1,0 +1,133 @@
+"""Greedy generation, with a different edit on each row of the batch."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+from transformers import DynamicCache
+
+from trimtab.core.edit import Edit
+from trimtab.core.example import Reply
+from trimtab.engine.bank import Bank
+from trimtab.engine.engine import Engine, Inputs, shrinking
+from trimtab.engine.tokens import Tokens
+
+
+@dataclass(frozen=True)
+class _Prefilled:
+    """Rows are edits by prompts, padded on the left."""
+
+    cache: Any
+    last: Float[Tensor, "rows width"]
+
+
+def _real_tokens(prompts: Sequence[Tokens], edits: int, device: torch.device) -> Bool[Tensor, "rows length"]:
+    lengths = torch.tensor([len(prompt) for prompt in prompts], device=device).repeat(edits)
+    longest = max(map(len, prompts))
+    return torch.arange(longest, device=device) >= longest - lengths[:, None]
+
+
+def _edit_of_row(prompts: int, edits: int, device: torch.device) -> Tensor:
+    return torch.arange(edits, device=device).repeat_interleave(prompts)
+
+
+def _prefill_padded(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], bank: Bank) -> _Prefilled:
+    real = _real_tokens(prompts, len(edits), engine.device)
+    ids = torch.zeros_like(real, dtype=torch.long)
+    ids[real] = torch.tensor([token for prompt in prompts for token in prompt.ids] * len(edits), device=engine.device)
+    in_reply = torch.zeros_like(real)
+    in_reply[:, -1] = True
+    positions = (real.cumsum(1) - 1).clamp(min=0)
+    inputs = Inputs(ids, positions, in_reply, real, _edit_of_row(len(prompts), len(edits), engine.device))
+    cache = DynamicCache(config=engine.model.config)
+    return _Prefilled(cache, engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, -1])
+
+
+def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit]) -> _Prefilled:
+    """Run shared tokens once, and unedited layers once for all edits, then copy each row's keys and values out."""
+    longest, starts = max(map(len, prompts)), [engine.first_layer(edit) for edit in edits]
+    last = torch.empty(len(edits), len(prompts), engine.width, dtype=engine.dtype, device=engine.device)
+    memory: dict[tuple[int, str], Float[Tensor, "edits prompts heads length size"]] = {}
+    for block in engine.lay_out(prompts):
+        members = torch.tensor(list(block.paths), device=engine.device)
+        paths = torch.stack([torch.nn.functional.pad(path, (longest - len(path), 0)) for path in block.paths.values()])
+        paths = paths.to(engine.device)
+        inputs, shared = engine.inputs(block), DynamicCache()
+        original = engine.forward(inputs, starts, cache=shared)
+        for cohort in engine.cohorts(edits, inputs.ids.numel()):
+            own, rows = DynamicCache(), torch.tensor(cohort.indices, device=engine.device)[:, None]
+            last[rows, members] = engine.resume(inputs, original, cohort, own)[:, paths[:, -1]]
+            for layer in range(engine.depth):
+                for part in ("keys", "values"):
+                    packed = getattr((shared if layer < cohort.start else own).layers[layer], part)
+                    if (layer, part) not in memory:
+                        shape = (len(edits), len(prompts), packed.shape[1], longest, packed.shape[3])
+                        memory[layer, part] = packed.new_empty(shape)
+                    memory[layer, part][rows, members] = packed[:, :, paths].transpose(1, 2)
+    cache = DynamicCache()
+    for layer in range(engine.depth):
+        cache.update(memory.pop((layer, "keys")).flatten(0, 1), memory.pop((layer, "values")).flatten(0, 1), layer)
+    return _Prefilled(cache, last.flatten(0, 1))
+
+
+def _stop_tokens(engine: Engine) -> Tensor:
+    configured = engine.model.generation_config.eos_token_id
+    ids = [*(configured if isinstance(configured, list) else [configured]), engine.encoder.tokenizer.eos_token_id]
+    return torch.tensor([token for token in ids if token is not None], dtype=torch.long, device=engine.device)
+
+
+def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[int]]:
+    bank, stop = Bank(edits, engine.device), _stop_tokens(engine)
+    packs = engine.packs(max(map(len, prompts)) + new_tokens)
+    prefilled = _prefill_trees(engine, prompts, edits) if packs else _prefill_padded(engine, prompts, edits, bank)
+    cache, last = prefilled.cache, prefilled.last
+    seen = _real_tokens(prompts, len(edits), engine.device)
+    edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
+    rows = torch.arange(len(seen), device=engine.device)
+    replies: list[list[int]] = [[] for _ in rows]
+    for step in range(new_tokens):
+        tokens = torch.cat([engine.unembed(part).max(-1).indices for part in last.split(engine.limits.logit_rows)])
+        for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
+            replies[row].append(token)
+        going = ~torch.isin(tokens, stop)
+        if step == new_tokens - 1 or not going.any():
+            break
+        if not going.all():
+            cache.batch_select_indices(going.nonzero()[:, 0])
+            rows, tokens, seen = rows[going], tokens[going], seen[going]
+        in_reply = torch.ones(len(rows), 1, dtype=torch.bool, device=engine.device)
+        positions, seen = seen.sum(1, keepdim=True), torch.cat([seen, in_reply], dim=1)
+        inputs = Inputs(tokens[:, None], positions, in_reply, seen, edit_of_row[rows])
+        last = engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, 0]
+    return replies
+
+
+def _rows_that_fit(engine: Engine, length: int) -> int:
+    config = engine.model.config
+    size = getattr(config, "head_dim", None) or engine.width // config.num_attention_heads
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    per_row = length * 2 * engine.depth * heads * size * engine.dtype.itemsize
+    return max(1, min(engine.limits.cache_bytes // per_row, engine.limits.batch_tokens))
+
+
+@shrinking
+def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[Reply]]:
+    """Each edit's reply to each prompt. Tokens are the argmax of the raw logits."""
+    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+    batches: list[tuple[list[int], range]] = []
+    while order:
+        rows = _rows_that_fit(engine, len(prompts[order[0]]) + new_tokens)
+        count = max(1, rows // len(edits))
+        members, order = order[:count], order[count:]
+        batches += [(members, range(at, min(at + rows, len(edits)))) for at in range(0, len(edits), rows)]
+    replies: dict[tuple[int, int], Reply] = {}
+    for members, arms in engine.meter.track(batches, "Generating replies"):
+        decoded = iter(_decode(engine, [prompts[i] for i in members], [edits[arm] for arm in arms], new_tokens))
+        for arm in arms:
+            for member in members:
+                tokens = tuple(next(decoded))
+                replies[arm, member] = Reply(engine.encoder.decode(tokens), tokens)
+    return [[replies[arm, member] for member in range(len(prompts))] for arm in range(len(edits))]

@@ -1,0 +1,70 @@
+"""Load a model's parts from its folder, on the best device at the fastest safe precision."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from trimtab.core.errors import BadInput, listing
+from trimtab.engine.source import ModelSource
+from trimtab.engine.spec import ModelSpec
+
+
+def choose_device(spec: ModelSpec) -> torch.device:
+    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if spec.device == "auto":
+        return torch.device(next(name for name, count in present.items() if count))
+    device = torch.device(spec.device)
+    if (device.index or 0) >= present[device.type]:
+        raise BadInput(f"The study asks for device {spec.device!r}, which this machine lacks. Use `device: auto`.")
+    return device
+
+
+def choose_dtype(spec: ModelSpec, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has instructions for it. float16 can overflow, so it is never picked."""
+    if spec.dtype != "auto":
+        return getattr(torch, spec.dtype)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def _reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
+    transformers.logging.disable_progress_bar()
+    try:
+        yield {"local_files_only": True, "trust_remote_code": source.spec.trust_remote_code}
+    except (OSError, ValueError, SafetensorError) as error:
+        raise BadInput(f"The {part} of the model {source.spec.id!r} could not be loaded: {error}") from error
+
+
+def load_config(source: ModelSource) -> Any:
+    with _reading(source, "configuration") as options:
+        return transformers.AutoConfig.from_pretrained(source.folder, **options)
+
+
+def load_tokenizer(source: ModelSource) -> Any:
+    with _reading(source, "tokenizer") as options:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **options)
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing.
+        raise BadInput(f"The model {source.spec.id!r} has no tokenizer. Save the tokenizer in the same folder.")
+    return tokenizer
+
+
+def load_weights(source: ModelSource, auto_class: Any) -> Any:
+    device = choose_device(source.spec)
+    dtype = choose_dtype(source.spec, device)
+    with _reading(source, "weights") as options:
+        model, info = auto_class.from_pretrained(
+            source.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+    if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
+        raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
+    return model.to(device).eval().requires_grad_(False)

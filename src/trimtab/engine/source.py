@@ -1,0 +1,69 @@
+"""Find a model's files, on disk or on the hub, and fingerprint them without loading them."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.errors import BadInput
+from trimtab.core.hashing import digest, file_digest
+from trimtab.engine.spec import ModelSpec
+
+ENGINE_VERSION = 1
+"""Part of every key that involves a model. Raise it when a change to the engine alters results."""
+
+_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    spec: ModelSpec
+    folder: Path
+    revision: str | None
+    """The hub commit, or None for a folder."""
+    files: dict[str, str]
+
+    @property
+    def fingerprint(self) -> str:
+        return digest(self.files)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All that the model's outputs depend on. Its name and location are not part of that."""
+        return {
+            "fingerprint": self.fingerprint,
+            "engine": ENGINE_VERSION,
+            "libraries": {name: version(name) for name in ("torch", "transformers")},
+            **self.spec.model_dump(exclude={"id", "revision"}),
+        }
+
+
+def _download(spec: ModelSpec, patterns: list[str]) -> Path:
+    from huggingface_hub import errors, snapshot_download
+
+    try:
+        return Path(snapshot_download(spec.id, revision=spec.revision, allow_patterns=patterns, ignore_patterns="*/*"))
+    except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
+        at = f" at revision {spec.revision!r}" if spec.revision else ""
+        raise BadInput(
+            f"The model {spec.id!r}{at} is not a folder and could not be fetched from the Hugging Face hub "
+            f"({str(error).strip().splitlines()[0]}). Check its name; for a gated model, run `hf auth login`."
+        ) from error
+
+
+def locate(spec: ModelSpec) -> ModelSource:
+    patterns = _FILES + ["*.py"] * spec.trust_remote_code
+    local = Path(spec.id).is_absolute() and Path(spec.id).is_dir()
+    folder = Path(spec.id) if local else _download(spec, patterns)
+    paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    if not (folder / "config.json").is_file():
+        raise BadInput(f"The model {spec.id!r} has no config.json. Give a model saved by transformers.")
+    if not any(path.suffix == ".safetensors" for path in paths):
+        raise BadInput(
+            f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are loaded, "
+            "so convert them to safetensors first."
+        )
+    with ThreadPoolExecutor() as pool:
+        files = {path.name: sha for path, sha in zip(paths, pool.map(file_digest, paths), strict=True)}
+    return ModelSource(spec, folder, None if local else folder.name, files)

@@ -1,0 +1,93 @@
+"""Turn prompts and replies into the exact tokens that a model sees."""
+
+from dataclasses import dataclass
+from datetime import date
+from typing import Any
+
+from jinja2 import TemplateError
+
+from trimtab.core.errors import BadInput
+from trimtab.core.example import Prompt
+
+# Some chat templates print the date, which would change every result each midnight.
+_TEMPLATE_DATE = date(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """A prompt's `prompt_length` tokens, then its reply's."""
+
+    ids: tuple[int, ...]
+    prompt_length: int
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def reply(self) -> tuple[int, ...]:
+        return self.ids[self.prompt_length :]
+
+    def answered(self, reply: tuple[int, ...]) -> "Tokens":
+        return Tokens(self.ids[: self.prompt_length] + reply, self.prompt_length)
+
+    def without_last(self) -> "Tokens":
+        """The positions that must be run to predict every reply token."""
+        return Tokens(self.ids[:-1], self.prompt_length) if self.reply else self
+
+    def first_difference(self, other: "Tokens") -> int:
+        """The first index where the two differ, or this one's last if it is a prefix of the other."""
+        pairs = enumerate(zip(self.ids, other.ids, strict=False))
+        return next((i for i, (mine, theirs) in pairs if mine != theirs), min(len(other), len(self) - 1))
+
+
+@dataclass(frozen=True)
+class Encoder:
+    tokenizer: Any
+    system: str | None = None
+    """The system prompt of the study, if any. A prompt's own is added after it."""
+
+    @property
+    def has_template(self) -> bool:
+        return self.tokenizer.chat_template is not None
+
+    def render(self, prompt: Prompt) -> str:
+        system = "\n\n".join(filter(None, [self.system if prompt.chat else None, prompt.system]))
+        if not (prompt.chat and self.has_template):
+            return "\n\n".join(filter(None, [system, prompt.text]))
+        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt.text}]
+        try:
+            return self.tokenizer.apply_chat_template(
+                messages,
+                tokenize=False,
+                add_generation_prompt=True,
+                enable_thinking=False,
+                strftime_now=_TEMPLATE_DATE.strftime,
+            )
+        except TemplateError as error:
+            roles = " and ".join(message["role"] for message in messages)
+            raise BadInput(f"The model's chat template rejects a conversation of {roles} turns: {error}") from error
+
+    def encode(self, prompt: Prompt, reply: str = "") -> Tokens:
+        text = self.render(prompt)
+        if prompt.chat and self.has_template:
+            # The template writes every special token itself, so the tokenizer must add none.
+            head = self._ids(text)
+            return Tokens(head + self._ids(reply), len(head))
+        if text and reply and not (text[-1].isspace() or reply[0].isspace()):
+            reply = " " + reply
+        head, whole = self._plain(text), self._plain(text + reply)
+        if whole[: len(head)] != head:  # A token spans the boundary.
+            whole = head + self._ids(reply)
+        return Tokens(whole, max(len(head), 1))  # Nothing predicts the first token, so it counts as prompt.
+
+    def decode(self, ids: tuple[int, ...], *, special: bool = False) -> str:
+        return self.tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)
+
+    def _ids(self, text: str) -> tuple[int, ...]:
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    def _plain(self, text: str) -> tuple[int, ...]:
+        """The text after a beginning-of-text token if the tokenizer adds one, and with no end-of-text token."""
+        ids, bos = self._ids(text), self.tokenizer.bos_token_id
+        adds_bos = self.tokenizer.encode("a")[0] == bos
+        return (bos, *ids) if adds_bos and ids[:1] != (bos,) else ids
