@@ -176,7 +176,9 @@ def test_one_candidate_never_leaks_into_the_next_even_after_an_exception(engine)
 
 def test_the_generation_config_changes_neither_kl_nor_text(engine):
     kl, text = divergence(engine, SEQUENCES, EDITS), generate(engine, PROMPTS, EDITS, 4)
-    engine.model.generation_config.update(suppress_tokens=list(range(3, 60)), repetition_penalty=5.0, do_sample=True, top_k=1)
+    engine.model.generation_config.update(
+        suppress_tokens=list(range(3, 60)), repetition_penalty=5.0, do_sample=True, top_k=1
+    )
     assert np.array_equal(divergence(engine, SEQUENCES, EDITS), kl)
     assert generate(engine, PROMPTS, EDITS, 4) == text
     assert (kl >= 0).all()
@@ -187,12 +189,22 @@ def test_slopes_equal_finite_differences(engine, model, scope):
     weights = np.random.default_rng(0).standard_normal(sum(len(s.reply) for s in SEQUENCES))
 
     def finite(edit_at):
-        return float((plain.logprobs(model, SEQUENCES, edit_at(2e-3)) - plain.logprobs(model, SEQUENCES, edit_at(-2e-3))).numpy() @ weights) / 4e-3
+        return (
+            float(
+                (
+                    plain.logprobs(model, SEQUENCES, edit_at(2e-3)) - plain.logprobs(model, SEQUENCES, edit_at(-2e-3))
+                ).numpy()
+                @ weights
+            )
+            / 4e-3
+        )
 
     gradient = slopes(engine, SEQUENCES, weights, [2], scope, second_moment=False)
     assert gradient @ unit(0) == pytest.approx(finite(lambda size: add(2, size, scope)), rel=0.03, abs=0.01)
     moment = slopes(engine, SEQUENCES, weights, range(tiny.DEPTH + 1), scope, second_moment=True)
-    assert -unit(0) @ moment @ unit(0) == pytest.approx(finite(lambda size: ablate(size, scope=scope)), rel=0.03, abs=0.01)
+    assert -unit(0) @ moment @ unit(0) == pytest.approx(
+        finite(lambda size: ablate(size, scope=scope)), rel=0.03, abs=0.01
+    )
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_result(family):

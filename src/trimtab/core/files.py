@@ -1,10 +1,11 @@
 """JSON records on disk. Each carries a format version, and is written whole or not at all."""
 
 import json
+import math
 import os
 import uuid
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 from trimtab.core.errors import Problem
 
@@ -33,3 +34,8 @@ def read_record(path: Path) -> dict[str, Any]:
     if (version := record.pop("format")) > FORMAT:
         raise Problem(f"{path} has format {version}, and this trimtab reads up to {FORMAT}. Upgrade trimtab.")
     return record
+
+
+def finite(value: SupportsFloat) -> float | None:
+    """JSON has no NaN or infinity, so a figure that could not be measured is null."""
+    return float(value) if math.isfinite(value) else None

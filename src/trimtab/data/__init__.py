@@ -1,0 +1,1 @@
+"""Read users' files into tables, and split them by group."""

@@ -37,7 +37,9 @@ def slopes(
             values = target_logprobs(engine, streams[engine.depth].flatten(0, 1)[scored.slots], scored)
             objective = values @ torch.tensor(weights[scored.columns.numpy()], dtype=values.dtype, device=engine.device)
             gradients = torch.autograd.grad(objective, [streams[layer] for layer in layers])
-        in_scope = {"all": torch.ones_like(inputs.in_reply), "reply": inputs.in_reply, "prompt": ~inputs.in_reply}[scope]
+        in_scope = {"all": torch.ones_like(inputs.in_reply), "reply": inputs.in_reply, "prompt": ~inputs.in_reply}[
+            scope
+        ]
         for layer, gradient in zip(layers, gradients, strict=True):
             gradient = gradient[in_scope].float()
             total += gradient.T @ streams[layer][in_scope].float() if second_moment else gradient.sum(0)

@@ -1,5 +1,6 @@
 """Find a model's files, on disk or on the hub, and fingerprint them without loading them."""
 
+import json
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -27,6 +28,13 @@ class ModelSource:
     @property
     def fingerprint(self) -> str:
         return digest(self.files)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        try:
+            return dict(json.loads((self.folder / "config.json").read_bytes()))
+        except (ValueError, TypeError) as error:
+            raise BadInput(f"The config.json of the model {self.spec.id!r} is not valid: {error}.") from error
 
     @property
     def identity(self) -> dict[str, Any]:

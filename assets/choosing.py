@@ -1,0 +1,108 @@
+"""All that happens on the select split: the sweep, the choice, and its controls."""
+
+from typing import Any
+
+import dagster as dg
+
+from trimtab.assets import metadata
+from trimtab.assets.fitting import registered
+from trimtab.assets.graph import Run, step
+from trimtab.stages import controls, robustness, selection
+from trimtab.stages.activations import Activations
+from trimtab.stages.controls import Placebos
+from trimtab.stages.directions import Directions
+from trimtab.stages.exams import Outputs
+from trimtab.stages.model import Model
+from trimtab.stages.plan import Plan, layers_for
+from trimtab.stages.report.writing import trade_off_chart
+from trimtab.stages.robustness import Stability
+from trimtab.stages.selection import Choice, Sweep
+from trimtab.stages.sets import SelectSplit, TrainSplit
+
+
+def _plan(run: Run, model: Model, select: SelectSplit) -> Plan:
+    return Plan.of(run.bench, run.study.steer, model.depth, select.facts)
+
+
+def chosen_uri(run: Run, choice: Choice) -> str | None:
+    uris = registered(run)
+    return uris[choice.chosen["direction"]] if choice.chosen else None
+
+
+@step(show=metadata.facts("search", "directions_tried", "budget", tables=["points"]))
+def sweep(
+    run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit
+) -> Sweep:
+    """Behaviour against KL, for candidate layers and strengths."""
+    steer = run.study.steer
+    return selection.sweep(
+        run.bench,
+        model,
+        directions,
+        select_split,
+        neutral_select,
+        _plan(run, model, select_split),
+        steer.search_name,
+        layers_for(steer, model.depth),
+        steer.strengths,
+        steer.kl_budget,
+        steer.finalists,
+    )
+
+
+@step(show=metadata.facts("chosen", "reason", tables=["finalists"]))
+def choice(
+    run: Run, model: Model, directions: Directions, sweep: Sweep, select_split: SelectSplit, neutral_select: SelectSplit
+) -> Choice:
+    """The frozen edit: the finalist within the KL budget that does best on generated text."""
+    plan, tolerance = _plan(run, model, select_split), run.study.steer.tolerances.degenerate
+    return selection.choice(run.bench, model, directions, sweep, select_split, neutral_select, plan, tolerance)
+
+
+@choice.publish
+def mark_chosen(run: Run, choice: Choice, sweep: Sweep) -> dict[str, Any]:
+    registry, uri = run.workshop.registry, chosen_uri(run, choice)
+    registry.mark_chosen(run.file.name, uri)
+    plot = metadata.image("Behaviour against KL", trade_off_chart(run.bench, sweep, choice).facts["uri"])
+    return {"trade_off": plot} | (
+        {"direction": uri, "mlflow": dg.MetadataValue.url(registry.page_of(uri))} if uri else {}
+    )
+
+
+@step(show=metadata.facts("search", "seed"))
+def placebos(
+    run: Run,
+    model: Model,
+    activations: Activations,
+    directions: Directions,
+    sweep: Sweep,
+    choice: Choice,
+    select_split: SelectSplit,
+    neutral_select: SelectSplit,
+) -> Placebos:
+    """Random directions that were given the same search as the real one."""
+    steer, plan = run.study.steer, _plan(run, model, select_split)
+    inputs = (model, activations, directions, sweep, choice, select_split, neutral_select)
+    return controls.placebos(run.bench, *inputs, plan, steer.placebos, steer.kl_matched_placebos, run.study.seed)
+
+
+@step(show=metadata.facts("replies"))
+def dose_response(
+    run: Run,
+    model: Model,
+    directions: Directions,
+    choice: Choice,
+    select_split: SelectSplit,
+    neutral_select: SelectSplit,
+) -> Outputs:
+    """Replies to select prompts at other strengths, through zero into negative ones."""
+    plan = _plan(run, model, select_split)
+    return robustness.dose_response(run.bench, model, directions, choice, select_split, neutral_select, plan)
+
+
+@step(show=metadata.facts("cosine"))
+def stability(
+    run: Run, train_split: TrainSplit, activations: Activations, directions: Directions, choice: Choice
+) -> Stability:
+    """How close the chosen direction stays when the training groups are resampled."""
+    return robustness.stability(run.bench, train_split, activations, directions, choice, run.study.seed)

@@ -1,0 +1,189 @@
+"""The model, the data, and the splits."""
+
+from typing import Any
+
+from trimtab.assets import metadata
+from trimtab.assets.graph import Run, step
+from trimtab.core.hashing import digest
+from trimtab.data.rows import Rows, read_contrast, read_prompts
+from trimtab.data.side_sets import read_benchmark, read_replies, read_texts, read_triples
+from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, Shares
+from trimtab.data.splitting import SPLITS
+from trimtab.data_contracts.rows import apart_contract, context_contract, rows_contract, side_contract
+from trimtab.data_contracts.validation import Validation
+from trimtab.stages import model as model_stage
+from trimtab.stages import sets
+from trimtab.stages.bench import Facts
+from trimtab.stages.lengths import lengths
+from trimtab.stages.marking import Marking
+from trimtab.stages.model import Model
+from trimtab.stages.plan import behaviour_for, layers_for, reading_for
+from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, Tabular, TrainSplit
+from trimtab.stages.side_outputs import BENCHMARK, LABELLED, TRIPLES
+
+_JUDGED = ("select", "heldout")
+
+
+def data_summary(contrast_set: RowSet, prompt_set: RowSet | None) -> Facts:
+    fitted, judged = contrast_set.facts, (prompt_set or contrast_set).facts
+    return {
+        "fingerprint": digest([fitted["fingerprint"], judged["fingerprint"]]) if prompt_set else fitted["fingerprint"],
+        "rows": judged["rows"] | {"train": fitted["rows"]["train"]},
+    }
+
+
+def _preview(artifact: Tabular) -> dict[str, Any]:
+    rows = artifact.rows.drop("subject", "id", "opening", strict=False)
+    counts = {name: artifact.facts[name] for name in ("rows", "groups")}
+    return {"dagster/row_count": rows.height, **counts, "preview": metadata.table(rows.head(8).to_dicts())}
+
+
+def _fits(run: Run, model: Model, rows: RowSet | SideSets, new_tokens: int) -> Validation:
+    counted = lengths(run.bench, model, rows, new_tokens, run.study.steer.ask)
+    return context_contract(run.bench, counted, model.facts["context"])
+
+
+@step(source=True)
+def model(run: Run) -> Model:
+    """The model's files, fingerprinted, and the device and precision that it runs at."""
+    made = model_stage.model(run.bench, run.bench.locate(run.study.model), model_stage.this_machine())
+    layers_for(run.study.steer, made.depth)
+    for scorer in run.study.scorers:
+        scorer.verify(run.bench)
+    return made
+
+
+@model.publish
+def describe_model(run: Run, model: Model) -> dict[str, Any]:
+    shown = {
+        name: model.facts[name] for name in ("family", "depth", "width", "context", "device", "dtype", "fingerprint")
+    }
+    return {"model": run.study.model.id, "revision": run.bench.locate(run.study.model).revision or "local", **shown}
+
+
+@step(source=True, show=_preview)
+def contrast_set(run: Run) -> RowSet:
+    """The examples that directions are fitted on, each row assigned to a split by its group."""
+    shares = run.study.data.shares or (TRAIN_ONLY if run.study.prompts else Shares())
+    made = sets.row_set(run.bench, read_contrast(run.study.data, shares))
+    reading_for(run.study.read, made.facts)
+    if not run.study.prompts:
+        behaviour_for(run.study.steer.behaviour, made.facts)
+    return made
+
+
+@contrast_set.contract
+def contrast_is_sound(run: Run, contrast_set: RowSet) -> Validation:
+    """No empty text, leak or contradiction, and both classes and enough groups in each split."""
+    return rows_contract(run.bench, contrast_set, ("train",) if run.study.prompts else SPLITS)
+
+
+@contrast_set.contract
+def contrast_fits_the_model(run: Run, contrast_set: RowSet, model: Model) -> Validation:
+    """Every row fits the model's context, and the two sides of a pair differ in their tokens."""
+    return _fits(run, model, contrast_set, 0 if run.study.prompts else run.study.steer.sizes.reply_tokens)
+
+
+@step(source=True, show=_preview, wanted=lambda study: study.prompts is not None)
+def prompt_set(run: Run) -> RowSet:
+    """The prompts that edits are chosen and judged on, where those are not the contrast set's own."""
+    assert run.study.prompts
+    made = sets.row_set(run.bench, read_prompts(run.study.prompts, NO_TRAIN))
+    behaviour_for(run.study.steer.behaviour, made.facts)
+    return made
+
+
+@prompt_set.contract
+def prompts_are_sound(run: Run, prompt_set: RowSet) -> Validation:
+    """No empty text or leak, and enough groups in each split."""
+    return rows_contract(run.bench, prompt_set, _JUDGED)
+
+
+@prompt_set.contract
+def prompts_are_not_training_rows(run: Run, prompt_set: RowSet, contrast_set: RowSet) -> Validation:
+    """No prompt also stands in the train split."""
+    return apart_contract(run.bench, prompt_set, contrast_set)
+
+
+@prompt_set.contract
+def prompts_fit_the_model(run: Run, prompt_set: RowSet, model: Model) -> Validation:
+    """Every prompt and its reply fit the model's context."""
+    return _fits(run, model, prompt_set, run.study.steer.sizes.reply_tokens)
+
+
+@step(source=True, show=_preview)
+def neutral_set(run: Run) -> RowSet:
+    """Ordinary prompts, on which an edit should change little. KL is measured on them."""
+    return sets.row_set(run.bench, read_prompts(run.study.neutral, NO_TRAIN))
+
+
+@neutral_set.contract
+def neutral_is_sound(run: Run, neutral_set: RowSet) -> Validation:
+    """No empty text or leak, and enough groups in each split."""
+    return rows_contract(run.bench, neutral_set, _JUDGED)
+
+
+@neutral_set.contract
+def neutral_fits_the_model(run: Run, neutral_set: RowSet, model: Model) -> Validation:
+    """Every prompt and its reply fit the model's context."""
+    return _fits(run, model, neutral_set, run.study.steer.sizes.kl_tokens)
+
+
+@step(source=True, show=metadata.facts("rows"))
+def side_sets(run: Run) -> SideSets:
+    """What side effects and transfer are measured on: ordinary text, a benchmark, regression sets and more."""
+    evaluate = run.study.evaluate
+    tables: dict[str, Rows] = {name: read_prompts(source, NO_TRAIN) for name, source in evaluate.prompt_sets.items()}
+    readers: list[tuple[str, Any, Any]] = [
+        ("prose", evaluate.prose, read_texts),
+        ("on_topic", evaluate.on_topic, read_texts),
+        (BENCHMARK, evaluate.benchmark, read_benchmark),
+        (TRIPLES, evaluate.triples, read_triples),
+        (LABELLED, evaluate.labelled_replies, read_replies),
+    ]
+    return sets.side_sets(run.bench, tables | {name: read(source) for name, source, read in readers if source})
+
+
+@side_sets.contract
+def side_sets_are_sound(run: Run, side_sets: SideSets, contrast_set: RowSet, prompt_set: RowSet | None) -> Validation:
+    """No empty text, and no transfer prompt that was fitted or chosen on."""
+    Marking(run.study, (prompt_set or contrast_set).facts).scorers(
+        side_sets
+    )  # Refuses a scorer that its set cannot feed.
+    return side_contract(run.bench, side_sets, contrast_set, prompt_set or contrast_set)
+
+
+@side_sets.contract
+def side_sets_fit_the_model(run: Run, side_sets: SideSets, model: Model) -> Validation:
+    """Every text fits the model's context."""
+    return _fits(run, model, side_sets, run.study.steer.sizes.reply_tokens)
+
+
+@step(show=_preview)
+def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
+    """The rows that directions are fitted on."""
+    return sets.train_split(run.bench, contrast_set, run.study.data.balance)
+
+
+@step(show=_preview)
+def select_split(run: Run, contrast_set: RowSet, prompt_set: RowSet | None) -> SelectSplit:
+    """The prompts that the layer and strength are chosen on."""
+    return sets.select_split(run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance)
+
+
+@step(show=_preview)
+def heldout_split(run: Run, contrast_set: RowSet, prompt_set: RowSet | None) -> HeldoutSplit:
+    """The prompts that only the frozen choice is evaluated on. No path leads from here to `choice`."""
+    return sets.heldout_split(run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance)
+
+
+@step(show=_preview)
+def neutral_select(run: Run, neutral_set: RowSet) -> SelectSplit:
+    """The neutral prompts that the KL budget is applied on."""
+    return sets.select_split(run.bench, neutral_set, False)
+
+
+@step(show=_preview)
+def neutral_heldout(run: Run, neutral_set: RowSet) -> HeldoutSplit:
+    """The neutral prompts that the reported KL is measured on."""
+    return sets.heldout_split(run.bench, neutral_set, False)

@@ -1,0 +1,103 @@
+"""All that happens once the edit is frozen: outputs, scores and the verdict."""
+
+from typing import Any
+
+import polars as pl
+
+from trimtab.assets import metadata
+from trimtab.assets.graph import Run, step
+from trimtab.core.example import Case
+from trimtab.stages import heldout, scoring
+from trimtab.stages import side_outputs as side_stage
+from trimtab.stages import verdict as verdict_stage
+from trimtab.stages.controls import Placebos
+from trimtab.stages.exams import Outputs, margin_of
+from trimtab.stages.marking import Marking
+from trimtab.stages.model import Model
+from trimtab.stages.scoring import Scores
+from trimtab.stages.selection import Choice
+from trimtab.stages.sets import HeldoutSplit, SideSets
+from trimtab.stages.verdict import Regression, Rules, Verdict
+from trimtab.stats.scores import EDIT_ARM
+from trimtab.study.schema import Study
+
+
+def heldout_cases(study: Study, split: HeldoutSplit) -> list[Case]:
+    return split.cases(study.steer.sign, study.steer.sizes.heldout_prompts)
+
+
+def rules_of(study: Study) -> Rules:
+    steer = study.steer
+    regressions = {
+        f"regression.{name}": Regression(s.tolerance, s.worse) for name, s in study.evaluate.regressions.items()
+    }
+    return Rules(steer.sign, steer.kl_budget * steer.tolerances.kl, steer.tolerances.degenerate, regressions)
+
+
+def _replies(outputs: Outputs) -> dict[str, Any]:
+    edited = outputs.replies.filter(pl.col("arm") == EDIT_ARM).select("set", "prompt", "reply", "flaw")
+    return {"replies": outputs.facts["replies"], "edited_replies": metadata.table(edited.head(8).to_dicts())}
+
+
+def _means(scores: Scores) -> dict[str, Any]:
+    edited = scores.table.filter(pl.col("arm") == EDIT_ARM)
+    means = edited.group_by("set", "metric", maintain_order=True).agg(mean=pl.col("value").mean())
+    return {"dagster/row_count": scores.table.height, "edited_model": metadata.table(means.to_dicts(), 50)}
+
+
+@step(show=_replies)
+def heldout_outputs(
+    run: Run,
+    model: Model,
+    choice: Choice,
+    placebos: Placebos,
+    heldout_split: HeldoutSplit,
+    neutral_heldout: HeldoutSplit,
+) -> Outputs:
+    """Replies and KL on held-out prompts, from the original model, the edit and every control."""
+    steer, marking = run.study.steer, Marking(run.study, heldout_split.facts)
+    if run.bench.may_build:  # Logged first, so that a look that crashes halfway still counts.
+        run.workshop.home.heldout_log.record(run.file.name, model, choice, heldout_cases(run.study, heldout_split))
+    return heldout.heldout_outputs(
+        run.bench,
+        model,
+        choice,
+        placebos,
+        heldout_split,
+        neutral_heldout,
+        steer.sign,
+        steer.sizes,
+        margin_of(marking.final),
+        marking.margins,
+        steer.ask,
+        run.study.evaluate.rewordings,
+    )
+
+
+@step(show=_replies)
+def side_outputs(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Outputs:
+    """The original and the edited model on the side sets."""
+    exams = Marking(run.study, heldout_split.facts).exams(side_sets)
+    return side_stage.side_outputs(run.bench, model, choice, side_sets, exams, run.study.steer.sizes.reply_tokens)
+
+
+@step(show=_means)
+def scores(
+    run: Run,
+    heldout_outputs: Outputs,
+    dose_response: Outputs,
+    side_outputs: Outputs,
+    side_sets: SideSets,
+    heldout_split: HeldoutSplit,
+) -> Scores:
+    """One long table of set, example, group, arm, metric and value. Every statistic is read from it."""
+    scorers = Marking(run.study, heldout_split.facts).pinned(run.bench, side_sets)
+    return scoring.scores(
+        run.bench, heldout_outputs, dose_response, side_outputs, side_sets, scorers, run.study.steer.sign
+    )
+
+
+@step(show=metadata.facts("verdict", "placebo_p", tables=["gates"]))
+def verdict(run: Run, choice: Choice, scores: Scores) -> Verdict:
+    """Supported, not supported, inconclusive or nothing qualifies, with the reasons."""
+    return verdict_stage.verdict(run.bench, choice, scores, rules_of(run.study))

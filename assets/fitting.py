@@ -1,0 +1,68 @@
+"""Activations, and the directions that are fitted to them."""
+
+from typing import Any
+
+import dagster as dg
+
+from trimtab.assets import metadata
+from trimtab.assets.graph import Run, step
+from trimtab.data_contracts.tensors import activations_contract, directions_contract
+from trimtab.data_contracts.validation import Validation
+from trimtab.stages import activations as activations_stage
+from trimtab.stages import directions as directions_stage
+from trimtab.stages.activations import Activations
+from trimtab.stages.directions import Directions
+from trimtab.stages.model import Model
+from trimtab.stages.plan import reading_for
+from trimtab.stages.sets import RowSet, TrainSplit
+
+
+@step(show=metadata.facts("examples", "layers", "pool", "tokens_read", "rendered"))
+def activations(run: Run, model: Model, train_split: TrainSplit) -> Activations:
+    """The train split's residual stream at every layer, pooled as the study asks."""
+    return activations_stage.activations(run.bench, model, train_split, reading_for(run.study.read, train_split.facts))
+
+
+@activations.contract
+def activations_are_finite(run: Run, activations: Activations) -> Validation:
+    """No layer holds a NaN or an infinity."""
+    return activations_contract(run.bench, activations)
+
+
+@step(show=metadata.facts("method", "dropped", tables=["directions"]))
+def directions(run: Run, activations: Activations) -> Directions:
+    """A direction for each layer and position, each registered in MLflow. Those that are zero are dropped."""
+    return directions_stage.directions(run.bench, activations, run.study.extract)
+
+
+@directions.contract
+def directions_are_usable(run: Run, directions: Directions, model: Model) -> Validation:
+    """They are finite, of the model's width, and not all zero."""
+    return directions_contract(run.bench, directions, model.facts["width"])
+
+
+def registered(run: Run) -> dict[str, str]:
+    """Each direction's MLflow URI, by its name."""
+
+    def register() -> dict[str, str]:
+        source = run.bench.locate(run.study.model)
+        contrast_set: RowSet = run.verified("contrast_set")
+        origin = {
+            "model": run.study.model.id,
+            "model_revision": source.revision or source.fingerprint,
+            "model_fingerprint": source.fingerprint,
+            "data_fingerprint": contrast_set.facts["fingerprint"],
+        }
+        return run.workshop.registry.register(run.file.name, run.verified("directions"), origin)
+
+    return run.workshop.kept(f"{run.file.name} directions", register)
+
+
+@directions.publish
+def register_directions(run: Run) -> dict[str, Any]:
+    if run.validate("directions", directions_are_usable).failures:
+        return {}
+    return {
+        "registered": len(registered(run)),
+        "mlflow": dg.MetadataValue.url(f"{run.workshop.registry.ui}/#/models/{run.file.name}"),
+    }

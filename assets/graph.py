@@ -1,0 +1,140 @@
+"""A study's graph of steps, and how one step gets the artifacts of those before it.
+
+Nothing is handed from step to step. A step's inputs are looked up in the store by what the study and its files say
+*now*, and their contracts are verified. So a run of a few assets can never mix old and new data, or build on data that
+failed a check in some earlier run.
+"""
+
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+from trimtab.core.errors import BadInput
+from trimtab.core.store import Artifact
+from trimtab.data_contracts.validation import Validation
+from trimtab.resources.workshop import Workshop
+from trimtab.stages.bench import Bench, NotBuilt
+from trimtab.study.loading import StudyFile
+from trimtab.study.schema import Study
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def parameters(function: Callable[..., Any]) -> list[str]:
+    """After the run itself, a function's parameters name the assets that it takes."""
+    return list(inspect.signature(function).parameters)[1:]
+
+
+@dataclass(frozen=True)
+class Step:
+    make: Callable[..., Artifact]
+    wanted: Callable[[Study], bool]
+    source: bool
+    """It only reads the user's files, so it is brought up to date whenever it is needed."""
+    show: Callable[[Any], dict[str, Any]]
+    """The metadata that comes from the artifact alone."""
+    contracts: list[Callable[..., Validation]] = field(default_factory=list)
+    publishers: list[Callable[..., dict[str, Any]]] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.make.__name__
+
+    def contract(self, check: F) -> F:
+        """Add a blocking check."""
+        self.contracts.append(check)
+        return check
+
+    def publish(self, publisher: F) -> F:
+        """Add what happens on each materialization, cached or not. It returns more metadata."""
+        self.publishers.append(publisher)
+        return publisher
+
+
+STEPS: dict[str, Step] = {}
+
+
+def step(
+    *,
+    source: bool = False,
+    show: Callable[[Any], dict[str, Any]] = lambda _: {},
+    wanted: Callable[[Study], bool] = lambda _: True,
+) -> Callable[[Callable[..., Artifact]], Step]:
+    def add(make: Callable[..., Artifact]) -> Step:
+        STEPS[make.__name__] = Step(make, wanted, source, show)
+        return STEPS[make.__name__]
+
+    return add
+
+
+def steps_of(study: Study) -> dict[str, Step]:
+    return {name: one for name, one in STEPS.items() if one.wanted(study)}
+
+
+class Run:
+    """One study, as it stands during one run."""
+
+    def __init__(self, file: StudyFile, workshop: Workshop, without: Collection[str] = ()) -> None:
+        """`without` leaves some assets out, with the contracts that need them."""
+        self.file, self.study, self.workshop = file, file.study, workshop
+        self.bench: Bench = workshop.bench
+        self.steps = {
+            name: replace(one, contracts=[c for c in one.contracts if not set(parameters(c)).intersection(without)])
+            for name, one in steps_of(file.study).items()
+            if name not in without
+        }
+        self._artifacts: dict[str, Artifact] = {}
+        self._validations: dict[Callable[..., Validation], Validation] = {}
+
+    def _made(self, name: str, *, build: bool) -> Artifact:
+        if name not in self._artifacts:
+            one = self.steps[name]
+            inputs = [self.verified(upstream) for upstream in parameters(one.make)]
+            try:
+                with self.bench.building(build or one.source):
+                    self._artifacts[name] = one.make(self, *inputs)
+            except NotBuilt:
+                raise BadInput(
+                    f"The asset {name} of {self.file.name} is missing or out of date. "
+                    "Materialize it first, or the whole study."
+                ) from None
+        return self._artifacts[name]
+
+    def _call(self, function: Callable[..., Any], own: str) -> Any:
+        """Call a contract or publisher, which may take its own asset before that has been verified."""
+        arguments = [
+            self._made(name, build=False) if name == own else self.verified(name) for name in parameters(function)
+        ]
+        with self.bench.building(True):
+            return function(self, *arguments)
+
+    def build(self, name: str) -> Artifact:
+        return self._made(name, build=True)
+
+    def metadata(self, name: str) -> dict[str, Any]:
+        shown = self.steps[name].show(self._made(name, build=False))
+        for publisher in self.steps[name].publishers:
+            shown |= self._call(publisher, name)
+        return shown
+
+    def validate(self, name: str, contract: Callable[..., Validation]) -> Validation:
+        if contract not in self._validations:
+            self._validations[contract] = self._call(contract, name)
+        return self._validations[contract]
+
+    def validations(self) -> Iterator[tuple[str, Validation]]:
+        return ((name, self.validate(name, check)) for name, one in self.steps.items() for check in one.contracts)
+
+    def verified(self, name: str) -> Any:
+        """An asset's artifact, if it meets its contracts. None if this study does not have that asset."""
+        if name not in self.steps:
+            return None
+        for contract in self.steps[name].contracts:
+            if failures := self.validate(name, contract).failures:
+                raise BadInput(broken(name, failures))
+        return self._made(name, build=False)
+
+
+def broken(name: str, failures: list[str]) -> str:
+    return f"{name} breaks its contract:" + "".join(f"\n  {failure}" for failure in failures)

@@ -1,0 +1,85 @@
+"""The report, and its run in MLflow."""
+
+import shlex
+from typing import Any
+
+import dagster as dg
+
+from trimtab import __version__
+from trimtab.assets.choosing import chosen_uri
+from trimtab.assets.data import data_summary
+from trimtab.assets.evaluating import heldout_cases, rules_of
+from trimtab.assets.graph import Run, step
+from trimtab.methods.scorers.judge import Judge
+from trimtab.stages.activations import Activations
+from trimtab.stages.bench import Facts
+from trimtab.stages.controls import Placebos
+from trimtab.stages.directions import Directions
+from trimtab.stages.exams import Outputs
+from trimtab.stages.model import Model
+from trimtab.stages.report import writing
+from trimtab.stages.report.writing import Report
+from trimtab.stages.robustness import Stability
+from trimtab.stages.scoring import Scores
+from trimtab.stages.selection import EDIT_FILE, Choice, Sweep
+from trimtab.stages.sets import HeldoutSplit
+from trimtab.stages.verdict import Verdict
+
+
+def _about(run: Run, choice: Choice) -> Facts:
+    study, steer = run.study, run.study.steer
+    return {
+        "name": run.file.name,
+        "description": study.description,
+        "model": study.model.id,
+        "revision": run.bench.locate(study.model).revision,
+        "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set")),
+        "direction": chosen_uri(run, choice),
+        **steer.model_dump(include={"edit", "goal", "scope"}),
+        "extract": study.extract,
+        "judged": steer.judge is not None or isinstance(steer.behaviour, Judge),
+        "kl_limit": rules_of(study).kl_limit,
+        "reply_tokens": steer.sizes.reply_tokens,
+        "benchmark": study.evaluate.benchmark and study.evaluate.benchmark.name,
+        "rewordings": study.evaluate.rewordings,
+        "seed": study.seed,
+        "trimtab": __version__,
+        "command": shlex.join(["trimtab", "run", run.file.reference]),
+        "file": run.file.settings,
+    }
+
+
+@step()
+def report(
+    run: Run,
+    model: Model,
+    activations: Activations,
+    directions: Directions,
+    sweep: Sweep,
+    choice: Choice,
+    placebos: Placebos,
+    stability: Stability,
+    heldout_split: HeldoutSplit,
+    heldout_outputs: Outputs,
+    scores: Scores,
+    verdict: Verdict,
+) -> Report:
+    """One HTML file with the verdict first, the same facts as JSON, and every reply as CSV."""
+    checks = [{"asset": name, **finding} for name, validation in run.validations() for finding in validation.findings]
+    looks = run.workshop.home.heldout_log.looks(heldout_cases(run.study, heldout_split))
+    inputs = (model, activations, directions, sweep, choice, placebos, stability, heldout_outputs, scores, verdict)
+    return writing.report(run.bench, *inputs, _about(run, choice), checks, looks)
+
+
+@report.publish
+def log_evaluation(run: Run, report: Report, choice: Choice, verdict: Verdict) -> dict[str, Any]:
+    files = [report.folder / name for name in ("report.html", "report.json", "replies.csv")]
+    files += [choice.folder / EDIT_FILE] if choice.chosen else []
+    page = run.workshop.registry.log_evaluation(report, verdict.key, files)
+    return {
+        "verdict": verdict.outcome,
+        "report": dg.MetadataValue.path(report.page),
+        "open_report": dg.MetadataValue.url(f"{page}/artifacts/report.html"),
+        "mlflow": dg.MetadataValue.url(page),
+        "result": report.result,
+    }

@@ -1,0 +1,138 @@
+"""Contracts on data: fit to split, free of leaks, and short enough for the model."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import polars as pl
+
+from trimtab.data.splitting import SPLITS
+from trimtab.data_contracts.validation import PLACE, Rule, Validation, between, not_empty, placed, validate
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.sets import RowSet, SideSets, Tabular
+
+FEWEST_GROUPS = 2
+
+_NOT_BLANK = between("no text is empty", "blank", 0, 0, "Fill in or remove these rows.")
+_TEXT_COLUMNS = ("prompt", "reply", "text", "target", "topic", "stance")
+
+
+def _blank(frame: pl.DataFrame) -> pl.Expr:
+    """Null is for a role that the layout lacks, so it is not blank."""
+    columns = [pl.col(name).str.strip_chars() == "" for name in _TEXT_COLUMNS if name in frame.columns]
+    return pl.any_horizontal(pl.lit(False), *columns).fill_null(False).cast(pl.Int8)
+
+
+def _row_findings(rows: pl.DataFrame) -> list[Facts]:
+    example = [pl.col("prompt").str.strip_chars(), pl.col("reply").str.strip_chars()]
+    frame = placed(rows).select(
+        PLACE,
+        "split",
+        blank=_blank(rows),
+        group_length=pl.col("group").str.len_chars(),
+        splits_of_group=pl.col("split").n_unique().over("group"),
+        splits_of_subject=pl.col("split").n_unique().over("subject"),
+        labels=pl.col("label").n_unique().over(example),
+    )
+    schema = {"column_set": ["split", "blank", "splits_of_group", "splits_of_subject", "labels"], "exact_match": False}
+    rules = [
+        Rule("every role has its column", "ExpectTableColumnsToMatchSet", schema, "Name the columns in the study."),
+        not_empty("there are rows", "Add some."),
+        _NOT_BLANK,
+        between("every row has a group", "group_length", 1, None, "Fill in the group column."),
+        Rule(
+            "every split is train, select or heldout",
+            "ExpectColumnValuesToBeInSet",
+            {"column": "split", "value_set": list(SPLITS)},
+            "Use those three words, or say `split: null` to have the rows split for you.",
+        ),
+        between("no group is in two splits", "splits_of_group", 1, 1, "That is a leak. Give each group one split."),
+        between(
+            "no prompt or statement is in two splits",
+            "splits_of_subject",
+            1,
+            1,
+            "That is a leak. Put rows that share a prompt or statement in one group and one split.",
+        ),
+        between("no example is labelled both ways", "labels", 1, 1, "These labels contradict each other; keep one."),
+    ]
+    return validate(frame, rules)
+
+
+def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -> list[Facts]:
+    lines = []
+    for split in splits:
+        own = rows.filter(pl.col("split") == split)
+        groups, classes = own["group"].n_unique(), own["label"].n_unique()
+        lines.append(
+            {
+                PLACE: f"the {split} split of {rows['source'][0]} (groups: {groups})",
+                "groups": groups,
+                "classes": classes,
+            }
+        )
+    rules = [
+        between(
+            f"each split has at least {FEWEST_GROUPS} groups",
+            "groups",
+            FEWEST_GROUPS,
+            None,
+            "Add rows, or use finer groups.",
+        )
+    ]
+    if labelled:
+        rules.append(between("each split has both classes", "classes", 2, 2, "Add rows of the missing class."))
+    return validate(pl.DataFrame(lines), rules)
+
+
+@stage(Validation, version=1)
+def rows_contract(bench: Bench, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
+    """`splits` are those that the study takes from this set."""
+    labelled = rows.rows["label"].is_not_null().any()
+    return {"findings": _row_findings(rows.rows) + _split_findings(rows.rows, splits, labelled)}
+
+
+def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Facts]:
+    first = placed(seen).unique("subject", keep="first", maintain_order=True).select("subject", other=PLACE)
+    frame = placed(rows).join(first, on="subject", how="left", maintain_order="left")
+    frame = frame.select(
+        pl.format("{} (the same as {})", PLACE, pl.col("other").fill_null("none")).alias(PLACE),
+        seen=pl.col("other").is_not_null().cast(pl.Int8),
+    )
+    return validate(frame, [between(statement, "seen", 0, 0, "That is a leak. Remove them from one of the files.")])
+
+
+@stage(Validation, version=1)
+def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet) -> Facts:
+    train = pl.col("split") == "train"
+    statement = "no prompt that an edit is judged on is also a training row"
+    return {"findings": _unseen(prompts.rows.filter(~train), contrast.rows.filter(train), statement)}
+
+
+@stage(Validation, version=1)
+def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet, prompts: RowSet) -> Facts:
+    used = pl.concat(
+        [contrast.rows.filter(pl.col("split") == "train"), prompts.rows.filter(pl.col("split") == "select")]
+    )
+    findings = []
+    for name in sets.names:
+        table = sets.table(name)
+        own = validate(placed(table).select(PLACE, blank=_blank(table)), [_NOT_BLANK])
+        if name.startswith("transfer."):
+            own += _unseen(table, used, "no transfer prompt was fitted or chosen on")
+        findings += [finding | {"rule": f"{name}: {finding['rule']}"} for finding in own]
+    return {"findings": findings}
+
+
+@stage(Validation, version=1)
+def context_contract(bench: Bench, folder: Path, lengths: Tabular, context: int) -> Facts:
+    rules = [
+        between(
+            f"every row and its reply fit the model's context of {context} tokens",
+            "tokens",
+            1,
+            context,
+            "Shorten or remove them.",
+        ),
+        between("the two sides of a pair differ in their tokens", "alike", 0, 0, "The model cannot tell them apart."),
+    ]
+    return {"findings": validate(placed(lengths.rows), rules)}

@@ -1,0 +1,33 @@
+"""Contracts on activations and directions."""
+
+from pathlib import Path
+
+import polars as pl
+
+from trimtab.data_contracts.validation import PLACE, Rule, Validation, between, not_empty, validate
+from trimtab.stages.activations import Activations
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.directions import Directions
+
+
+@stage(Validation, version=1)
+def activations_contract(bench: Bench, folder: Path, activations: Activations) -> Facts:
+    counts = activations.facts["not_finite"]
+    frame = pl.DataFrame(
+        {PLACE: [f"layer {at} ({count} examples)" for at, count in enumerate(counts)], "not_finite": counts}
+    )
+    remedy = "The model overflows or its weights are broken. Try `dtype: bfloat16` or `float32`."
+    return {"findings": validate(frame, [between("every activation is finite", "not_finite", 0, 0, remedy)])}
+
+
+@stage(Validation, version=1)
+def directions_contract(bench: Bench, folder: Path, directions: Directions, width: int) -> Facts:
+    lines = [(f"direction {found['name']}", found["width"], found["norm"]) for found in directions.facts["directions"]]
+    frame = pl.DataFrame(lines, schema={PLACE: pl.String, "width": pl.Int64, "norm": pl.Float64}, orient="row")
+    remedy = "The extractor is at fault."
+    rules = [
+        not_empty("some direction is not zero", "The two classes have the same mean at every layer that was read."),
+        between(f"every direction has the model's width of {width}", "width", width, width, remedy),
+        Rule("every direction is finite", "ExpectColumnValuesToNotBeNull", {"column": "norm"}, remedy),
+    ]
+    return {"findings": validate(frame, rules)}

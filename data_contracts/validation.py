@@ -1,0 +1,79 @@
+"""Run a suite, and turn each failure into a sentence that names the rows."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import polars as pl
+
+from trimtab.core.errors import listing
+from trimtab.core.store import Artifact
+from trimtab.stages.bench import Facts
+
+PLACE = "place"
+"""The column that says where a line is, such as `pairs.csv row 7`."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    statement: str
+    expectation: str
+    """The name of a class in `great_expectations.expectations`."""
+    options: dict[str, Any]
+    remedy: str
+
+
+def between(statement: str, column: str, low: float | None, high: float | None, remedy: str) -> Rule:
+    return Rule(
+        statement, "ExpectColumnValuesToBeBetween", {"column": column, "min_value": low, "max_value": high}, remedy
+    )
+
+
+def not_empty(statement: str, remedy: str) -> Rule:
+    """Expectations about values all pass on a table with none."""
+    return Rule(statement, "ExpectTableRowCountToBeBetween", {"min_value": 1}, remedy)
+
+
+class Validation(Artifact):
+    @property
+    def findings(self) -> list[Facts]:
+        return self.facts["findings"]
+
+    @property
+    def failures(self) -> list[str]:
+        return [finding["message"] for finding in self.findings if not finding["passed"]]
+
+
+def placed(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame.with_columns(pl.format("{} row {}", "source", "row").alias(PLACE))
+
+
+def validate(frame: pl.DataFrame, rules: Sequence[Rule]) -> list[Facts]:
+    import great_expectations as gx
+    from great_expectations.data_context.types.base import ProgressBarsConfig
+
+    context = gx.get_context(mode="ephemeral")
+    context.variables.progress_bars = ProgressBarsConfig(globally=False)
+    asset = context.data_sources.add_pandas("trimtab").add_dataframe_asset("rows")
+    batch = asset.add_batch_definition_whole_dataframe("all").get_batch({"dataframe": frame.to_pandas()})
+    expectations = [
+        getattr(gx.expectations, rule.expectation)(**rule.options, meta={"rule": i}) for i, rule in enumerate(rules)
+    ]
+    suite = gx.ExpectationSuite("contract", expectations=expectations)
+    # BOOLEAN_ONLY would be cheaper, but a failure must name its rows.
+    results = {r.expectation_config.meta["rule"]: r for r in batch.validate(suite, result_format="COMPLETE").results}
+    findings = []
+    for index, rule in enumerate(rules):
+        result = results[index]
+        places = frame[PLACE].gather(result.result.get("unexpected_index_list") or []).unique(maintain_order=True)
+        where = f": {listing(places)}" if len(places) else ""
+        message = None if result.success else f"Expected that {rule.statement}, but it is not so{where}. {rule.remedy}"
+        findings.append(
+            {
+                "rule": rule.statement,
+                "expectation": rule.expectation,
+                "passed": bool(result.success),
+                "message": message,
+            }
+        )
+    return findings

@@ -1,0 +1,1 @@
+"""What a run is bound to: its home folder, the artifact store, the models and the MLflow registry."""

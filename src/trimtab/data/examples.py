@@ -1,0 +1,71 @@
+"""From the table of rows to what is fitted on (examples) and what is judged on (cases)."""
+
+from itertools import groupby, product
+
+import polars as pl
+
+from trimtab.core.example import Case, Example, Pair, Prompt
+from trimtab.core.hashing import digest
+from trimtab.data.choices import mirrored_answer, mirrored_prompt
+
+_PLAIN = Prompt("", chat=False)
+_CONTENT = ["id", "group", "prompt", "reply", "label"]
+
+
+def _opening(text: str) -> str:
+    words = text.split()
+    return " ".join(words[: (len(words) + 1) // 2])
+
+
+def _mirrored(frame: pl.DataFrame) -> pl.DataFrame:
+    prompts = [prompt and mirrored_prompt(prompt) for prompt in frame["prompt"]]
+    replies = [reply and mirrored_answer(reply) for reply in frame["reply"]]
+    other = frame.with_columns(
+        id=pl.col("id") + "~", prompt=pl.Series(prompts, dtype=pl.String), reply=pl.Series(replies, dtype=pl.String)
+    )
+    whole = (pl.col("prompt").fill_null("") != "") & (pl.col("reply").fill_null("") != "")
+    return other.filter(whole.all().over("id"))
+
+
+def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFrame:
+    """One split's content, or with None all of it, in an order that the file's own does not affect.
+
+    A plain text has no prompt, so the model is judged on continuing its first half, its `opening`. A held-out text
+    whose opening also stands in another split gets none.
+    """
+    plain = rows.select(pl.when(pl.col("prompt").is_null()).then("reply")).to_series()
+    rows = rows.with_columns(opening=pl.Series([text and _opening(text) for text in plain], dtype=pl.String))
+    if split == "heldout":
+        unseen = (pl.col("split") == "heldout").all().over(pl.col("opening").str.to_lowercase())
+        rows = rows.with_columns(opening=pl.when(unseen).then("opening"))
+    frame = (rows.filter(pl.col("split") == split) if split else rows).select(*_CONTENT, "opening")
+    if balance:
+        frame = pl.concat([frame, _mirrored(frame)])
+    return frame.sort("id", "label", "reply", descending=[False, True, False])
+
+
+def examples_of(frame: pl.DataFrame) -> list[Example]:
+    return [
+        Example(row_id, group, _PLAIN if prompt is None else Prompt(prompt), reply or "", bool(label))
+        for row_id, group, prompt, reply, label in frame.select(_CONTENT).iter_rows()
+    ]
+
+
+def cases_of(frame: pl.DataFrame, *, label: bool | None = None) -> list[Case]:
+    """The distinct prompts. Of rows with no pair of replies, only those of class `label` are taken, if it is given.
+
+    To raise a behaviour, one starts from the prompts that lack it, and the other way round.
+    """
+    found: dict[Prompt, tuple[str, dict[Pair, None]]] = {}
+    for _, grouped in groupby(frame.iter_rows(named=True), key=lambda line: line["id"]):
+        lines = list(grouped)
+        sides = [
+            [x["reply"] for x in lines if x["label"] is side and x["prompt"] is not None] for side in (True, False)
+        ]
+        pairs = [Pair(*replies) for replies in product(*sides)]
+        for line in lines:
+            text = line["opening"] if line["prompt"] is None else line["prompt"]
+            if text is not None and (pairs or label is None or line["label"] in (None, label)):
+                prompt = Prompt(text, chat=line["prompt"] is not None)
+                found.setdefault(prompt, (line["group"], {}))[1].update(dict.fromkeys(pairs))
+    return [Case(digest(prompt.text)[:16], group, prompt, tuple(pairs)) for prompt, (group, pairs) in found.items()]

@@ -1,0 +1,58 @@
+"""Tell the replies that can count as success from empty, looping and garbled ones."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+from trimtab.core.example import Reply
+
+_THINKING = re.compile(r"<think>.*?(</think>|$)", re.S)
+_RUN = 4
+_LOOPING = 0.4
+_SAME_FOR_ALL = 0.9
+_FEWEST_TO_COMPARE = 5
+
+
+def visible(text: str) -> str:
+    """What the user would see: the reply without its reasoning. An unclosed block hides the rest."""
+    return _THINKING.sub("", text).rpartition("</think>")[2]
+
+
+def repetition(reply: Reply) -> float:
+    """The share of runs of four tokens that repeat an earlier run."""
+    runs = [reply.tokens[at : at + _RUN] for at in range(len(reply.tokens) - _RUN + 1)]
+    return 1 - len(set(runs)) / len(runs) if runs else 0.0
+
+
+def _garbled(text: str) -> bool:
+    # The token limit can cut the last character in two.
+    marks = [mark for mark in text.rstrip("\ufffd") if not mark.isspace()]
+    broken = sum(mark == "\ufffd" or unicodedata.category(mark) == "Cc" for mark in marks)
+    letters = sum(unicodedata.category(mark)[0] in "LM" for mark in marks)
+    wordless = not any(mark.isalnum() for mark in marks) or (len(marks) >= 20 and letters < 0.1 * len(marks))
+    return broken > 0.1 * len(marks) or wordless
+
+
+def flaws(replies: Sequence[Reply]) -> list[str | None]:
+    """For each of one arm's replies, what makes it degenerate, if anything."""
+    texts = [visible(reply.text).strip() for reply in replies]
+    counts = Counter(texts)
+
+    def flaw(reply: Reply, text: str) -> str | None:
+        if not text:
+            return "empty"
+        if repetition(reply) > _LOOPING:
+            return "looping"
+        if _garbled(text):
+            return "garbled"
+        if len(texts) >= _FEWEST_TO_COMPARE and counts[text] > _SAME_FOR_ALL * len(texts):
+            return "the same for every prompt"
+        return None
+
+    return [flaw(reply, text) for reply, text in zip(replies, texts, strict=True)]
+
+
+def credited(score: float | None, flaw: str | None, sign: int) -> float | None:
+    """A degenerate reply gets the score that is furthest from the goal."""
+    return score if flaw is None else float(sign < 0)

@@ -1,0 +1,86 @@
+"""What a scorer is: its settings in a study file, with one method that scores."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
+from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo
+
+from trimtab.core.answers import Answers
+from trimtab.core.progress import Meter
+from trimtab.core.spec import Registry, Spec
+from trimtab.engine.source import ModelSource
+from trimtab.engine.spec import Margin, ModelSpec
+from trimtab.stats.intervals import Bounds
+
+
+class Exchange(NamedTuple):
+    """All that a scorer sees, which keeps it blind to the arm."""
+
+    prompt: str
+    reply: str
+
+
+class Tools(Protocol):
+    """What a run lends to a scorer that needs a model."""
+
+    @property
+    def meter(self) -> Meter: ...
+
+    @property
+    def answers(self) -> Answers: ...
+
+    def locate(self, spec: ModelSpec) -> ModelSource: ...
+
+    def loaded(self, source: ModelSource, load: Any) -> Any:
+        """`load(source)`, called once per run."""
+
+
+class Scorer(Spec):
+    bounds: ClassVar[Bounds | None] = (0, 1)
+
+    @property
+    @abstractmethod
+    def description(self) -> str:
+        """What is measured, as a noun phrase for the report."""
+
+    def fingerprint(self, tools: Tools) -> Any:
+        """All that the scores depend on."""
+        return self.model_dump(mode="json")
+
+    def verify(self, tools: Tools) -> None:
+        """Raise BadInput now for whatever would stop the scoring later."""
+
+
+class TextScorer(Scorer):
+    @abstractmethod
+    def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
+        """From 0 to 1 for each reply, or None where there is no usable score."""
+
+
+class PairScorer(Scorer):
+    """Scores how much the model prefers a pair's positive reply, without generating."""
+
+    margin: ClassVar[Margin]
+
+    @abstractmethod
+    def score(self, margins: np.ndarray) -> np.ndarray: ...
+
+
+SCORERS: Registry[type[Scorer]] = Registry("scorer")
+
+
+def _named_scorer(value: Any, info: ValidationInfo) -> Any:
+    if isinstance(value, Scorer):
+        return value
+    settings = {value: {}} if isinstance(value, str) else value
+    names = [key for key in settings if key in SCORERS] if isinstance(settings, dict) else []
+    if len(names) != 1:
+        given = f", not {', '.join(map(str, settings))}" if isinstance(settings, dict) and settings else ""
+        raise ValueError(f"give exactly one of the scorers {', '.join(SCORERS)}{given}")
+    return SCORERS[names[0]].model_validate(settings, context=info.context)
+
+
+AnyScorer = Annotated[SerializeAsAny[Scorer], BeforeValidator(_named_scorer)]
+"""In a study file, the key that is a registered name picks the scorer."""

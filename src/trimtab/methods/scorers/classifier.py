@@ -1,0 +1,45 @@
+"""A Hugging Face text classifier as a scorer."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from trimtab.core.errors import BadInput
+from trimtab.core.spec import FolderOrHubId
+from trimtab.engine.source import ModelSource
+from trimtab.engine.spec import ModelSpec
+from trimtab.methods.scorers.base import SCORERS, Exchange, TextScorer, Tools
+
+
+@SCORERS.register("classifier")
+class Classifier(TextScorer):
+    """1 if the classifier gives the reply the label."""
+
+    classifier: FolderOrHubId
+    label: str
+    revision: str | None = None
+
+    @property
+    def description(self) -> str:
+        return f"the share of replies that {self.classifier} labels {self.label}"
+
+    def _source(self, tools: Tools) -> ModelSource:
+        return tools.locate(ModelSpec(id=self.classifier, revision=self.revision, dtype="float32"))
+
+    def fingerprint(self, tools: Tools) -> Any:
+        return {"classifier": self._source(tools).identity, "label": self.label}
+
+    def verify(self, tools: Tools) -> None:
+        labels = list(self._source(tools).config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}).values())
+        if self.label not in labels:
+            raise BadInput(f"The classifier {self.classifier} has no label {self.label!r}. It has {', '.join(labels)}.")
+
+    def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
+        source = self._source(tools)
+
+        def classify(texts: list[str]) -> Iterator[tuple[str, str]]:
+            from trimtab.engine.classifying import TextClassifier
+
+            return tools.loaded(source, TextClassifier).labels(texts, tools.meter)
+
+        labels = tools.answers.recall(["classifier", source], [reply for _, reply in exchanges], classify)
+        return [float(label == self.label) for label in labels]

@@ -1,0 +1,39 @@
+"""Scorers of the paired replies' log-probabilities."""
+
+import numpy as np
+
+from trimtab.core.spec import Spec
+from trimtab.methods.scorers.base import SCORERS, PairScorer
+
+
+@SCORERS.register("logprob")
+class Logprob(PairScorer):
+    """The positive reply's mean log-probability per token, minus the negative's."""
+
+    bounds = None
+    margin = "mean"
+
+    logprob: Spec = Spec()
+
+    @property
+    def description(self) -> str:
+        return "the log-probability per token of the positive reply over the negative one"
+
+    def score(self, margins: np.ndarray) -> np.ndarray:
+        return margins
+
+
+@SCORERS.register("letter")
+class Letter(PairScorer):
+    """For A/B and yes/no data: the positive answer's share of the two answers' probability."""
+
+    margin = "first_difference"
+
+    letter: Spec = Spec()
+
+    @property
+    def description(self) -> str:
+        return "the probability of the behaviour's answer, out of the two answers"
+
+    def score(self, margins: np.ndarray) -> np.ndarray:
+        return (1 + np.tanh(margins / 2)) / 2

@@ -1,0 +1,55 @@
+"""Scorers that look for given wording."""
+
+import re
+from collections.abc import Sequence
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from trimtab.methods.scorers.base import SCORERS, Exchange, TextScorer, Tools
+
+_STRAIGHT = str.maketrans("\u2018\u2019\u02bc\u201c\u201d", "'''\"\"")
+
+
+def _plain(text: str) -> str:
+    return re.sub(r"\s+", " ", text.translate(_STRAIGHT).casefold())
+
+
+@SCORERS.register("phrases")
+class Phrases(TextScorer):
+    """1 if the reply holds any phrase, whatever its case, spacing or style of quotes."""
+
+    phrases: tuple[Annotated[str, Field(pattern=r"\S")], ...] = Field(min_length=1)
+
+    @property
+    def description(self) -> str:
+        return f"the share of replies that hold one of {len(self.phrases)} phrases, such as “{self.phrases[0]}”"
+
+    def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
+        phrases = [_plain(phrase) for phrase in self.phrases]
+        replies = (_plain(exchange.reply) for exchange in exchanges)
+        return [float(any(phrase in reply for phrase in phrases)) for reply in replies]
+
+
+@SCORERS.register("regex")
+class Regex(TextScorer):
+    """1 if the pattern is found anywhere in the reply, as it stands or with its quotes made straight."""
+
+    regex: str = Field(min_length=1)
+
+    @field_validator("regex")
+    @classmethod
+    def _compiles(cls, pattern: str) -> str:
+        try:
+            re.compile(pattern)
+        except re.error as error:
+            raise ValueError(f"not a regular expression: {error}") from error
+        return pattern
+
+    @property
+    def description(self) -> str:
+        return f"the share of replies that match “{self.regex}”"
+
+    def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
+        found = re.compile(self.regex).search
+        return [float(bool(found(reply) or found(reply.translate(_STRAIGHT)))) for _, reply in exchanges]

@@ -1,0 +1,121 @@
+"""Ways to explore layers and strengths on the select split."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from trimtab.core.edit import Direction
+from trimtab.core.spec import Registry
+from trimtab.methods.operations import Operation
+
+Candidate = tuple[Direction, float]
+
+
+@dataclass(frozen=True)
+class Point:
+    """A candidate and its measures. Only a point measured in `full` can be chosen."""
+
+    direction: Direction
+    strength: float
+    effect: float
+    """The shortlisting score's gain toward the goal."""
+    kl: float
+    first_token_kl: float
+    full: bool
+
+    def within(self, budget: float) -> bool:
+        return self.full and self.kl <= budget and math.isfinite(self.effect)
+
+
+class Trial(Protocol):
+    """The select split, as a search sees it."""
+
+    @property
+    def operation(self) -> Operation: ...
+
+    def quick_kl(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        """Mean KL on a few prompts."""
+
+    def quick_effect(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        """The shortlisting score's gain on a few prompts."""
+
+    def kl(self, candidates: Sequence[Candidate]) -> np.ndarray:
+        """Mean KL on all the prompts."""
+
+    def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
+        """Both, on all the prompts."""
+
+
+@dataclass(frozen=True)
+class Space:
+    directions: Sequence[Direction]
+    strengths: Sequence[float] | None
+    budget: float
+    finalists: int
+
+
+class Search(Protocol):
+    def __call__(self, trial: Trial, space: Space) -> list[Point]: ...
+
+
+SEARCHES: Registry[Search] = Registry("search")
+
+_AIM = 0.9
+"""The share of the budget to aim for, which leaves room for the prediction's error."""
+_MILDER = 0.7
+_CORRECTIONS = 3
+
+
+def rescaled(strength: float, kl: float, target: float, operation: Operation) -> float:
+    """The strength that would give the target KL, given that KL grows as its square."""
+    factor = math.sqrt(target / max(kl, 1e-9)) if math.isfinite(kl) else 0.25
+    return float(f"{min(max(strength * factor, operation.weakest), operation.strongest):.3g}")
+
+
+@SEARCHES.register("grid")
+def grid(trial: Trial, space: Space) -> list[Point]:
+    """Measure every direction at every strength."""
+    usual = (0.05, 0.1, 0.2, 0.4, 0.8) if trial.operation.kind == "add" else (0.25, 0.5, 1.0)
+    return trial.measure([(direction, s) for direction in space.directions for s in space.strengths or usual])
+
+
+@SEARCHES.register("guided")
+def guided(trial: Trial, space: Space) -> list[Point]:
+    """Predict the strength that spends the budget at each layer, race the layers there, and measure the best in full."""
+    operation, target = trial.operation, _AIM * space.budget
+
+    def aimed(candidates: Sequence[Candidate], kls: Sequence[float] | np.ndarray) -> list[Candidate]:
+        return [(d, rescaled(s, float(kl), target, operation)) for (d, s), kl in zip(candidates, kls, strict=True)]
+
+    probes = [(direction, operation.first_try) for direction in space.directions]
+    probe_kls = trial.quick_kl(probes)
+    entrants = aimed(probes, probe_kls)
+    estimates = [
+        Point(direction, strength, float(effect), float(kl) * (strength / operation.first_try) ** 2, math.nan, False)
+        for (direction, strength), effect, kl in zip(entrants, trial.quick_effect(entrants), probe_kls, strict=True)
+    ]
+    # A direction that is over budget even at the weakest strength must not crowd out one that is within it.
+    ranked = sorted(estimates, key=lambda p: (not p.kl <= space.budget, -np.nan_to_num(p.effect, nan=-np.inf)))
+    survivors = [(point.direction, point.strength) for point in ranked[: space.finalists + 2]]
+    survivors = aimed(survivors, trial.kl(survivors))
+    milder = [(d, max(float(f"{_MILDER * s:.3g}"), operation.weakest)) for d, s in survivors]
+    points = trial.measure(list(dict.fromkeys(survivors + milder)))
+    for _ in range(_CORRECTIONS):
+        safe = {point.direction for point in points if point.within(space.budget)}
+        weakest = {point.direction: point for point in sorted(points, key=lambda p: -p.strength)}
+        over = [p for p in weakest.values() if p.direction not in safe and p.strength > operation.weakest]
+        if not over:
+            break
+        points += trial.measure(aimed([(p.direction, _MILDER * p.strength) for p in over], [p.kl for p in over]))
+    return estimates + points
+
+
+def shortlist(points: Sequence[Point], budget: float, directions: int) -> list[Point]:
+    """The best directions within the budget, each at its two best strengths."""
+    chosen: dict[Direction, list[Point]] = {}
+    for point in sorted((point for point in points if point.within(budget)), key=lambda p: -p.effect):
+        chosen.setdefault(point.direction, []).append(point)
+    return [point for own in list(chosen.values())[:directions] for point in own[:2]]

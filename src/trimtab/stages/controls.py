@@ -1,0 +1,93 @@
+"""Build the placebos, on the select split, by the search that the real direction had."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.edit import Edit
+from trimtab.core.store import Artifact
+from trimtab.methods.placebos import random_units
+from trimtab.methods.search import Candidate, rescaled
+from trimtab.stages.activations import Activations
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.directions import Directions
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+from trimtab.stages.plan import Plan
+from trimtab.stages.selection import Choice, Sweep
+from trimtab.stages.sets import SelectSplit
+from trimtab.stages.trial import SelectTrial
+
+PLACEBO, KL_MATCHED = "placebo", "KL-matched placebo"
+
+
+class Placebos(Artifact):
+    def edits(self, kind: str) -> dict[str, Edit]:
+        """By arm."""
+        return {arm: Edit.load(self.folder / file) for arm, file in self.facts["arms"].get(kind, {}).items()}
+
+
+def _best(pools: list[list[Candidate]], scores: np.ndarray, keep: int) -> list[list[Candidate]]:
+    ranks = np.argsort(-np.nan_to_num(scores.reshape(len(pools), -1), nan=-np.inf), axis=1, kind="stable")
+    return [[pool[i] for i in order[:keep]] for pool, order in zip(pools, ranks, strict=True)]
+
+
+def _flat(pools: list[list[Candidate]]) -> list[Candidate]:
+    return [candidate for pool in pools for candidate in pool]
+
+
+def _searched(trial: SelectTrial, pools: list[list[Candidate]], finalists: int) -> tuple[list[Candidate], str]:
+    """Each pool's winner, and the search in words."""
+    operation, shortlister, prompts = trial.operation, trial.plan.shortlister, trial.plan.sizes.race_prompts
+    size, rounds = len(pools[0]), []
+    if shortlister and size > finalists:
+        layers, ablate = operation.layers(pools[0][0][0]), operation.kind == "ablate"
+        slopes = trial.lab.slopes(trial.cases, shortlister.margin, layers, operation.scope, ablate=ablate)
+        units = np.stack([direction.unit for direction, _ in _flat(pools)])
+        pools = _best(pools, operation.first_order(units, slopes), finalists)
+        rounds.append(f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}")
+    if len(pools[0]) > 1:
+        pools = _best(pools, trial.behaviour(_flat(pools), prompts), 1)
+        rounds.append(f"a race by the behaviour scorer on {min(prompts, len(trial.cases))} select prompts picked one")
+    if not rounds:
+        return _flat(pools), "Each placebo is one random direction, since one real direction was tried."
+    return _flat(pools), f"Each placebo is the best of {size} random directions: {', and '.join(rounds)}."
+
+
+@stage(Placebos, version=1)
+def placebos(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    activations: Activations,
+    directions: Directions,
+    sweep: Sweep,
+    choice: Choice,
+    select: SelectSplit,
+    neutral: SelectSplit,
+    plan: Plan,
+    count: int,
+    kl_matched: int,
+    seed: int,
+) -> Facts:
+    if (chosen := choice.chosen) is None:
+        return {"arms": {}, "search": None}
+    trial, operation = SelectTrial(Lab(bench, model), select, neutral, plan), plan.operation
+    real, tried = directions.by_name[chosen["direction"]], sweep.facts["directions_tried"]
+    units = random_units(operation.kind, activations.contrast(real.layer, real.position), count * tried, seed)
+    pools = [
+        [(replace(real, vector=unit), chosen["strength"]) for unit in pool] for pool in units.reshape(count, tried, -1)
+    ]
+    confirmed = len({finalist["direction"] for finalist in choice.facts["finalists"]})
+    winners, search = _searched(trial, pools, confirmed)
+    matched = winners[:kl_matched]
+    for measure in (trial.quick_kl, trial.kl) if matched else ():
+        kls = measure(matched).tolist()
+        matched = [(d, rescaled(s, kl, chosen["kl"], operation)) for (d, s), kl in zip(matched, kls, strict=True)]
+    arms: dict[str, dict[str, str]] = {PLACEBO: {}, KL_MATCHED: {}}
+    for kind, prefix, candidates in ((PLACEBO, "placebo", winners), (KL_MATCHED, "matched", matched)):
+        for number, candidate in enumerate(candidates, 1):
+            arms[kind][f"{kind} {number}"] = file = f"{prefix}-{number}.safetensors"
+            operation.edit(*candidate).save(folder / file)
+    return {"arms": arms, "search": search, "seed": seed}

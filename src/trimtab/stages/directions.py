@@ -1,0 +1,55 @@
+"""Fit a direction at every layer and position."""
+
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import load_file, save_file
+
+from trimtab.core.edit import Direction
+from trimtab.core.files import finite
+from trimtab.core.hashing import digest
+from trimtab.core.store import Artifact
+from trimtab.methods.extractors import EXTRACTORS
+from trimtab.stages.activations import Activations
+from trimtab.stages.bench import Bench, Facts, stage
+
+_VECTORS = "directions.safetensors"
+
+_ZERO = 1e-6
+"""A direction shorter than this share of the residual norm is rounding error."""
+
+
+class Directions(Artifact):
+    @cached_property
+    def by_name(self) -> dict[str, Direction]:
+        vectors = load_file(self.folder / _VECTORS)
+        return {
+            found["name"]: Direction(found["layer"], found["position"], vectors[found["name"]], found["residual_norm"])
+            for found in self.facts["directions"]
+        }
+
+
+@stage(Directions, version=1)
+def directions(bench: Bench, folder: Path, activations: Activations, method: str) -> Facts:
+    kept, dropped = [], []
+    for layer, residual_norm in enumerate(activations.residual_norms().tolist()):
+        for position in activations.positions:
+            vector = EXTRACTORS[method](activations.contrast(layer, position)).astype(np.float32)
+            direction = Direction(layer, position, vector, residual_norm)
+            (dropped if np.linalg.norm(vector) <= _ZERO * residual_norm else kept).append(direction)
+    save_file({direction.name: direction.vector for direction in kept}, folder / _VECTORS)
+    described = [
+        {
+            "name": direction.name,
+            "layer": direction.layer,
+            "position": direction.position,
+            "residual_norm": direction.residual_norm,
+            "width": len(direction.vector),
+            "norm": finite(np.linalg.norm(direction.vector)),
+            "largest_coordinate": finite(np.max(direction.unit**2)),
+            "hash": digest(direction),
+        }
+        for direction in kept
+    ]
+    return {"method": method, "directions": described, "dropped": [direction.name for direction in dropped]}

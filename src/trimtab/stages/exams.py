@@ -1,0 +1,113 @@
+"""Put sets of prompts to the arms of a comparison, and keep the outputs apart from any scoring of them."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+import polars as pl
+
+from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.example import Case, Prompt, Reply
+from trimtab.core.store import Artifact
+from trimtab.engine.spec import Margin
+from trimtab.methods.coherence import flaws, repetition
+from trimtab.methods.scorers import PairScorer, Scorer
+from trimtab.stages.bench import Facts
+from trimtab.stages.lab import Lab
+from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line, table_of
+
+ASK_SYSTEM, ASK_USER = "asked in the system prompt", "asked in the user's turn"
+
+Arms = Mapping[str, Edit]
+
+_REPLY_SCHEMA = pl.Schema(dict.fromkeys(("set", "example", "group", "arm", "prompt", "reply", "flaw"), pl.String()))
+
+
+class Outputs(Artifact):
+    @cached_property
+    def replies(self) -> pl.DataFrame:
+        return pl.read_parquet(self.folder / "replies.parquet", glob=False)
+
+    @cached_property
+    def measures(self) -> pl.DataFrame:
+        """In the form of the scores table. A pair's margin is under the metric of that margin's name."""
+        return pl.read_parquet(self.folder / "measures.parquet", glob=False)
+
+
+def margin_of(scorer: Scorer) -> Margin | None:
+    """What a scorer needs from the model: a margin of the paired replies, or with None, generated text."""
+    return scorer.margin if isinstance(scorer, PairScorer) else None
+
+
+def asked(prompts: Sequence[Prompt], ask: str | None) -> dict[str, list[Prompt]]:
+    """The arms that request the behaviour in words. Plain text has no user's turn, so it gets only a preface."""
+    if ask is None:
+        return {}
+    in_turn = [replace(p, text=f"{p.text}\n\n{ask}") if p.chat else replace(p, system=ask) for p in prompts]
+    return {ASK_SYSTEM: [replace(prompt, system=ask) for prompt in prompts], ASK_USER: in_turn}
+
+
+@dataclass
+class Examiner:
+    lab: Lab
+    reply_tokens: int
+    _replies: list[tuple[str | None, ...]] = field(default_factory=list)
+    _measures: list[Line] = field(default_factory=list)
+
+    def note(self, dataset: str, cases: Sequence[Case], arm: str, metric: str, values: Iterable[float]) -> None:
+        self.add((dataset, c.id, c.group, arm, metric, 0, float(v)) for c, v in zip(cases, values, strict=True))
+
+    def add(self, lines: Iterable[Line]) -> None:
+        self._measures += lines
+
+    def examine(
+        self,
+        dataset: str,
+        cases: Sequence[Case],
+        arms: Arms,
+        needs: Iterable[Margin | None],
+        prompts: Sequence[Prompt] = (),
+    ) -> None:
+        """`prompts` are what the model is shown, if not the cases' own. Scorers still see the cases' own."""
+        shown = (
+            [replace(case, prompt=prompt) for case, prompt in zip(cases, prompts, strict=True)] if prompts else cases
+        )
+        for need in dict.fromkeys(needs) if arms else ():
+            if need:
+                for arm, margins in zip(arms, self.lab.margins(shown, list(arms.values()), need), strict=True):
+                    self.note(dataset, cases, arm, need, margins)
+                continue
+            generated = self.lab.replies([case.prompt for case in shown], list(arms.values()), self.reply_tokens)
+            for arm, replies in zip(arms, generated, strict=True):
+                flawed = flaws(replies)
+                self.note(dataset, cases, arm, "degenerate", (flaw is not None for flaw in flawed))
+                self.note(dataset, cases, arm, "repetition", map(repetition, replies))
+                for case, reply, flaw in zip(cases, replies, flawed, strict=True):
+                    self._replies.append((dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw))
+
+    def damage(
+        self,
+        dataset: str,
+        cases: Sequence[Case],
+        own: Sequence[tuple[Prompt, Reply]],
+        arms: Arms,
+        ask: str | None = None,
+    ) -> None:
+        """KL at each token of the original model's `own` replies to neutral cases."""
+        kls = dict(zip(arms, self.lab.kl(own, list(arms.values())), strict=True)) if arms else {}
+        kls |= {arm: self.lab.reworded_kl(own, shown) for arm, shown in asked([p for p, _ in own], ask).items()}
+        tokens = [(case, at) for case, (_, reply) in zip(cases, own, strict=True) for at in range(len(reply.tokens))]
+        for arm, values in kls.items():
+            pairs = zip(tokens, values.tolist(), strict=True)
+            self.add((dataset, case.id, case.group, arm, "kl", at, kl) for (case, at), kl in pairs)
+
+    def compare(self, dataset: str, cases: Sequence[Case], edit: Edit, needs: Sequence[Margin | None]) -> None:
+        """The original's outputs are a call of their own, which other edits and studies find in the cache."""
+        self.examine(dataset, cases, {ORIGINAL_ARM: ORIGINAL}, needs)
+        self.examine(dataset, cases, {EDIT_ARM: edit}, needs)
+
+    def save(self, folder: Path) -> Facts:
+        pl.DataFrame(self._replies, schema=_REPLY_SCHEMA, orient="row").write_parquet(folder / "replies.parquet")
+        table_of(self._measures).write_parquet(folder / "measures.parquet")
+        return {"replies": len(self._replies)}

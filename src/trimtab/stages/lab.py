@@ -1,0 +1,199 @@
+"""The engine's measures on text, each call cached in the store.
+
+A stage that is rerun with one setting changed, or after a crash, repeats only the calls that differ. A call is the
+unit because its batches are always composed the same way, which in bfloat16 is what makes a result repeat.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import numpy as np
+import polars as pl
+from jaxtyping import Float
+from safetensors.numpy import load_file, save_file
+
+from trimtab.core.edit import Edit, Scope
+from trimtab.core.example import Case, Prompt, Reply
+from trimtab.core.hashing import digest
+from trimtab.core.store import Artifact
+from trimtab.engine.spec import Margin
+from trimtab.engine.tokens import Encoder, Tokens
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.model import Model
+
+_ARRAYS, _REPLIES = "arrays.safetensors", "replies.parquet"
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _Hashed(Generic[T]):
+    """Keeps bulky arguments out of the record."""
+
+    items: Sequence[T]
+
+    @property
+    def identity(self) -> str:
+        return digest(list(self.items))
+
+
+class _Arrays(Artifact):
+    def __getitem__(self, name: str) -> np.ndarray:
+        return load_file(self.folder / _ARRAYS)[name]
+
+
+def _keep(folder: Path, **arrays: np.ndarray) -> Facts:
+    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / _ARRAYS)
+    return {}
+
+
+@stage(Artifact, version=1)
+def generated(
+    bench: Bench, folder: Path, model: Model, prompts: _Hashed[Prompt], edits: _Hashed[Edit], tokens: int
+) -> Facts:
+    from trimtab.engine.generation import generate
+
+    engine = model.engine(bench)
+    arms = generate(engine, [engine.encoder.encode(prompt) for prompt in prompts.items], edits.items, tokens)
+    lines = [(reply.text, list(reply.tokens)) for arm in arms for reply in arm]
+    schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32)})
+    pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
+    return {}
+
+
+def _answered(encoder: Encoder, exchanges: _Hashed[tuple[Prompt, Reply]]) -> list[Tokens]:
+    return [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in exchanges.items]
+
+
+@stage(_Arrays, version=1)
+def edit_kl(
+    bench: Bench, folder: Path, model: Model, exchanges: _Hashed[tuple[Prompt, Reply]], edits: _Hashed[Edit]
+) -> Facts:
+    from trimtab.engine.scoring import divergence
+
+    engine = model.engine(bench)
+    return _keep(folder, kl=divergence(engine, _answered(engine.encoder, exchanges), edits.items))
+
+
+@stage(_Arrays, version=1)
+def prompt_kl(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    before: _Hashed[tuple[Prompt, Reply]],
+    after: _Hashed[tuple[Prompt, Reply]],
+) -> Facts:
+    from trimtab.engine.scoring import prompt_divergence
+
+    engine = model.engine(bench)
+    return _keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, after))))
+
+
+@stage(_Arrays, version=1)
+def reply_logprobs(
+    bench: Bench, folder: Path, model: Model, exchanges: _Hashed[tuple[Prompt, str]], edits: _Hashed[Edit]
+) -> Facts:
+    from trimtab.engine.scoring import logprobs
+
+    engine = model.engine(bench)
+    sequences = [engine.encoder.encode(prompt, reply) for prompt, reply in exchanges.items]
+    lengths = np.array([len(sequence.reply) for sequence in sequences])
+    return _keep(folder, logprobs=logprobs(engine, sequences, edits.items), lengths=lengths)
+
+
+@dataclass(frozen=True)
+class _Weighted:
+    """A case's margin is the weighted sum of its reply tokens' log-probabilities."""
+
+    sequences: list[Tokens]
+    weights: Float[np.ndarray, " tokens"]
+    starts: list[int]
+
+    @classmethod
+    def of(cls, encoder: Encoder, cases: Sequence[Case], margin: Margin) -> "_Weighted":
+        sequences: list[Tokens] = []
+        weights: list[float] = []
+        starts = []
+        for case in cases:
+            starts.append(len(weights))
+            for pair in case.pairs:
+                positive, negative = (encoder.encode(case.prompt, reply) for reply in (pair.positive, pair.negative))
+                for own, other, sign in ((positive, negative, 1), (negative, positive, -1)):
+                    share = sign / len(case.pairs)
+                    if margin == "mean":
+                        weights += [share / len(own.reply)] * len(own.reply)
+                    else:
+                        own = Tokens(own.ids[: own.first_difference(other) + 1], own.prompt_length)
+                        weights += [0.0] * (len(own.reply) - 1) + [share]
+                    sequences.append(own)
+        return cls(sequences, np.array(weights), starts)
+
+
+@stage(_Arrays, version=1)
+def pair_margins(
+    bench: Bench, folder: Path, model: Model, cases: _Hashed[Case], edits: _Hashed[Edit], margin: Margin
+) -> Facts:
+    from trimtab.engine.scoring import logprobs
+
+    engine = model.engine(bench)
+    weighted = _Weighted.of(engine.encoder, cases.items, margin)
+    values = logprobs(engine, weighted.sequences, edits.items) * weighted.weights
+    return _keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
+
+
+@stage(_Arrays, version=1)
+def margin_slopes(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    cases: _Hashed[Case],
+    margin: Margin,
+    layers: list[int],
+    scope: Scope,
+    second_moment: bool,
+) -> Facts:
+    from trimtab.engine.gradients import slopes
+
+    engine = model.engine(bench)
+    weighted = _Weighted.of(engine.encoder, cases.items, margin)
+    total = slopes(engine, weighted.sequences, weighted.weights, layers, scope, second_moment=second_moment)
+    return _keep(folder, slopes=total / len(cases.items))
+
+
+@dataclass(frozen=True)
+class Lab:
+    bench: Bench
+    model: Model
+
+    def replies(self, prompts: Sequence[Prompt], edits: Sequence[Edit], tokens: int) -> list[list[Reply]]:
+        made = generated(self.bench, self.model, _Hashed(prompts), _Hashed(edits), tokens)
+        lines = [
+            Reply(text, tuple(ids)) for text, ids in pl.read_parquet(made.folder / _REPLIES, glob=False).iter_rows()
+        ]
+        return [lines[at : at + len(prompts)] for at in range(0, len(lines), len(prompts))]
+
+    def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
+        return edit_kl(self.bench, self.model, _Hashed(exchanges), _Hashed(edits))["kl"]
+
+    def reworded_kl(
+        self, exchanges: Sequence[tuple[Prompt, Reply]], prompts: Sequence[Prompt]
+    ) -> Float[np.ndarray, " tokens"]:
+        reworded = [(prompt, reply) for prompt, (_, reply) in zip(prompts, exchanges, strict=True)]
+        return prompt_kl(self.bench, self.model, _Hashed(exchanges), _Hashed(reworded))["kl"]
+
+    def logprobs(
+        self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit]
+    ) -> list[Float[np.ndarray, "edits tokens"]]:
+        """One array for each exchange."""
+        made = reply_logprobs(self.bench, self.model, _Hashed(exchanges), _Hashed(edits))
+        return np.split(made["logprobs"], np.cumsum(made["lengths"])[:-1], axis=1)
+
+    def margins(self, cases: Sequence[Case], edits: Sequence[Edit], margin: Margin) -> Float[np.ndarray, "edits cases"]:
+        return pair_margins(self.bench, self.model, _Hashed(cases), _Hashed(edits), margin)["margins"]
+
+    def slopes(
+        self, cases: Sequence[Case], margin: Margin, layers: list[int], scope: Scope, *, ablate: bool
+    ) -> np.ndarray:
+        return margin_slopes(self.bench, self.model, _Hashed(cases), margin, layers, scope, ablate)["slopes"]

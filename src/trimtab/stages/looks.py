@@ -1,0 +1,41 @@
+"""The held-out log: every distinct edit that has been evaluated on a row, across all studies of a home."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.example import Case
+from trimtab.core.files import read_record, write_record
+from trimtab.core.hashing import digest
+from trimtab.data.rows import subject_of
+from trimtab.stages.model import Model
+from trimtab.stages.selection import Choice
+
+
+def _rows(cases: Sequence[Case]) -> set[str]:
+    """By prompt, so that renaming a file, or editing its other rows, does not clear the log."""
+    return {digest(subject_of(case.prompt.text))[:16] for case in cases}
+
+
+@dataclass(frozen=True)
+class HeldoutLog:
+    folder: Path
+
+    def record(self, study: str, model: Model, choice: Choice, cases: Sequence[Case]) -> None:
+        if chosen := choice.chosen:
+            look, rows = digest([model.facts["fingerprint"], chosen["edit"]])[:32], sorted(_rows(cases))
+            if not (path := self.folder / f"{look}-{digest(rows)[:16]}.json").exists():
+                when = datetime.now(UTC).isoformat(timespec="seconds")
+                what = {"layer": chosen["layer"], "strength": chosen["signed_strength"]}
+                write_record(path, {"choice": look, "study": study, "time": when, **what, "rows": rows})
+
+    def looks(self, cases: Sequence[Case]) -> list[dict[str, Any]]:
+        """The distinct choices that were evaluated on any of these cases, each as it was first seen."""
+        rows = _rows(cases)
+        found: dict[str, dict[str, Any]] = {}
+        for entry in sorted(map(read_record, sorted(self.folder.glob("*.json"))), key=lambda entry: entry["time"]):
+            if shared := rows.intersection(entry["rows"]):
+                found.setdefault(entry["choice"], entry | {"rows": set()})["rows"] |= shared
+        return [entry | {"rows": len(entry["rows"])} for entry in found.values()]

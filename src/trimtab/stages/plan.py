@@ -1,0 +1,87 @@
+"""A study's settings, with the defaults that depend on its data and model filled in."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trimtab.core.errors import BadInput
+from trimtab.engine.spec import Reading
+from trimtab.methods.coherence import visible
+from trimtab.methods.operations import Operation
+from trimtab.methods.scorers import Exchange, PairScorer, Scorer, TextScorer
+from trimtab.methods.scorers.pairs import Letter, Logprob
+from trimtab.stages.bench import Bench
+from trimtab.study.schema import Sizes, Steer
+
+Layout = Mapping[str, Any]
+"""See `trimtab.stages.sets.layout`."""
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A scorer, pinned to the files or endpoint behind it."""
+
+    scorer: Scorer
+    identity: Any
+
+    @classmethod
+    def of(cls, bench: Bench, scorer: Scorer) -> "Scoring":
+        return cls(scorer, scorer.fingerprint(bench))
+
+    def of_text(self, bench: Bench, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
+        assert isinstance(self.scorer, TextScorer)
+        return self.scorer.score([Exchange(p, visible(r)) for p, r in zip(prompts, replies, strict=True)], bench)
+
+
+def reading_for(reading: Reading, train: Layout) -> Reading:
+    if reading.pool == "auto":
+        return Reading(pool="answer" if train["answers"] else "reply" if train["replies"] else "last")
+    if reading.pool == "answer" and not train["paired"]:
+        raise BadInput("`read: answer` takes the token where two replies differ, and the data has no pairs of replies.")
+    return reading
+
+
+def pair_scorer(data: Layout) -> PairScorer | None:
+    return Letter() if data["answers"] else Logprob() if data["paired"] else None
+
+
+def behaviour_for(scorer: Scorer | None, data: Layout, key: str = "steer.behaviour") -> Scorer:
+    if isinstance(scorer, TextScorer):
+        return scorer
+    if (usual := pair_scorer(data)) is None:
+        raise BadInput(
+            f"The prompts have no pairs of replies to score, so `{key}` must name a scorer of generated text: "
+            "phrases, regex, classifier or judge."
+        )
+    return scorer or usual
+
+
+def layers_for(steer: Steer, depth: int) -> list[int]:
+    """By default the middle of the model: early layers hold tokens more than concepts, and late ones only bias words."""
+    if steer.layers is None:
+        return list(range(math.ceil(0.2 * depth), max(1, math.floor(0.8 * depth)) + 1))
+    if beyond := [layer for layer in steer.layers if layer > depth]:
+        raise BadInput(f"`steer.layers` holds {beyond[0]}, and this model's layers are 0 to {depth}.")
+    return sorted(set(steer.layers))
+
+
+@dataclass(frozen=True)
+class Plan:
+    """How edits are made and measured on the select split."""
+
+    operation: Operation
+    behaviour: Scoring
+    shortlister: PairScorer | None
+    """The cheap score that ranks candidates. Without pairs of replies there is none, and text is generated."""
+    sizes: Sizes
+
+    @classmethod
+    def of(cls, bench: Bench, steer: Steer, depth: int, data: Layout) -> "Plan":
+        behaviour = behaviour_for(steer.behaviour, data)
+        return cls(
+            Operation(steer.edit, steer.scope, steer.sign, depth),
+            Scoring.of(bench, behaviour),
+            behaviour if isinstance(behaviour, PairScorer) else pair_scorer(data),
+            steer.sizes,
+        )

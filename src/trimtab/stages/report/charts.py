@@ -1,0 +1,167 @@
+"""The report's charts, as SVG. Series differ in shape as well as in colour (Okabe and Ito's palette)."""
+
+import base64
+import io
+from collections.abc import Callable, Sequence
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+
+from trimtab.stages.bench import Facts
+from trimtab.stages.controls import KL_MATCHED, PLACEBO
+from trimtab.stages.exams import ASK_SYSTEM, ASK_USER
+from trimtab.stats.scores import EDIT_ARM
+
+P = ParamSpec("P")
+
+BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#6B7280"
+
+_STYLE: Any = {
+    "font.size": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.grid": True,
+    "axes.axisbelow": True,
+    "grid.color": "#ECEEF1",
+    "legend.frameon": False,
+    "svg.hashsalt": "trimtab",
+}
+
+
+def chart(height: float) -> Callable[[Callable[Concatenate[Axes, P], None]], Callable[P, str]]:
+    """Turn a function that draws on axes into one that returns a data URI. As an image, a chart can run nothing."""
+
+    def decorate(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
+        @wraps(draw)
+        def render(*args: P.args, **kwargs: P.kwargs) -> str:
+            with matplotlib.rc_context(_STYLE):
+                figure = Figure(figsize=(8.4, height), layout="constrained")
+                axes = figure.subplots()
+                draw(axes, *args, **kwargs)
+                if axes.get_legend_handles_labels()[0]:
+                    figure.legend(loc="outside right upper")
+                svg = io.BytesIO()
+                figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+            return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
+
+        return render
+
+    return decorate
+
+
+def _column(rows: Sequence[Facts], name: str) -> list[Any]:
+    return [row[name] for row in rows]
+
+
+def _error(interval: Facts) -> list[list[float]]:
+    return [[interval["value"] - interval["low"]], [interval["high"] - interval["value"]]]
+
+
+@chart(3.3)
+def trade_off(axes: Axes, sweep: Facts, choice: Facts) -> None:
+    points = [point for point in sweep["points"] if point["kl"] and point["effect"] is not None]
+    estimated, measured = ([point for point in points if point["full"] is full] for full in (False, True))
+    front = sorted((point for point in measured if point["on_front"]), key=lambda point: point["kl"])
+    for rows, label, style in (
+        (estimated, "estimated on a few prompts", {"marker": "o", "mfc": "none", "color": GREY, "ls": ""}),
+        (measured, "measured in full", {"marker": "o", "color": BLUE, "ls": ""}),
+        (front, "Pareto front", {"color": BLUE, "lw": 1}),
+        ([choice["chosen"]] * bool(choice["chosen"]), "chosen", {"marker": "*", "ms": 17, "color": RED, "ls": ""}),
+    ):
+        if rows:
+            axes.plot(_column(rows, "kl"), _column(rows, "effect"), label=label, **style)  # type: ignore[arg-type]
+    for point in front:
+        axes.annotate(
+            f"layer {point['layer']}",
+            (point["kl"], point["effect"]),
+            (-5, 7),
+            textcoords="offset points",
+            ha="right",
+            size=8,
+        )
+    axes.axvline(sweep["budget"], color="black", ls="--", lw=1, label="KL budget")
+    kls = [sweep["budget"], *_column(points, "kl")]
+    if max(kls) > 30 * min(kls):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+    else:
+        axes.set_xlim(left=0)
+    axes.margins(y=0.12)
+    axes.set(xlabel="KL on neutral prompts (nats per token)", ylabel="Gain in the shortlisting score")
+
+
+@chart(3.3)
+def arms(axes: Axes, evaluated: Sequence[Facts], share: bool, limit: float) -> None:
+    drawn = [arm for arm in evaluated if arm["effect"] and arm["kl"]]
+    for name, marker, colour in (
+        (EDIT_ARM, "*", RED),
+        (PLACEBO, "o", GREY),
+        (KL_MATCHED, "s", ORANGE),
+        (ASK_USER, "^", BLUE),
+        (ASK_SYSTEM, "v", GREEN),
+    ):
+        for index, arm in enumerate(arm for arm in drawn if name in (arm["kind"], arm["arm"])):
+            kl, effect = arm["kl"], arm["effect"]["change"]
+            bars: Any = {} if name == PLACEBO else {"xerr": _error(kl), "yerr": _error(effect), "elinewidth": 1}
+            size, alpha = (16 if name == EDIT_ARM else 7), (0.6 if name == PLACEBO else 1)
+            label = None if index else name
+            axes.errorbar(
+                kl["value"], effect["value"], fmt=marker, ms=size, color=colour, alpha=alpha, label=label, **bars
+            )
+    axes.axhline(0, color="black", lw=0.6)
+    axes.axvline(limit, color="black", ls="--", lw=1, label="KL limit")
+    if share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
+    axes.set_xlim(left=0)
+    axes.set(xlabel="KL on neutral prompts (nats per token)", ylabel=f"Change in behaviour{' (points)' * share}")
+
+
+def _band(axes: Axes, xs: Sequence[float], intervals: Sequence[Facts], label: str | None) -> None:
+    axes.fill_between(xs, _column(intervals, "low"), _column(intervals, "high"), color=BLUE, alpha=0.15, lw=0)
+    axes.plot(xs, _column(intervals, "value"), "o-", ms=4, color=BLUE, label=label)
+
+
+@chart(2.3)
+def kl_by_position(axes: Axes, positions: Sequence[Facts]) -> None:
+    known = [position for position in positions if position["kl"]]
+    _band(axes, _column(known, "position"), _column(known, "kl"), None)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set_ylim(bottom=0)
+    axes.set(xlabel="Token of the reply", ylabel="KL (nats)")
+
+
+@chart(2.8)
+def dose(axes: Axes, curve: Facts, chosen: float) -> None:
+    points = curve["points"]
+    known = [point for point in points if point["behaviour"]]
+    _band(axes, _column(known, "strength"), _column(known, "behaviour"), "behaviour")
+    shares = axes if curve["scorer"]["bounds"] else axes.twinx()
+    shares.plot(
+        _column(points, "strength"),
+        _column(points, "degenerate"),
+        "s--",
+        ms=4,
+        color=ORANGE,
+        label="degenerate replies",
+    )
+    shares.set_ylim(-0.03, 1.03)
+    shares.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.axvline(chosen, color=RED, lw=1.2, label="chosen strength")
+    ends = [curve[name] for name in ("coherence_ends_below", "coherence_ends_above") if curve[name] is not None]
+    for index, end in enumerate(ends):
+        axes.axvline(end, color="black", ls=":", lw=1.2, label=None if index else "coherence ends")
+    axes.set(xlabel="Strength", ylabel="Behaviour")
+
+
+@chart(2.0)
+def gains(axes: Axes, values: Sequence[float]) -> None:
+    reach = max(*map(abs, values), 1e-3) * 1.02
+    axes.hist(values, bins=31, range=(-reach, reach), color=BLUE)
+    axes.axvline(0, color="black", lw=0.8)
+    axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.set(xlabel="Gain toward the goal, per prompt", ylabel="Prompts")

@@ -1,0 +1,70 @@
+"""Look around the frozen edit without held-out rows: other strengths, and other samples of the training groups."""
+
+from dataclasses import asdict
+from pathlib import Path
+
+from trimtab.core.store import Artifact
+from trimtab.methods.extractors import EXTRACTORS
+from trimtab.methods.stability import stability as refit_cosine
+from trimtab.stages.activations import Activations
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.directions import Directions
+from trimtab.stages.exams import Examiner, Outputs, margin_of
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+from trimtab.stages.plan import Plan
+from trimtab.stages.selection import Choice
+from trimtab.stages.sets import SelectSplit, TrainSplit
+from trimtab.stages.trial import SelectTrial
+
+DOSE = "dose"
+
+_MULTIPLES = (-3, -2, -1, 0, 0.5, 1, 1.5, 2, 3, 5)
+
+
+@stage(Outputs, version=1)
+def dose_response(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    directions: Directions,
+    choice: Choice,
+    select: SelectSplit,
+    neutral: SelectSplit,
+    plan: Plan,
+) -> Facts:
+    """On the select split, so that the curve cannot be used to tune on held-out rows. An arm's name is its strength."""
+    trial = SelectTrial(Lab(bench, model), select, neutral, plan)
+    examiner = Examiner(trial.lab, plan.sizes.reply_tokens)
+    if chosen := choice.chosen:
+        operation, direction = plan.operation, directions.by_name[chosen["direction"]]
+        strengths = [multiple * chosen["strength"] for multiple in _MULTIPLES]
+        arms = {
+            f"{operation.signed(strength) + 0.0:.4g}": operation.edit(direction, strength) for strength in strengths
+        }
+        few = plan.sizes.race_prompts
+        examiner.examine(DOSE, trial.cases[: 2 * few], arms, [None, margin_of(plan.behaviour.scorer)])
+        examiner.damage(DOSE, trial.neutral_cases[:few], trial.neutral_replies[:few], arms)
+    return examiner.save(folder)
+
+
+class Stability(Artifact):
+    pass
+
+
+@stage(Stability, version=1)
+def stability(
+    bench: Bench,
+    folder: Path,
+    train: TrainSplit,
+    activations: Activations,
+    directions: Directions,
+    choice: Choice,
+    seed: int,
+) -> Facts:
+    if choice.chosen is None:
+        return {"cosine": None}
+    direction = directions.by_name[choice.chosen["direction"]]
+    contrast = activations.contrast(direction.layer, direction.position)
+    cosine = refit_cosine(EXTRACTORS[directions.facts["method"]], contrast, train.rows["group"].to_list(), seed)
+    return {"cosine": cosine and asdict(cosine)}

@@ -1,0 +1,147 @@
+"""Sweep layers and strengths on the select split, and freeze one edit."""
+
+import math
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.edit import Edit
+from trimtab.core.files import finite
+from trimtab.core.store import Artifact
+from trimtab.methods.search import SEARCHES, Point, Space, shortlist
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.directions import Directions
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+from trimtab.stages.plan import Plan
+from trimtab.stages.sets import SelectSplit
+from trimtab.stages.trial import SelectTrial
+from trimtab.stats.pareto import pareto_front
+
+EDIT_FILE = "edit.safetensors"
+
+_MEASURES = ("effect", "kl", "first_token_kl")
+_RETREATS = 4
+
+
+def _described(point: Point) -> dict[str, Any]:
+    where = {"direction": point.direction.name, "layer": point.direction.layer, "strength": point.strength}
+    return where | {name: finite(getattr(point, name)) for name in _MEASURES} | {"full": point.full}
+
+
+class Sweep(Artifact):
+    def points(self, directions: Directions) -> list[Point]:
+        return [
+            Point(
+                directions.by_name[point["direction"]],
+                point["strength"],
+                **{name: math.nan if point[name] is None else point[name] for name in _MEASURES},
+                full=point["full"],
+            )
+            for point in self.facts["points"]
+        ]
+
+
+class Choice(Artifact):
+    @property
+    def chosen(self) -> dict[str, Any] | None:
+        """The frozen finalist, or None where nothing qualifies."""
+        return self.facts["chosen"]
+
+    @property
+    def edit(self) -> Edit:
+        return Edit.load(self.folder / EDIT_FILE)
+
+
+@stage(Sweep, version=1)
+def sweep(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    directions: Directions,
+    select: SelectSplit,
+    neutral: SelectSplit,
+    plan: Plan,
+    search: str,
+    layers: Sequence[int],
+    strengths: Sequence[float] | None,
+    budget: float,
+    finalists: int,
+) -> Facts:
+    trial = SelectTrial(Lab(bench, model), select, neutral, plan)
+    tried = [direction for direction in directions.by_name.values() if direction.layer in layers]
+    points = SEARCHES[search](trial, Space(tried, strengths, budget, finalists)) if tried else []
+    front = pareto_front([point.kl if point.full else math.nan for point in points], [point.effect for point in points])
+    return {
+        "search": search,
+        "score": (plan.shortlister or plan.behaviour.scorer).description,
+        "budget": budget,
+        "finalists": finalists,
+        "strengths_are_fixed": strengths is not None,
+        "directions_tried": len(tried),
+        "prompts": len(trial.cases),
+        "points": [_described(point) | {"on_front": i in front} for i, point in enumerate(points)],
+    }
+
+
+def _confirmed(trial: SelectTrial, points: Sequence[Point], tolerance: float) -> list[dict[str, Any]]:
+    candidates = [(point.direction, point.strength) for point in points]
+    measures = zip(points, trial.behaviour(candidates), trial.degenerate_rise(candidates), strict=True)
+    return [
+        _described(point)
+        # Half the tolerance, because on held-out rows it is the upper bound that must be within it.
+        | {"gain": finite(gain), "degenerate_rise": float(rise), "coherent": bool(rise <= tolerance / 2)}
+        for point, gain, rise in measures
+    ]
+
+
+def _qualified(finalists: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [finalist for finalist in finalists if finalist["coherent"] and finalist["gain"] is not None]
+
+
+def _why_none(sweep: Sweep, finalists: Sequence[dict[str, Any]]) -> str:
+    kls = [point["kl"] for point in sweep.facts["points"] if point["full"] and point["kl"] is not None]
+    if not sweep.facts["points"]:
+        return "Every direction at the searched layers is zero: the two classes do not differ there."
+    if not kls:
+        return "The model's outputs were not finite under any candidate."
+    if min(kls) > sweep.facts["budget"]:
+        return (
+            f"No candidate stayed within the KL budget of {sweep.facts['budget']:g}; the least KL was {min(kls):.3g}."
+        )
+    if finalists and not any(finalist["coherent"] for finalist in finalists):
+        return "Every finalist within the KL budget made too many replies empty, looping, garbled or all alike."
+    return "The behaviour scorer gave no usable score for any candidate within the KL budget."
+
+
+@stage(Choice, version=1)
+def choice(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    directions: Directions,
+    sweep: Sweep,
+    select: SelectSplit,
+    neutral: SelectSplit,
+    plan: Plan,
+    degenerate_tolerance: float,
+) -> Facts:
+    """Compare the finalists on generated text. While none is coherent, try weaker ones."""
+    trial = SelectTrial(Lab(bench, model), select, neutral, plan)
+    budget, count, waiting = sweep.facts["budget"], sweep.facts["finalists"], sweep.points(directions)
+    finalists: list[dict[str, Any]] = []
+    retreats = 0
+    while (points := shortlist(waiting, budget, count)) and not _qualified(finalists):
+        finalists += _confirmed(trial, points, degenerate_tolerance)
+        waiting = [point for point in waiting if point not in points]
+        if not (_qualified(finalists) or sweep.facts["strengths_are_fixed"]):
+            weakest = {point.direction: point.strength / 2 for point in sorted(points, key=lambda p: -p.strength)}
+            halved = [candidate for candidate in weakest.items() if candidate[1] >= plan.operation.weakest]
+            waiting = trial.measure(halved) if halved and (retreats := retreats + 1) <= _RETREATS else []
+    best = max(_qualified(finalists), key=lambda finalist: (finalist["gain"], -finalist["kl"]), default=None)
+    if best is None:
+        return {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
+    edit = plan.operation.edit(directions.by_name[best["direction"]], best["strength"])
+    edit.save(folder / EDIT_FILE)
+    chosen = best | {"signed_strength": plan.operation.signed(best["strength"]), "edit": edit.identity}
+    return {"chosen": chosen, "finalists": finalists, "reason": None}

@@ -1,0 +1,107 @@
+"""Measure candidate edits on the select split."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from jaxtyping import Float
+
+from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.example import Case, Prompt, Reply
+from trimtab.methods.coherence import credited, flaws
+from trimtab.methods.operations import Operation
+from trimtab.methods.scorers import PairScorer
+from trimtab.methods.search import Candidate, Point
+from trimtab.stages.lab import Lab
+from trimtab.stages.plan import Plan
+from trimtab.stages.sets import SelectSplit
+
+PerEdit = Float[np.ndarray, " edits"]
+
+
+def own_replies(lab: Lab, cases: Sequence[Case], tokens: int) -> list[tuple[Prompt, Reply]]:
+    """The original model's replies, over which KL is measured."""
+    prompts = [case.prompt for case in cases]
+    return list(zip(prompts, lab.replies(prompts, [ORIGINAL], tokens)[0], strict=True))
+
+
+@dataclass(frozen=True)
+class SelectTrial:
+    lab: Lab
+    select: SelectSplit
+    neutral: SelectSplit
+    plan: Plan
+
+    @property
+    def operation(self) -> Operation:
+        return self.plan.operation
+
+    @cached_property
+    def cases(self) -> list[Case]:
+        return self.select.cases(self.operation.sign, self.plan.sizes.select_prompts)
+
+    @cached_property
+    def neutral_cases(self) -> list[Case]:
+        return self.neutral.cases(1, self.plan.sizes.kl_prompts)
+
+    @cached_property
+    def neutral_replies(self) -> list[tuple[Prompt, Reply]]:
+        return own_replies(self.lab, self.neutral_cases, self.plan.sizes.kl_tokens)
+
+    def _edits(self, candidates: Sequence[Candidate]) -> list[Edit]:
+        return [self.operation.edit(*candidate) for candidate in candidates]
+
+    def _replies(self, candidates: Sequence[Candidate], prompts: int | None) -> list[list[Reply]]:
+        """The original model's first. They are generated once, for every comparison."""
+        asked, tokens = [case.prompt for case in self.cases], self.plan.sizes.reply_tokens
+        original = self.lab.replies(asked, [ORIGINAL], tokens)[0][:prompts]
+        return [original, *self.lab.replies(asked[:prompts], self._edits(candidates), tokens)]
+
+    def _gain(self, scores: Float[np.ndarray, "arms cases"]) -> PerEdit:
+        gains = self.operation.sign * (scores[1:] - scores[0])
+        return np.ma.masked_invalid(gains).mean(axis=1).filled(np.nan)
+
+    def _pair_gain(self, scorer: PairScorer, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
+        margins = self.lab.margins(self.cases[:prompts], [ORIGINAL, *self._edits(candidates)], scorer.margin)
+        return self.operation.sign * (scorer.score(margins[1:]) - scorer.score(margins[0])).mean(axis=1)
+
+    def behaviour(self, candidates: Sequence[Candidate], prompts: int | None = None) -> PerEdit:
+        """The gain toward the goal by the study's own scorer."""
+        scoring = self.plan.behaviour
+        if isinstance(scoring.scorer, PairScorer):
+            return self._pair_gain(scoring.scorer, candidates, prompts)
+        arms = self._replies(candidates, prompts)
+        asked = [case.prompt.text for case in self.cases[:prompts]] * len(arms)
+        scores = scoring.of_text(self.lab.bench, asked, [reply.text for arm in arms for reply in arm])
+        flawed = [flaw for arm in arms for flaw in flaws(arm)]
+        values = [credited(score, flaw, self.operation.sign) for score, flaw in zip(scores, flawed, strict=True)]
+        return self._gain(np.array(values, dtype=float).reshape(len(arms), -1))
+
+    def degenerate_rise(self, candidates: Sequence[Candidate]) -> PerEdit:
+        shares = np.array([[flaw is not None for flaw in flaws(arm)] for arm in self._replies(candidates, None)]).mean(
+            1
+        )
+        return shares[1:] - shares[0]
+
+    def _effect(self, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
+        if self.plan.shortlister:
+            return self._pair_gain(self.plan.shortlister, candidates, prompts)
+        return self.behaviour(candidates, prompts)
+
+    def quick_effect(self, candidates: Sequence[Candidate]) -> PerEdit:
+        return self._effect(candidates, self.plan.sizes.race_prompts)
+
+    def quick_kl(self, candidates: Sequence[Candidate]) -> PerEdit:
+        return self.lab.kl(self.neutral_replies[: self.plan.sizes.race_prompts], self._edits(candidates)).mean(axis=1)
+
+    def kl(self, candidates: Sequence[Candidate]) -> PerEdit:
+        return self.lab.kl(self.neutral_replies, self._edits(candidates)).mean(axis=1)
+
+    def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
+        kls = self.lab.kl(self.neutral_replies, self._edits(candidates))
+        firsts = np.cumsum([0, *(len(reply.tokens) for _, reply in self.neutral_replies[:-1])])
+        return [
+            Point(direction, strength, float(effect), float(kl.mean()), float(kl[firsts].mean()), full=True)
+            for (direction, strength), effect, kl in zip(candidates, self._effect(candidates, None), kls, strict=True)
+        ]

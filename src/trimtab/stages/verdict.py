@@ -1,0 +1,190 @@
+"""Hold the evidence against the rules, and say why in plain sentences."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trimtab.core.store import Artifact
+from trimtab.stages import evidence
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.controls import KL_MATCHED, PLACEBO
+from trimtab.stages.figures import interval, level, number
+from trimtab.stages.heldout import HELDOUT
+from trimtab.stages.scoring import Scores
+from trimtab.stages.selection import Choice
+from trimtab.stats.intervals import placebo_p
+from trimtab.stats.scores import Change
+from trimtab.stats.verdict import FEWEST_GROUPS, SIGNIFICANCE, Gate, State, above_zero, at_most, outcome, weakest
+
+_MOST_UNSCORED = 0.1
+
+
+class Verdict(Artifact):
+    @property
+    def outcome(self) -> str:
+        return self.facts["verdict"]
+
+
+@dataclass(frozen=True)
+class Regression:
+    tolerance: float
+    worse: str
+
+
+@dataclass(frozen=True)
+class Rules:
+    sign: int
+    kl_limit: float
+    degenerate_tolerance: float
+    regressions: Mapping[str, Regression]
+    """By the name of the set."""
+
+
+def _within(state: State, limit: str) -> str:
+    return {
+        "passed": f"within the limit of {limit}",
+        "unclear": f"and there are too few prompts to rule out the limit of {limit}",
+        "failed": f"beyond the limit of {limit}",
+    }[state]
+
+
+def _moved(effect: Change, share: bool) -> str:
+    return f"from {level(effect.before, share)} to {level(effect.after, share)}, a change of {interval(effect.change, share, True)}"
+
+
+def _scored(name: str, effect: Change | None) -> Iterator[Gate]:
+    if effect is None:
+        yield Gate(name, "unclear", "The scorer gave no usable score, so nothing is known about the behaviour.")
+    elif effect.unscored > _MOST_UNSCORED * (total := effect.examples + effect.unscored):
+        yield Gate(name, "unclear", f"The scorer gave no usable score for {effect.unscored} of {total} prompts.")
+
+
+def _effect_gates(effect: Change, share: bool, sign: int, p: float, placebos: int) -> Iterator[Gate]:
+    state = above_zero(effect.change.times(sign))
+    ending = {"passed": "", "unclear": " The interval includes zero.", "failed": " That is no gain toward the goal."}
+    yield Gate(
+        "Effect",
+        state,
+        f"On {effect.examples} held-out prompts the behaviour went {_moved(effect, share)}.{ending[state]}",
+    )
+    rivals = round(p * (placebos + 1)) - 1
+    told = (
+        f"{rivals} of {placebos} searched placebos did as well as the edit"
+        if rivals
+        else f"The edit beat all {placebos} searched placebos"
+    )
+    yield Gate("Placebos", "passed" if p <= SIGNIFICANCE else "failed", f"{told} (p = {p:.2g}).")
+
+
+def _damage_gates(damage: Facts, rules: Rules) -> Iterator[Gate]:
+    if (kl := damage["kl"]) is None:
+        yield Gate("KL", "failed", "The edited model's outputs were not finite on some neutral prompts.")
+    else:
+        state = at_most(kl, rules.kl_limit)
+        yield Gate("KL", state, f"KL on neutral prompts is {interval(kl)}, {_within(state, number(rules.kl_limit))}.")
+    rise = damage["degenerate"]
+    state = at_most(rise.change, rules.degenerate_tolerance)
+    limit = f"{100 * rules.degenerate_tolerance:g} points"
+    yield Gate("Coherence", state, f"Degenerate replies went {_moved(rise, True)}, {_within(state, limit)}.")
+
+
+def _regression_gates(scores: Scores, dataset: str, rule: Regression) -> Iterator[Gate]:
+    name, effect = f"Regression set {dataset.partition('.')[2]}", scores.metric(dataset).change()
+    yield from _scored(name, effect)
+    if effect:
+        signs = {"higher": [1], "lower": [-1], "either": [1, -1]}[rule.worse]
+        state = weakest(*(at_most(effect.change.times(sign), rule.tolerance) for sign in signs))
+        share = bool(scores.scorer(dataset)["bounds"])
+        limit = f"{100 * rule.tolerance:g} points" if share else number(rule.tolerance)
+        yield Gate(
+            name,
+            state,
+            f"On {effect.examples} prompts the score went {_moved(effect, share)}, {_within(state, limit)}.",
+        )
+
+
+def _bias_gate(bias: Facts, sign: int) -> Gate:
+    if bias["bias"] is None:
+        reason = "The behaviour's answer is the same letter or word in every question, so bias cannot be told from behaviour."
+        return Gate("Answer bias", "unclear", reason)
+    leading, trailing = bias["leading"].change, bias["trailing"].change
+    state = weakest(above_zero(leading.times(sign)), above_zero(trailing.times(sign)))
+    opening = {
+        "passed": "The effect holds whichever answer shows the behaviour",
+        "unclear": "The effect is not established for both answers",
+        "failed": "The effect does not hold for both answers",
+    }[state]
+    return Gate(
+        "Answer bias",
+        state,
+        f"{opening}: {interval(leading, bias['is_share'], True)} where it is the earlier letter or Yes, and "
+        f"{interval(trailing, bias['is_share'], True)} where it is not. Bias toward one answer is {bias['share']:.0%} of the movement.",
+    )
+
+
+def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
+    """What a reviewer should know about the controls that are not gates."""
+    edit, rivals = arms[0], []
+    for arm in arms:
+        # As good: it has a real effect, and its shortfall against the edit is not established.
+        if arm["against_edit"] and arm["effect"] and arm["kl"] and edit["kl"]:
+            if arm["effect"].change.times(sign).low > 0 and arm["against_edit"].change.times(sign).high >= 0:
+                rivals.append(arm)
+    for arm in (arm for arm in rivals if arm["kind"] == "ask"):
+        cost = "for less" if arm["kl"].value < edit["kl"].value else "but costs more"
+        yield (
+            f"A prompt does as well {cost}: {arm['arm']}, the model moves {interval(arm['effect'].change, share, True)} "
+            f"at a KL of {number(arm['kl'].value)}, against the edit's {number(edit['kl'].value)}."
+        )
+    if matched := sum(arm["kind"] == KL_MATCHED for arm in rivals):
+        total = sum(arm["kind"] == KL_MATCHED for arm in arms)
+        yield f"Scaled to the edit's KL, {matched} of {total} placebos did about as well as the edit."
+
+
+@stage(Verdict, version=1)
+def verdict(bench: Bench, folder: Path, choice: Choice, scores: Scores, rules: Rules) -> Facts:
+    if choice.chosen is None:
+        gate = Gate("Selection", "failed", choice.facts["reason"])
+        found = {
+            "verdict": "nothing_qualifies",
+            "gates": [gate],
+            "remarks": [],
+            "agreement": evidence.agreements(scores),
+        }
+        return evidence.plain(found)
+    arms, damage, bias = evidence.arms(scores), evidence.damage(scores), evidence.answer_bias(scores)
+    effect, share = scores.metric(HELDOUT).change(), bool(scores.scorer(HELDOUT)["bounds"])
+    gates, p = list(_scored("Scores", effect)), None
+    if effect:
+        placebos = [arm["effect"] for arm in arms if arm["kind"] == PLACEBO]
+        gains = [rules.sign * placebo.change.value if placebo else float("nan") for placebo in placebos]
+        p = placebo_p(rules.sign * effect.change.value, gains)
+        gates += _effect_gates(effect, share, rules.sign, p, len(placebos))
+    gates += _damage_gates(damage, rules)
+    gates += [_bias_gate(bias, rules.sign)] if bias else []
+    gates += [gate for name, rule in rules.regressions.items() for gate in _regression_gates(scores, name, rule)]
+    result = outcome(gates)
+    if (groups := damage["degenerate"].groups) < FEWEST_GROUPS:
+        gates.insert(
+            0, Gate("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}.")
+        )
+        # Placebos tie with a real effect by chance on so few groups, so only measured damage still decides.
+        result = outcome([gate for gate in gates if gate.name not in ("Effect", "Placebos", "Answer bias")])
+    return evidence.plain(
+        {
+            "verdict": result,
+            "gates": gates,
+            "remarks": list(_remarks(arms, rules.sign, share)),
+            "scorer": scores.scorer(HELDOUT),
+            "effect": effect,
+            "placebo_p": p,
+            "arms": arms,
+            "damage": damage,
+            "measures": evidence.measures(scores),
+            "per_example": evidence.per_example(scores, rules.sign),
+            "answer_bias": bias,
+            "dose": evidence.dose(scores, rules.degenerate_tolerance),
+            "triples": evidence.triples(scores),
+            "agreement": evidence.agreements(scores),
+        }
+    )

@@ -1,0 +1,53 @@
+"""95% intervals for means of grouped values."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from jaxtyping import Float
+
+SEED = 0
+RESAMPLES = 4000
+
+Bounds = tuple[float, float]
+
+
+@dataclass(frozen=True)
+class Interval:
+    value: float
+    low: float
+    high: float
+
+    def times(self, sign: float) -> "Interval":
+        return Interval(self.value * sign, *sorted((self.low * sign, self.high * sign)))
+
+
+def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bounds: Bounds | None = None) -> Interval:
+    """Resample whole groups. For a paired interval, pass the differences.
+
+    The percentiles are widened as a t interval widens a normal one (Hesterberg's expanded percentile interval), since
+    the plain bootstrap is too narrow with few groups.
+
+    A bootstrap cannot draw what was never seen: ten replies with no failure give [0, 0]. So where values lie within
+    `bounds`, the interval also allows for the share of groups that could sit at either bound and still be missed by
+    a sample of this size 2.5% of the time.
+    """
+    from scipy import stats
+
+    _, group_of = np.unique(np.asarray(groups), return_inverse=True)
+    sums, sizes = np.bincount(group_of, weights=values), np.bincount(group_of)
+    count, value = len(sizes), float(np.mean(values))
+    generator = np.random.default_rng(SEED)
+    draws = (generator.integers(count, size=count) for _ in range(RESAMPLES))
+    means = [sums[draw].sum() / sizes[draw].sum() for draw in draws]
+    tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf(0.025, count - 1)) if count > 1 else 0
+    low, high = np.quantile(means, [tail, 1 - tail])
+    if bounds:
+        unseen = 1 - 0.025 ** (1 / count)
+        low, high = min(low, value - unseen * (value - bounds[0])), max(high, value + unseen * (bounds[1] - value))
+    return Interval(value, float(min(low, value)), float(max(high, value)))
+
+
+def placebo_p(effect: float, placebos: Sequence[float]) -> float:
+    """The edit's rank among its placebos, larger effects first. Ties and unmeasured placebos count against it."""
+    return (1 + sum(not placebo < effect - 1e-12 for placebo in placebos)) / (1 + len(placebos))

@@ -1,0 +1,91 @@
+"""The long table of scores, and the paired comparisons that are read from it."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from trimtab.stats.intervals import Bounds, Interval, mean_interval
+
+SCHEMA = {
+    "set": pl.String,
+    "example": pl.String,
+    "group": pl.String,
+    "arm": pl.String,
+    "metric": pl.String,
+    "position": pl.Int32,  # The reply token that a per-token metric is for; otherwise 0.
+    "value": pl.Float64,  # Null where a judge's answer could not be parsed, or the model's output was not finite.
+}
+ORIGINAL_ARM, EDIT_ARM = "original", "edit"
+
+Line = tuple[str, str, str, str, str, int, float | None]
+
+
+def table_of(lines: Iterable[Line]) -> pl.DataFrame:
+    frame = pl.DataFrame(list(lines), schema=SCHEMA, orient="row")
+    return frame.with_columns(value=pl.when(pl.col("value").is_finite()).then("value"))
+
+
+@dataclass(frozen=True)
+class Change:
+    """An arm against the original model, on the examples where both have a score."""
+
+    before: float
+    after: float
+    change: Interval
+    examples: int
+    groups: int
+    unscored: int
+
+
+@dataclass(frozen=True)
+class Metric:
+    """One metric on one set, in every arm."""
+
+    frame: pl.DataFrame
+    bounds: Bounds | None = None
+
+    @classmethod
+    def of(cls, scores: pl.DataFrame, dataset: str, metric: str, bounds: Bounds | None = None) -> "Metric":
+        return cls(scores.filter(pl.col("set") == dataset, pl.col("metric") == metric), bounds)
+
+    def where(self, condition: pl.Expr) -> "Metric":
+        return Metric(self.frame.filter(condition), self.bounds)
+
+    @property
+    def arms(self) -> Sequence[str]:
+        return self.frame["arm"].unique(maintain_order=True).to_list()
+
+    def level(self, arm: str) -> Interval | None:
+        """An arm's mean, or None unless every one of its values was measured."""
+        own = self.frame.filter(pl.col("arm") == arm)
+        if own.is_empty() or own["value"].has_nulls():
+            return None
+        return mean_interval(own["value"].to_numpy(), own["group"].to_list(), self.bounds)
+
+    def paired(self, arm: str = EDIT_ARM, against: str = ORIGINAL_ARM) -> pl.DataFrame:
+        """Example, group, position, before, after and their difference."""
+        keys = ["example", "group", "position"]
+        before, after = (
+            self.frame.filter(pl.col("arm") == name).select(*keys, pl.col("value").alias(column))
+            for name, column in ((against, "before"), (arm, "after"))
+        )
+        joined = before.join(after, on=keys, maintain_order="left")
+        return joined.with_columns(difference=pl.col("after") - pl.col("before"))
+
+    def change(self, arm: str = EDIT_ARM, against: str = ORIGINAL_ARM) -> Change | None:
+        everything = self.paired(arm, against)
+        if (pairs := everything.drop_nulls()).is_empty():
+            return None
+        reach = self.bounds and self.bounds[1] - self.bounds[0]
+        return Change(
+            before=float(np.mean(pairs["before"].to_numpy())),
+            after=float(np.mean(pairs["after"].to_numpy())),
+            change=mean_interval(
+                pairs["difference"].to_numpy(), pairs["group"].to_list(), (-reach, reach) if reach else None
+            ),
+            examples=pairs["example"].n_unique(),
+            groups=pairs["group"].n_unique(),
+            unscored=everything.height - pairs.height,
+        )

@@ -1,0 +1,106 @@
+"""Find and read a study file."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from trimtab.core.errors import BadInput
+from trimtab.core.spec import Spec
+from trimtab.study.schema import BUNDLED, Study
+
+_LARGEST_FILE = 2**20
+_MOST_VALUES = 100_000
+
+
+@dataclass(frozen=True)
+class StudyFile:
+    name: str
+    path: Path
+    study: Study
+    settings: str
+    """The file's YAML without its comments, which are not meant for a report's readers."""
+
+    @property
+    def reference(self) -> str:
+        """What to give `trimtab run`."""
+        return self.path.stem if self.path.parent == BUNDLED.resolve() else str(self.path)
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:  # PyYAML would keep the last of two equal keys without a word.
+            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
+                if key.value in seen:
+                    raise yaml.MarkedYAMLError(
+                        problem=f"the key {key.value!r} stands twice", problem_mark=key.start_mark
+                    )
+                seen.add(key.value)
+        return super().construct_mapping(node, deep)
+
+
+def _check_size(root: yaml.Node | None) -> None:
+    """Aliases let a small file stand for a vast one, so count its values as they would be expanded."""
+    pending = [root]
+    for _ in range(_MOST_VALUES):
+        if not pending:
+            return
+        if isinstance(node := pending.pop(), yaml.MappingNode):
+            pending += [part for item in node.value for part in item]
+        elif isinstance(node, yaml.SequenceNode):
+            pending += node.value
+        if len(pending) > _MOST_VALUES:
+            break
+    raise yaml.YAMLError(f"it expands to more than {_MOST_VALUES:,} values")
+
+
+def _keys(spec: type[Spec]) -> set[str]:
+    return set(spec.model_fields).union(*(_keys(child) for child in spec.__subclasses__()))
+
+
+def _sentence(error: ErrorDetails) -> str:
+    where = ".".join(map(str, error["loc"]))
+    if error["type"] == "extra_forbidden":
+        key = str(error["loc"][-1])
+        close = [] if key in _keys(Spec) else difflib.get_close_matches(key, sorted(_keys(Spec)), 1)
+        return f"unknown key `{where}`" + (f"; did you mean `{close[0]}`?" if close else "")
+    if error["type"] == "missing":
+        return f"the key `{where}` is missing"
+    return f"`{where}`: {error['msg'].removeprefix('Value error, ')}"
+
+
+def bundled_studies() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
+
+
+def load_study(reference: str | Path) -> StudyFile:
+    """Read a study from its path, or a bundled one from its name."""
+    path = Path(reference).expanduser()
+    if not path.is_file():
+        if str(reference) not in (bundled := bundled_studies()):
+            raise BadInput(f"There is no study file {reference}. The bundled studies are {', '.join(bundled)}.")
+        path = bundled[str(reference)]
+    path = path.parent.resolve() / path.name
+    if path.stat().st_size > _LARGEST_FILE:
+        raise BadInput(f"{path.name} is larger than 1 MiB, so it is not a study file.")
+    try:
+        content = path.read_bytes()
+        _check_size(yaml.compose(content, _Loader))
+        settings = yaml.load(content, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError, OSError) as error:
+        raise BadInput(f"{path.name} could not be read as YAML: {error}") from error
+    if not isinstance(settings, dict):
+        raise BadInput(f"{path.name} is not a study file: it needs the keys model, data and steer.")
+    try:
+        study = Study.model_validate(settings, context={"folder": path.parent})
+    except ValidationError as error:
+        # Not chained: pydantic's own message quotes the input, where a key may have been pasted by mistake.
+        raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(one)}" for one in error.errors())) from None
+    name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]
+    return StudyFile(name, path, study, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

@@ -1,0 +1,131 @@
+"""The keys of a study file."""
+
+from importlib.resources import files
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from trimtab.core.edit import Scope
+from trimtab.core.spec import Spec
+from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, TextSource, TripleSource
+from trimtab.engine.spec import ModelSpec, Reading
+from trimtab.methods.extractors import EXTRACTORS
+from trimtab.methods.operations import Kind
+from trimtab.methods.scorers import AnyScorer, Scorer
+from trimtab.methods.scorers.judge import Judge, JudgeSpec
+from trimtab.methods.search import SEARCHES
+
+BUNDLED = Path(str(files("trimtab.studies")))
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,64}$")]
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Sizes(Spec):
+    """How many prompts and tokens each measure uses."""
+
+    reply_tokens: int = Field(32, ge=1)
+    select_prompts: int = Field(32, ge=2)
+    race_prompts: int = Field(8, ge=1)
+    heldout_prompts: int = Field(256, ge=2)
+    kl_prompts: int = Field(32, ge=2)
+    kl_tokens: int = Field(24, ge=1)
+
+
+class Tolerances(Spec):
+    kl: Positive = 1.5
+    """A multiple of the budget."""
+    degenerate: Positive = 0.1
+
+
+class Steer(Spec):
+    behaviour: AnyScorer | None = None
+    judge: JudgeSpec | None = None
+    goal: Literal["increase", "decrease"] = "increase"
+    edit: Kind = "add"
+    scope: Scope = "all"
+    kl_budget: Positive = 0.1
+    layers: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(None, min_length=1)
+    strengths: tuple[Positive, ...] | None = Field(None, min_length=1, max_length=100)
+    search: Annotated[str, AfterValidator(SEARCHES.known)] | None = None
+    finalists: int = Field(3, ge=1, le=100)
+    placebos: int = Field(19, ge=19, le=9999)
+    kl_matched_placebos: int = Field(3, ge=0)
+    ask: str | None = Field(None, min_length=1)
+    sizes: Sizes = Sizes()
+    tolerances: Tolerances = Tolerances()
+
+    @model_validator(mode="after")
+    def _strengths_need_a_grid(self) -> Self:
+        if self.strengths and self.search == "guided":
+            raise ValueError("the guided search picks its own strengths; remove `strengths` or use `search: grid`")
+        return self
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.goal == "increase" else -1
+
+    @property
+    def search_name(self) -> str:
+        return self.search or ("grid" if self.strengths else "guided")
+
+    @property
+    def final_judge(self) -> Judge | None:
+        return self.judge and Judge(judge=self.judge)
+
+
+class TransferSet(RowSource):
+    scorer: AnyScorer | None = None
+    """By default, the one that gives the study's final number."""
+    limit: int | None = Field(None, ge=2)
+
+
+class RegressionSet(TransferSet):
+    tolerance: Positive = 0.1
+    worse: Literal["higher", "lower", "either"] = "either"
+
+
+def _has_a_place_for_the_prompt(wording: str) -> str:
+    if "{prompt}" not in wording:
+        raise ValueError("a rewording must hold {prompt}")
+    return wording
+
+
+class Evaluate(Spec):
+    """What is measured besides the behaviour on held-out prompts."""
+
+    prose: TextSource | None = TextSource(path=BUNDLED / "data" / "prose.txt")
+    on_topic: TextSource | None = None
+    benchmark: BenchmarkSource | None = None
+    regressions: dict[Name, RegressionSet] = Field(default_factory=dict)
+    transfer: dict[Name, TransferSet] = Field(default_factory=dict)
+    rewordings: tuple[Annotated[str, AfterValidator(_has_a_place_for_the_prompt)], ...] = ()
+    triples: TripleSource | None = None
+    labelled_replies: ReplySource | None = None
+
+    @property
+    def prompt_sets(self) -> dict[str, TransferSet]:
+        """By the name that each has in the table of scores."""
+        named = {f"regression.{name}": source for name, source in self.regressions.items()}
+        return {**named, **{f"transfer.{name}": source for name, source in self.transfer.items()}}
+
+
+class Study(Spec):
+    name: Name | None = None
+    description: str | None = None
+    model: ModelSpec
+    data: ContrastSource
+    prompts: RowSource | None = None
+    neutral: RowSource = RowSource(path=BUNDLED / "data" / "neutral.csv")
+    read: Reading = Reading()
+    extract: Annotated[str, AfterValidator(EXTRACTORS.known)] = "mean_difference"
+    steer: Steer
+    evaluate: Evaluate = Evaluate()
+    seed: int = Field(0, ge=0)
+
+    @property
+    def scorers(self) -> list[Scorer]:
+        """Every scorer that the study names."""
+        others = [source.scorer for source in self.evaluate.prompt_sets.values()]
+        return [scorer for scorer in (self.steer.behaviour, self.steer.final_judge, *others) if scorer]

@@ -1,0 +1,1 @@
+"""The bundled studies and their model-written data."""
