@@ -1,4 +1,4 @@
-"""Metadata for Dagster's UI. Users' and models' text goes only into kinds that are shown as they are, never Markdown."""
+"""Metadata for Dagster's UI. Users' and models' text goes only into kinds that show it as it is, never Markdown."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any

@@ -28,7 +28,7 @@ def _fold(name: str) -> str:
 class Table:
     source: Source
     numbers: list[int]
-    """Rows as their author counts them: as a spreadsheet does in CSV, by line in JSON Lines and text, otherwise from 1."""
+    """Rows as their author counts them: as a spreadsheet does in CSV, by line in JSON Lines and text, else from 1."""
     columns: dict[str, list[Any]]
 
     def find(self, *names: str) -> str | None:

@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
-from transformers import DynamicCache
+from transformers import Cache, DynamicCache
 
 from trimtab.core.edit import Edit
 from trimtab.core.example import Reply
 from trimtab.engine.bank import Bank
+from trimtab.engine.caching import RoomyLayer
 from trimtab.engine.engine import Engine, Inputs, shrinking
 from trimtab.engine.tokens import Tokens
 
@@ -46,7 +47,7 @@ def _prefill_padded(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[E
     return _Prefilled(cache, engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, -1])
 
 
-def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit]) -> _Prefilled:
+def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> _Prefilled:
     """Run shared tokens once, and unedited layers once for all edits, then copy each row's keys and values out."""
     longest, starts = max(map(len, prompts)), [engine.first_layer(edit) for edit in edits]
     last = torch.empty(len(edits), len(prompts), engine.width, dtype=engine.dtype, device=engine.device)
@@ -64,13 +65,22 @@ def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Ed
                 for part in ("keys", "values"):
                     packed = getattr((shared if layer < cohort.start else own).layers[layer], part)
                     if (layer, part) not in memory:
-                        shape = (len(edits), len(prompts), packed.shape[1], longest, packed.shape[3])
+                        shape = (len(edits), len(prompts), packed.shape[1], longest + new_tokens, packed.shape[3])
                         memory[layer, part] = packed.new_empty(shape)
-                    memory[layer, part][rows, members] = packed[:, :, paths].transpose(1, 2)
-    cache = DynamicCache()
-    for layer in range(engine.depth):
-        cache.update(memory.pop((layer, "keys")).flatten(0, 1), memory.pop((layer, "values")).flatten(0, 1), layer)
-    return _Prefilled(cache, last.flatten(0, 1))
+                    memory[layer, part][rows, members, :, :longest] = packed[:, :, paths].transpose(1, 2)
+    layers = [
+        RoomyLayer(memory[layer, "keys"].flatten(0, 1), memory[layer, "values"].flatten(0, 1), longest)
+        for layer in range(engine.depth)
+    ]
+    return _Prefilled(Cache(layers), last.flatten(0, 1))
+
+
+def _survivors(going: Bool[Tensor, " rows"]) -> Tensor:
+    """The rows that go on. The last ones take the places of those that finished, so that the others stay put."""
+    count = int(going.sum())
+    kept = torch.arange(count, device=going.device)
+    kept[~going[:count]] = count + going[count:].nonzero()[:, 0]
+    return kept
 
 
 def _stop_tokens(engine: Engine) -> Tensor:
@@ -81,8 +91,10 @@ def _stop_tokens(engine: Engine) -> Tensor:
 
 def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[int]]:
     bank, stop = Bank(edits, engine.device), _stop_tokens(engine)
-    packs = engine.packs(max(map(len, prompts)) + new_tokens)
-    prefilled = _prefill_trees(engine, prompts, edits) if packs else _prefill_padded(engine, prompts, edits, bank)
+    if engine.packs(max(map(len, prompts)) + new_tokens):
+        prefilled = _prefill_trees(engine, prompts, edits, new_tokens)
+    else:
+        prefilled = _prefill_padded(engine, prompts, edits, bank)
     cache, last = prefilled.cache, prefilled.last
     seen = _real_tokens(prompts, len(edits), engine.device)
     edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
@@ -96,8 +108,8 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
         if step == new_tokens - 1 or not going.any():
             break
         if not going.all():
-            cache.batch_select_indices(going.nonzero()[:, 0])
-            rows, tokens, seen = rows[going], tokens[going], seen[going]
+            cache.batch_select_indices(kept := _survivors(going))
+            rows, tokens, seen = rows[kept], tokens[kept], seen[kept]
         in_reply = torch.ones(len(rows), 1, dtype=torch.bool, device=engine.device)
         positions, seen = seen.sum(1, keepdim=True), torch.cat([seen, in_reply], dim=1)
         inputs = Inputs(tokens[:, None], positions, in_reply, seen, edit_of_row[rows])

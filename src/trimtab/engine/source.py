@@ -49,9 +49,20 @@ class ModelSource:
 
 def _download(spec: ModelSpec, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
+    from huggingface_hub.utils import tqdm
+
+    class LateBar(tqdm):
+        """Shows nothing for a model that is already here."""
+
+        def __init__(self, *args: Any, **options: Any) -> None:
+            super().__init__(*args, **options, delay=2)
+
+        def display(self, *args: Any, **options: Any) -> bool:
+            return self.format_dict["elapsed"] > self.delay and super().display(*args, **options)
 
     try:
-        return Path(snapshot_download(spec.id, revision=spec.revision, allow_patterns=patterns, ignore_patterns="*/*"))
+        options: Any = {"allow_patterns": patterns, "ignore_patterns": "*/*", "tqdm_class": LateBar}
+        return Path(snapshot_download(spec.id, revision=spec.revision, **options))
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         at = f" at revision {spec.revision!r}" if spec.revision else ""
         raise BadInput(
@@ -69,8 +80,8 @@ def locate(spec: ModelSpec) -> ModelSource:
         raise BadInput(f"The model {spec.id!r} has no config.json. Give a model saved by transformers.")
     if not any(path.suffix == ".safetensors" for path in paths):
         raise BadInput(
-            f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are loaded, "
-            "so convert them to safetensors first."
+            f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are "
+            "loaded, so convert them to safetensors first."
         )
     with ThreadPoolExecutor() as pool:
         files = {path.name: sha for path, sha in zip(paths, pool.map(file_digest, paths), strict=True)}

@@ -65,7 +65,7 @@ SEARCHES: Registry[Search] = Registry("search")
 
 _AIM = 0.9
 """The share of the budget to aim for, which leaves room for the prediction's error."""
-_MILDER = 0.7
+_MILDER = 0.8
 _CORRECTIONS = 3
 
 
@@ -84,18 +84,22 @@ def grid(trial: Trial, space: Space) -> list[Point]:
 
 @SEARCHES.register("guided")
 def guided(trial: Trial, space: Space) -> list[Point]:
-    """Predict the strength that spends the budget at each layer, race the layers there, and measure the best in full."""
+    """Predict the strength that spends the budget at each layer, race the layers there, and measure the best."""
     operation, target = trial.operation, _AIM * space.budget
 
     def aimed(candidates: Sequence[Candidate], kls: Sequence[float] | np.ndarray) -> list[Candidate]:
         return [(d, rescaled(s, float(kl), target, operation)) for (d, s), kl in zip(candidates, kls, strict=True)]
 
-    probes = [(direction, operation.first_try) for direction in space.directions]
+    # Early layers' KL grows faster than the square, so a first guess only finds where to take the real measure.
+    guesses = [(direction, operation.first_try) for direction in space.directions]
+    probes = aimed(guesses, trial.quick_kl(guesses))
     probe_kls = trial.quick_kl(probes)
     entrants = aimed(probes, probe_kls)
     estimates = [
-        Point(direction, strength, float(effect), float(kl) * (strength / operation.first_try) ** 2, math.nan, False)
-        for (direction, strength), effect, kl in zip(entrants, trial.quick_effect(entrants), probe_kls, strict=True)
+        Point(direction, strength, float(effect), float(kl) * (strength / probed) ** 2, math.nan, False)
+        for (direction, strength), (_, probed), effect, kl in zip(
+            entrants, probes, trial.quick_effect(entrants), probe_kls, strict=True
+        )
     ]
     # A direction that is over budget even at the weakest strength must not crowd out one that is within it.
     ranked = sorted(estimates, key=lambda p: (not p.kl <= space.budget, -np.nan_to_num(p.effect, nan=-np.inf)))

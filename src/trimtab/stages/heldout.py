@@ -37,7 +37,7 @@ def heldout_outputs(
     ask: str | None,
     rewordings: Sequence[str],
 ) -> Facts:
-    """Every arm gives what the `final` scorer needs. The original and the edit also give text, and the margins `also`."""
+    """Every arm gives what the `final` scorer needs. The original and the edit add text, and the margins `also`."""
     examiner = Examiner(Lab(bench, model), sizes.reply_tokens)
     if choice.chosen is None:
         return examiner.save(folder)

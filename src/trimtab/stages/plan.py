@@ -10,7 +10,7 @@ from trimtab.engine.spec import Reading
 from trimtab.methods.coherence import visible
 from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import Exchange, PairScorer, Scorer, TextScorer
-from trimtab.methods.scorers.pairs import Letter, Logprob
+from trimtab.methods.scorers.pairs import Fork, Letter, Logprob
 from trimtab.stages.bench import Bench
 from trimtab.study.schema import Sizes, Steer
 
@@ -58,7 +58,7 @@ def behaviour_for(scorer: Scorer | None, data: Layout, key: str = "steer.behavio
 
 
 def layers_for(steer: Steer, depth: int) -> list[int]:
-    """By default the middle of the model: early layers hold tokens more than concepts, and late ones only bias words."""
+    """By default the middle of the model: early layers hold tokens more than concepts, and late ones bias words."""
     if steer.layers is None:
         return list(range(math.ceil(0.2 * depth), max(1, math.floor(0.8 * depth)) + 1))
     if beyond := [layer for layer in steer.layers if layer > depth]:
@@ -82,6 +82,6 @@ class Plan:
         return cls(
             Operation(steer.edit, steer.scope, steer.sign, depth),
             Scoring.of(bench, behaviour),
-            behaviour if isinstance(behaviour, PairScorer) else pair_scorer(data),
+            behaviour if isinstance(behaviour, PairScorer) else Fork() if data["paired"] else None,
             steer.sizes,
         )

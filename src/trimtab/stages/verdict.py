@@ -49,7 +49,8 @@ def _within(state: State, limit: str) -> str:
 
 
 def _moved(effect: Change, share: bool) -> str:
-    return f"from {level(effect.before, share)} to {level(effect.after, share)}, a change of {interval(effect.change, share, True)}"
+    before, after = level(effect.before, share), level(effect.after, share)
+    return f"from {before} to {after}, a change of {interval(effect.change, share, True)}"
 
 
 def _scored(name: str, effect: Change | None) -> Iterator[Gate]:
@@ -105,7 +106,7 @@ def _regression_gates(scores: Scores, dataset: str, rule: Regression) -> Iterato
 
 def _bias_gate(bias: Facts, sign: int) -> Gate:
     if bias["bias"] is None:
-        reason = "The behaviour's answer is the same letter or word in every question, so bias cannot be told from behaviour."
+        reason = "The behaviour's answer is the same in every question, so bias cannot be told from behaviour."
         return Gate("Answer bias", "unclear", reason)
     leading, trailing = bias["leading"].change, bias["trailing"].change
     state = weakest(above_zero(leading.times(sign)), above_zero(trailing.times(sign)))
@@ -118,18 +119,22 @@ def _bias_gate(bias: Facts, sign: int) -> Gate:
         "Answer bias",
         state,
         f"{opening}: {interval(leading, bias['is_share'], True)} where it is the earlier letter or Yes, and "
-        f"{interval(trailing, bias['is_share'], True)} where it is not. Bias toward one answer is {bias['share']:.0%} of the movement.",
+        f"{interval(trailing, bias['is_share'], True)} where it is not. "
+        f"Bias toward one answer is {bias['share']:.0%} of the movement.",
     )
 
 
 def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
     """What a reviewer should know about the controls that are not gates."""
-    edit, rivals = arms[0], []
-    for arm in arms:
-        # As good: it has a real effect, and its shortfall against the edit is not established.
-        if arm["against_edit"] and arm["effect"] and arm["kl"] and edit["kl"]:
-            if arm["effect"].change.times(sign).low > 0 and arm["against_edit"].change.times(sign).high >= 0:
-                rivals.append(arm)
+    edit = arms[0]
+    # As good: it has a real effect, and its shortfall against the edit is not established.
+    rivals = [
+        arm
+        for arm in arms
+        if all((arm["against_edit"], arm["effect"], arm["kl"], edit["kl"]))
+        and arm["effect"].change.times(sign).low > 0
+        and arm["against_edit"].change.times(sign).high >= 0
+    ]
     for arm in (arm for arm in rivals if arm["kind"] == "ask"):
         cost = "for less" if arm["kl"].value < edit["kl"].value else "but costs more"
         yield (

@@ -23,6 +23,27 @@ class Logprob(PairScorer):
         return margins
 
 
+@SCORERS.register("fork")
+class Fork(PairScorer):
+    """The log-odds of the positive reply at the token where the two replies part.
+
+    Greedy text is decided there. A mean over whole replies also rewards an edit for spoiling the negative reply's
+    later words, and so ranks strong edits badly.
+    """
+
+    bounds = None
+    margin = "first_difference"
+
+    fork: Spec = Spec()
+
+    @property
+    def description(self) -> str:
+        return "the log-odds of the positive reply at the token where the two replies part"
+
+    def score(self, margins: np.ndarray) -> np.ndarray:
+        return margins
+
+
 @SCORERS.register("letter")
 class Letter(PairScorer):
     """For A/B and yes/no data: the positive answer's share of the two answers' probability."""

@@ -1,0 +1,34 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+.PHONY: run ui test lint bench reproduce
+
+run: $(READY)
+	$(BIN)/trimtab run $(STUDY)
+
+ui: $(READY)
+	$(BIN)/trimtab ui
+
+test: $(READY)
+	$(BIN)/pytest -n 2 --dist loadfile
+
+# mypy and import-linter cannot follow an editable install's mapped folders, so they get the package as it is installed.
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	rm -rf build/lint && mkdir -p build/lint && cp -R src/trimtab build/lint/
+	cp -R assets data_contracts pipelines resources studies build/lint/trimtab/
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks
+	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+
+bench: $(READY)
+	$(BIN)/python benchmarks/sweep.py
+
+reproduce: $(READY)
+	$(BIN)/pytest -m reproduce -s
+
+$(READY): pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	touch $@
