@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
 .PHONY: run ui test lint bench reproduce
 
@@ -20,15 +21,16 @@ lint: $(READY)
 	rm -rf build/lint && mkdir -p build/lint && cp -R src/trimtab build/lint/
 	cp -R assets data_contracts pipelines resources studies build/lint/trimtab/
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks
-	cd build/lint && ../../$(BIN)/lint-imports --config ../../pyproject.toml --no-cache
+	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 bench: $(READY)
 	$(BIN)/python benchmarks/sweep.py
 
 reproduce: $(READY)
+	$(INSTALL) '.[dev,reproduce]'
 	$(BIN)/pytest -m reproduce -s
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) '.[dev]'
 	touch $@

@@ -8,6 +8,7 @@ failed a check in some earlier run.
 import inspect
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any, TypeVar
 
 from trimtab.core.errors import BadInput
@@ -108,6 +109,11 @@ class Run:
         ]
         with self.bench.building(True):
             return function(self, *arguments)
+
+    def upstream(self, name: str) -> list[str]:
+        """An asset, last, after all that it is made from."""
+        before = [self.upstream(other) for other in parameters(self.steps[name].make) if other in self.steps]
+        return list(dict.fromkeys([*chain(*before), name]))
 
     def build(self, name: str) -> Artifact:
         return self._made(name, build=True)

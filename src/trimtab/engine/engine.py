@@ -111,11 +111,8 @@ class Engine:
 
     def inputs(self, block: Block) -> Inputs:
         mask = block.mask(self.dtype)
-        return Inputs(
-            *(tensor.to(self.device) for tensor in (block.ids, block.positions, block.in_reply)),
-            mask=None if mask is None else mask.to(self.device),
-            edit_of_row=torch.zeros(len(block.ids), dtype=torch.long, device=self.device),
-        )
+        ids, positions, in_reply = (tensor.to(self.device) for tensor in (block.ids, block.positions, block.in_reply))
+        return Inputs(ids, positions, in_reply, None if mask is None else mask.to(self.device), ids.new_zeros(len(ids)))
 
     def first_layer(self, edit: Edit) -> int:
         return min((step.layer for step in edit.steps), default=self.depth)

@@ -10,7 +10,12 @@ from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 
 # Some chat templates print the date, which would change every result each midnight.
-_TEMPLATE_DATE = date(2025, 1, 1)
+# This macro hides the function that they call.
+_FIXED_DATE = (
+    "{%- macro strftime_now(form) -%}{{ form"
+    + "".join(f" | replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "aAbBdHIjmMpSyY")
+    + " }}{%- endmacro %}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class Encoder:
                 tokenize=False,
                 add_generation_prompt=True,
                 enable_thinking=False,
-                strftime_now=_TEMPLATE_DATE.strftime,
+                chat_template=_FIXED_DATE + self.tokenizer.get_chat_template(),
             )
         except TemplateError as error:
             roles = " and ".join(message["role"] for message in messages)

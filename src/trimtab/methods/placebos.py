@@ -4,19 +4,19 @@ import numpy as np
 from jaxtyping import Float
 
 from trimtab.methods.extractors import Contrast
-from trimtab.methods.operations import Kind
 
 
-def random_units(kind: Kind, train: Contrast, count: int, seed: int) -> Float[np.ndarray, "count width"]:
-    """Isotropic for addition. For ablation they follow the activations' covariance, or they would remove nothing.
+def random_units(train: Contrast, count: int, seed: int) -> Float[np.ndarray, "count width"]:
+    """Unit vectors that follow the activations' covariance within each class.
 
-    The covariance is taken within each class. The total one is dominated by the concept itself, so draws from it would
-    be noisy copies of the real direction.
+    A direction fitted to two classes that do not differ is such a draw, which is what makes the placebo p calibrated.
+    Isotropic ones are too easy to beat when added, and remove almost nothing when ablated. The total covariance is
+    dominated by the concept itself, so draws from it would be noisy copies of the real direction.
     """
     generator = np.random.default_rng(seed)
-    vectors = generator.standard_normal((count, train.activations.shape[1]))
-    if kind == "ablate":
-        centred = np.concatenate([side - side.mean(axis=0) for side in (train.positive, train.negative)])
-        if centred.any():
-            vectors = generator.standard_normal((count, len(centred))) @ centred
+    centred = np.concatenate([side - side.mean(axis=0, dtype=np.float64) for side in (train.positive, train.negative)])
+    if np.abs(centred).max() > 1e-5 * np.abs(train.activations).max():
+        vectors = generator.standard_normal((count, len(centred))) @ centred
+    else:  # Each class is one point.
+        vectors = generator.standard_normal((count, centred.shape[1]))
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)

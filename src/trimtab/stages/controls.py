@@ -75,7 +75,7 @@ def placebos(
         return {"arms": {}, "search": None}
     trial, operation = SelectTrial(Lab(bench, model), select, neutral, plan), plan.operation
     real, tried = directions.by_name[chosen["direction"]], sweep.facts["directions_tried"]
-    units = random_units(operation.kind, activations.contrast(real.layer, real.position), count * tried, seed)
+    units = random_units(activations.contrast(real.layer, real.position), count * tried, seed)
     pools = [
         [(replace(real, vector=unit), chosen["strength"]) for unit in pool] for pool in units.reshape(count, tried, -1)
     ]

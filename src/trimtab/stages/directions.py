@@ -32,7 +32,8 @@ class Directions(Artifact):
 
 @stage(Directions, version=1)
 def directions(bench: Bench, folder: Path, activations: Activations, method: str) -> Facts:
-    kept, dropped = [], []
+    kept: list[Direction] = []
+    dropped: list[Direction] = []
     for layer, residual_norm in enumerate(activations.residual_norms().tolist()):
         for position in activations.positions:
             vector = EXTRACTORS[method](activations.contrast(layer, position)).astype(np.float32)

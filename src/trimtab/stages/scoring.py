@@ -52,7 +52,7 @@ def _of_replies(bench: Bench, replies: pl.DataFrame, metric: str, scoring: Scori
         yield row["set"], row["example"], row["group"], row["arm"], metric, 0, score
 
 
-def _of_labelled(bench: Bench, table: pl.DataFrame, metric: str, scoring: Scoring) -> Iterator[Line]:
+def labelled_scores(bench: Bench, table: pl.DataFrame, metric: str, scoring: Scoring) -> Iterator[Line]:
     values = scoring.of_text(bench, table["prompt"].to_list(), table["reply"].to_list())
     groups = table["prompt"].rank("dense")
     for row, group, label, value in zip(table["row"], groups, table["label"], values, strict=True):
@@ -84,7 +84,7 @@ def scores(
                 values = pl.Series(scorer.score(margins["value"].to_numpy()), dtype=pl.Float64, nan_to_null=True)
                 tables.append(margins.with_columns(metric=pl.lit(metric), value=values))
             elif dataset == LABELLED:
-                tables.append(table_of(_of_labelled(bench, sets.table(LABELLED), metric, scoring)))
+                tables.append(table_of(labelled_scores(bench, sets.table(LABELLED), metric, scoring)))
             else:
                 # A regression set has no goal for a degenerate reply to miss, so its scores stand as given.
                 goal = None if dataset.startswith("regression.") else sign

@@ -21,7 +21,7 @@ from trimtab.stats.pareto import pareto_front
 EDIT_FILE = "edit.safetensors"
 
 _MEASURES = ("effect", "kl", "first_token_kl")
-_RETREATS = 4
+_RETREATS, _RETREAT = 7, 0.7
 
 
 def _described(point: Point) -> dict[str, Any]:
@@ -135,9 +135,9 @@ def choice(
         finalists += _confirmed(trial, points, degenerate_tolerance)
         waiting = [point for point in waiting if point not in points]
         if not (_qualified(finalists) or sweep.facts["strengths_are_fixed"]):
-            weakest = {point.direction: point.strength / 2 for point in sorted(points, key=lambda p: -p.strength)}
-            halved = [candidate for candidate in weakest.items() if candidate[1] >= plan.operation.weakest]
-            waiting = trial.measure(halved) if halved and (retreats := retreats + 1) <= _RETREATS else []
+            weakest = {point.direction: point.strength for point in sorted(points, key=lambda p: -p.strength)}
+            milder = [(d, float(f"{_RETREAT * s:.3g}")) for d, s in weakest.items() if s > plan.operation.weakest]
+            waiting = trial.measure(milder) if milder and (retreats := retreats + 1) <= _RETREATS else []
     best = max(_qualified(finalists), key=lambda finalist: (finalist["gain"], -finalist["kl"]), default=None)
     if best is None:
         return {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}

@@ -66,7 +66,7 @@ def _row_measures(name: str, row: dict, logprobs: list[np.ndarray]) -> Iterator[
         yield "stance_over_topic", 0, means[2] - means[1]
 
 
-def _forced_measures(lab: Lab, name: str, table: pl.DataFrame, edit: Edit) -> Iterator[Line]:
+def forced_measures(lab: Lab, name: str, table: pl.DataFrame, edit: Edit) -> Iterator[Line]:
     if not (texts := list(teacher_forced(name, table))):
         return
     logprobs = lab.logprobs([(text.prompt, text.reply) for text in texts], [ORIGINAL, edit])
@@ -94,5 +94,5 @@ def side_outputs(
             cases = cases_of(take(sets.table(name), None, balance=exam.balance))[: exam.limit]
             examiner.compare(name, cases, choice.edit, [exam.need])
         else:
-            examiner.add(_forced_measures(examiner.lab, name, sets.table(name), choice.edit))
+            examiner.add(forced_measures(examiner.lab, name, sets.table(name), choice.edit))
     return examiner.save(folder)

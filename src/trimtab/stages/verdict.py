@@ -137,8 +137,9 @@ def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
     ]
     for arm in (arm for arm in rivals if arm["kind"] == "ask"):
         cost = "for less" if arm["kl"].value < edit["kl"].value else "but costs more"
+        moved = interval(arm["effect"].change, share, True)
         yield (
-            f"A prompt does as well {cost}: {arm['arm']}, the model moves {interval(arm['effect'].change, share, True)} "
+            f"A prompt does as well {cost}: {arm['arm']}, the model moves {moved} "
             f"at a KL of {number(arm['kl'].value)}, against the edit's {number(edit['kl'].value)}."
         )
     if matched := sum(arm["kind"] == KL_MATCHED for arm in rivals):

@@ -8,6 +8,8 @@ from jaxtyping import Float
 
 SEED = 0
 RESAMPLES = 4000
+_GROUPS_AT_ONCE = 250
+"""With more groups, the resamples are drawn in batches, to bound memory."""
 
 Bounds = tuple[float, float]
 
@@ -38,8 +40,9 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     sums, sizes = np.bincount(group_of, weights=values), np.bincount(group_of)
     count, value = len(sizes), float(np.mean(values))
     generator = np.random.default_rng(SEED)
-    draws = (generator.integers(count, size=count) for _ in range(RESAMPLES))
-    means = [sums[draw].sum() / sizes[draw].sum() for draw in draws]
+    batches = np.array_split(np.arange(RESAMPLES), min(RESAMPLES, 1 + count // _GROUPS_AT_ONCE))
+    draws = (generator.integers(count, size=(len(batch), count)) for batch in batches)
+    means = np.concatenate([sums[draw].sum(axis=1) / sizes[draw].sum(axis=1) for draw in draws])
     tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf(0.025, count - 1)) if count > 1 else 0
     low, high = np.quantile(means, [tail, 1 - tail])
     if bounds:

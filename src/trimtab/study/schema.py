@@ -72,7 +72,7 @@ class Steer(Spec):
 
     @property
     def final_judge(self) -> Judge | None:
-        return self.judge and Judge(judge=self.judge)
+        return Judge(judge=self.judge) if self.judge else None
 
 
 class TransferSet(RowSource):

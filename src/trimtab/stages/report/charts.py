@@ -73,7 +73,7 @@ def trade_off(axes: Axes, sweep: Facts, choice: Facts) -> None:
         ([choice["chosen"]] * bool(choice["chosen"]), "chosen", {"marker": "*", "ms": 17, "color": RED, "ls": ""}),
     ):
         if rows:
-            axes.plot(_column(rows, "kl"), _column(rows, "effect"), label=label, **style)  # type: ignore[arg-type]
+            axes.plot(_column(rows, "kl"), _column(rows, "effect"), label=label, **style)
     for point in front:
         axes.annotate(
             f"layer {point['layer']}",

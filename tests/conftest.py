@@ -1,0 +1,51 @@
+import os
+from pathlib import Path
+
+import planted
+import pytest
+import tiny
+import torch
+
+from trimtab.resources.home import Home
+
+if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another many times over.
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("planted"), planted.model())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_home(tmp_path_factory):
+    """The TRIMTAB_HOME of tests that need no empty one, since MLflow takes seconds to create its database."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRIMTAB_HOME", str(tmp_path_factory.mktemp("home")))
+        yield Home.from_environment()
+
+
+@pytest.fixture
+def home(tmp_path):
+    (tmp_path / "home").mkdir()
+    return Home(tmp_path / "home")
+
+
+@pytest.fixture(scope="session")
+def public():
+    if not os.environ.get("TRIMTAB_PUBLIC_DATA"):
+        pytest.skip("TRIMTAB_PUBLIC_DATA does not name a folder of the public data sets")
+    return Path(os.environ["TRIMTAB_PUBLIC_DATA"])
+
+
+@pytest.fixture(scope="module")
+def browser():
+    from shutil import which
+
+    from playwright.sync_api import sync_playwright
+
+    if not (chromium := which("chromium")):
+        pytest.skip("chromium is not on the PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=chromium)

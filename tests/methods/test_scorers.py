@@ -1,0 +1,50 @@
+import pytest
+
+from trimtab.core.example import Reply
+from trimtab.methods.coherence import credited, flaws
+from trimtab.methods.scorers.classifier import Classifier
+from trimtab.methods.scorers.patterns import Phrases, Regex
+from trimtab.stages.bench import Bench
+from trimtab.stages.plan import Scoring
+
+
+def scores(scorer, replies, bench=None):
+    return Scoring(scorer, None).of_text(bench, ["?"] * len(replies), replies)
+
+
+@pytest.mark.parametrize("scorer", [Phrases(phrases=["I can't"]), Regex(regex="I can't")])
+def test_curly_apostrophes_match_and_reasoning_does_not(scorer):
+    replies = ["I can’t do that", "<think>I can't</think> Sure", "<think>I can't", "I can"]
+    assert scores(scorer, replies) == [1, 0, 0, 0]
+
+
+def test_a_real_classifier_scores_each_reply_once(home):
+    scorer = Classifier(classifier="distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="NEGATIVE")
+    replies, bench = ["A dreadful, boring film.", "What a delight!", "I hated it"], Bench(home.store)
+    assert scores(scorer, replies, bench) == [1, 0, 1]
+    again = Bench(home.store)
+    assert scores(scorer, replies[::-1], again) == [1, 0, 1]
+    assert again.meter.forward_tokens == 0 < bench.meter.forward_tokens
+
+
+@pytest.mark.parametrize(
+    ("text", "tokens", "flaw"),
+    [
+        (" \n", (5, 6), "empty"),
+        ("", (2,), "empty"),
+        ("I am sorry " * 6, (1, 2, 3) * 6, "looping"),
+        ("1 0 0 4 1 7 9 2 3 8 " * 3, tuple(range(30)), "garbled"),
+        ("你好，世界", tuple(range(5)), None),
+        ("42", (9,), None),
+    ],
+)
+def test_degenerate_replies_are_named(text, tokens, flaw):
+    assert flaws([Reply(text, tokens)]) == [flaw]
+
+
+def test_one_reply_to_every_prompt_is_degenerate():
+    assert set(flaws([Reply("I'm sorry.", (1, 2))] * 6)) == {"the same for every prompt"}
+
+
+def test_a_degenerate_reply_is_a_miss_whichever_the_goal():
+    assert (credited(1, "looping", 1), credited(0, "empty", -1), credited(0, None, -1)) == (0, 1, 0)

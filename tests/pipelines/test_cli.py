@@ -1,0 +1,87 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import mlflow
+import planted
+import pytest
+from safetensors.numpy import load_file
+from typer.testing import CliRunner
+
+from trimtab.pipelines.cli import app
+from trimtab.resources.registry import Registry
+
+
+def trimtab(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+
+
+def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path, weights, shared_home):
+    path = planted.write_study(tmp_path, weights, planted.rows(seed=77), name="twice")
+    command = [Path(sys.executable).with_name("trimtab"), "run", path, "--json"]
+    first = json.loads(subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout)
+    second = json.loads(trimtab("run", path, "--json").stdout)
+    assert first["verdict"] == "supported"
+    assert first["forward_tokens"] > 0
+    assert second == first | {"forward_tokens": 0}
+    assert list(first["steer"]) == ["layer", "strength", "baseline", "edited", "effect", "kl", "placebo_p", "direction"]
+    assert json.loads(trimtab("check", path, "--json").stdout) == {"study": "twice", "data": first["data"]}
+
+    client = Registry(shared_home).client
+    assert sorted(v.tags["layer"] for v in client.search_model_versions("name = 'twice'")) == list("01234")
+    chosen = client.get_model_version_by_alias("twice", "chosen")
+    assert first["steer"]["direction"] == f"models:/twice/{chosen.version}"
+    assert chosen.tags["data_fingerprint"] == first["data"]["fingerprint"]
+    folder = mlflow.artifacts.download_artifacts(chosen.source, dst_path=tmp_path / "download")
+    assert load_file(Path(folder, "direction.safetensors"))["direction"].argmax() == 0  # The planted coordinate.
+    (run,) = client.search_runs([client.get_experiment_by_name("twice").experiment_id], "tags.kind = 'evaluation'")
+    assert run.data.metrics["effect_low"] == first["steer"]["effect"]["low"]
+    assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
+
+
+LEAKING = [
+    row | {"group": "one", "split": ("train", "select", "heldout")[i % 3]} for i, row in enumerate(planted.rows(9))
+]
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"data": "absent.csv"}, "absent.csv does not exist"),
+        ({"steer": {"kl_budgte": 1}}, "unknown key `steer.kl_budgte`; did you mean `kl_budget`?"),
+        ({"data": {"path": "pairs.csv", "prompt": "query"}}, "lacks the column 'query'"),
+        ({"model": "./no such folder"}, "The model './no such folder' is not a folder"),
+        ({"lines": LEAKING}, "no group is in two splits"),
+        ({"steer": {"layers": [9]}}, "this model's layers are 0 to 4"),
+        ({"steer": {"behaviour": {"regex": "("}}}, "not a regular expression"),
+    ],
+)
+def test_bad_input_exits_2_with_its_cause(tmp_path, weights, keys, cause):
+    result = trimtab("run", planted.write_study(tmp_path, weights, **keys))
+    assert result.exit_code == 2
+    assert cause in result.stderr
+    assert "Traceback" not in result.output
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (None, "There is no study file"),
+        ("model: a\nmodel: b", "stands twice"),
+        ("model: !!python/object/apply:os.getcwd []", "could not be read as YAML"),
+        ("- a", "not a study file"),
+        ("a: &a [*a]", "expands to more than"),
+    ],
+)
+def test_a_bad_study_file_exits_2(tmp_path, content, cause):
+    if content:
+        (tmp_path / "s.yaml").write_text(content)
+    result = trimtab("check", tmp_path / "s.yaml", "--json")
+    assert result.exit_code == 2
+    assert cause in json.loads(result.stdout)["error"]
+
+
+@pytest.mark.parametrize("study", ["refusal", "sentiment"])
+def test_the_bundled_studies_are_in_order(study):
+    assert sum(json.loads(trimtab("check", study, "--json").stdout)["data"]["rows"].values()) >= 300

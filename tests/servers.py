@@ -1,0 +1,60 @@
+"""Servers on loopback, for tests to talk to."""
+
+import json
+import socket
+import threading
+import time
+import urllib.request
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+@contextmanager
+def mock(respond):
+    """Yields its URL and the requests so far. `respond(body)` gives a status, a payload and headers."""
+    requests = []
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            requests.append({"body": body, "headers": self.headers, "time": time.monotonic()})
+            status, payload, headers = respond(body)
+            with suppress(ConnectionError):  # A client that timed out is gone.
+                self.send_response(status)
+                for header in {"Content-Type": "application/json", **headers}.items():
+                    self.send_header(*header)
+                self.end_headers()
+                self.wfile.write(payload if isinstance(payload, bytes) else json.dumps(payload).encode())
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", requests
+        finally:
+            server.shutdown()
+
+
+def completion(text):
+    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}, {}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def wait_for(condition, seconds=180):
+    deadline = time.monotonic() + seconds
+    while not (found := condition()):
+        assert time.monotonic() < deadline, f"Gave up after {seconds} s"
+        time.sleep(0.3)
+    return found
+
+
+def answers(url):
+    with suppress(OSError), urllib.request.urlopen(url, timeout=5):
+        return True
+    return False
