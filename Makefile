@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: run ui test lint bench reproduce
+.PHONY: run ui test lint bench reproduce cluster-test
 
 run: $(READY)
 	$(BIN)/trimtab run $(STUDY)
@@ -29,6 +29,11 @@ bench: $(READY)
 reproduce: $(READY)
 	$(INSTALL) '.[dev,reproduce]'
 	$(BIN)/pytest -m reproduce -s
+
+# Needs postgres, redis-server and SeaweedFS's weed on the PATH.
+cluster-test: $(READY)
+	$(INSTALL) '.[dev,cluster]'
+	$(BIN)/pytest -m cluster -s
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -7,21 +7,31 @@ import dagster as dg
 from trimtab.assets import metadata
 from trimtab.assets.fitting import registered
 from trimtab.assets.graph import Run, step
+from trimtab.resources.registry import CHOSEN
 from trimtab.stages import controls, robustness, selection
 from trimtab.stages.activations import Activations
 from trimtab.stages.controls import Placebos
 from trimtab.stages.directions import Directions
 from trimtab.stages.exams import Outputs
+from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan, layers_for
 from trimtab.stages.report.writing import trade_off_chart
 from trimtab.stages.robustness import Stability
-from trimtab.stages.selection import Choice, Sweep
+from trimtab.stages.selection import Choice, Searching, Sweep
 from trimtab.stages.sets import SelectSplit, TrainSplit
+from trimtab.stages.trial import SelectTrial
 
 
-def _plan(run: Run, model: Model, select: SelectSplit) -> Plan:
+def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:
     return Plan.of(run.bench, run.study.steer, model.depth, select.facts)
+
+
+def _searching(run: Run, model: Model) -> Searching:
+    steer = run.study.steer
+    return Searching(
+        steer.search_name, layers_for(steer, model.depth), steer.strengths, steer.kl_budget, steer.finalists
+    )
 
 
 def chosen_uri(run: Run, choice: Choice) -> str | None:
@@ -29,47 +39,43 @@ def chosen_uri(run: Run, choice: Choice) -> str | None:
     return uris[choice.chosen["direction"]] if choice.chosen else None
 
 
-@step(show=metadata.facts("search", "directions_tried", "budget", tables=["points"]))
+@step(gpu=True, show=metadata.facts("search", "directions_tried", "budget", tables=["points"]))
 def sweep(
     run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Sweep:
     """Behaviour against KL, for candidate layers and strengths."""
-    steer = run.study.steer
-    return selection.sweep(
-        run.bench,
-        model,
-        directions,
-        select_split,
-        neutral_select,
-        _plan(run, model, select_split),
-        steer.search_name,
-        layers_for(steer, model.depth),
-        steer.strengths,
-        steer.kl_budget,
-        steer.finalists,
-    )
+    plan, searching = plan_of(run, model, select_split), _searching(run, model)
+    return selection.sweep(run.bench, model, directions, select_split, neutral_select, plan, searching)
 
 
-@step(show=metadata.facts("chosen", "reason", tables=["finalists"]))
+@sweep.shard
+def some_candidates(
+    run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit, part: slice
+) -> None:
+    trial = SelectTrial(Lab(run.bench, model), select_split, neutral_select, plan_of(run, model, select_split))
+    _searching(run, model).explore(trial, directions, part)
+
+
+@step(gpu=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))
 def choice(
     run: Run, model: Model, directions: Directions, sweep: Sweep, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Choice:
     """The frozen edit: the finalist within the KL budget that does best on generated text."""
-    plan, tolerance = _plan(run, model, select_split), run.study.steer.tolerances.degenerate
+    plan, tolerance = plan_of(run, model, select_split), run.study.steer.tolerances.degenerate
     return selection.choice(run.bench, model, directions, sweep, select_split, neutral_select, plan, tolerance)
 
 
 @choice.publish
 def mark_chosen(run: Run, choice: Choice, sweep: Sweep) -> dict[str, Any]:
     registry, uri = run.workshop.registry, chosen_uri(run, choice)
-    registry.mark_chosen(run.file.name, uri)
+    registry.point(run.file.name, CHOSEN, uri)
     plot = metadata.image("Behaviour against KL", trade_off_chart(run.bench, sweep, choice).facts["uri"])
     return {"trade_off": plot} | (
         {"direction": uri, "mlflow": dg.MetadataValue.url(registry.page_of(uri))} if uri else {}
     )
 
 
-@step(show=metadata.facts("search", "seed"))
+@step(gpu=True, show=metadata.facts("search", "seed"))
 def placebos(
     run: Run,
     model: Model,
@@ -81,12 +87,12 @@ def placebos(
     neutral_select: SelectSplit,
 ) -> Placebos:
     """Random directions that were given the same search as the real one."""
-    steer, plan = run.study.steer, _plan(run, model, select_split)
+    steer, plan = run.study.steer, plan_of(run, model, select_split)
     inputs = (model, activations, directions, sweep, choice, select_split, neutral_select)
     return controls.placebos(run.bench, *inputs, plan, steer.placebos, steer.kl_matched_placebos, run.study.seed)
 
 
-@step(show=metadata.facts("replies"))
+@step(gpu=True, show=metadata.facts("replies"))
 def dose_response(
     run: Run,
     model: Model,
@@ -96,7 +102,7 @@ def dose_response(
     neutral_select: SelectSplit,
 ) -> Outputs:
     """Replies to select prompts at other strengths, through zero into negative ones."""
-    plan = _plan(run, model, select_split)
+    plan = plan_of(run, model, select_split)
     return robustness.dose_response(run.bench, model, directions, choice, select_split, neutral_select, plan)
 
 

@@ -9,7 +9,7 @@ from trimtab.data.rows import Rows, read_contrast, read_prompts
 from trimtab.data.side_sets import read_benchmark, read_replies, read_texts, read_triples
 from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, Shares
 from trimtab.data.splitting import SPLITS
-from trimtab.data_contracts.rows import apart_contract, context_contract, rows_contract, side_contract
+from trimtab.data_contracts.rows import apart_contract, context_contract, neutral_contract, rows_contract, side_contract
 from trimtab.data_contracts.validation import Validation
 from trimtab.stages import model as model_stage
 from trimtab.stages import sets
@@ -43,10 +43,11 @@ def _fits(run: Run, model: Model, rows: RowSet | SideSets, new_tokens: int) -> V
     return context_contract(run.bench, counted, model.facts["context"])
 
 
-@step(source=True)
+@step(source=True, gpu=True)
 def model(run: Run) -> Model:
     """The model's files, fingerprinted, and the device and precision that it runs at."""
-    made = model_stage.model(run.bench, run.bench.locate(run.study.model), model_stage.this_machine())
+    machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
+    made = model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
     layers_for(run.study.steer, made.depth)
     for scorer in run.study.scorers:
         scorer.verify(run.bench)
@@ -124,6 +125,14 @@ def neutral_is_sound(run: Run, neutral_set: RowSet) -> Validation:
 
 
 @neutral_set.contract
+def neutral_is_not_held_out(
+    run: Run, neutral_set: RowSet, contrast_set: RowSet, prompt_set: RowSet | None
+) -> Validation:
+    """No held-out prompt is among the neutral ones that the KL budget is applied on."""
+    return neutral_contract(run.bench, neutral_set, prompt_set or contrast_set)
+
+
+@neutral_set.contract
 def neutral_fits_the_model(run: Run, neutral_set: RowSet, model: Model) -> Validation:
     """Every prompt and its reply fit the model's context."""
     return _fits(run, model, neutral_set, run.study.steer.sizes.kl_tokens)
@@ -147,9 +156,8 @@ def side_sets(run: Run) -> SideSets:
 @side_sets.contract
 def side_sets_are_sound(run: Run, side_sets: SideSets, contrast_set: RowSet, prompt_set: RowSet | None) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
-    Marking(run.study, (prompt_set or contrast_set).facts).scorers(
-        side_sets
-    )  # Refuses a scorer that its set cannot feed.
+    # Refuses a scorer that its set cannot feed.
+    Marking(run.study, (prompt_set or contrast_set).facts).scorers(side_sets)
     return side_contract(run.bench, side_sets, contrast_set, prompt_set or contrast_set)
 
 

@@ -6,14 +6,16 @@ import polars as pl
 
 from trimtab.assets import metadata
 from trimtab.assets.graph import Run, step
+from trimtab.core.artifact import Artifact
 from trimtab.core.example import Case
-from trimtab.stages import heldout, scoring
+from trimtab.stages import heldout, nightly, scoring
 from trimtab.stages import side_outputs as side_stage
 from trimtab.stages import verdict as verdict_stage
 from trimtab.stages.controls import Placebos
 from trimtab.stages.exams import Outputs, margin_of
 from trimtab.stages.marking import Marking
 from trimtab.stages.model import Model
+from trimtab.stages.plan import Scoring
 from trimtab.stages.scoring import Scores
 from trimtab.stages.selection import Choice
 from trimtab.stages.sets import HeldoutSplit, SideSets
@@ -45,7 +47,7 @@ def _means(scores: Scores) -> dict[str, Any]:
     return {"dagster/row_count": scores.table.height, "edited_model": metadata.table(means.to_dicts(), 50)}
 
 
-@step(show=_replies)
+@step(gpu=True, show=_replies)
 def heldout_outputs(
     run: Run,
     model: Model,
@@ -57,7 +59,7 @@ def heldout_outputs(
     """Replies and KL on held-out prompts, from the original model, the edit and every control."""
     steer, marking = run.study.steer, Marking(run.study, heldout_split.facts)
     if run.bench.may_build:  # Logged first, so that a look that crashes halfway still counts.
-        run.workshop.home.heldout_log.record(run.file.name, model, choice, heldout_cases(run.study, heldout_split))
+        run.workshop.home.heldout_log.record(run.file.name, choice, heldout_cases(run.study, heldout_split))
     return heldout.heldout_outputs(
         run.bench,
         model,
@@ -74,14 +76,14 @@ def heldout_outputs(
     )
 
 
-@step(show=_replies)
+@step(gpu=True, show=_replies)
 def side_outputs(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Outputs:
     """The original and the edited model on the side sets."""
     exams = Marking(run.study, heldout_split.facts).exams(side_sets)
     return side_stage.side_outputs(run.bench, model, choice, side_sets, exams, run.study.steer.sizes.reply_tokens)
 
 
-@step(show=_means)
+@step(gpu=True, show=_means)
 def scores(
     run: Run,
     heldout_outputs: Outputs,
@@ -101,3 +103,10 @@ def scores(
 def verdict(run: Run, choice: Choice, scores: Scores) -> Verdict:
     """Supported, not supported, inconclusive or nothing qualifies, with the reasons."""
     return verdict_stage.verdict(run.bench, choice, scores, rules_of(run.study))
+
+
+@step(gpu=True)
+def canary(run: Run, model: Model, choice: Choice, scores: Scores, heldout_split: HeldoutSplit) -> Artifact:
+    """A few replies' log-probabilities and scores. Each night measures them afresh, to catch drift."""
+    final = Scoring.of(run.bench, Marking(run.study, heldout_split.facts).final)
+    return nightly.canary(run.bench, model, choice, scores, final)

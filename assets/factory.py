@@ -18,7 +18,7 @@ from trimtab.data_contracts.validation import Validation
 from trimtab.resources.workshop import Workshop
 from trimtab.study.loading import StudyFile, load_study
 
-WORKSHOP = "workshop"
+WORKSHOP, RUN = "workshop", "run"
 
 _LOG_EVERY_SECONDS = 5
 
@@ -31,8 +31,14 @@ def _current(file: StudyFile, workshop: Workshop) -> Run:
     return Run(now, workshop)
 
 
+def placement(*, gpu: bool) -> dict[str, Any]:
+    """A step's Dagster pool, and its queue in a cluster."""
+    return {"pool": "gpu" if gpu else None, "op_tags": {"dagster-celery/queue": "gpu" if gpu else "cpu"}}
+
+
 @contextmanager
-def _running(file: StudyFile, name: str, context: Any) -> Iterator[Run]:
+def working(name: str, context: Any) -> Iterator[Workshop]:
+    """Report a step's progress, and turn a problem into a failure with no traceback."""
     workshop: Workshop = getattr(context.resources, WORKSHOP)
     logged = time.monotonic()
 
@@ -48,11 +54,35 @@ def _running(file: StudyFile, name: str, context: Any) -> Iterator[Run]:
     if workshop.watcher:
         workshop.watcher(name, 0, 0)
     try:
-        yield workshop.kept(file.name, lambda: _current(file, workshop))
+        yield workshop
     except Problem as problem:
         raise dg.Failure(
             f"{name} could not be made.", metadata.problem(str(problem), problem.exit_code), False
         ) from None
+
+
+@contextmanager
+def _running(file: StudyFile, name: str, context: Any) -> Iterator[Run]:
+    with working(name, context) as workshop:
+        yield workshop.kept(file.name, lambda: _current(file, workshop))
+
+
+def _shard(file: StudyFile, one: Step, upstream: list[dg.AssetKey], part: slice) -> dg.AssetsDefinition:
+    @dg.asset(
+        key=[file.name, f"{one.name}_shard_{part.start + 1}"],
+        deps=upstream,
+        group_name=file.name,
+        description=f"One worker's part of `{one.name}`.",
+        required_resource_keys={WORKSHOP},
+        **placement(gpu=one.gpu),
+    )
+    def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+        with _running(file, one.name, context) as run:
+            for work in one.shards:
+                work(run, *run.inputs(one.name), part)
+            return dg.MaterializeResult(metadata={"forward_tokens": run.bench.meter.forward_tokens})
+
+    return materialize
 
 
 def _asset(file: StudyFile, one: Step, upstream: list[dg.AssetKey]) -> dg.AssetsDefinition:
@@ -64,6 +94,7 @@ def _asset(file: StudyFile, one: Step, upstream: list[dg.AssetKey]) -> dg.Assets
         # Dagster sees staleness one hop away only, so every asset's version covers the whole study.
         code_version=digest([__version__, file.study])[:12],
         required_resource_keys={WORKSHOP},
+        **placement(gpu=one.gpu),
     )
     def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         with _running(file, one.name, context) as run:
@@ -91,6 +122,7 @@ def _check(
         blocking=True,
         additional_deps=others,
         required_resource_keys={WORKSHOP},
+        **placement(gpu=False),
     )
     def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
         with _running(file, one.name, context) as run:
@@ -104,25 +136,18 @@ def _check(
     return check
 
 
-def study_definitions(file: StudyFile) -> dg.Definitions:
-    """A study's assets, checks and job. They need the resource `workshop`."""
+def study_definitions(file: StudyFile, shards: int = 0) -> dg.Definitions:
+    """A study's assets, checks and job. They need the resource `workshop`. A cluster divides work into `shards`."""
     steps = steps_of(file.study)
 
     def keys(function: Callable[..., Any], own: str) -> list[dg.AssetKey]:
         return [dg.AssetKey([file.name, name]) for name in parameters(function) if name in steps and name != own]
 
-    return dg.Definitions(
-        assets=[_asset(file, one, keys(one.make, name)) for name, one in steps.items()],
-        asset_checks=[
-            _check(file, one, check, keys(check, name)) for name, one in steps.items() for check in one.contracts
-        ],
-        jobs=[
-            dg.define_asset_job(
-                job_name(file.name), dg.AssetSelection.groups(file.name), description="Run the whole study."
-            )
-        ],
-    )
-
-
-def job_name(study: str) -> str:
-    return f"run_{study}"
+    assets = []
+    for name, one in steps.items():
+        upstream = keys(one.make, name)
+        parts = [_shard(file, one, upstream, slice(i, None, shards)) for i in range(shards if one.shards else 0)]
+        assets += [*parts, _asset(file, one, upstream + [part.key for part in parts])]
+    checks = [_check(file, one, check, keys(check, name)) for name, one in steps.items() for check in one.contracts]
+    job = dg.define_asset_job(f"{RUN}_{file.name}", dg.AssetSelection.assets(*assets), description="Run the study.")
+    return dg.Definitions(assets=assets, asset_checks=checks, jobs=[job])

@@ -8,19 +8,23 @@ from trimtab.assets import metadata
 from trimtab.assets.graph import Run, step
 from trimtab.data_contracts.tensors import activations_contract, directions_contract
 from trimtab.data_contracts.validation import Validation
-from trimtab.stages import activations as activations_stage
 from trimtab.stages import directions as directions_stage
-from trimtab.stages.activations import Activations
+from trimtab.stages.activations import Activations, cache_activations, shards_of
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
 from trimtab.stages.plan import reading_for
 from trimtab.stages.sets import RowSet, TrainSplit
 
 
-@step(show=metadata.facts("examples", "layers", "pool", "tokens_read", "rendered"))
+@step(gpu=True, show=metadata.facts("examples", "layers", "pool", "tokens_read", "rendered"))
 def activations(run: Run, model: Model, train_split: TrainSplit) -> Activations:
     """The train split's residual stream at every layer, pooled as the study asks."""
-    return activations_stage.activations(run.bench, model, train_split, reading_for(run.study.read, train_split.facts))
+    return cache_activations(run.bench, model, train_split, reading_for(run.study.read, train_split.facts))
+
+
+@activations.shard
+def some_activations(run: Run, model: Model, train_split: TrainSplit, part: slice) -> None:
+    shards_of(run.bench, model, train_split, reading_for(run.study.read, train_split.facts), part)
 
 
 @activations.contract
@@ -41,6 +45,15 @@ def directions_are_usable(run: Run, directions: Directions, model: Model) -> Val
     return directions_contract(run.bench, directions, model.facts["width"])
 
 
+def sources_of(run: Run) -> dict[str, list[str]]:
+    """By key in the study, the names and hashes that each model and data set goes by."""
+    model = run.bench.locate(run.study.model)
+    names = run.data_names | {"model": [model.spec.id, model.fingerprint, *filter(None, [model.revision])]}
+    names["data"] = [*names.get("data", ()), run.verified("contrast_set").facts["fingerprint"]]
+    names["scorers"] = [name for scorer in run.study.scorers for name in scorer.models]
+    return {key: sorted(known) for key, known in names.items()}
+
+
 def registered(run: Run) -> dict[str, str]:
     """Each direction's MLflow URI, by its name."""
 
@@ -53,7 +66,12 @@ def registered(run: Run) -> dict[str, str]:
             "model_fingerprint": source.fingerprint,
             "data_fingerprint": contrast_set.facts["fingerprint"],
         }
-        return run.workshop.registry.register(run.file.name, run.verified("directions"), origin)
+        fitted, history = run.verified("directions"), run.workshop.home.history(run.file.name)
+        sources = {key: names for key, names in sources_of(run).items() if key.partition(".")[0] in ("model", "data")}
+        history.add_result(fitted, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
+        uris = run.workshop.registry.register(run.file.name, fitted, origin)
+        history.add_result(fitted, list(uris.values()), sources)
+        return uris
 
     return run.workshop.kept(f"{run.file.name} directions", register)
 
@@ -64,5 +82,5 @@ def register_directions(run: Run) -> dict[str, Any]:
         return {}
     return {
         "registered": len(registered(run)),
-        "mlflow": dg.MetadataValue.url(f"{run.workshop.registry.ui}/#/models/{run.file.name}"),
+        "mlflow": dg.MetadataValue.url(f"{run.workshop.home.mlflow_ui}/#/models/{run.file.name}"),
     }

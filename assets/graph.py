@@ -6,13 +6,15 @@ failed a check in some earlier run.
 """
 
 import inspect
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, TypeVar
 
+from trimtab.assets.sources import data_names
+from trimtab.core.artifact import Artifact, Reference
 from trimtab.core.errors import BadInput
-from trimtab.core.store import Artifact
+from trimtab.core.store import Store
 from trimtab.data_contracts.validation import Validation
 from trimtab.resources.workshop import Workshop
 from trimtab.stages.bench import Bench, NotBuilt
@@ -33,10 +35,13 @@ class Step:
     wanted: Callable[[Study], bool]
     source: bool
     """It only reads the user's files, so it is brought up to date whenever it is needed."""
+    gpu: bool
+    """It may load a model's weights."""
     show: Callable[[Any], dict[str, Any]]
     """The metadata that comes from the artifact alone."""
     contracts: list[Callable[..., Validation]] = field(default_factory=list)
     publishers: list[Callable[..., dict[str, Any]]] = field(default_factory=list)
+    shards: list[Callable[..., Any]] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -46,6 +51,14 @@ class Step:
         """Add a blocking check."""
         self.contracts.append(check)
         return check
+
+    def shard(self, work: F) -> F:
+        """Add work that a cluster divides among its workers first. It takes the inputs, then `part`, a slice.
+
+        Its results reach the step through the cache, so the step is the same with or without a cluster.
+        """
+        self.shards.append(work)
+        return work
 
     def publish(self, publisher: F) -> F:
         """Add what happens on each materialization, cached or not. It returns more metadata."""
@@ -59,11 +72,12 @@ STEPS: dict[str, Step] = {}
 def step(
     *,
     source: bool = False,
+    gpu: bool = False,
     show: Callable[[Any], dict[str, Any]] = lambda _: {},
     wanted: Callable[[Study], bool] = lambda _: True,
 ) -> Callable[[Callable[..., Artifact]], Step]:
     def add(make: Callable[..., Artifact]) -> Step:
-        STEPS[make.__name__] = Step(make, wanted, source, show)
+        STEPS[make.__name__] = Step(make, wanted, source, gpu, show)
         return STEPS[make.__name__]
 
     return add
@@ -73,11 +87,26 @@ def steps_of(study: Study) -> dict[str, Step]:
     return {name: one for name, one in STEPS.items() if one.wanted(study)}
 
 
+def assets_of(store: Store, report: Artifact) -> dict[str, Any]:
+    """The artifacts that a report was made from, by asset."""
+    kinds = {name: inspect.signature(one.make).return_annotation for name, one in STEPS.items()}
+    held = {name: report.record["inputs"].get(f"assets.{name}") for name in kinds}
+    return {name: store.open(kinds[name], Reference(**found)) for name, found in held.items() if found}
+
+
 class Run:
     """One study, as it stands during one run."""
 
-    def __init__(self, file: StudyFile, workshop: Workshop, without: Collection[str] = ()) -> None:
-        """`without` leaves some assets out, with the contracts that need them."""
+    def __init__(
+        self,
+        file: StudyFile,
+        workshop: Workshop,
+        without: Collection[str] = (),
+        frozen: Mapping[str, Artifact] | None = None,
+    ) -> None:
+        """`without` leaves some assets out, with the contracts that need them. `frozen` ones are taken as given."""
+        self.frozen = frozen or {}
+        self.data_names = data_names(file)  # Before the files are read, so that a change meanwhile is noticed.
         self.file, self.study, self.workshop = file, file.study, workshop
         self.bench: Bench = workshop.bench
         self.steps = {
@@ -85,15 +114,19 @@ class Run:
             for name, one in steps_of(file.study).items()
             if name not in without
         }
-        self._artifacts: dict[str, Artifact] = {}
+        self._artifacts: dict[str, Artifact] = dict(self.frozen)
         self._validations: dict[Callable[..., Validation], Validation] = {}
+
+    def inputs(self, name: str) -> list[Any]:
+        return [self.verified(upstream) for upstream in parameters(self.steps[name].make)]
 
     def _made(self, name: str, *, build: bool) -> Artifact:
         if name not in self._artifacts:
-            one = self.steps[name]
-            inputs = [self.verified(upstream) for upstream in parameters(one.make)]
+            one, inputs = self.steps[name], self.inputs(name)
+            # In a cluster, only a GPU worker can say which device and precision the model gets.
+            anywhere = one.source and not (one.gpu and self.workshop.home.settings.celery)
             try:
-                with self.bench.building(build or one.source):
+                with self.bench.building(build or anywhere):
                     self._artifacts[name] = one.make(self, *inputs)
             except NotBuilt:
                 raise BadInput(
@@ -112,11 +145,16 @@ class Run:
 
     def upstream(self, name: str) -> list[str]:
         """An asset, last, after all that it is made from."""
-        before = [self.upstream(other) for other in parameters(self.steps[name].make) if other in self.steps]
+        inputs = [] if name in self.frozen else parameters(self.steps[name].make)
+        before = [self.upstream(other) for other in inputs if other in self.steps]
         return list(dict.fromkeys([*chain(*before), name]))
 
     def build(self, name: str) -> Artifact:
         return self._made(name, build=True)
+
+    def build_all(self, *names: str) -> dict[str, Any]:
+        """These assets and all that they are made from."""
+        return {name: self.build(name) for last in names for name in self.upstream(last)}
 
     def metadata(self, name: str) -> dict[str, Any]:
         shown = self.steps[name].show(self._made(name, build=False))
@@ -129,14 +167,15 @@ class Run:
             self._validations[contract] = self._call(contract, name)
         return self._validations[contract]
 
-    def validations(self) -> Iterator[tuple[str, Validation]]:
-        return ((name, self.validate(name, check)) for name, one in self.steps.items() for check in one.contracts)
+    def validations(self) -> dict[str, Artifact]:
+        checks = [(name, check) for name, one in self.steps.items() for check in one.contracts]
+        return {f"{name}.{check.__name__}": self.validate(name, check) for name, check in checks}
 
     def verified(self, name: str) -> Any:
         """An asset's artifact, if it meets its contracts. None if this study does not have that asset."""
         if name not in self.steps:
             return None
-        for contract in self.steps[name].contracts:
+        for contract in [] if name in self.frozen else self.steps[name].contracts:
             if failures := self.validate(name, contract).failures:
                 raise BadInput(broken(name, failures))
         return self._made(name, build=False)

@@ -5,7 +5,7 @@ from typing import Any
 
 import dagster as dg
 
-from trimtab.core.store import Artifact
+from trimtab.core.artifact import Artifact
 
 _LONGEST_CELL = 400
 
@@ -19,6 +19,9 @@ def table(rows: Sequence[Mapping[str, Any]], limit: int = 8) -> dg.MetadataValue
         return dg.MetadataValue.text("none")
     records = [dg.TableRecord({name: _cell(value) for name, value in row.items()}) for row in rows[:limit]]
     return dg.MetadataValue.table(records, dg.TableSchema([dg.TableColumn(name) for name in rows[0]]))
+
+
+text = dg.MetadataValue.text
 
 
 def image(title: str, uri: str) -> dg.MetadataValue:

@@ -109,6 +109,12 @@ def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet
 
 
 @stage(Validation, version=1)
+def neutral_contract(bench: Bench, folder: Path, neutral: RowSet, prompts: RowSet) -> Facts:
+    statement = "no neutral prompt that an edit is chosen on is also a held-out row"
+    return {"findings": _unseen(neutral.rows.filter(split="select"), prompts.rows.filter(split="heldout"), statement)}
+
+
+@stage(Validation, version=1)
 def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet, prompts: RowSet) -> Facts:
     used = pl.concat(
         [contrast.rows.filter(pl.col("split") == "train"), prompts.rows.filter(pl.col("split") == "select")]

@@ -6,8 +6,8 @@ from typing import Any
 
 import polars as pl
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.errors import listing
-from trimtab.core.store import Artifact
 from trimtab.stages.bench import Facts
 
 PLACE = "place"

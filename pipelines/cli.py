@@ -1,14 +1,17 @@
 """The `trimtab` command. Each command imports what it needs, so that `--help` is quick."""
 
 import json
+import os
+import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from trimtab.core.errors import Problem
+from trimtab.core.errors import BadInput, Problem
 
 app = typer.Typer(
     help="Find a concept's direction in a language model, steer with it, and get evidence that it is real.",
@@ -61,7 +64,9 @@ def check(study: StudyArgument, as_json: JsonOption = False) -> None:
 
 @app.command()
 def ui(
-    port: Annotated[int, typer.Option(min=1, max=65535, help="The port of Dagster's UI.")] = 3000,
+    port: Annotated[
+        int, typer.Option(min=1, max=65535, envvar="TRIMTAB_PORT", help="The port of Dagster's UI.")
+    ] = 3000,
     mlflow_port: Annotated[
         int, typer.Option(min=1, max=65535, envvar="TRIMTAB_MLFLOW_PORT", help="The port of MLflow's UI.")
     ] = 5000,
@@ -70,6 +75,96 @@ def ui(
     from trimtab.pipelines.serving import HOST, serve
     from trimtab.resources.home import Home
 
-    typer.echo(f"Dagster: http://{HOST}:{port}/asset-groups\nMLflow:  http://{HOST}:{mlflow_port}\nCtrl-C stops both.")
     with _working():
-        raise typer.Exit(serve(Home.from_environment(), port, mlflow_port))
+        home = Home.from_environment()
+        mlflow = home.settings.mlflow or f"http://{HOST}:{mlflow_port}"
+        typer.echo(f"Dagster: http://{HOST}:{port}/asset-groups\nMLflow:  {mlflow}\nCtrl-C stops them.")
+        raise typer.Exit(serve(home, port, mlflow_port))
+
+
+@app.command()
+def nightly(
+    studies: Annotated[list[str] | None, typer.Argument(help="By default, every study that has an edit.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Evaluate frozen edits again now, as the schedule does. Exits 1 if one no longer holds."""
+    from trimtab.pipelines import terminal
+    from trimtab.pipelines.running import run_nights
+    from trimtab.resources.home import Home
+
+    with _working(as_json), terminal.progress() as watcher:
+        nights = run_nights(studies or [], Home.from_environment(), watcher)
+    typer.echo(json.dumps({"nights": nights})) if as_json else terminal.show_nights(nights)
+    raise typer.Exit(int(not all(night["passed"] for night in nights)))
+
+
+@app.command()
+def audit(
+    target: Annotated[str, typer.Argument(help="A study, a report's file, models:/STUDY/VERSION, or a bundle.")],
+    bundle: Annotated[Path | None, typer.Option(help="Write the lineage to this zip file.")] = None,
+    replay: Annotated[bool, typer.Option("--replay", help="Also recompute the result, and compare.")] = False,
+    dependents: Annotated[
+        bool, typer.Option("--dependents", help="Take TARGET as a data set or model, and list what was made from it.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Walk a result back to its data rows, and verify every hash. Exits 1 if one fails."""
+    from trimtab.pipelines import auditing, terminal
+    from trimtab.resources.home import Home
+
+    with _working(as_json), terminal.progress() as watcher:
+        home = Home.from_environment()
+        result = (
+            auditing.made_from(home, target) if dependents else auditing.audit(home, target, bundle, replay, watcher)
+        )
+    show = terminal.show_dependents if dependents else terminal.show_audit
+    typer.echo(json.dumps(result)) if as_json else show(result)
+    raise typer.Exit(int(not result.get("passed", True)))
+
+
+@app.command()
+def promote(
+    study: StudyArgument,
+    why: Annotated[str, typer.Option(help="The reason, for the record.")],
+    by: Annotated[str | None, typer.Option(help="Who approves. By default, the user who is logged in.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Give a study's direction the alias `approved` in MLflow, if it is supported and passes its audit."""
+    from trimtab.pipelines import promoting
+    from trimtab.resources.home import Home
+
+    with _working(as_json):
+        result = promoting.promote(Home.from_environment(), study, why, by)
+    typer.echo(json.dumps(result) if as_json else f"{result['direction']} is now {result['alias']}.")
+
+
+@app.command()
+def gc(
+    yes: Annotated[bool, typer.Option("--yes", help="Delete. Without this, only show what would go.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Free caches, and keep all that the audit of any registered direction or report needs."""
+    from trimtab.pipelines import terminal
+    from trimtab.pipelines.collecting import collect
+    from trimtab.resources.home import Home
+
+    with _working(as_json):
+        result = collect(Home.from_environment(), delete=yes)
+    typer.echo(json.dumps(result)) if as_json else terminal.show_garbage(result)
+
+
+@app.command()
+def worker(
+    queue: Annotated[list[str], typer.Option(help="gpu or cpu. Give it twice for both.")],
+    name: Annotated[
+        str | None, typer.Option(help="Unique in the cluster. By default, from the queues and host.")
+    ] = None,
+) -> None:
+    """Run a cluster's steps on this machine."""
+    from trimtab.pipelines.cluster import work
+    from trimtab.resources.home import Home
+
+    with _working():
+        if unknown := set(queue) - {"gpu", "cpu"}:
+            raise BadInput(f"There is no queue {unknown.pop()!r}. The queues are gpu and cpu.")
+        work(Home.from_environment(), queue, name or f"{'+'.join(queue)}.{os.getpid()}@{platform.node()}")

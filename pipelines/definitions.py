@@ -1,13 +1,18 @@
 """The code location: every study that has been run, lies in ./studies or is bundled."""
 
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import dagster as dg
 
 from trimtab.assets import metadata
-from trimtab.assets.factory import WORKSHOP, study_definitions
+from trimtab.assets.factory import RUN, WORKSHOP, study_definitions
+from trimtab.assets.nightly import nightly_definitions
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
+from trimtab.pipelines.automation import automation
+from trimtab.pipelines.cluster import executor
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import workshop_resource
 from trimtab.study.loading import StudyFile, bundled_studies, load_study
@@ -15,7 +20,7 @@ from trimtab.study.loading import StudyFile, bundled_studies, load_study
 
 def _broken(reference: str, error: BadInput) -> dg.Definitions:
     """A study that cannot be read shows its error, and leaves the others usable."""
-    shown = {"file": dg.MetadataValue.text(reference), **metadata.problem(str(error), error.exit_code)}
+    shown = {"file": metadata.text(reference), **metadata.problem(str(error), error.exit_code)}
     key = ["unreadable", f"study_{digest(reference)[:8]}"]
     about = "This study file could not be read. Its metadata says why."
     return dg.Definitions(
@@ -23,20 +28,43 @@ def _broken(reference: str, error: BadInput) -> dg.Definitions:
     )
 
 
+def _study(home: Home, file: StudyFile) -> dg.Definitions:
+    return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0)
+
+
+def _bound(home: Home, *parts: dg.Definitions, workshop: Any = workshop_resource) -> dg.Definitions:
+    return dg.Definitions.merge(dg.Definitions(resources={WORKSHOP: workshop}, executor=executor(home)), *parts)
+
+
+def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bound: Any) -> dg.JobDefinition:
+    """One job of one study, as the code location has it."""
+    home = home or Home.from_environment()
+    if kind == RUN:
+        own = _study(home, replace(load_study(reference), name=study))
+    else:
+        own = nightly_definitions(study, reference)
+    return _bound(home, own, **bound).resolve_job_def(f"{kind}_{study}")
+
+
 def build_definitions(home: Home, folder: Path) -> dg.Definitions:
-    run_before = [found for found in home.studies().values() if found in bundled_studies() or Path(found).is_file()]
+    known = {
+        name: found for name, found in home.studies().items() if found in bundled_studies() or Path(found).is_file()
+    }
     lying_here = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
     files: dict[str, StudyFile] = {}
     parts = []
-    for reference in dict.fromkeys([*run_before, *lying_here, *bundled_studies()]):
+    for reference in dict.fromkeys([*known.values(), *lying_here, *bundled_studies()]):
         try:
             file = home.enrol(load_study(reference))
             files[file.name] = file
         except BadInput as error:
             parts.append(_broken(reference, error))
-    # In process, a run loads its model once, and does not pay for a new interpreter at each step.
-    shared = dg.Definitions(resources={WORKSHOP: workshop_resource}, executor=dg.in_process_executor)
-    return dg.Definitions.merge(shared, *parts, *map(study_definitions, files.values()))
+    readable = {name: file.reference for name, file in files.items()}
+    studies = {name: found for name, found in known.items() if found not in readable.values()} | readable
+    parts += [_study(home, file) for file in files.values()]
+    parts += [nightly_definitions(name, found, follows_report=name in files) for name, found in studies.items()]
+    jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
+    return _bound(home, *parts, automation(home, studies, jobs))
 
 
 @dg.definitions

@@ -1,16 +1,22 @@
 """Run or check a study from Python. The command line is a thin layer over these."""
 
+import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
 
 from trimtab.assets.data import data_summary
-from trimtab.assets.factory import WORKSHOP, job_name, study_definitions
+from trimtab.assets.factory import RUN
 from trimtab.assets.graph import Run
+from trimtab.assets.nightly import NIGHTLY
+from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Listener
-from trimtab.pipelines.instance import open_instance
+from trimtab.pipelines.automation import has_an_edit
+from trimtab.pipelines.definitions import job_of
+from trimtab.pipelines.instance import close_dead_runs, open_instance
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import Workshop
 from trimtab.study.loading import load_study
@@ -41,15 +47,43 @@ def check_study(reference: str | Path, home: Home | None = None) -> dict[str, An
     return {"study": run.file.name, "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set"))}
 
 
+def _execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
+    with open_instance(home) as instance:
+        close_dead_runs(home, instance)
+        if home.settings.celery:
+            named = {"kind": kind, "study": study, "reference": reference}
+            job = dg.build_reconstructable_job(job_of.__module__, job_of.__name__, None, named)
+            result: Any = dg.execute_job(job, instance, _QUIET)
+        else:
+            with Workshop.open(home, run_id := str(uuid.uuid4()), watcher) as workshop:
+                local = job_of(kind, study, reference, home, workshop=workshop)
+                result = local.execute_in_process(_QUIET, instance, raise_on_error=False, run_id=run_id)
+    if not result.success:
+        raise _failure(result)
+    shown = [event.materialization.metadata for event in result.get_asset_materialization_events()]
+    found = next(metadata["result"].value for metadata in shown if "result" in metadata)
+    if home.settings.celery:  # The report is on a worker's disk, so fetch it.
+        page = Path(found["report"])
+        home.store.find(Artifact, place := "/".join(page.parts[-3:-1]))
+        found["report"] = str(home.store.root / place / page.name)
+    return {**found, "forward_tokens": sum(metadata["forward_tokens"].value for metadata in shown)}
+
+
 def run_study(reference: str | Path, home: Home | None = None, watcher: Listener | None = None) -> dict[str, Any]:
     """Materialize every asset of a study, as a run in the home's Dagster history."""
     home = home or Home.from_environment()
-    file, workshop = home.enrol(load_study(reference)), Workshop.at(home, watcher)
-    bound = dg.Definitions(resources={WORKSHOP: workshop})
-    job = dg.Definitions.merge(study_definitions(file), bound).resolve_job_def(job_name(file.name))
-    with open_instance(home) as instance:
-        result = job.execute_in_process(_QUIET, instance, raise_on_error=False)
-    if not result.success:
-        raise _failure(result)
-    report = result.asset_materializations_for_node(f"{file.name}__report")[0]
-    return {**report.metadata["result"].value, "forward_tokens": workshop.bench.meter.forward_tokens}  # type: ignore[dict-item]
+    file = home.enrol(load_study(reference))
+    return _execute(home, RUN, file.name, file.reference, watcher)
+
+
+def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = None) -> list[dict[str, Any]]:
+    """Do now what the schedule does, for these studies or else for all that have an edit."""
+    known, nights = home.studies(), []
+    for name in [home.name_of(study) for study in studies] or [name for name in known if has_an_edit(home, name)]:
+        if not has_an_edit(home, name):
+            raise BadInput(f"{name} has no frozen edit to evaluate again. Run the study first.")
+        try:
+            nights.append(_execute(home, NIGHTLY, name, known[name], watcher))
+        except Problem as problem:
+            nights.append({"study": name, "passed": False, "summary": str(problem)})
+    return nights

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import BadInput
-from trimtab.pipelines.instance import dagster_home, open_instance
+from trimtab.pipelines.instance import dagster_home
 from trimtab.resources.home import Home
 from trimtab.resources.registry import Registry
 
@@ -33,12 +33,13 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def serve(home: Home, port: int, mlflow_port: int) -> int:
     """Serve until interrupted, and give Dagster's exit code."""
     _require_free(port, "--port")
-    _require_free(mlflow_port, "--mlflow-port")
+    if not home.settings.mlflow:
+        _require_free(mlflow_port, "--mlflow-port")
     registry = Registry(home)
     registry.client  # noqa: B018  Creates the database under the home's lock.
-    open_instance(home).dispose()
     environment = os.environ | {
         "TRIMTAB_HOME": str(home.root),
+        "TRIMTAB_PORT": str(port),
         "TRIMTAB_MLFLOW_PORT": str(mlflow_port),
         "DAGSTER_HOME": str(dagster_home(home)),
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
@@ -49,7 +50,7 @@ def serve(home: Home, port: int, mlflow_port: int) -> int:
     dagster = ["dagster", "dev", "--module-name", "trimtab.pipelines.definitions", "--log-level", "warning"]
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     signal.signal(signal.SIGHUP, signal.default_int_handler)
-    with contextlib.ExitStack() as servers, (home.root / "mlflow" / "server.log").open("w") as log:
+    with contextlib.ExitStack() as servers, (home.root / "mlflow-server.log").open("w") as log:
 
         def start(command: list[str], at: int, output: Any = None) -> subprocess.Popen[bytes]:
             arguments = [sys.executable, "-m", *command, "--host", HOST, "--port", str(at)]
@@ -64,7 +65,8 @@ def serve(home: Home, port: int, mlflow_port: int) -> int:
             servers.callback(_stop, process)
             return process
 
-        start(mlflow, mlflow_port, log)
+        if not home.settings.mlflow:
+            start(mlflow, mlflow_port, log)
         try:
             return start(dagster, port).wait()
         except KeyboardInterrupt:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
+from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Table
 
@@ -31,9 +32,8 @@ def progress() -> Iterator[Listener]:
 
         def show(doing: str, finished: int, total: int) -> None:
             nonlocal step, printed
-            bar.update(
-                task, description=doing, completed=finished, total=total + 0.001
-            )  # Never done, so the clock runs.
+            # Never done, so that the clock runs.
+            bar.update(task, description=doing, completed=finished, total=total + 0.001)
             if not screen.is_terminal and (
                 time.monotonic() - printed > _LINE_EVERY_SECONDS if total else doing != step
             ):
@@ -62,3 +62,56 @@ def show_result(result: dict[str, Any]) -> None:
         gates.add_row(_MARKS[gate["state"]], gate["name"], gate["reason"])
     screen.print("", gates, "", *evidence["remarks"], sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        console().print(line, soft_wrap=True)
+
+
+def show_nights(nights: list[dict[str, Any]]) -> None:
+    lines = [f"{night['study']}: {'passed' if night['passed'] else 'FAILED'}. {night['summary']}" for night in nights]
+    _say(*lines or ["No study has an edit to evaluate again."])
+
+
+def show_audit(result: dict[str, Any]) -> None:
+    _say(f"{result['study']}: the audit {'passed' if result['passed'] else 'FAILED'}.")
+    _say(*(f"  {fault}" for fault in result["faults"]))
+    _say(f"Hashed {result['files_hashed']} files. {result['caches_freed']} caches are absent; no evidence is in them.")
+    _say(
+        {
+            False: "No held-out row reached a fit or a choice.",
+            True: "Held-out rows reached a fit or a choice.",
+            None: "Nothing can be said of the held-out rows until the faults are mended.",
+        }[result["heldout_reached_a_fit_or_choice"]]
+    )
+    for model in result["models"]:
+        _say(f"Model: {model['id']}, revision {model['revision'] or 'local'}, weights {model['weights'][:16]}")
+    for data in result["data"]:
+        rows = "{train} train, {select} select, {heldout} held-out".format(**data["rows"])
+        _say(f"Data:  {', '.join(data['files'])} ({rows}), fingerprint {data['fingerprint'][:16]}")
+    table = Table("Artifact", "Content", "Made (UTC)", "By", "Dagster run", box=None, pad_edge=False)
+    for one in result["artifacts"]:
+        by, run = one["origin"].get("user"), one["origin"].get("dagster_run") or ""
+        table.add_row(one["artifact"][:-24], one["content"][:8], one["created"][:16].replace("T", " "), by, run[:8])
+    console().print("", table, "")
+    for one in result.get("replay", ()):
+        _say(f"Replay {'passed' if one['passed'] else 'FAILED'}: {one['statement']}")
+    if bundle := result.get("bundle"):
+        _say(f"Bundle: {bundle['path']}", f"SHA-256: {bundle['sha256']}")
+
+
+def show_dependents(result: dict[str, Any]) -> None:
+    _say(f"{len(result['dependents'])} results were made from {result['source']}.")
+    for one in result["dependents"]:
+        what = "{stage}/{key}".format(**one["artifact"])
+        _say(f"  {one['study']}, as {' and '.join(one['as'])}: {what}", f"    {', '.join(one['directions'])}")
+
+
+def show_garbage(result: dict[str, Any]) -> None:
+    table = Table("Kind", "Folders", "Size", box=None, pad_edge=False)
+    for kind, found in result["kinds"].items():
+        table.add_row(kind, str(found["folders"]), decimal(found["bytes"]))
+    console().print(table)
+    size = decimal(result["bytes"])
+    _say(f"Freed {size}." if result["deleted"] else f"This would free {size}. To delete it: trimtab gc --yes")

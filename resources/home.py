@@ -1,17 +1,23 @@
-"""The one folder that holds all state."""
+"""The one folder that holds all state, or the settings that say where else it is."""
 
 import os
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 from filelock import FileLock
 
+from trimtab.audit.history import History
 from trimtab.core.errors import BadInput
-from trimtab.core.files import read_record, write_record
 from trimtab.core.hashing import digest
+from trimtab.core.ledger import Ledger
+from trimtab.core.shelf import Shelf
 from trimtab.core.store import Store
+from trimtab.resources.settings import Settings
 from trimtab.stages.looks import HeldoutLog
-from trimtab.study.loading import StudyFile, bundled_studies
+from trimtab.study.loading import StudyFile, bundled_studies, load_study, read_yaml, validated
+
+DAGSTER_PORT, MLFLOW_PORT = 3000, 5000
 
 
 @dataclass(frozen=True)
@@ -27,33 +33,63 @@ class Home:
             raise BadInput(f"TRIMTAB_HOME, {root}, cannot be used as a folder: {error.strerror}.") from error
         return cls(root)
 
-    @property
+    @cached_property
+    def settings(self) -> Settings:
+        path = self.root / "trimtab.yaml"
+        return validated(Settings, read_yaml(path) or {}, path) if path.exists() else Settings()
+
+    @cached_property
     def store(self) -> Store:
-        return Store(self.root / "store")
+        return Store(self.root / "store", Shelf.at(self.settings.store) if self.settings.store else None)
+
+    @property
+    def ledger(self) -> Ledger:
+        return Ledger(self.store.shelf)
 
     @property
     def heldout_log(self) -> HeldoutLog:
-        return HeldoutLog(self.root / "heldout_log")
+        return HeldoutLog(self.ledger)
+
+    def history(self, study: str) -> History:
+        return History(self.ledger, study)
+
+    @property
+    def dagster_ui(self) -> str:
+        return self.settings.dagster_ui or f"http://127.0.0.1:{os.environ.get('TRIMTAB_PORT', DAGSTER_PORT)}"
+
+    @property
+    def mlflow_ui(self) -> str:
+        return self.settings.mlflow or f"http://127.0.0.1:{os.environ.get('TRIMTAB_MLFLOW_PORT', MLFLOW_PORT)}"
 
     def lock(self, name: str) -> FileLock:
+        """The system releases it when its holder dies."""
         (self.root / "locks").mkdir(exist_ok=True)
         return FileLock(self.root / "locks" / f"{name}.lock")
 
     def studies(self) -> dict[str, str]:
         """The studies that have been run or shown here, by name: each one's path, or its name if it is bundled."""
-        return {path.stem: read_record(path)["study"] for path in sorted((self.root / "studies").glob("*.json"))}
+        return {entry["name"]: entry["study"] for entry in self.ledger.entries("studies")}
+
+    def _holder(self, name: str) -> str | None:
+        return (self.ledger.get(f"studies/{name}") or {}).get("study")
 
     def named(self, file: StudyFile) -> StudyFile:
         """The study under its name in this home. It gets a suffix if another file that still exists holds the name."""
-        known = self.studies()
         suffixed = f"{file.name}_{digest(file.reference)[:6]}"
-        holder = known.get(file.name, file.reference)
+        holder = self._holder(file.name) or file.reference
         taken = holder != file.reference and (holder in bundled_studies() or Path(holder).is_file())
-        return replace(file, name=suffixed) if taken or suffixed in known else file
+        return replace(file, name=suffixed) if taken or self._holder(suffixed) else file
 
     def enrol(self, file: StudyFile) -> StudyFile:
         with self.lock("studies"):
             file = self.named(file)
-            if self.studies().get(file.name) != file.reference:
-                write_record(self.root / "studies" / f"{file.name}.json", {"study": file.reference})
+            self.ledger.set(f"studies/{file.name}", {"name": file.name, "study": file.reference})
         return file
+
+    def name_of(self, study: str) -> str:
+        """From a study's name or file. The file need not be readable any more."""
+        known, path = self.studies(), Path(study).expanduser()
+        names = [name for name, file in known.items() if file == str(path.parent.resolve() / path.name)]
+        if study in known or len(names) == 1:
+            return study if study in known else names[0]
+        return self.named(load_study(study)).name

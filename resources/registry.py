@@ -2,9 +2,9 @@
 
 import json
 import logging
-import os
 import tempfile
 import time
+import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,13 +13,17 @@ from typing import Any
 
 from safetensors.numpy import save_file
 
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
 from trimtab.core.files import FORMAT
+from trimtab.core.hashing import file_digest
 from trimtab.resources.home import Home
 from trimtab.stages.directions import Directions
-from trimtab.stages.report.writing import Report
 
-CHOSEN = "chosen"
-DEFAULT_PORT = 5000
+CHOSEN, APPROVED = "chosen", "approved"
+
+_FILE = "direction.safetensors"
+_NOTE = "mlflow.note.content"
 
 
 def _metrics(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -27,7 +31,12 @@ def _metrics(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
         if isinstance(value, Mapping):
             yield from _metrics(value, f"{prefix}{name}_")
         elif isinstance(value, int | float):
-            yield f"{prefix}{name}".removesuffix("_value"), value
+            yield f"{prefix}{name}".removesuffix("_value"), float(value)
+
+
+def parts_of(uri: str) -> list[str]:
+    """The study and the version."""
+    return uri.removeprefix("models:/").split("/")
 
 
 @dataclass(frozen=True)
@@ -35,41 +44,48 @@ class Registry:
     home: Home
 
     @property
+    def _database(self) -> Path:
+        return self.home.root / "mlflow" / "mlflow.db"
+
+    @property
     def uri(self) -> str:
-        return f"sqlite:///{self.home.root / 'mlflow' / 'mlflow.db'}"
+        return self.home.settings.mlflow or f"sqlite:///{self._database}"
 
     @property
     def artifacts(self) -> Path:
         return self.home.root / "mlflow" / "artifacts"
-
-    @property
-    def ui(self) -> str:
-        return f"http://127.0.0.1:{os.environ.get('TRIMTAB_MLFLOW_PORT', DEFAULT_PORT)}"
 
     @cached_property
     def client(self) -> Any:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
-        (self.home.root / "mlflow").mkdir(exist_ok=True)
-        with self.home.lock("mlflow"):  # Two processes that create the database at once break it for good.
-            client = MlflowClient(self.uri, self.uri)
-            client.search_registered_models(max_results=1)
-        return client
+        with self.home.lock("mlflow"):
+            # A database whose creation is cut short, or done by two processes at once, is broken for good.
+            if not self.home.settings.mlflow and not self._database.exists():
+                self._database.parent.mkdir(exist_ok=True)
+                draft = self._database.with_name(f".{uuid.uuid4().hex}.db")
+                MlflowClient(*[f"sqlite:///{draft}"] * 2).search_registered_models(max_results=1)
+                draft.rename(self._database)
+            return MlflowClient(self.uri, self.uri)
+
+    def _link(self, study: str, asset: str) -> str:
+        return f"[The `{asset}` asset in Dagster]({self.home.dagster_ui}/assets/{study}/{asset})"
 
     def _experiment(self, study: str) -> str:
         if found := self.client.get_experiment_by_name(study):
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
             return found.experiment_id
-        return self.client.create_experiment(study, (self.artifacts / study).as_uri())
+        location = None if self.home.settings.mlflow else (self.artifacts / study).as_uri()
+        return self.client.create_experiment(study, location, {"mlflow.experimentKind": "custom_model_development"})
 
-    def _run(self, study: str, kind: str, key: str) -> Any:
+    def _run(self, study: str, asset: str, key: str) -> Any:
         """The one run for an artifact. A run that a crash left unfinished is taken up again."""
         experiment = self._experiment(study)
         found = self.client.search_runs([experiment], f"tags.artifact = '{key}'", max_results=1)
-        tags = {"artifact": key, "kind": kind, "format": str(FORMAT)}
-        return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{kind} {key[:8]}")
+        tags = {"artifact": key, "kind": asset, "format": str(FORMAT), _NOTE: self._link(study, asset)}
+        return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{asset} {key[:8]}")
 
     def _versions(self, study: str) -> dict[str, str]:
         """Version by the direction's hash."""
@@ -86,62 +102,87 @@ class Registry:
         client, described = self.client, directions.facts["directions"]
         with self.home.lock("mlflow"), tempfile.TemporaryDirectory() as scratch:
             if not client.search_registered_models(f"name = '{study}'"):
-                client.create_registered_model(study, description="Directions found by trimtab.")
-            versions = self._versions(study)
-            if new := [found for found in described if found["hash"] not in versions]:
-                run = self._run(study, "directions", directions.key).info
-                for found in new:
-                    site = {
-                        "site": "residual",
-                        **{name: str(found[name]) for name in ("layer", "position", "residual_norm")},
-                    }
-                    tags = {
-                        "format": str(FORMAT),
-                        "hash": found["hash"],
-                        "method": directions.facts["method"],
-                        **site,
-                        **origin,
-                    }
-                    file, folder = Path(scratch, "direction.safetensors"), found["name"].replace("@", "_")
-                    save_file(
-                        {"direction": directions.by_name[found["name"]].vector}, file, {"trimtab": json.dumps(tags)}
-                    )
+                client.create_registered_model(study, description=self._link(study, "directions"))
+            versions, run = self._versions(study), self._run(study, "directions", directions.key).info
+            for found in described:
+                if found["hash"] not in versions:
+                    tags = {name: str(found[name]) for name in ("hash", "layer", "position", "residual_norm")}
+                    tags |= {"format": str(FORMAT), "site": "residual", "method": directions.facts["method"], **origin}
+                    file, folder = Path(scratch, _FILE), found["name"].replace("@", "_")
+                    vector = directions.by_name[found["name"]].vector
+                    save_file({"direction": vector}, file, {"trimtab": json.dumps(tags)})
                     client.log_artifact(run.run_id, file, folder)
+                    tags["file_sha256"] = file_digest(file)
                     version = client.create_model_version(study, f"{run.artifact_uri}/{folder}", run.run_id, tags=tags)
                     versions[found["hash"]] = str(version.version)
+            if run.status != "FINISHED":
                 client.set_terminated(run.run_id)
         return {found["name"]: f"models:/{study}/{versions[found['hash']]}" for found in described}
 
-    def mark_chosen(self, study: str, uri: str | None) -> None:
-        if uri:
-            self.client.set_registered_model_alias(study, CHOSEN, uri.rpartition("/")[2])
-        elif CHOSEN in self.client.get_registered_model(study).aliases:
-            self.client.delete_registered_model_alias(study, CHOSEN)
+    def resolved(self, uri: str) -> str:
+        """`models:/STUDY/VERSION`, from that or from `models:/STUDY@ALIAS`."""
+        from mlflow.exceptions import MlflowException
 
-    def log_evaluation(self, report: Report, key: str, files: Iterable[Path]) -> str:
-        """Record an evaluation once, keep its report current, and give the address of its page."""
+        study, _, alias = uri.removeprefix("models:/").partition("@")
+        try:
+            client = self.client
+            found = (
+                client.get_model_version_by_alias(study, alias) if alias else client.get_model_version(*parts_of(uri))
+            )
+        except (MlflowException, TypeError) as error:
+            raise BadInput(f"{uri} is not in MLflow. Give models:/STUDY/VERSION or models:/STUDY@ALIAS.") from error
+        return f"models:/{found.name}/{found.version}"
+
+    def faults(self, uri: str) -> Iterator[str]:
+        """Whether MLflow still holds the file that was registered."""
+        from mlflow.exceptions import MlflowException
+
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                version = self.client.get_model_version(*parts_of(uri))
+                name = f"{version.source.rpartition('/')[2]}/{_FILE}"
+                sha = file_digest(Path(self.client.download_artifacts(version.run_id, name, scratch)))
+            except (MlflowException, OSError):
+                yield f"The file of {uri} is missing from MLflow."
+            else:
+                if sha != version.tags.get("file_sha256"):
+                    yield f"{version.source}/{_FILE}, the file of {uri} in MLflow, has changed."
+
+    def point(self, study: str, alias: str, uri: str | None) -> None:
+        if uri:
+            with self.home.lock("mlflow"):
+                self.client.set_registered_model_alias(study, alias, parts_of(uri)[1])
+        elif alias in self.client.get_registered_model(study).aliases:
+            self.client.delete_registered_model_alias(study, alias)
+
+    def tag(self, uri: str, **tags: str | None) -> None:
+        """None removes a tag."""
+        for name, value in tags.items():
+            if value is None:
+                self.client.delete_model_version_tag(*parts_of(uri), name)
+            else:
+                self.client.set_model_version_tag(*parts_of(uri), name, value[:4000])
+
+    def log(
+        self, study: str, asset: str, key: str, page: Artifact, files: Iterable[Path], values: Mapping[str, Any]
+    ) -> str:
+        """Record numbers as metrics and text as tags, keep the files of `page` current, and give the run's address."""
         from mlflow.entities import Metric, RunTag
 
-        client, result = self.client, report.result
+        client = self.client
         with self.home.lock("mlflow"):
-            run = self._run(result["study"], "evaluation", key)
+            run = self._run(study, asset, key)
             run_id = run.info.run_id
-            if run.data.tags.get("report") != report.key:
+            if run.data.tags.get("page") != page.key:
                 for path in files:
                     client.log_artifact(run_id, path)
                 now = int(time.time() * 1000)
-                metrics = [
-                    Metric(name, value, now, 0)
-                    for name, value in _metrics(result["steer"])
-                    if name not in run.data.metrics
-                ]
-                tags = {"verdict": result["verdict"], "direction": result["steer"]["direction"] or "none"}
-                tags |= {"data_fingerprint": result["data"]["fingerprint"]}
-                client.log_batch(run_id, metrics, tags=[RunTag(*tag) for tag in tags.items()])
+                metrics = [Metric(*metric, now, 0) for metric in _metrics(values) if metric[0] not in run.data.metrics]
+                tags = [RunTag(name, value[:4000]) for name, value in values.items() if isinstance(value, str)]
+                client.log_batch(run_id, metrics, tags=tags)
                 client.set_terminated(run_id)
-                client.set_tag(run_id, "report", report.key)
-        return f"{self.ui}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
+                client.set_tag(run_id, "page", page.key)
+        return f"{self.home.mlflow_ui}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
 
     def page_of(self, uri: str) -> str:
-        study, version = uri.removeprefix("models:/").split("/")
-        return f"{self.ui}/#/models/{study}/versions/{version}"
+        return "{}/#/models/{}/versions/{}".format(self.home.mlflow_ui, *parts_of(uri))

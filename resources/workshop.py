@@ -1,17 +1,25 @@
 """The Dagster resource that a run's assets share, so that each model loads once."""
 
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar
 
 import dagster as dg
+from filelock import Timeout
 
+from trimtab.core.hashing import digest
 from trimtab.core.progress import Listener
 from trimtab.resources.home import Home
+from trimtab.resources.origin import origin
 from trimtab.resources.registry import Registry
 from trimtab.stages.bench import Bench
 
 T = TypeVar("T")
+
+_RUN = "run-"
 
 
 @dataclass
@@ -24,8 +32,32 @@ class Workshop:
     _kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
-    def at(cls, home: Home, watcher: Listener | None = None) -> "Workshop":
-        return cls(home, Bench(home.store), Registry(home), watcher)
+    def at(cls, home: Home, watcher: Listener | None = None, run_id: str | None = None) -> "Workshop":
+        return cls(home, Bench(home.store, origin=origin() | {"dagster_run": run_id}), Registry(home), watcher)
+
+    @classmethod
+    @contextmanager
+    def open(cls, home: Home, run_id: str, watcher: Listener | None = None) -> Iterator["Workshop"]:
+        """For the length of a run. It holds a lock that shows it is alive, and from its first model on, the device."""
+        workshop, alive = cls.at(home, watcher, run_id), home.lock(_RUN + run_id)
+        device = home.lock(f"gpu-{digest(os.environ.get('CUDA_VISIBLE_DEVICES'))[:8]}")
+
+        def admit() -> None:
+            while not device.is_locked:
+                try:
+                    held.enter_context(device.acquire(timeout=1))
+                except Timeout:
+                    workshop.bench.meter.tell("Waiting for another run to free the device", 0, 1)
+
+        with ExitStack() as held:
+            with home.lock("gc"):
+                held.enter_context(alive)
+            held.callback(forget_run, home, run_id)
+            workshop.bench.admit = admit
+            try:
+                yield workshop
+            finally:
+                workshop.bench.unload()
 
     def kept(self, name: str, make: Callable[[], T]) -> T:
         """One value per name for the length of the run."""
@@ -34,6 +66,23 @@ class Workshop:
         return self._kept[name]
 
 
+def unfinished_runs(home: Home) -> dict[str, bool]:
+    """The runs that began on this machine and have not ended, and whether each one's process is alive."""
+    found = {}
+    for path in (home.root / "locks").glob(f"{_RUN}*.lock"):
+        try:
+            with home.lock(path.stem).acquire(timeout=0):
+                found[path.stem.removeprefix(_RUN)] = False
+        except Timeout:
+            found[path.stem.removeprefix(_RUN)] = True
+    return found
+
+
+def forget_run(home: Home, run_id: str) -> None:
+    Path(home.lock(_RUN + run_id).lock_file).unlink(missing_ok=True)
+
+
 @dg.resource(description="The artifact store, the models and the MLflow registry of TRIMTAB_HOME.")
-def workshop_resource() -> Workshop:
-    return Workshop.at(Home.from_environment())
+def workshop_resource(context: dg.InitResourceContext) -> Iterator[Workshop]:
+    with Workshop.open(Home.from_environment(), context.run.run_id if context.run else "none") as workshop:
+        yield workshop

@@ -78,6 +78,5 @@ def write_study(folder, weights, lines=None, *, name="study", steer=None, **keys
 def built(path, home, last="verdict"):
     """The run of a study whose assets are built as far as `last`, without Dagster's bookkeeping."""
     run = Run(home.enrol(load_study(path)), Workshop.at(home))
-    for name in run.upstream(last):
-        run.build(name)
+    run.build_all(last)
     return run

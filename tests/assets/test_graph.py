@@ -85,7 +85,7 @@ def test_a_later_run_cannot_build_on_data_that_failed(tmp_path, weights, home):
 def test_activations_are_sharded_and_hold_one_vector_per_example_and_site(tmp_path, weights, home):
     path = planted.write_study(tmp_path, weights, read={"pool": "last", "tokens": 2})
     cached = planted.built(path, home, "activations").verified("activations")
-    shards = list(cached.folder.glob("shard*"))
+    shards = [shard.folder / "activations.safetensors" for shard in cached.shards]
     values = cached.facts["examples"] * (tiny.DEPTH + 1) * 2 * tiny.WIDTH
     assert len(shards) > 1
     assert sum(shard.stat().st_size for shard in shards) == pytest.approx(4 * values, rel=0.05)

@@ -1,25 +1,19 @@
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import mlflow
 import planted
 import pytest
+from commands import TRIMTAB, trimtab
 from safetensors.numpy import load_file
-from typer.testing import CliRunner
 
-from trimtab.pipelines.cli import app
 from trimtab.resources.registry import Registry
-
-
-def trimtab(*arguments):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
 
 
 def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path, weights, shared_home):
     path = planted.write_study(tmp_path, weights, planted.rows(seed=77), name="twice")
-    command = [Path(sys.executable).with_name("trimtab"), "run", path, "--json"]
+    command = [TRIMTAB, "run", path, "--json"]
     first = json.loads(subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout)
     second = json.loads(trimtab("run", path, "--json").stdout)
     assert first["verdict"] == "supported"
@@ -35,7 +29,7 @@ def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path
     assert chosen.tags["data_fingerprint"] == first["data"]["fingerprint"]
     folder = mlflow.artifacts.download_artifacts(chosen.source, dst_path=tmp_path / "download")
     assert load_file(Path(folder, "direction.safetensors"))["direction"].argmax() == 0  # The planted coordinate.
-    (run,) = client.search_runs([client.get_experiment_by_name("twice").experiment_id], "tags.kind = 'evaluation'")
+    (run,) = client.search_runs([client.get_experiment_by_name("twice").experiment_id], "tags.kind = 'report'")
     assert run.data.metrics["effect_low"] == first["steer"]["effect"]["low"]
     assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
 

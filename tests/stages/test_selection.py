@@ -25,7 +25,7 @@ def test_when_nothing_is_within_budget_the_report_shows_the_nearest_misses(tmp_p
     assert set(report.result["steer"].values()) == {None}
     assert "The nearest misses" in report.page.read_text()
     assert "the least KL was" in report.content["choice"]["reason"]
-    assert not list(home.heldout_log.folder.glob("*"))
+    assert home.ledger.entries("looks") == []
 
 
 def test_a_zero_direction_is_dropped_and_gives_no_nan(tmp_path, weights, home):

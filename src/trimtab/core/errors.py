@@ -9,6 +9,10 @@ class Problem(Exception):
     exit_code = 1
 
 
+class Damaged(Problem):
+    """Something stored is missing, or no longer has the hash on record."""
+
+
 class BadInput(Problem):
     """The user's input is at fault. The message names the file, the row or key, and the remedy."""
 

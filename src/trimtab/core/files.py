@@ -1,39 +1,78 @@
-"""JSON records on disk. Each carries a format version, and is written whole or not at all."""
+"""JSON records. Each carries a format version, and is written whole or not at all."""
 
+import hashlib
 import json
 import math
 import os
 import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from trimtab.core.errors import Problem
+from trimtab.core.errors import Damaged, Problem
 
 FORMAT = 1
 
+Record = dict[str, Any]
 
-def write_text(path: Path, text: str) -> None:
+
+@contextmanager
+def drafted(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of `path` once it is complete."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
+        yield draft
+        with draft.open("rb") as file:
             os.fsync(file.fileno())
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
 
 
-def write_record(path: Path, record: dict[str, Any]) -> None:
-    write_text(path, json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False))
+def write_whole(path: Path, content: bytes) -> None:
+    with drafted(path) as draft:
+        draft.write_bytes(content)
 
 
-def read_record(path: Path) -> dict[str, Any]:
-    record: dict[str, Any] = json.loads(path.read_bytes())
+def _encoded(record: Record) -> bytes:
+    return json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False).encode()
+
+
+def _current(record: Record, name: object) -> Record:
     if (version := record.pop("format")) > FORMAT:
-        raise Problem(f"{path} has format {version}, and this trimtab reads up to {FORMAT}. Upgrade trimtab.")
+        raise Problem(f"{name} has format {version}, and this trimtab reads up to {FORMAT}. Upgrade trimtab.")
     return record
+
+
+def write_record(path: Path, record: Record) -> None:
+    write_whole(path, _encoded(record))
+
+
+def decoded(content: bytes, name: object) -> Record:
+    return _current(json.loads(content), name)
+
+
+def read_record(path: Path) -> Record:
+    return decoded(path.read_bytes(), path)
+
+
+def sealed(record: Record) -> bytes:
+    """A record that ends with its own hash, for those that no other record holds the hash of."""
+    return _encoded({**record, "seal": hashlib.sha256(_encoded(record)).hexdigest()})
+
+
+def unsealed(content: bytes, name: object) -> Record:
+    try:
+        record = json.loads(content)
+        del record["seal"]
+        intact = sealed(record) == content
+    except (ValueError, KeyError, TypeError, RecursionError):
+        intact = False
+    if not intact:
+        raise Damaged(f"{name} does not match its seal.")
+    return _current(record, name)
 
 
 def finite(value: SupportsFloat) -> float | None:

@@ -3,11 +3,14 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 from pydantic import BaseModel
+
+T = TypeVar("T")
 
 
 def _plain(value: Any) -> Any:
@@ -29,6 +32,17 @@ def canonical(value: Any) -> str:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(canonical(value).encode()).hexdigest()
+
+
+@dataclasses.dataclass(frozen=True)
+class Hashed(Generic[T]):
+    """Keeps a bulky argument out of a record, which holds only its hash."""
+
+    items: Sequence[T]
+
+    @property
+    def identity(self) -> str:
+        return digest(list(self.items))
 
 
 def file_digest(path: Path) -> str:

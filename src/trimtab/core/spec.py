@@ -1,5 +1,6 @@
 """The base of everything that a study file can say."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -31,6 +32,14 @@ def _folder_or_hub_id(name: str, info: ValidationInfo) -> str:
     folder = _beside_study(Path(name), info)
     return str(folder.resolve()) if folder.is_dir() else name
 
+
+def _holds_no_secret(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s@?#]+", url):
+        raise ValueError("give a plain http(s) URL such as http://127.0.0.1:8000/v1, with no key or password in it")
+    return url.rstrip("/")
+
+
+PlainUrl = Annotated[str, AfterValidator(_holds_no_secret)]
 
 StudyPath = Annotated[Path, AfterValidator(_beside_study)]
 """A path that a study file gives relative to itself."""

@@ -1,111 +1,124 @@
-"""The content-addressed artifact store.
+"""The content-addressed artifact store."""
 
-An artifact is a folder `<stage>/<key>/` of files, with a `record.json` that lists their hashes and the recipe that made
-them. The key hashes the recipe. A recipe names its inputs by *content*, so a stage that is rerun to the same result
-leaves everything after it cached.
-"""
-
-import json
+import errno
+import os
 import shutil
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from filelock import FileLock
 
-from trimtab import __version__
-from trimtab.core.files import read_record, write_record
-from trimtab.core.hashing import canonical, digest, file_digest
-
-RECORD = "record.json"
-FACTS = "facts.json"
-
-
-@dataclass(frozen=True)
-class Artifact:
-    folder: Path
-    files: Mapping[str, str]
-    """SHA-256 by file name."""
-
-    @property
-    def stage(self) -> str:
-        return self.folder.parent.name
-
-    @property
-    def key(self) -> str:
-        return self.folder.name
-
-    @property
-    def identity(self) -> str:
-        """The hash of the content."""
-        return digest(dict(self.files))
-
-    @cached_property
-    def facts(self) -> dict[str, Any]:
-        """What the stage found, apart from its tables and tensors."""
-        return read_record(self.folder / FACTS)
-
+from trimtab.core.artifact import FACTS, RECORD, Artifact, Recipe, Reference
+from trimtab.core.errors import Damaged, Problem
+from trimtab.core.files import Record, sealed, write_record, write_whole
+from trimtab.core.hashing import file_digest
+from trimtab.core.shelf import Shelf
 
 A = TypeVar("A", bound=Artifact)
 
+DRAFTS = ".drafts"
 
-@dataclass(frozen=True)
-class Recipe:
-    stage: str
-    version: int
-    arguments: Mapping[str, Any]
-    """Input artifacts and settings, by name."""
 
-    @cached_property
-    def key(self) -> str:
-        return digest([self.stage, self.version, dict(self.arguments)])[:32]
+def now() -> str:
+    return datetime.now(UTC).isoformat(timespec="milliseconds")
 
-    def describe(self) -> dict[str, Any]:
-        inputs = {name: value for name, value in self.arguments.items() if isinstance(value, Artifact)}
-        settings = {name: value for name, value in self.arguments.items() if name not in inputs}
-        return {
-            "stage": self.stage,
-            "version": self.version,
-            "inputs": {name: {"stage": a.stage, "key": a.key, "content": a.identity} for name, a in inputs.items()},
-            "settings": json.loads(canonical(settings)),
-        }
+
+def altered(shelf: Shelf, place: str, record: Record) -> list[str]:
+    """The files of an artifact that are missing, or do not have the hash on record."""
+    return [f"{place}/{name}" for name, sha in record["files"].items() if shelf.digest(f"{place}/{name}") != sha]
 
 
 @dataclass(frozen=True)
 class Store:
     root: Path
+    shared: Shelf | None = None
+    """Where the artifacts are, if not in `root`, which then holds copies of those that this machine has used."""
 
-    def find(self, kind: type[A], recipe: Recipe) -> A | None:
+    @property
+    def shelf(self) -> Shelf:
+        return self.shared or Shelf.at(self.root)
+
+    def find(self, kind: type[A], place: str) -> A | None:
         """The artifact, unless it is missing or any of its files fails its hash."""
-        folder = self.root / recipe.stage / recipe.key
         try:
-            files = read_record(folder / RECORD)["files"]
-            intact = FACTS in files and all(file_digest(folder / name) == sha for name, sha in files.items())
-        except (FileNotFoundError, ValueError, KeyError):
+            record = self.shelf.read(f"{place}/{RECORD}")
+        except Damaged:
             return None
-        return kind(folder, files) if intact else None
+        if record and (not altered(Shelf.at(self.root), place, record) or self._fetch(place, record)):
+            return kind(self.root / place, record)
+        return None
 
-    def make(self, kind: type[A], recipe: Recipe, build: Callable[[Path], dict[str, Any]]) -> A:
-        """Have `build` fill a folder and return its facts, then publish the folder in one rename."""
-        drafts = self.root / ".drafts"
-        drafts.mkdir(parents=True, exist_ok=True)
-        with FileLock(drafts / f"{recipe.key}.lock"):
-            if found := self.find(kind, recipe):  # Another run held the lock and made it.
+    def open(self, kind: type[A], reference: Reference) -> A:
+        found = self.find(kind, reference.place)
+        if found is None or found.identity != reference.content:
+            raise Damaged(f"The artifact {reference.place} is missing or damaged. Run its study again.")
+        return found
+
+    def make(self, kind: type[A], recipe: Recipe, build: Callable[[Path], tuple[Record, Record]]) -> A:
+        """`build` fills a folder, and returns its facts and what to add to its record. One rename publishes it."""
+        with self._draft() as draft:
+            facts, origin = build(draft)
+            write_record(draft / FACTS, facts)
+            record = recipe.description | {
+                "inputs": {name: one.reference.model_dump() for name, one in recipe.inputs.items()},
+                **origin,
+                "created": now(),
+                "files": {path.name: file_digest(path) for path in sorted(draft.iterdir())},
+            }
+            if found := self.find(kind, recipe.place):  # Another run was quicker, and others may build on its bytes.
                 return found
-            with tempfile.TemporaryDirectory(dir=drafts, prefix=f"{recipe.key}.") as scratch:
-                draft = Path(scratch, "artifact")
-                draft.mkdir()
-                write_record(draft / FACTS, build(draft))
-                files = {path.name: file_digest(path) for path in sorted(draft.iterdir())}
-                made = {"created": datetime.now(UTC).isoformat(timespec="seconds"), "trimtab": __version__}
-                write_record(draft / RECORD, {**recipe.describe(), **made, "files": files})
-                folder = self.root / recipe.stage / recipe.key
-                folder.parent.mkdir(exist_ok=True)
-                if folder.exists():  # It is damaged, or `find` would have returned it.
-                    shutil.rmtree(folder)
-                draft.rename(folder)
-        return kind(folder, files)
+            if self.shared:
+                self.shared.system.makedirs(self.shared.path(recipe.place), exist_ok=True)
+                for name in record["files"]:
+                    self.shared.system.put_file(str(draft / name), self.shared.path(f"{recipe.place}/{name}"))
+                self.shared.write(f"{recipe.place}/{RECORD}", record)
+            self._publish(draft, recipe.place, record)
+        if made := self.find(kind, recipe.place):
+            return made
+        raise Damaged(f"The artifact {recipe.place} was written, but does not read back the same.")
+
+    @contextmanager
+    def _draft(self) -> Iterator[Path]:
+        try:
+            (self.root / DRAFTS).mkdir(parents=True, exist_ok=True)
+            with tempfile.TemporaryDirectory(dir=self.root / DRAFTS) as scratch:
+                Path(scratch, "new").mkdir()
+                yield Path(scratch, "new")
+        except Exception as error:  # safetensors and polars each wrap the system's error in one of their own.
+            if os.strerror(errno.ENOSPC) not in str(error):
+                raise
+            raise Problem(
+                f"The disk that holds {self.root} is full. Free some space, perhaps with `trimtab gc`, and run again. "
+                "What was finished is kept."
+            ) from None
+
+    def _publish(self, draft: Path, place: str, record: Record) -> None:
+        write_whole(draft / RECORD, sealed(record))
+        folder = self.root / place
+        folder.parent.mkdir(exist_ok=True)
+        with FileLock(self.root / DRAFTS / "publish.lock"):
+            if not self.shared and self.find(Artifact, place):
+                return
+            if folder.exists():
+                shutil.move(folder, draft.with_name("old"))
+            draft.rename(folder)
+
+    def _fetch(self, place: str, record: Record) -> bool:
+        if not self.shared:
+            return False
+        with self._draft() as draft:
+            for name, sha in record["files"].items():
+                try:
+                    with self.shared.open(f"{place}/{name}") as source, (draft / Path(name).name).open("wb") as copy:
+                        shutil.copyfileobj(source, copy, 2**22)
+                except FileNotFoundError:
+                    return False
+                if file_digest(draft / Path(name).name) != sha:
+                    return False
+            self._publish(draft, place, record)
+        return True

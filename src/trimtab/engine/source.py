@@ -30,6 +30,14 @@ class ModelSource:
         return digest(self.files)
 
     @property
+    def provenance(self) -> dict[str, Any]:
+        """What a record says of the model that it was made with."""
+        weights = {name: sha for name, sha in self.files.items() if name.endswith(".safetensors")}
+        others = {name: sha for name, sha in self.files.items() if name not in weights}
+        about = {"id": self.spec.id, "revision": self.revision, "fingerprint": self.fingerprint}
+        return about | {"weights": digest(weights), "configuration_tokenizer_and_template": others}
+
+    @property
     def config(self) -> dict[str, Any]:
         try:
             return dict(json.loads((self.folder / "config.json").read_bytes()))

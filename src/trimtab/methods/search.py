@@ -1,7 +1,7 @@
 """Ways to explore layers and strengths on the select split."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -58,10 +58,14 @@ class Space:
 
 
 class Search(Protocol):
-    def __call__(self, trial: Trial, space: Space) -> list[Point]: ...
+    def explore(self, trial: Trial, space: Space) -> list[Point]:
+        """Called on parts of the directions, perhaps on different machines."""
+
+    def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
+        """Any further points, given those of every part."""
 
 
-SEARCHES: Registry[Search] = Registry("search")
+SEARCHES: Registry[type[Search]] = Registry("search")
 
 _AIM = 0.9
 """The share of the budget to aim for, which leaves room for the prediction's error."""
@@ -76,45 +80,53 @@ def rescaled(strength: float, kl: float, target: float, operation: Operation) ->
 
 
 @SEARCHES.register("grid")
-def grid(trial: Trial, space: Space) -> list[Point]:
+class Grid:
     """Measure every direction at every strength."""
-    usual = (0.05, 0.1, 0.2, 0.4, 0.8) if trial.operation.kind == "add" else (0.25, 0.5, 1.0)
-    return trial.measure([(direction, s) for direction in space.directions for s in space.strengths or usual])
+
+    def explore(self, trial: Trial, space: Space) -> list[Point]:
+        usual = (0.05, 0.1, 0.2, 0.4, 0.8) if trial.operation.kind == "add" else (0.25, 0.5, 1.0)
+        return trial.measure([(direction, s) for direction in space.directions for s in space.strengths or usual])
+
+    def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
+        return []
+
+
+def _aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Iterable[float]) -> list[Candidate]:
+    pairs = zip(candidates, kls, strict=True)
+    return [(d, rescaled(s, float(kl), _AIM * space.budget, trial.operation)) for (d, s), kl in pairs]
 
 
 @SEARCHES.register("guided")
-def guided(trial: Trial, space: Space) -> list[Point]:
+class Guided:
     """Predict the strength that spends the budget at each layer, race the layers there, and measure the best."""
-    operation, target = trial.operation, _AIM * space.budget
 
-    def aimed(candidates: Sequence[Candidate], kls: Sequence[float] | np.ndarray) -> list[Candidate]:
-        return [(d, rescaled(s, float(kl), target, operation)) for (d, s), kl in zip(candidates, kls, strict=True)]
+    def explore(self, trial: Trial, space: Space) -> list[Point]:
+        # Early layers' KL grows faster than the square, so a first guess only finds where to take the real measure.
+        guesses = [(direction, trial.operation.first_try) for direction in space.directions]
+        probes = _aimed(trial, space, guesses, trial.quick_kl(guesses))
+        entrants = _aimed(trial, space, probes, kls := trial.quick_kl(probes))
+        measures = zip(entrants, probes, trial.quick_effect(entrants), kls, strict=True)
+        return [
+            Point(direction, strength, float(effect), float(kl) * (strength / probed) ** 2, math.nan, False)
+            for (direction, strength), (_, probed), effect, kl in measures
+        ]
 
-    # Early layers' KL grows faster than the square, so a first guess only finds where to take the real measure.
-    guesses = [(direction, operation.first_try) for direction in space.directions]
-    probes = aimed(guesses, trial.quick_kl(guesses))
-    probe_kls = trial.quick_kl(probes)
-    entrants = aimed(probes, probe_kls)
-    estimates = [
-        Point(direction, strength, float(effect), float(kl) * (strength / probed) ** 2, math.nan, False)
-        for (direction, strength), (_, probed), effect, kl in zip(
-            entrants, probes, trial.quick_effect(entrants), probe_kls, strict=True
-        )
-    ]
-    # A direction that is over budget even at the weakest strength must not crowd out one that is within it.
-    ranked = sorted(estimates, key=lambda p: (not p.kl <= space.budget, -np.nan_to_num(p.effect, nan=-np.inf)))
-    survivors = [(point.direction, point.strength) for point in ranked[: space.finalists + 2]]
-    survivors = aimed(survivors, trial.kl(survivors))
-    milder = [(d, max(float(f"{_MILDER * s:.3g}"), operation.weakest)) for d, s in survivors]
-    points = trial.measure(list(dict.fromkeys(survivors + milder)))
-    for _ in range(_CORRECTIONS):
-        safe = {point.direction for point in points if point.within(space.budget)}
-        weakest = {point.direction: point for point in sorted(points, key=lambda p: -p.strength)}
-        over = [p for p in weakest.values() if p.direction not in safe and p.strength > operation.weakest]
-        if not over:
-            break
-        points += trial.measure(aimed([(p.direction, _MILDER * p.strength) for p in over], [p.kl for p in over]))
-    return estimates + points
+    def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
+        least = trial.operation.weakest
+        # A direction that is over budget even at the weakest strength must not crowd out one that is within it.
+        ranked = sorted(explored, key=lambda p: (not p.kl <= space.budget, -np.nan_to_num(p.effect, nan=-np.inf)))
+        survivors = [(point.direction, point.strength) for point in ranked[: space.finalists + 2]]
+        survivors = _aimed(trial, space, survivors, trial.kl(survivors))
+        milder = [(d, max(float(f"{_MILDER * s:.3g}"), least)) for d, s in survivors]
+        points = trial.measure(list(dict.fromkeys(survivors + milder)))
+        for _ in range(_CORRECTIONS):
+            safe = {point.direction for point in points if point.within(space.budget)}
+            weakest = {point.direction: point for point in sorted(points, key=lambda p: -p.strength)}
+            if not (over := [p for p in weakest.values() if p.direction not in safe and p.strength > least]):
+                break
+            lowered = [(point.direction, _MILDER * point.strength) for point in over]
+            points += trial.measure(_aimed(trial, space, lowered, [point.kl for point in over]))
+        return points
 
 
 def shortlist(points: Sequence[Point], budget: float, directions: int) -> list[Point]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -9,14 +10,17 @@ from pathlib import Path
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from trimtab.core.answers import Answers
+from trimtab.core.artifact import Artifact, Recipe, Reference
 from trimtab.core.progress import Meter
-from trimtab.core.store import Artifact, Recipe, Store
+from trimtab.core.store import Store
 from trimtab.engine.source import ModelSource, locate
 from trimtab.engine.spec import ModelSpec
 
 A = TypeVar("A", bound=Artifact)
 T = TypeVar("T")
 P = ParamSpec("P")
+
+Facts = dict[str, Any]
 
 
 class NotBuilt(Exception):
@@ -29,13 +33,18 @@ class Bench:
 
     store: Store
     meter: Meter = field(default_factory=Meter)
+    origin: Facts = field(default_factory=dict)
+    """Who is working, with what. Every new artifact records it."""
+    admit: Callable[[], None] = lambda: None
+    """Waits until the device is free for weights to be loaded."""
     may_build: bool = True
     _sources: dict[ModelSpec, ModelSource] = field(default_factory=dict)
     _loaded: dict[tuple[ModelSpec, Any], Any] = field(default_factory=dict)
+    _calls: list[dict[Reference, None]] = field(default_factory=list)
 
     @property
     def answers(self) -> Answers:
-        return Answers(self.store.root / "answers.sqlite")
+        return Answers(self.store.root.with_name("answers.sqlite"))
 
     def locate(self, spec: ModelSpec) -> ModelSource:
         if spec not in self._sources:
@@ -45,10 +54,15 @@ class Bench:
     def located(self, fingerprint: str) -> ModelSource:
         return next(source for source in self._sources.values() if source.fingerprint == fingerprint)
 
-    def loaded(self, source: ModelSource, load: Callable[[ModelSource], T]) -> T:
+    def loaded(self, source: ModelSource, load: Callable[[ModelSource], T], *, weights: bool = True) -> T:
         if (source.spec, load) not in self._loaded:
+            if weights:
+                self.admit()
             self._loaded[source.spec, load] = load(source)
         return self._loaded[source.spec, load]
+
+    def unload(self) -> None:
+        self._loaded.clear()
 
     @contextmanager
     def building(self, allowed: bool) -> Iterator[None]:
@@ -58,17 +72,49 @@ class Bench:
         finally:
             self.may_build = before
 
+    @contextmanager
+    def uncached(self) -> Iterator[None]:
+        """Work in an empty store that is thrown away."""
+        kept = self.store
+        with tempfile.TemporaryDirectory() as scratch:
+            self.store = Store(Path(scratch, "store"))
+            try:
+                yield
+            finally:
+                self.store = kept
 
-Facts = dict[str, Any]
+    def made(self, kind: type[A], recipe: Recipe, build: Callable[[Path], Facts]) -> A:
+        def traced(folder: Path) -> tuple[Facts, Facts]:
+            calls: dict[Reference, None] = {}
+            self._calls.append(calls)
+            try:
+                facts = build(folder)
+            finally:
+                self._calls.pop()
+            called = [call.model_dump() for call in calls]
+            return facts, {"calls": called, "model": _model_behind(recipe), "origin": self.origin}
+
+        if (artifact := self.store.find(kind, recipe.place)) is None:
+            if not self.may_build:
+                raise NotBuilt(recipe.stage)
+            artifact = self.store.make(kind, recipe, traced)
+        if self._calls:
+            self._calls[-1][artifact.reference] = None
+        return artifact
+
+
+def _model_behind(recipe: Recipe) -> Facts | None:
+    own = [value.provenance for value in recipe.arguments.values() if isinstance(value, ModelSource)]
+    return next(filter(None, [*own, *(artifact.record["model"] for artifact in recipe.inputs.values())]), None)
 
 
 def stage(
-    kind: type[A], version: int
+    kind: type[A], version: int, *, cache: bool = False
 ) -> Callable[[Callable[Concatenate[Bench, Path, P], Facts]], Callable[Concatenate[Bench, P], A]]:
     """Turn `build(bench, folder, ...)`, which fills the folder and returns facts, into `stage(bench, ...) -> kind`.
 
     Every argument is part of the key, so a stage cannot depend on a setting that its key forgets. Raise `version`
-    whenever the same arguments would give another result.
+    whenever the same arguments would give another result. `trimtab gc` may free a `cache`.
     """
 
     def decorate(build: Callable[Concatenate[Bench, Path, P], Facts]) -> Callable[Concatenate[Bench, P], A]:
@@ -78,12 +124,8 @@ def stage(
         def cached(bench: Bench, /, *args: P.args, **kwargs: P.kwargs) -> A:
             bound = signature.bind(bench, None, *args, **kwargs)
             bound.apply_defaults()
-            recipe = Recipe(build.__name__, version, dict(list(bound.arguments.items())[2:]))
-            if found := bench.store.find(kind, recipe):
-                return found
-            if not bench.may_build:
-                raise NotBuilt(recipe.stage)
-            return bench.store.make(kind, recipe, lambda folder: build(bench, folder, *args, **kwargs))
+            recipe = Recipe(build.__name__, version, dict(list(bound.arguments.items())[2:]), cache)
+            return bench.made(kind, recipe, lambda folder: build(bench, folder, *args, **kwargs))
 
         return cached
 

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import numpy as np
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit
-from trimtab.core.store import Artifact
 from trimtab.methods.placebos import random_units
 from trimtab.methods.search import Candidate, rescaled
 from trimtab.stages.activations import Activations

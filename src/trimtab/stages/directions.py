@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
 from trimtab.core.files import finite
 from trimtab.core.hashing import digest
-from trimtab.core.store import Artifact
 from trimtab.methods.extractors import EXTRACTORS
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage

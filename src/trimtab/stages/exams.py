@@ -7,9 +7,9 @@ from pathlib import Path
 
 import polars as pl
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Case, Prompt, Reply
-from trimtab.core.store import Artifact
 from trimtab.engine.spec import Margin
 from trimtab.methods.coherence import flaws, repetition
 from trimtab.methods.scorers import PairScorer, Scorer

@@ -7,36 +7,22 @@ unit because its batches are always composed the same way, which in bfloat16 is 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 import numpy as np
 import polars as pl
 from jaxtyping import Float
 from safetensors.numpy import load_file, save_file
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit, Scope
 from trimtab.core.example import Case, Prompt, Reply
-from trimtab.core.hashing import digest
-from trimtab.core.store import Artifact
+from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Margin
 from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.model import Model
 
 _ARRAYS, _REPLIES = "arrays.safetensors", "replies.parquet"
-
-T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class _Hashed(Generic[T]):
-    """Keeps bulky arguments out of the record."""
-
-    items: Sequence[T]
-
-    @property
-    def identity(self) -> str:
-        return digest(list(self.items))
 
 
 class _Arrays(Artifact):
@@ -49,9 +35,9 @@ def _keep(folder: Path, **arrays: np.ndarray) -> Facts:
     return {}
 
 
-@stage(Artifact, version=1)
+@stage(Artifact, version=1, cache=True)
 def generated(
-    bench: Bench, folder: Path, model: Model, prompts: _Hashed[Prompt], edits: _Hashed[Edit], tokens: int
+    bench: Bench, folder: Path, model: Model, prompts: Hashed[Prompt], edits: Hashed[Edit], tokens: int
 ) -> Facts:
     from trimtab.engine.generation import generate
 
@@ -63,13 +49,13 @@ def generated(
     return {}
 
 
-def _answered(encoder: Encoder, exchanges: _Hashed[tuple[Prompt, Reply]]) -> list[Tokens]:
+def _answered(encoder: Encoder, exchanges: Hashed[tuple[Prompt, Reply]]) -> list[Tokens]:
     return [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in exchanges.items]
 
 
-@stage(_Arrays, version=1)
+@stage(_Arrays, version=1, cache=True)
 def edit_kl(
-    bench: Bench, folder: Path, model: Model, exchanges: _Hashed[tuple[Prompt, Reply]], edits: _Hashed[Edit]
+    bench: Bench, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, Reply]], edits: Hashed[Edit]
 ) -> Facts:
     from trimtab.engine.scoring import divergence
 
@@ -77,13 +63,13 @@ def edit_kl(
     return _keep(folder, kl=divergence(engine, _answered(engine.encoder, exchanges), edits.items))
 
 
-@stage(_Arrays, version=1)
+@stage(_Arrays, version=1, cache=True)
 def prompt_kl(
     bench: Bench,
     folder: Path,
     model: Model,
-    before: _Hashed[tuple[Prompt, Reply]],
-    after: _Hashed[tuple[Prompt, Reply]],
+    before: Hashed[tuple[Prompt, Reply]],
+    after: Hashed[tuple[Prompt, Reply]],
 ) -> Facts:
     from trimtab.engine.scoring import prompt_divergence
 
@@ -91,9 +77,9 @@ def prompt_kl(
     return _keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, after))))
 
 
-@stage(_Arrays, version=1)
+@stage(_Arrays, version=1, cache=True)
 def reply_logprobs(
-    bench: Bench, folder: Path, model: Model, exchanges: _Hashed[tuple[Prompt, str]], edits: _Hashed[Edit]
+    bench: Bench, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, str]], edits: Hashed[Edit]
 ) -> Facts:
     from trimtab.engine.scoring import logprobs
 
@@ -131,9 +117,9 @@ class _Weighted:
         return cls(sequences, np.array(weights), starts)
 
 
-@stage(_Arrays, version=1)
+@stage(_Arrays, version=1, cache=True)
 def pair_margins(
-    bench: Bench, folder: Path, model: Model, cases: _Hashed[Case], edits: _Hashed[Edit], margin: Margin
+    bench: Bench, folder: Path, model: Model, cases: Hashed[Case], edits: Hashed[Edit], margin: Margin
 ) -> Facts:
     from trimtab.engine.scoring import logprobs
 
@@ -143,12 +129,12 @@ def pair_margins(
     return _keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
 
 
-@stage(_Arrays, version=1)
+@stage(_Arrays, version=1, cache=True)
 def margin_slopes(
     bench: Bench,
     folder: Path,
     model: Model,
-    cases: _Hashed[Case],
+    cases: Hashed[Case],
     margin: Margin,
     layers: list[int],
     scope: Scope,
@@ -168,32 +154,32 @@ class Lab:
     model: Model
 
     def replies(self, prompts: Sequence[Prompt], edits: Sequence[Edit], tokens: int) -> list[list[Reply]]:
-        made = generated(self.bench, self.model, _Hashed(prompts), _Hashed(edits), tokens)
+        made = generated(self.bench, self.model, Hashed(prompts), Hashed(edits), tokens)
         lines = [
             Reply(text, tuple(ids)) for text, ids in pl.read_parquet(made.folder / _REPLIES, glob=False).iter_rows()
         ]
         return [lines[at : at + len(prompts)] for at in range(0, len(lines), len(prompts))]
 
     def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
-        return edit_kl(self.bench, self.model, _Hashed(exchanges), _Hashed(edits))["kl"]
+        return edit_kl(self.bench, self.model, Hashed(exchanges), Hashed(edits))["kl"]
 
     def reworded_kl(
         self, exchanges: Sequence[tuple[Prompt, Reply]], prompts: Sequence[Prompt]
     ) -> Float[np.ndarray, " tokens"]:
         reworded = [(prompt, reply) for prompt, (_, reply) in zip(prompts, exchanges, strict=True)]
-        return prompt_kl(self.bench, self.model, _Hashed(exchanges), _Hashed(reworded))["kl"]
+        return prompt_kl(self.bench, self.model, Hashed(exchanges), Hashed(reworded))["kl"]
 
     def logprobs(
         self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit]
     ) -> list[Float[np.ndarray, "edits tokens"]]:
         """One array for each exchange."""
-        made = reply_logprobs(self.bench, self.model, _Hashed(exchanges), _Hashed(edits))
+        made = reply_logprobs(self.bench, self.model, Hashed(exchanges), Hashed(edits))
         return np.split(made["logprobs"], np.cumsum(made["lengths"])[:-1], axis=1)
 
     def margins(self, cases: Sequence[Case], edits: Sequence[Edit], margin: Margin) -> Float[np.ndarray, "edits cases"]:
-        return pair_margins(self.bench, self.model, _Hashed(cases), _Hashed(edits), margin)["margins"]
+        return pair_margins(self.bench, self.model, Hashed(cases), Hashed(edits), margin)["margins"]
 
     def slopes(
         self, cases: Sequence[Case], margin: Margin, layers: list[int], scope: Scope, *, ablate: bool
     ) -> np.ndarray:
-        return margin_slopes(self.bench, self.model, _Hashed(cases), margin, layers, scope, ablate)["slopes"]
+        return margin_slopes(self.bench, self.model, Hashed(cases), margin, layers, scope, ablate)["slopes"]

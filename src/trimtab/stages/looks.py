@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
-from pathlib import Path
 from typing import Any
 
 from trimtab.core.example import Case
-from trimtab.core.files import read_record, write_record
 from trimtab.core.hashing import digest
+from trimtab.core.ledger import Ledger
 from trimtab.data.rows import subject_of
-from trimtab.stages.model import Model
 from trimtab.stages.selection import Choice
 
 
@@ -21,21 +18,19 @@ def _rows(cases: Sequence[Case]) -> set[str]:
 
 @dataclass(frozen=True)
 class HeldoutLog:
-    folder: Path
+    ledger: Ledger
 
-    def record(self, study: str, model: Model, choice: Choice, cases: Sequence[Case]) -> None:
+    def record(self, study: str, choice: Choice, cases: Sequence[Case]) -> None:
         if chosen := choice.chosen:
-            look, rows = digest([model.facts["fingerprint"], chosen["edit"]])[:32], sorted(_rows(cases))
-            if not (path := self.folder / f"{look}-{digest(rows)[:16]}.json").exists():
-                when = datetime.now(UTC).isoformat(timespec="seconds")
-                what = {"layer": chosen["layer"], "strength": chosen["signed_strength"]}
-                write_record(path, {"choice": look, "study": study, "time": when, **what, "rows": rows})
+            look, rows = chosen["edit"][:32], sorted(_rows(cases))
+            what = {"layer": chosen["layer"], "strength": chosen["signed_strength"]}
+            self.ledger.add(f"looks/{look}-{digest(rows)[:16]}", {"choice": look, "study": study, **what, "rows": rows})
 
     def looks(self, cases: Sequence[Case]) -> list[dict[str, Any]]:
         """The distinct choices that were evaluated on any of these cases, each as it was first seen."""
         rows = _rows(cases)
         found: dict[str, dict[str, Any]] = {}
-        for entry in sorted(map(read_record, sorted(self.folder.glob("*.json"))), key=lambda entry: entry["time"]):
+        for entry in self.ledger.entries("looks"):
             if shared := rows.intersection(entry["rows"]):
                 found.setdefault(entry["choice"], entry | {"rows": set()})["rows"] |= shared
         return [entry | {"rows": len(entry["rows"])} for entry in found.values()]

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trimtab.core.store import Artifact
+from trimtab.core.artifact import Artifact
 from trimtab.engine.families import family_of
 from trimtab.engine.source import ModelSource
 from trimtab.engine.tokens import Encoder
@@ -31,7 +31,7 @@ class Model(Artifact):
     def encoder(self, bench: Bench) -> Encoder:
         from trimtab.engine.loading import load_tokenizer
 
-        return Encoder(bench.loaded(self._source(bench), load_tokenizer), self.facts["system"])
+        return Encoder(bench.loaded(self._source(bench), load_tokenizer, weights=False), self.facts["system"])
 
     def engine(self, bench: Bench) -> "Engine":
         from trimtab.engine.engine import Engine

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from trimtab.core.store import Artifact
+from trimtab.core.artifact import Artifact
 from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.stability import stability as refit_cosine
 from trimtab.stages.activations import Activations

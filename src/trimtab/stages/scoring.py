@@ -6,7 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
-from trimtab.core.store import Artifact
+from trimtab.core.artifact import Artifact
 from trimtab.methods.coherence import credited
 from trimtab.methods.scorers import PairScorer, TextScorer
 from trimtab.stages.bench import Bench, Facts, stage

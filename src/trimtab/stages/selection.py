@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit
 from trimtab.core.files import finite
-from trimtab.core.store import Artifact
 from trimtab.methods.search import SEARCHES, Point, Space, shortlist
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions
@@ -21,6 +22,7 @@ from trimtab.stats.pareto import pareto_front
 EDIT_FILE = "edit.safetensors"
 
 _MEASURES = ("effect", "kl", "first_token_kl")
+_DIRECTIONS_AT_ONCE = 7
 _RETREATS, _RETREAT = 7, 0.7
 
 
@@ -53,6 +55,26 @@ class Choice(Artifact):
         return Edit.load(self.folder / EDIT_FILE)
 
 
+@dataclass(frozen=True)
+class Searching:
+    search: str
+    layers: Sequence[int]
+    strengths: Sequence[float] | None
+    budget: float
+    finalists: int
+
+    def space(self, directions: Directions) -> Space:
+        tried = [direction for direction in directions.by_name.values() if direction.layer in self.layers]
+        return Space(tried, self.strengths, self.budget, self.finalists)
+
+    def explore(self, trial: SelectTrial, directions: Directions, part: slice = slice(None)) -> list[Point]:
+        """A few directions at a time. Their measures are cached, so a rerun or another machine need not repeat them."""
+        space, search = self.space(directions), SEARCHES[self.search]()
+        size = min(_DIRECTIONS_AT_ONCE, len(space.directions) // 2) or 1
+        parts = [space.directions[at : at + size] for at in range(0, len(space.directions), size)]
+        return [point for own in parts[part] for point in search.explore(trial, replace(space, directions=own))]
+
+
 @stage(Sweep, version=1)
 def sweep(
     bench: Bench,
@@ -62,23 +84,19 @@ def sweep(
     select: SelectSplit,
     neutral: SelectSplit,
     plan: Plan,
-    search: str,
-    layers: Sequence[int],
-    strengths: Sequence[float] | None,
-    budget: float,
-    finalists: int,
+    searching: Searching,
 ) -> Facts:
     trial = SelectTrial(Lab(bench, model), select, neutral, plan)
-    tried = [direction for direction in directions.by_name.values() if direction.layer in layers]
-    points = SEARCHES[search](trial, Space(tried, strengths, budget, finalists)) if tried else []
+    space, points = searching.space(directions), searching.explore(trial, directions)
+    points += SEARCHES[searching.search]().refine(trial, space, points) if points else []
     front = pareto_front([point.kl if point.full else math.nan for point in points], [point.effect for point in points])
     return {
-        "search": search,
+        "search": searching.search,
         "score": (plan.shortlister or plan.behaviour.scorer).description,
-        "budget": budget,
-        "finalists": finalists,
-        "strengths_are_fixed": strengths is not None,
-        "directions_tried": len(tried),
+        "budget": space.budget,
+        "finalists": space.finalists,
+        "strengths_are_fixed": space.strengths is not None,
+        "directions_tried": len(space.directions),
         "prompts": len(trial.cases),
         "points": [_described(point) | {"on_front": i in front} for i, point in enumerate(points)],
     }

@@ -6,22 +6,22 @@ from pathlib import Path
 
 import polars as pl
 
+from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Example
-from trimtab.core.store import Artifact
 from trimtab.data.choices import are_answers
 from trimtab.data.examples import cases_of, examples_of, take
-from trimtab.data.rows import Rows, fingerprint
+from trimtab.data.rows import Rows, fingerprint, subject_of
 from trimtab.data.splitting import SPLITS
 from trimtab.stages.bench import Bench, Facts, stage
 
-_ROWS = "rows.parquet"
+ROWS = "rows.parquet"
 
 
 class Tabular(Artifact):
     @cached_property
     def rows(self) -> pl.DataFrame:
-        return pl.read_parquet(self.folder / _ROWS, glob=False)
+        return pl.read_parquet(self.folder / ROWS, glob=False)
 
 
 class RowSet(Tabular):
@@ -58,6 +58,10 @@ class SideSets(Artifact):
         return pl.read_parquet(self.folder / f"{self.names.index(name)}.parquet", glob=False)
 
 
+def subjects(split: pl.DataFrame) -> set[str]:
+    return set(map(subject_of, split["prompt"].fill_null(split["reply"])))
+
+
 def layout(rows: pl.DataFrame) -> Facts:
     """What kind of data this is, which decides how it can be read and scored."""
     replies = bool(rows["prompt"].is_not_null().all() and rows["reply"].is_not_null().all())
@@ -68,7 +72,7 @@ def layout(rows: pl.DataFrame) -> Facts:
 @stage(RowSet, version=1)
 def row_set(bench: Bench, folder: Path, rows: Rows) -> Facts:
     frame = rows.frame
-    frame.write_parquet(folder / _ROWS)
+    frame.write_parquet(folder / ROWS)
     parts = {split: frame.filter(pl.col("split") == split) for split in SPLITS}
     return {
         "fingerprint": fingerprint(frame),
@@ -85,7 +89,7 @@ def _split(folder: Path, rows: RowSet, name: str, balance: bool) -> Facts:
             f"{rows.rows['source'][0]} leaves no prompts of its own to judge an edit on in the {name} split: its texts "
             "begin as those of other splits do. Name a file of prompts under `prompts`."
         )
-    frame.write_parquet(folder / _ROWS)
+    frame.write_parquet(folder / ROWS)
     own = {"split": name, "rows": rows.facts["rows"][name], "groups": rows.facts["groups"][name]}
     return own | {key: rows.facts[key] for key in ("replies", "paired", "answers")}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from trimtab.core.store import Artifact
+from trimtab.core.artifact import Artifact
 from trimtab.stages import evidence
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.controls import KL_MATCHED, PLACEBO

@@ -4,7 +4,7 @@ import difflib
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from pydantic import ValidationError
@@ -13,6 +13,8 @@ from pydantic_core import ErrorDetails
 from trimtab.core.errors import BadInput
 from trimtab.core.spec import Spec
 from trimtab.study.schema import BUNDLED, Study
+
+S = TypeVar("S", bound=Spec)
 
 _LARGEST_FILE = 2**20
 _MOST_VALUES = 100_000
@@ -75,6 +77,25 @@ def _sentence(error: ErrorDetails) -> str:
     return f"`{where}`: {error['msg'].removeprefix('Value error, ')}"
 
 
+def read_yaml(path: Path) -> Any:
+    if path.stat().st_size > _LARGEST_FILE:
+        raise BadInput(f"{path.name} is larger than 1 MiB, so it is not a file of settings.")
+    try:
+        content = path.read_bytes()
+        _check_size(yaml.compose(content, _Loader))
+        return yaml.load(content, _Loader)
+    except (yaml.YAMLError, RecursionError, ValueError, OSError) as error:
+        raise BadInput(f"{path.name} could not be read as YAML: {error}") from error
+
+
+def validated(spec: type[S], settings: Any, path: Path) -> S:
+    try:
+        return spec.model_validate(settings, context={"folder": path.parent})
+    except ValidationError as error:
+        # Not chained: pydantic's own message quotes the input, where a key may have been pasted by mistake.
+        raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(one)}" for one in error.errors())) from None
+
+
 def bundled_studies() -> dict[str, Path]:
     return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
 
@@ -87,20 +108,12 @@ def load_study(reference: str | Path) -> StudyFile:
             raise BadInput(f"There is no study file {reference}. The bundled studies are {', '.join(bundled)}.")
         path = bundled[str(reference)]
     path = path.parent.resolve() / path.name
-    if path.stat().st_size > _LARGEST_FILE:
-        raise BadInput(f"{path.name} is larger than 1 MiB, so it is not a study file.")
-    try:
-        content = path.read_bytes()
-        _check_size(yaml.compose(content, _Loader))
-        settings = yaml.load(content, _Loader)
-    except (yaml.YAMLError, RecursionError, ValueError, OSError) as error:
-        raise BadInput(f"{path.name} could not be read as YAML: {error}") from error
-    if not isinstance(settings, dict):
+    if not isinstance(settings := read_yaml(path), dict):
         raise BadInput(f"{path.name} is not a study file: it needs the keys model, data and steer.")
-    try:
-        study = Study.model_validate(settings, context={"folder": path.parent})
-    except ValidationError as error:
-        # Not chained: pydantic's own message quotes the input, where a key may have been pasted by mistake.
-        raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(one)}" for one in error.errors())) from None
+    return study_file(path, settings)
+
+
+def study_file(path: Path, settings: dict[str, Any]) -> StudyFile:
+    study = validated(Study, settings, path)
     name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]
     return StudyFile(name, path, study, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

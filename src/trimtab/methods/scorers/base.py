@@ -45,6 +45,11 @@ class Scorer(Spec):
     def description(self) -> str:
         """What is measured, as a noun phrase for the report."""
 
+    @property
+    def models(self) -> list[str]:
+        """The names of the models that it relies on."""
+        return []
+
     def fingerprint(self, tools: Tools) -> Any:
         """All that the scores depend on."""
         return self.model_dump(mode="json")

@@ -22,6 +22,10 @@ class Classifier(TextScorer):
     def description(self) -> str:
         return f"the share of replies that {self.classifier} labels {self.label}"
 
+    @property
+    def models(self) -> list[str]:
+        return [self.classifier]
+
     def _source(self, tools: Tools) -> ModelSource:
         return tools.locate(ModelSpec(id=self.classifier, revision=self.revision, dtype="float32"))
 

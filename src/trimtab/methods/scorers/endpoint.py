@@ -7,15 +7,15 @@ from importlib.util import find_spec
 from json import JSONDecodeError
 from typing import Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Meter
-from trimtab.core.spec import Spec
+from trimtab.core.spec import PlainUrl, Spec
 
 
 class Endpoint(Spec):
-    url: str
+    url: PlainUrl
     model: str
     key_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
     """The environment variable that holds the key. With none named, no key is sent."""
@@ -24,13 +24,6 @@ class Endpoint(Spec):
     concurrency: int = Field(8, ge=1, le=256)
     timeout: float = Field(60, gt=0)
     retries: int = Field(5, ge=0)
-
-    @field_validator("url")
-    @classmethod
-    def _holds_no_secret(cls, url: str) -> str:
-        if not url.startswith(("http://", "https://")) or set(url) & set("@?#"):
-            raise ValueError("give a plain http(s) URL such as http://127.0.0.1:8000/v1, and put any key in `key_env`")
-        return url.rstrip("/")
 
     @property
     def identity(self) -> dict[str, str]:

@@ -42,8 +42,14 @@ class Judge(TextScorer):
 
     @property
     def description(self) -> str:
-        name = self.judge.endpoint.model if self.judge.endpoint else self.judge.model and self.judge.model.id
-        return f"how the judge {name} answers “{self.judge.rubric}”"
+        return f"how the judge {self.models[0]} answers “{self.judge.rubric}”"
+
+    @property
+    def models(self) -> list[str]:
+        if self.judge.model:
+            return [self.judge.model.id]
+        assert self.judge.endpoint
+        return [self.judge.endpoint.model]
 
     def _answerer(self, tools: Tools) -> Any:
         if self.judge.model:

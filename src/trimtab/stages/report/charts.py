@@ -3,11 +3,14 @@
 import base64
 import io
 from collections.abc import Callable, Sequence
+from datetime import datetime, timedelta
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec
 
 import matplotlib
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.dates import ConciseDateFormatter
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
@@ -156,6 +159,31 @@ def dose(axes: Axes, curve: Facts, chosen: float) -> None:
     for index, end in enumerate(ends):
         axes.axvline(end, color="black", ls=":", lw=1.2, label=None if index else "coherence ends")
     axes.set(xlabel="Strength", ylabel="Behaviour")
+
+
+@chart(2.8)
+def history(axes: Axes, nights: Sequence[Facts], accepted: Facts, share: bool) -> None:
+    def times(rows: Sequence[Facts]) -> list[Any]:
+        return [datetime.fromisoformat(night["time"]) for night in rows]
+
+    if effect := accepted["effect"]:
+        axes.axhspan(effect["low"], effect["high"], color=BLUE, alpha=0.12, lw=0, label="effect as accepted")
+    known = [night for night in nights if night["effect"]]
+    errors = np.hstack([_error(night["effect"]) for night in known]) if known else None
+    values = [night["effect"]["value"] for night in known]
+    axes.errorbar(times(known), values, errors, fmt="o-", ms=4, color=BLUE, elinewidth=0.8, label="effect")
+    damage, known = axes.twinx(), [night for night in nights if night["kl"]]
+    damage.plot(times(known), [night["kl"]["value"] for night in known], "s--", ms=4, color=ORANGE, label="KL")
+    damage.set(ylabel="KL (nats)", ylim=(0, 1.3 * damage.get_ylim()[1]))
+    damage.grid(False)
+    for index, time in enumerate(times([night for night in nights if not night["passed"]])):
+        axes.axvline(time, color=RED, ls=":", lw=1.5, label=None if index else "failed night")
+    first, last = times([nights[0], nights[-1]])
+    margin = (last - first) / 20 or timedelta(days=1)
+    axes.set(xlim=(first - margin, last + margin), ylabel=f"Change in behaviour{' (points)' * share}")
+    axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
+    if share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
 
 
 @chart(2.0)

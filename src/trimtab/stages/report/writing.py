@@ -3,14 +3,17 @@
 import base64
 import csv
 import hashlib
+import shutil
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
+from trimtab.core.artifact import FACTS, Artifact
 from trimtab.core.files import read_record, write_record
-from trimtab.core.store import Artifact
+from trimtab.core.hashing import Hashed
 from trimtab.stages import figures
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
@@ -33,6 +36,10 @@ class Report(Artifact):
         return self.folder / "report.html"
 
     @property
+    def pages(self) -> list[Path]:
+        return [self.folder / name for name in self.files if name != FACTS]
+
+    @cached_property
     def content(self) -> Facts:
         return read_record(self.folder / "report.json")
 
@@ -111,7 +118,12 @@ def _render(content: Facts) -> str:
     return page.render(content, script=script, script_hash=script_hash, most_replies=_MOST_REPLIES_SHOWN)
 
 
-@stage(Artifact, version=1)
+def _write(folder: Path, content: Facts) -> None:
+    write_record(folder / "report.json", content)
+    (folder / "report.html").write_text(_render(content), encoding="utf-8")
+
+
+@stage(Artifact, version=1, cache=True)
 def trade_off_chart(bench: Bench, folder: Path, sweep: Sweep, choice: Choice) -> Facts:
     from trimtab.stages.report import charts
 
@@ -133,10 +145,14 @@ def report(
     scores: Scores,
     verdict: Verdict,
     study: Facts,
-    checks: Sequence[Facts],
+    checks: dict[str, Artifact],
     looks: Sequence[Facts],
+    assets: dict[str, Artifact],
 ) -> Facts:
-    """`study` is what the report says about the study itself: its name, settings, data and command."""
+    """`study` is what the report says about the study itself: its name, settings, data and command.
+
+    `checks` are by `asset.check`. `assets` are all that it was made from, by name, for audits and later evaluations.
+    """
     chosen, evidence = choice.chosen, verdict.facts
     result = {
         "study": study["name"],
@@ -144,6 +160,7 @@ def report(
         "data": study["data"],
         "steer": _headline(evidence, chosen, study["direction"]),
     }
+    trade_off_chart(bench, sweep, choice)  # Dagster shows it, so audits cover it.
     fitted = {direction["name"]: direction for direction in directions.facts["directions"]}
     content = {
         **result,
@@ -152,7 +169,12 @@ def report(
         "not_measured": list(_unmeasured(evidence, study)) if chosen else [],
         "heldout": heldout.facts,
         "heldout_log": looks,
-        "checks": checks,
+        "checks": [
+            {"asset": name.partition(".")[0], **finding}
+            for name, validation in checks.items()
+            for finding in validation.facts["findings"]
+        ],
+        "nights": [],
         "model": model.facts,
         "activations": activations.facts,
         "direction": chosen and fitted[chosen["direction"]] | stability.facts,
@@ -162,9 +184,19 @@ def report(
         "placebo_search": placebos.facts["search"],
         "replies": _side_by_side(scores.replies),
     }
-    write_record(folder / "report.json", content)
-    (folder / "report.html").write_text(_render(content), encoding="utf-8")
+    _write(folder, content)
     with (folder / "replies.csv").open("w", encoding="utf-8-sig", newline="") as file:
         lines = (map(spreadsheet_text, row) for row in scores.replies.iter_rows())
         csv.writer(file).writerows([scores.replies.columns, *lines])
     return result
+
+
+@stage(Report, version=1)
+def report_with_history(bench: Bench, folder: Path, report: Report, nights: Hashed[Facts]) -> Facts:
+    shutil.copy(report.folder / "replies.csv", folder)
+    _write(folder, report.content | {"nights": list(nights.items)})
+    return report.facts
+
+
+def with_history(bench: Bench, report: Report, nights: Sequence[Facts]) -> Report:
+    return report_with_history(bench, report, Hashed(nights)) if nights else report

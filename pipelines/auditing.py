@@ -1,0 +1,124 @@
+"""Find what an audit starts from, and carry it out."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trimtab.audit import bundle
+from trimtab.audit.findings import findings
+from trimtab.audit.history import artifact_of, dependents, stored
+from trimtab.audit.lineage import Lineage
+from trimtab.core.artifact import RECORD, Reference
+from trimtab.core.errors import BadInput, Damaged
+from trimtab.core.files import Record
+from trimtab.core.hashing import file_digest
+from trimtab.core.progress import Listener
+from trimtab.core.shelf import Shelf
+from trimtab.engine.source import locate
+from trimtab.engine.spec import ModelSpec
+from trimtab.resources.home import Home
+from trimtab.resources.registry import APPROVED, Registry, parts_of
+
+_REPORT_FILES = (".html", ".json", ".csv")
+
+
+@dataclass(frozen=True)
+class Subject:
+    study: str
+    roots: list[Reference]
+    """The one that is replayed comes first."""
+    directions: list[str] = field(default_factory=list)
+    """The MLflow versions whose files are verified too."""
+
+
+def _of_study(home: Home, target: str) -> Subject:
+    """All that the study has ever stored."""
+    history = home.history(study := home.name_of(target))
+    if not (roots := stored(home.ledger, study)):
+        raise BadInput(f"{study} has no result to audit. Run the study first.")
+    home.ledger.entries("looks")  # Reading them verifies their seals.
+    latest = [artifact_of(history.latest)] if history.latest else []
+    chosen = {uri for one in history.results() if one["artifact"]["stage"] == "report" for uri in one["directions"]}
+    return Subject(study, list(dict.fromkeys(latest + roots)), sorted(chosen))
+
+
+def _of_version(home: Home, target: str) -> Subject:
+    uri = Registry(home).resolved(target)
+    history = home.history(parts_of(uri)[0])
+    entries = [entry for entry in reversed(history.results()) if uri in entry["directions"]]
+    if target.endswith(f"@{APPROVED}"):
+        if not (history.approved and history.approved["direction"] == uri):
+            raise Damaged(f"{uri} has the alias {APPROVED}, but it is not what `trimtab promote` last approved.")
+        entries = [history.approved]
+    if not entries:
+        raise Damaged(f"The ledger does not say where {uri} came from.")
+    return Subject(history.study, list(map(artifact_of, entries)), [uri])
+
+
+def _of_report(home: Home, path: Path) -> Subject:
+    """A report is known by its bytes, wherever it has been copied to."""
+    sha = file_digest(path)
+    for entry in home.ledger.entries("results"):
+        record = home.store.shelf.read(f"{artifact_of(entry).place}/{RECORD}")
+        if record and sha in record["files"].values():
+            return Subject(entry["study"], [artifact_of(entry)], entry["directions"])
+    raise Damaged(f"{path} matches no report in {home.root}. It has been changed, or was made elsewhere.")
+
+
+def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
+    lineage, registry = Lineage.of(home.store.shelf, subject.roots), Registry(home)
+    lineage.faults += [fault for uri in subject.directions for fault in registry.faults(uri)]
+    return findings(subject.study, lineage, subject.roots), lineage
+
+
+def _replayed(home: Home, shelf: Shelf, result: Record, watcher: Listener | None) -> Record:
+    from trimtab.pipelines.replaying import replay
+
+    lineage = Lineage.of(shelf, roots := [Reference(**root) for root in result["results"]], hashing=False)
+    if not (reports := [one for one in lineage.records if one.stage == "report"]):
+        raise BadInput("This direction was never evaluated, so there is no result to replay.")
+    comparisons = replay(home, shelf, roots[0] if roots[0] in reports else reports[0], watcher)
+    failed = [f"Replay: {one['statement']}" for one in comparisons if not one["passed"]]
+    return result | {"replay": comparisons, "passed": not failed, "faults": failed}
+
+
+def audit(
+    home: Home, target: str, to: Path | None = None, replay: bool = False, watcher: Listener | None = None
+) -> Record:
+    path = Path(target).expanduser()
+    if path.is_file() and path.suffix not in (".yaml", ".yml", *_REPORT_FILES):
+        if to:
+            raise BadInput(f"{path.name} is a bundle already.")
+        result = bundle.audit_bundle(path) | {"bundle": {"path": str(path), "sha256": file_digest(path)}}
+        if replay and result["passed"]:
+            with bundle.opened(path) as shelf:
+                return _replayed(home, shelf, result, watcher)
+        return result
+    if to and (to.exists() or not to.parent.is_dir() or to.suffix != ".zip"):
+        raise BadInput(f"--bundle takes the path of a new .zip file in a folder that exists, not {to}.")
+    try:
+        if target.startswith("models:/"):
+            subject = _of_version(home, target)
+        else:
+            subject = (
+                _of_report(home, path) if path.is_file() and path.suffix in _REPORT_FILES else _of_study(home, target)
+            )
+    except Damaged as damage:
+        return findings(target, Lineage(home.store.shelf, faults=[str(damage)]), [])
+    result, lineage = verify(home, subject)
+    if replay and result["passed"]:
+        result = _replayed(home, home.store.shelf, result, watcher)
+    if to and result["passed"]:
+        bundle.write_bundle(to, subject.study, lineage, subject.roots)
+        result["bundle"] = {"path": str(to), "sha256": file_digest(to)}
+    return result
+
+
+def made_from(home: Home, source: str) -> Record:
+    """`source` is a data file, a model's folder, a hub id, a revision or a fingerprint."""
+    path = Path(source).expanduser().resolve()
+    names = {source, str(path)}
+    if path.is_file():
+        names.add(file_digest(path))
+    elif (path / "config.json").is_file():
+        names.add(locate(ModelSpec(id=str(path))).fingerprint)
+    return {"source": source, "dependents": dependents(home.ledger, names)}

@@ -1,0 +1,65 @@
+"""The nightly schedule, and the sensors."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import dagster as dg
+
+from trimtab.assets.factory import RUN
+from trimtab.assets.nightly import NIGHTLY, accepted_report
+from trimtab.assets.sources import data_names, files_digest
+from trimtab.core.errors import Problem
+from trimtab.pipelines.instance import close_dead_runs
+from trimtab.resources.home import Home
+from trimtab.resources.workshop import Workshop
+from trimtab.study.loading import load_study
+
+
+def has_an_edit(home: Home, study: str) -> bool:
+    """A study whose stored result is damaged counts, so that its night fails aloud and stops no other."""
+    try:
+        return accepted_report(Workshop.at(home), study) is not None
+    except Problem:
+        return True
+
+
+def _changed(home: Home, study: str, reference: str) -> str | None:
+    """A key for the study's files as they stand, if they differ from those of its latest result."""
+    try:
+        latest, file = home.history(study).latest, load_study(reference)
+    except Problem:
+        return None
+    if latest and (now := files_digest(file, data_names(file))) != latest["files"]:
+        return f"{study} {latest['time']} {now}"
+    return None
+
+
+def automation(home: Home, studies: Mapping[str, str], jobs: Sequence[dg.JobDefinition]) -> dg.Definitions:
+    """`studies` are by name. Each gets a run of its own, so that one's failure stops no other."""
+    nightly = home.settings.nightly
+    own = {kind: [job for job in jobs if job.name.startswith(f"{kind}_")] for kind in (RUN, NIGHTLY)}
+
+    def schedule(job: dg.JobDefinition) -> dg.ScheduleDefinition:
+        study = job.name.removeprefix(f"{NIGHTLY}_")
+        return dg.ScheduleDefinition(
+            job.name,
+            job=job,
+            cron_schedule=nightly.cron,
+            execution_timezone=nightly.timezone,
+            default_status=dg.DefaultScheduleStatus.RUNNING,
+            should_execute=lambda _: has_an_edit(home, study),
+            description="Evaluate the frozen edit again, if the study has one.",
+        )
+
+    @dg.sensor(jobs=own[RUN], default_status=dg.DefaultSensorStatus["RUNNING" if home.settings.watch else "STOPPED"])
+    def changed_studies() -> Iterator[dg.RunRequest]:
+        """Run a study again when its file or one of its data files has changed."""
+        for study in (job.name.removeprefix(f"{RUN}_") for job in own[RUN]):
+            if key := _changed(home, study, studies[study]):
+                yield dg.RunRequest(key, job_name=f"{RUN}_{study}")
+
+    @dg.sensor(default_status=dg.DefaultSensorStatus.RUNNING)
+    def dead_runs(context: dg.SensorEvaluationContext) -> None:
+        """Mark killed runs as failed, which frees their slots in the GPU pool."""
+        close_dead_runs(home, context.instance)
+
+    return dg.Definitions(schedules=list(map(schedule, own[NIGHTLY])), sensors=[changed_studies, dead_runs])

@@ -1,0 +1,91 @@
+"""Recompute a stored result from its stored rows and settings, with nothing cached, and compare."""
+
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from trimtab.assets.choosing import plan_of
+from trimtab.assets.graph import STEPS, Run, assets_of
+from trimtab.core.artifact import Reference
+from trimtab.core.errors import BadInput
+from trimtab.core.files import Record
+from trimtab.core.progress import Listener
+from trimtab.core.shelf import Shelf
+from trimtab.core.store import Store
+from trimtab.resources.home import Home
+from trimtab.resources.workshop import Workshop
+from trimtab.stages.lab import Lab
+from trimtab.stages.report.writing import Report
+from trimtab.stages.trial import SelectTrial
+from trimtab.study.loading import StudyFile, study_file
+
+_TOLERANCES = {
+    True: {"cosine": 1e-4, "kl": 0.001, "behaviour": 0.02},
+    False: {"cosine": 0.01, "kl": 0.05, "behaviour": 0.1},
+}
+"""By whether both runs were in float32. That of KL is a share of its value."""
+
+
+def _compared(name: str, stored: float | None, again: float | None, tolerance: float) -> Record:
+    passed = stored == again if stored is None or again is None else abs(again - stored) <= tolerance
+    was, now = ("not measured" if value is None else f"{value:.4g}" for value in (stored, again))
+    statement = f"{name} was {was} and is {now}, with a tolerance of {tolerance:.2g}."
+    return {"name": name, "stored": stored, "replayed": again, "passed": bool(passed), "statement": statement}
+
+
+def _study_of(report: Report) -> StudyFile:
+    about = report.content["about"]
+    file = study_file(Path(about["path"]), yaml.safe_load(about["file"]))
+    pinned = file.study.model.model_copy(update={"revision": about["revision"]})
+    return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
+
+
+def _comparisons(run: Run, stored: dict[str, Any]) -> Iterator[Record]:
+    model: Any = run.build("model")
+    if model.facts["fingerprint"] != stored["model"].facts["fingerprint"]:
+        raise BadInput(f"The files of {run.study.model.id} are not those that the result was made with.")
+    tolerance = _TOLERANCES[model.facts["dtype"] == stored["model"].facts["dtype"] == "float32"]
+    again = run.build_all("directions", "select_split", "neutral_select", "verdict")
+    refitted = again["directions"].by_name
+    cosines = [
+        one.unit @ refitted[name].unit if name in refitted else 0 for name, one in stored["directions"].by_name.items()
+    ]
+    yield _compared("The least cosine of a direction with its refit", 1, float(min(cosines)), tolerance["cosine"])
+    if chosen := stored["choice"].chosen:
+        select, neutral = again["select_split"], again["neutral_select"]
+        trial = SelectTrial(Lab(run.bench, model), select, neutral, plan_of(run, model, select))
+        kl = float(trial.kl([(refitted[chosen["direction"]], chosen["strength"])])[0])
+        yield _compared("The choice's KL on the select split", chosen["kl"], kl, 1e-4 + tolerance["kl"] * chosen["kl"])
+        before, after = stored["verdict"].facts, again["verdict"].facts
+        was, now = ((one["damage"]["kl"] or {}).get("value") for one in (before, after))
+        yield _compared("Held-out KL", was, now, 1e-4 + tolerance["kl"] * (was or 0))
+        for key, name in (("before", "The original model's behaviour"), ("after", "The edited model's behaviour")):
+            was, now = ((one["effect"] or {}).get(key) for one in (before, after))
+            yield _compared(name, was, now, tolerance["behaviour"])
+    was, now = stored["verdict"].outcome, again["verdict"].outcome
+    statement = f"The verdict was {was} and is {now}."
+    yield {"name": "The verdict", "stored": was, "replayed": now, "passed": was == now, "statement": statement}
+
+
+def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None) -> list[Record]:
+    """The choice and its placebos stay frozen: at half precision a near tie can fall either way."""
+    with tempfile.TemporaryDirectory(dir=home.root, prefix=".replay") as scratch:
+        source = Store(Path(scratch, "stored"), shelf)
+        report = source.open(Report, result)
+        stored, file = assets_of(source, report), _study_of(report)
+        if shelf != home.store.shelf and any(word in file.settings for word in ("trust_remote_code", "endpoint")):
+            raise BadInput(
+                "This bundle's study runs a model's own code or calls a judge's endpoint, which a bundle may not ask "
+                "of you. Read its study file in the report, and run that yourself."
+            )
+        frozen = {name: one for name, one in stored.items() if STEPS[name].source and name != "model"}
+        frozen |= {name: stored[name] for name in ("choice", "placebos", "dose_response")}
+        with Workshop.open(home, f"replay-{uuid.uuid4()}") as admitted:
+            workshop = Workshop.at(Home(Path(scratch)))
+            workshop.bench.admit, workshop.bench.meter.listener = admitted.bench.admit, watcher
+            return list(_comparisons(Run(file, workshop, frozen=frozen), stored))

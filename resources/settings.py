@@ -1,0 +1,55 @@
+"""The keys of `trimtab.yaml`, the optional settings of a home."""
+
+from typing import Annotated
+from zoneinfo import available_timezones
+
+from pydantic import Field, field_validator
+
+from trimtab.core.spec import PlainUrl, Spec
+
+
+class Nightly(Spec):
+    at: str = "02:00"
+    timezone: str = "UTC"
+    webhook: Annotated[str, Field(pattern=r"^https?://\S+$")] | None = None
+
+    @field_validator("at", mode="before")
+    @classmethod
+    def _is_a_time(cls, at: object) -> str:
+        """YAML reads an unquoted 23:30 as a count of minutes."""
+        hour, minute = divmod(at, 60) if isinstance(at, int) and at >= 60 else str(at).partition(":")[::2]
+        if not (str(hour).isdigit() and str(minute).isdigit() and int(hour) < 24 and int(minute) < 60):
+            raise ValueError("give a time of day such as 02:30")
+        return f"{int(hour):02}:{int(minute):02}"
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, zone: str) -> str:
+        if zone not in available_timezones():
+            raise ValueError(f"{zone!r} is not a time zone such as Europe/Paris")
+        return zone
+
+    @property
+    def cron(self) -> str:
+        hour, minute = map(int, self.at.split(":"))
+        return f"{minute} {hour} * * *"
+
+
+class Celery(Spec):
+    broker: str
+    backend: str | None = None
+    """By default, the broker."""
+    shards: int = Field(2, ge=1, le=256)
+    """The parts that activations and sweeps are divided into."""
+    redeliver_after: int = Field(3600, ge=1)
+    """Seconds after which a step that a worker took and never finished is given to another."""
+
+
+class Settings(Spec):
+    nightly: Nightly = Nightly()
+    watch: bool = False
+    """Whether the sensor that reruns changed studies starts switched on."""
+    store: Annotated[str, Field(pattern=r"^[\w+-]+://")] | None = None
+    mlflow: PlainUrl | None = None
+    dagster_ui: PlainUrl | None = None
+    celery: Celery | None = None

@@ -1,0 +1,83 @@
+"""One zip file with a lineage's artifacts, which can be verified with no model and no home.
+
+A zip's own checksums leave parts of its headers out. So its comment, the last 64 bytes, is the SHA-256 of all before.
+"""
+
+import hashlib
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from fsspec.implementations.zip import ZipFileSystem
+
+from trimtab.audit.findings import findings
+from trimtab.audit.lineage import Lineage
+from trimtab.core.artifact import RECORD, Reference
+from trimtab.core.errors import Damaged
+from trimtab.core.files import Record, drafted, sealed
+from trimtab.core.shelf import Shelf
+
+_MANIFEST = "bundle.json"
+_SEAL = 64
+
+
+def _seal_of(path: Path) -> tuple[bytes, bytes]:
+    """What the last bytes should be, and what they are."""
+    sha, left = hashlib.sha256(), path.stat().st_size - _SEAL
+    with path.open("rb") as file:
+        while left > 0:
+            sha.update(part := file.read(min(left, 2**22)))
+            left -= len(part)
+        return sha.hexdigest().encode(), file.read()
+
+
+def write_bundle(path: Path, study: str, lineage: Lineage, roots: Sequence[Reference]) -> None:
+    with drafted(path) as draft:
+        with zipfile.ZipFile(draft, "w") as archive:
+            archive.comment = bytes(_SEAL)
+            archive.writestr(_MANIFEST, sealed({"study": study, "results": [root.model_dump() for root in roots]}))
+            for one, record in lineage.records.items():
+                for name in [] if one.cache else [f"{one.place}/{file}" for file in (RECORD, *record["files"])]:
+                    with lineage.shelf.open(name) as source, archive.open(name, "w", force_zip64=True) as copy:
+                        shutil.copyfileobj(source, copy)
+        with draft.open("r+b") as file:
+            file.seek(-_SEAL, 2)
+            file.write(_seal_of(draft)[0])
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Shelf]:
+    """Nothing is extracted. An archive that cannot be read is Damaged."""
+    with path.open("rb") as file:
+        try:
+            archive = ZipFileSystem(file, skip_instance_cache=True)
+            if any(member.compress_type != zipfile.ZIP_STORED for member in archive.zip.infolist()):
+                raise zipfile.BadZipFile("it has compressed members")
+            yield Shelf(archive, "")
+        except (
+            zipfile.BadZipFile,
+            EOFError,
+            KeyError,
+            NotImplementedError,
+            OSError,
+            RuntimeError,
+            ValueError,
+        ) as error:
+            raise Damaged(f"{path.name} is damaged, or is not a bundle: {error}.") from error
+
+
+def audit_bundle(path: Path) -> Record:
+    expected, seal = _seal_of(path)
+    faults = [f"{path.name} does not match its seal."] * (expected != seal)
+    try:
+        with opened(path) as shelf:
+            if (manifest := shelf.read(_MANIFEST)) is None:
+                raise Damaged(f"{path.name} is not a bundle: it has no {_MANIFEST}.")
+            roots = [Reference(**root) for root in manifest["results"]]
+            lineage = Lineage.of(shelf, roots)
+            lineage.faults += faults
+            return findings(manifest["study"], lineage, roots)
+    except Damaged as damage:
+        return findings(path.name, Lineage(Shelf.at(path), faults=[*faults, str(damage)]), [])

@@ -1,0 +1,38 @@
+"""What an audit tells its reader."""
+
+from collections.abc import Sequence
+
+from trimtab.audit.lineage import Lineage
+from trimtab.core.artifact import Reference
+from trimtab.core.files import Record
+
+
+def _data(lineage: Lineage, reference: Reference) -> Record:
+    facts = lineage.facts(reference)
+    files = lineage.rows(reference)["source"].unique().sort().to_list()
+    return {"artifact": reference.place, "files": files, "fingerprint": facts["fingerprint"], "rows": facts["rows"]}
+
+
+def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record:
+    """Rows are read only where every hash holds, so after a fault nothing is stated about them."""
+    sound, records = not lineage.faults, lineage.records
+    results = [root for root in roots if root.stage in ("report", "directions")]
+    leaks = sorted({leak for result in results for leak in lineage.leaks(result)}) if sound else []
+    models = {record["model"]["fingerprint"]: record["model"] for record in records.values() if record["model"]}
+    return {
+        "study": study,
+        "passed": sound and not leaks,
+        "faults": sorted(set(lineage.faults)) + leaks,
+        "heldout_reached_a_fit_or_choice": bool(leaks) if sound else None,
+        "results": [root.model_dump() for root in roots],
+        "files_hashed": sum(len(record["files"]) + 1 for record in records.values()),
+        "caches_freed": len(lineage.freed),
+        "models": list(models.values()),
+        "data": [_data(lineage, one) for one in records if one.stage == "row_set" and sound],
+        "artifacts": [
+            {"artifact": one.place, "content": one.content}
+            | {name: record[name] for name in ("created", "version", "inputs", "origin")}
+            for one, record in sorted(records.items(), key=lambda item: item[1]["created"])
+            if not one.cache
+        ],
+    }

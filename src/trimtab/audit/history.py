@@ -1,0 +1,74 @@
+"""One study's entries in the ledger."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trimtab.core.artifact import Artifact, Reference
+from trimtab.core.files import Record
+from trimtab.core.ledger import Ledger
+from trimtab.core.store import now
+
+RESULTS, NIGHTS, PROMOTIONS = "results", "nights", "promotions"
+
+
+def artifact_of(entry: Record) -> Reference:
+    return Reference(**entry["artifact"])
+
+
+def stored(ledger: Ledger, study: str = "") -> list[Reference]:
+    """Every artifact that the ledger vouches for, of one study or of all."""
+    entries = [entry for kind in (RESULTS, NIGHTS, PROMOTIONS) for entry in ledger.entries(f"{kind}/{study}")]
+    return list(dict.fromkeys(map(artifact_of, entries)))
+
+
+def dependents(ledger: Ledger, names: set[str]) -> list[Record]:
+    """The results that were made from a data set or model that goes by any of these names or hashes."""
+    return [
+        {key: entry[key] for key in ("study", "time", "directions", "artifact")} | {"as": roles}
+        for entry in ledger.entries(RESULTS)
+        if (roles := sorted({role for role, known in entry["sources"].items() if names.intersection(known)}))
+    ]
+
+
+@dataclass(frozen=True)
+class History:
+    ledger: Ledger
+    study: str
+
+    def _entry(self, artifact: Artifact, **rest: object) -> Record:
+        return {"study": self.study, "artifact": artifact.reference.model_dump(), **rest}
+
+    def add_result(self, artifact: Artifact, directions: Sequence[str], sources: dict[str, list[str]]) -> None:
+        """`sources` gives, for each model and data set, its names and hashes."""
+        name = f"{RESULTS}/{self.study}/{artifact.key}"
+        held = self.ledger.get(name) or {"sources": {}, "directions": []}
+        for role, known in held["sources"].items():
+            sources = sources | {role: sorted({*known, *sources.get(role, ())})}
+        self.ledger.set(name, self._entry(artifact, directions=list(directions) or held["directions"], sources=sources))
+
+    def results(self) -> list[Record]:
+        return self.ledger.entries(f"{RESULTS}/{self.study}")
+
+    def set_latest(self, report: Artifact, files: str) -> None:
+        """`files` is the hash of the study file and its data files."""
+        self.ledger.set(f"latest/{self.study}", self._entry(report, files=files))
+
+    @property
+    def latest(self) -> Record | None:
+        return self.ledger.get(f"latest/{self.study}")
+
+    def _append(self, kind: str, entry: Record) -> None:
+        self.ledger.add(f"{kind}/{self.study}/{now().replace(':', '')}", entry)
+
+    def add_night(self, night: Artifact) -> None:
+        self._append(NIGHTS, self._entry(night, **night.facts))
+
+    def nights(self, edit: str | None) -> list[Record]:
+        return [night for night in self.ledger.entries(f"{NIGHTS}/{self.study}") if night["edit"] == edit]
+
+    def add_promotion(self, report: Artifact, direction: str, by: str, why: str) -> None:
+        self._append(PROMOTIONS, self._entry(report, direction=direction, by=by, why=why))
+
+    @property
+    def approved(self) -> Record | None:
+        return next(reversed(self.ledger.entries(f"{PROMOTIONS}/{self.study}")), None)

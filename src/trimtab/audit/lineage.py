@@ -1,0 +1,86 @@
+"""Walk from results back to their data rows, hashing every file on the way."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import polars as pl
+
+from trimtab.core.artifact import FACTS, RECORD, Reference, key_of, sources_of
+from trimtab.core.errors import Damaged
+from trimtab.core.files import Record, decoded
+from trimtab.core.hashing import canonical
+from trimtab.core.shelf import Shelf
+from trimtab.core.store import altered
+from trimtab.stages.sets import ROWS, subjects
+
+_DECISIONS = ("directions", "sweep", "choice", "placebos")
+_SPLITS = ("train_split", "select_split", "heldout_split")
+
+
+@dataclass
+class Lineage:
+    shelf: Shelf
+    records: dict[Reference, Record] = field(default_factory=dict)
+    freed: set[Reference] = field(default_factory=set)
+    faults: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, shelf: Shelf, roots: Iterable[Reference], *, hashing: bool = True) -> "Lineage":
+        lineage, seen, waiting = cls(shelf), set(), list(roots)
+        while waiting:
+            if (reference := waiting.pop()) not in seen:
+                seen.add(reference)
+                try:
+                    waiting += lineage._visit(reference, hashing)
+                except Damaged as damage:
+                    lineage.faults.append(str(damage))
+        return lineage
+
+    def _visit(self, reference: Reference, hashing: bool) -> list[Reference]:
+        place = reference.place
+        record = self.shelf.read(f"{place}/{RECORD}")
+        if record and hashing:
+            self.faults += [f"{name} is missing or has changed." for name in altered(self.shelf, place, record)]
+        if record is None or Reference.to(record) != reference:
+            if reference.cache and (record is None or key_of(record) == reference.key):
+                self.freed.add(reference)
+                return []
+            raise Damaged(f"{place} is {'not the artifact that was built on' if record else 'missing'}.")
+        keyed = canonical(record["arguments"])
+        if any(one["content"] not in keyed for one in record["inputs"].values()):
+            raise Damaged(f"{place} lists an input that its key does not cover.")
+        self.records[reference] = record
+        return sources_of(record)
+
+    def facts(self, reference: Reference) -> Record:
+        with self.shelf.open(name := f"{reference.place}/{FACTS}") as file:
+            return decoded(file.read(), name)
+
+    def rows(self, reference: Reference) -> pl.DataFrame:
+        with self.shelf.open(f"{reference.place}/{ROWS}") as file:
+            return pl.read_parquet(file.read())
+
+    def above(self, references: Iterable[Reference]) -> set[Reference]:
+        """These artifacts and all that they were made from."""
+        found, waiting = set(), list(references)
+        while waiting:
+            if (reference := waiting.pop()) in self.records and reference not in found:
+                found.add(reference)
+                waiting += sources_of(self.records[reference])
+        return found
+
+    def leaks(self, result: Reference) -> list[str]:
+        """The ways in which a result's held-out rows reached one of its fits or choices."""
+        everything = self.above([result])
+        informed = self.above(one for one in everything if one.stage in _DECISIONS)
+        found = [f"{one.place} is an input of a fit or a choice." for one in informed if one.stage == "heldout_split"]
+        for one in informed:
+            whole = any(source.stage == "row_set" for source in sources_of(self.records[one]))
+            if whole and one.stage not in _SPLITS:
+                found.append(f"{one.place} read a whole data set, held-out rows included.")
+        if heldout := self.records[result]["inputs"].get("assets.heldout_split"):
+            hidden = subjects(self.rows(Reference(**heldout)))
+            for one in informed:
+                if one.stage in _SPLITS and (shared := hidden & subjects(self.rows(one))):
+                    found.append(f"{len(shared)} held-out prompts also stand in {one.place}.")
+        return sorted(found)

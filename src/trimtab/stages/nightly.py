@@ -1,0 +1,139 @@
+"""Hold a new evaluation of a frozen edit against the one that it was accepted on."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import listing
+from trimtab.core.example import Prompt
+from trimtab.core.files import finite
+from trimtab.methods.scorers import TextScorer
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.figures import interval
+from trimtab.stages.heldout import HELDOUT
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+from trimtab.stages.plan import Scoring
+from trimtab.stages.scoring import Scores
+from trimtab.stages.selection import Choice
+from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
+
+Assets = Mapping[str, Artifact]
+
+_CANARIES = 4
+_SCORE_TOLERANCE = 0.25
+_DATA = {"heldout_split": "the held-out rows", "neutral_heldout": "the neutral prompts", "side_sets": "the side sets"}
+
+
+def logprob_tolerance(*models: Artifact) -> float:
+    """The mean change per token that rounding alone can bring."""
+    return 0.001 if all(model.facts["dtype"] == "float32" for model in models) else 0.1
+
+
+@stage(Artifact, version=1)
+def canary(bench: Bench, folder: Path, model: Model, choice: Choice, scores: Scores, scoring: Scoring) -> Facts:
+    """The log-probabilities and scores of a few stored replies."""
+    shown = pl.col("set") == HELDOUT, pl.col("arm").is_in([ORIGINAL_ARM, EDIT_ARM]), pl.col("reply") != ""
+    few = scores.replies.filter(*shown).group_by("arm", maintain_order=True).head(_CANARIES)
+    if few.is_empty():
+        return {"logprobs": [], "scores": []}
+    prompts, replies = few["prompt"].to_list(), few["reply"].to_list()
+    logprobs = Lab(bench, model).logprobs(
+        [(Prompt(p), r) for p, r in zip(prompts, replies, strict=True)], [choice.edit]
+    )
+    return {
+        "logprobs": [finite(value) for own in logprobs for value in own[0]],
+        "scores": scoring.of_text(bench, prompts, replies) if isinstance(scoring.scorer, TextScorer) else [],
+    }
+
+
+def drift(kept: Artifact, fresh: Artifact, model: Model) -> Iterator[str]:
+    """Where the cached results would no longer come out the same."""
+    for name, tolerance, cause in (
+        ("logprobs", logprob_tolerance(model), "The libraries or the hardware have drifted: log-probabilities"),
+        ("scores", _SCORE_TOLERANCE, "The judge or classifier answers differently: scores"),
+    ):
+        before, after = (np.array(one.facts[name], dtype=float) for one in (kept, fresh))
+        gaps = np.where(np.isnan(before) == np.isnan(after), np.nan_to_num(np.abs(after - before)), 1)
+        if len(gaps) and gaps.mean() > tolerance:
+            yield f"{cause} of the canary replies moved by {gaps.mean():.2g} on average, past {tolerance:g}."
+
+
+def model_changes(before: Artifact, after: Artifact) -> Iterator[str]:
+    old, new = before.facts, after.facts
+    if files := sorted({name for name, _ in set(old["files"].items()) ^ set(new["files"].items())}):
+        revisions = [one.record["model"]["revision"] for one in (before, after)]
+        moved = f"; revision {revisions[0]} to {revisions[1]}" if all(revisions) else ""
+        yield f"the model ({listing(files, 4)}{moved})"
+    for name in ("libraries", "device", "dtype", "engine"):
+        if old[name] != new[name]:
+            yield f"the {name} ({old[name]} to {new[name]})"
+
+
+def evaluation_changes(before: Assets, after: Assets) -> Iterator[str]:
+    yield from (words for name, words in _DATA.items() if before[name].identity != after[name].identity)
+    if before["scores"].record["arguments"]["scorers"] != after["scores"].record["arguments"]["scorers"]:
+        yield "the judge or scorers"
+
+
+def _rose(before: Facts, after: Facts, sign: int) -> bool:
+    """Whether the 95% interval of the difference excludes zero. It is unpaired, since the rows may have changed."""
+    near, far = ("low", "high") if sign > 0 else ("high", "low")
+    margin = math.hypot(after["value"] - after[near], before["value"] - before[far])
+    return sign * (after["value"] - before["value"]) > margin
+
+
+def _watched(verdict: Facts, sign: int) -> dict[str, tuple[Facts | None, int, bool]]:
+    """Each figure's interval, the way in which it gets worse, and whether it is a change in a share."""
+    damage = verdict["damage"]
+    changes = {
+        "The effect": (verdict["effect"], -sign, bool(verdict["scorer"]["bounds"])),
+        "The change in degenerate replies": (damage["degenerate"], 1, True),
+        "The change in benchmark accuracy": (damage["benchmark"], -1, True),
+    }
+    return (
+        {name: (found and found["change"], worse, share) for name, (found, worse, share) in changes.items()}
+        | {"KL": (damage["kl"], 1, False)}
+        | {f"The perplexity ratio on {name}": (one["ratio"], 1, False) for name, one in damage["perplexity"].items()}
+    )
+
+
+def setbacks(before: Facts, after: Facts, sign: int) -> Iterator[str]:
+    """From two verdicts' facts: what is significantly worse, and the gates that no longer pass."""
+    earlier = _watched(before, sign)
+    for name, (new, worse, share) in _watched(after, sign).items():
+        if new and (old := earlier.get(name, [None])[0]) and _rose(old, new, worse):
+            yield f"{name} went from {interval(old, share, share)} to {interval(new, share, share)}."
+    known = {gate["name"] for gate in before["gates"] if gate["state"] != "passed"}
+    yield from (gate["reason"] for gate in after["gates"] if gate["state"] != "passed" and gate["name"] not in known)
+
+
+@stage(Artifact, version=1)
+def night(
+    bench: Bench,
+    folder: Path,
+    accepted: Artifact,
+    verdict: Artifact | None,
+    edit: str,
+    time: str,
+    changes: Sequence[str],
+    failures: Sequence[str],
+) -> Facts:
+    """`verdict` is None where the edit could not be evaluated."""
+    evidence = verdict.facts if verdict else {}
+    changed = f"Changed: {', '.join(changes)}." if changes else "No input changed."
+    return {
+        "time": time,
+        "edit": edit,
+        "passed": not failures,
+        "summary": " ".join([changed, *failures]) if failures else f"{changed} The edit holds.",
+        "changes": changes,
+        "failures": failures,
+        "verdict": evidence.get("verdict"),
+        "effect": (evidence.get("effect") or {}).get("change"),
+        "kl": evidence.get("damage", {}).get("kl"),
+    }

@@ -1,0 +1,153 @@
+import random
+import shutil
+import zipfile
+from contextlib import contextmanager
+from pathlib import Path
+
+import planted
+import pytest
+from commands import result_of, trimtab
+
+from trimtab.audit.lineage import Lineage
+from trimtab.core.artifact import Artifact
+from trimtab.pipelines.auditing import audit
+from trimtab.resources.home import Home
+from trimtab.resources.registry import Registry
+from trimtab.resources.workshop import Workshop
+from trimtab.stages.bench import stage
+
+
+@pytest.fixture(scope="module")
+def own_home(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TRIMTAB_HOME", str(tmp_path_factory.mktemp("audited")))
+        yield Home.from_environment()
+
+
+@pytest.fixture(scope="module")
+def study(tmp_path_factory, weights, own_home):
+    path = planted.write_study(tmp_path_factory.mktemp("study"), weights)
+    return path, result_of("run", path)
+
+
+@contextmanager
+def one_byte_changed(path, at):
+    content = path.read_bytes()
+    at %= len(content)
+    path.write_bytes(content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :])
+    yield
+    path.write_bytes(content)
+
+
+def test_one_changed_byte_in_any_stored_file_fails_the_audit_and_is_named(study, own_home):
+    files = [
+        p for p in sorted(own_home.store.root.rglob("*")) if p.is_file() and p.parent.name not in (".drafts", "studies")
+    ]
+    draw = random.Random(0)
+    assert len(files) > 150
+    for path in files:
+        with one_byte_changed(path, draw.randrange(10**9)):
+            found = audit(own_home, "study")
+        assert not found["passed"], path
+        assert str(path.relative_to(own_home.store.root)) in " ".join(found["faults"])
+
+
+def test_an_audit_starts_from_a_study_a_copied_report_or_a_version(study, tmp_path):
+    path, result = study
+    copy = Path(shutil.copy(result["report"], tmp_path))
+    for target in (path, "study", copy, result["steer"]["direction"], "models:/study@chosen", "models:/study/1"):
+        found = result_of("audit", target)
+        assert found["heldout_reached_a_fit_or_choice"] is False
+        assert result["data"]["fingerprint"] in [data["fingerprint"] for data in found["data"]]
+    origin = found["artifacts"][-1]["origin"]
+    assert all(origin[name] for name in ("user", "code", "libraries", "hardware", "dagster_run"))
+    assert "chat_template.jinja" in found["models"][0]["configuration_tokenizer_and_template"]
+    with one_byte_changed(copy, 500):
+        assert "matches no report" in result_of("audit", copy, code=1)["faults"][0]
+    assert "No held-out row reached" in trimtab("audit", "study").stdout
+
+
+def test_a_choice_that_saw_held_out_rows_is_found(study, home):
+    @stage(Artifact, version=1)
+    def choice(bench, folder, rows):
+        return {}
+
+    run = planted.built(study[0], home, "heldout_split")
+    for name, fault in (
+        ("heldout_split", "is an input of a fit or a choice"),
+        ("contrast_set", "read a whole data set"),
+    ):
+        cheat = choice(run.bench, run.verified(name)).reference
+        assert fault in " ".join(Lineage.of(home.store.shelf, [cheat]).leaks(cheat))
+
+
+def test_a_bundle_is_verified_with_no_home_and_every_byte_counts(study, tmp_path, home):
+    made = result_of("audit", "study", "--bundle", bundle := tmp_path / "evidence.zip")
+    found = audit(home, str(bundle))
+    assert (found["passed"], found["bundle"], found["data"]) == (True, made["bundle"], made["data"])
+    with zipfile.ZipFile(bundle) as archive:
+        member = next(info for info in archive.infolist() if info.filename.endswith("edit.safetensors"))
+    with one_byte_changed(bundle, member.header_offset + 400):
+        assert member.filename in " ".join(result_of("audit", bundle, code=1)["faults"])
+    size = bundle.stat().st_size
+    draw = random.Random(0)
+    for at in [*range(0, 60, 3), *range(size - 90, size, 2), *draw.sample(range(size - 9000, size), 40)]:
+        with one_byte_changed(bundle, at):
+            found = audit(home, str(bundle))
+        assert not found["passed"]
+        assert "evidence.zip" in " ".join(found["faults"])
+    assert audit(home, str(bundle), replay=True)["passed"]
+
+
+def test_a_replay_recomputes_and_notices_a_different_result(study, monkeypatch):
+    assert [one["passed"] for one in result_of("audit", "study", "--replay")["replay"]] == [True] * 6
+    from trimtab.engine.engine import Engine
+
+    unembed = Engine.unembed
+    monkeypatch.setattr(Engine, "unembed", lambda *arguments: 1.1 * unembed(*arguments))
+    assert "Replay: Held-out KL" in " ".join(result_of("audit", "study", "--replay", code=1)["faults"])
+
+
+def test_what_depends_on_a_data_set_or_model_is_listed(study, weights, tmp_path):
+    def stages(source):
+        return {one["artifact"]["stage"] for one in result_of("audit", source, "--dependents")["dependents"]}
+
+    renamed = shutil.copy(study[0].with_name("pairs.csv"), tmp_path / "renamed.csv")
+    assert stages(renamed) == stages(weights) == {"directions", "report"}
+    assert stages(study[0].with_name("neutral.csv")) == {"report"}
+    assert stages("some/other-model") == set()
+
+
+def test_promotion_needs_a_sound_audit_and_records_who_and_why(study, own_home):
+    client = Registry(own_home).client
+    source = client.get_model_version_by_alias("study", "chosen").source.removeprefix("file://")
+    for path in (next(own_home.store.root.glob("train_split/*/rows.parquet")), Path(source, "direction.safetensors")):
+        with one_byte_changed(path, -20):
+            assert path.name in result_of("promote", "study", "--why", "fine", code=1)["error"]
+    assert "approved" not in client.get_registered_model("study").aliases
+    assert (
+        result_of("promote", study[0], "--why", "reviewed", "--by", "safety")["direction"]
+        == study[1]["steer"]["direction"]
+    )
+    tags = client.get_model_version_by_alias("study", "approved").tags
+    assert (tags["approved_by"], tags["approved_why"]) == ("safety", "reviewed")
+    assert result_of("audit", "models:/study@approved")["passed"]
+
+
+def test_a_result_that_is_not_supported_is_not_promoted(study, weights, tmp_path):
+    result_of("run", path := planted.write_study(tmp_path, weights, name="loud", steer={"strengths": [2]}))
+    assert "Its verdict is nothing_qualifies" in result_of("promote", path, "--why", "please", code=1)["error"]
+
+
+def test_gc_shows_first_waits_for_runs_and_keeps_what_audits_need(study, own_home):
+    before = own_home.store.shelf.sizes()
+    shown = result_of("gc")
+    assert own_home.store.shelf.sizes() == before
+    with Workshop.open(own_home, "busy"):
+        assert "in progress" in result_of("gc", "--yes", code=1)["error"]
+    assert result_of("gc", "--yes") == shown | {"deleted": True}
+    assert sum(before.values()) - sum(own_home.store.shelf.sizes().values()) == shown["bytes"]
+    assert "activation_shard" in shown["kinds"]
+    for target in ("study", "models:/study/1", "models:/study@chosen"):
+        assert result_of("audit", target)["caches_freed"] > 0
+    assert result_of("run", study[0])["report"] == study[1]["report"]

@@ -1,0 +1,45 @@
+import json
+import subprocess
+import sys
+
+import planted
+import pytest
+from commands import started
+
+from trimtab.core.errors import BadInput
+from trimtab.pipelines.definitions import build_definitions
+
+LOADING = """
+import json, sys
+from trimtab.pipelines.definitions import defs
+repository = defs().get_repository_def()
+repository.load_all_definitions()
+heavy = [name for name in ("torch", "transformers", "mlflow", "great_expectations") if name in sys.modules]
+print(json.dumps([heavy, repository.job_names, [key.path[0] for key in repository.assets_defs_by_key]]))
+"""
+
+
+def test_fifty_studies_load_without_torch_and_a_broken_one_spares_the_rest(tmp_path, home):
+    text = planted.write_study(tmp_path / "studies", "gpt2", name="s0").read_text()
+    for number in range(1, 50):
+        (tmp_path / f"studies/s{number}.yaml").write_text(text)
+    (tmp_path / "studies/broken.yaml").write_text("model: [")
+    with started(sys.executable, "-c", LOADING, home=home.root, cwd=tmp_path, stdout=subprocess.PIPE) as loading:
+        heavy, jobs, groups = json.loads(loading.communicate()[0])
+    assert heavy == []
+    assert {f"{kind}_s{number}" for kind in ("run", "nightly") for number in range(50)} <= set(jobs)
+    assert groups.count("unreadable") == 1
+
+
+@pytest.mark.parametrize(("at", "cron"), [("23:30", "30 23 * * *"), ("'02:05'", "5 2 * * *"), ("02:05", "5 2 * * *")])
+def test_the_nightly_time_and_zone_come_from_the_settings(tmp_path, home, at, cron):
+    (home.root / "trimtab.yaml").write_text(f"nightly:\n  at: {at}\n  timezone: Asia/Tokyo")
+    schedule = build_definitions(home, tmp_path).resolve_schedule_def("nightly_refusal")
+    assert (schedule.cron_schedule, schedule.execution_timezone) == (cron, "Asia/Tokyo")
+
+
+@pytest.mark.parametrize("setting", ["at: 25:00", "at: 3", "timezone: Mars/Olympus"])
+def test_a_bad_time_is_refused(home, setting):
+    (home.root / "trimtab.yaml").write_text(f"nightly:\n  {setting}")
+    with pytest.raises(BadInput, match=r"trimtab\.yaml:\n  `nightly\."):
+        _ = home.settings

@@ -1,0 +1,161 @@
+import json
+import random
+import shutil
+import subprocess
+import sys
+import threading
+import time
+from contextlib import ExitStack
+
+import dagster as dg
+import planted
+import pytest
+from commands import finished, result_of, running, started
+
+from trimtab.engine import capture, scoring
+from trimtab.pipelines.instance import open_instance
+from trimtab.resources.home import Home
+from trimtab.resources.registry import Registry
+from trimtab.resources.workshop import Workshop
+
+WATCHING_SOCKETS = """
+import json, sys
+seen = set()
+def watch(event, arguments):
+    if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
+        seen.add(arguments[1][0])
+    elif event in ("socket.getaddrinfo", "socket.gethostbyname"):
+        seen.add(arguments[0])
+    elif event == "pickle.find_class":
+        seen.add("a pickle")
+sys.addaudithook(watch)
+from trimtab.pipelines.running import run_study
+import socket
+socket.getaddrinfo("127.0.0.1", 80)  # Shows that the watch works.
+print(json.dumps({"result": run_study(sys.argv[1]), "seen": sorted(seen)}))
+"""
+
+HOLDING_THE_DEVICE = """
+from trimtab.resources.workshop import Home, Workshop
+with Workshop.open(Home.from_environment(), "a") as workshop:
+    workshop.bench.admit()
+    input("admitted\\n")
+"""
+
+
+@pytest.fixture(scope="module")
+def clean(tmp_path_factory, weights):
+    """A study, its result on an empty home, how long that took, and where it connected."""
+    folder, start = tmp_path_factory.mktemp("clean"), time.monotonic()
+    path, options = planted.write_study(folder, weights), {"environment": {"PYTHONHASHSEED": "1"}}
+    with started(
+        sys.executable, "-c", WATCHING_SOCKETS, path, home=folder / "home", stdout=subprocess.PIPE, **options
+    ) as run:
+        found = json.loads(run.communicate()[0])
+    result = {name: found["result"][name] for name in ("study", "verdict", "data", "steer")}
+    return {
+        "path": path,
+        "result": result,
+        "seconds": time.monotonic() - start,
+        "seen": found["seen"],
+        "home": folder / "home",
+    }
+
+
+def assert_no_duplicates(root):
+    client = Registry(Home(root)).client
+    assert len(client.search_model_versions("name = 'study'")) == 5
+    runs = client.search_runs([client.get_experiment_by_name("study").experiment_id])
+    assert sorted((r.data.tags["kind"], r.info.status) for r in runs) == [
+        ("directions", "FINISHED"),
+        ("report", "FINISHED"),
+    ]
+
+
+def test_a_run_on_a_local_model_connects_to_nothing_and_unpickles_nothing(clean):
+    assert clean["seen"] == ["127.0.0.1"]
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.reproduce) for seed in range(1, 21))])
+def test_a_killed_run_finishes_on_rerun_with_the_same_result(clean, home, seed):
+    with running(clean["path"], home.root):
+        time.sleep(moment := random.Random(seed).uniform(0.1, 0.95) * clean["seconds"])
+    made = len(list(home.root.glob("store/*/*/record.json")))
+    print(f"\nKilled at {moment:.1f} of {clean['seconds']:.1f} s, with {made} artifacts")
+    with running(clean["path"], home.root) as rerun:
+        assert finished(rerun) == clean["result"]
+    assert_no_duplicates(home.root)
+    with open_instance(home) as instance:
+        assert all(run.is_finished for run in instance.get_runs())
+        assert instance.get_runs()[0].status == dg.DagsterRunStatus.SUCCESS
+
+
+def test_four_first_runs_at_once_all_succeed_with_the_same_keys_whatever_the_hash_seed(clean, home):
+    with ExitStack() as stack:
+        seeds = [{"PYTHONHASHSEED": str(seed)} for seed in range(2, 6)]
+        runs = [stack.enter_context(running(clean["path"], home.root, environment=seed)) for seed in seeds]
+        assert [finished(run) for run in runs] == [clean["result"]] * 4
+    assert_no_duplicates(home.root)
+    keys = [{path.name for path in root.glob("store/[a-q]*/*")} for root in (home.root, clean["home"])]
+    assert keys[0] == keys[1]
+
+
+@pytest.mark.parametrize(
+    ("module", "job", "stage"), [(capture, "capture", "activation_shard"), (scoring, "divergence", "edit_kl")]
+)
+def test_a_rerun_does_only_the_shards_and_candidates_that_are_left(
+    tmp_path, weights, home, monkeypatch, module, job, stage
+):
+    path, calls, real = (
+        planted.write_study(tmp_path, weights, steer={"strengths": [0.2, 0.4]}),
+        [],
+        getattr(module, job),
+    )
+
+    def crashing_once(*arguments):
+        calls.append(job)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        return real(*arguments)
+
+    monkeypatch.setattr(module, job, crashing_once)
+    with pytest.raises(KeyboardInterrupt):
+        planted.built(path, home, "sweep")
+    assert len(list(home.store.root.glob(f"{stage}/*"))) == 2
+    planted.built(path, home, "sweep")
+    assert len(calls) == len(list(home.store.root.glob(f"{stage}/*"))) + 1
+
+
+def test_the_device_admits_one_run_at_a_time_and_a_dead_run_frees_it(home):
+    admitted, waiting = threading.Event(), threading.Event()
+
+    def second_run():
+        with Workshop.open(home, "b") as workshop:
+            workshop.bench.meter.listener = lambda *_: waiting.set()
+            workshop.bench.admit()
+            admitted.set()
+
+    with started(
+        sys.executable, "-c", HOLDING_THE_DEVICE, home=home.root, stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as first:
+        first.stdout.readline()
+        threading.Thread(target=second_run, daemon=True).start()
+        assert waiting.wait(30)
+        assert not admitted.is_set()
+    assert admitted.wait(30)
+
+
+def test_a_models_own_code_runs_only_if_the_study_asks(tmp_path, weights):
+    folder = shutil.copytree(weights, tmp_path / "m")
+    (folder / "custom.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w')\nfrom transformers import LlamaConfig as Own\n"
+    )
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoConfig": "custom.Own"}}))
+    assert result_of("run", planted.write_study(tmp_path, folder))["verdict"] == "supported"
+    assert not (tmp_path / "ran").exists()
+    model = {"id": str(folder), "trust_remote_code": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+        planted.built(planted.write_study(tmp_path, folder, model=model), Home.from_environment(), "model")
+    assert (tmp_path / "ran").exists()
