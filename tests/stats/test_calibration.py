@@ -49,7 +49,7 @@ def test_planted_effects_are_supported(tmp_path, weights, home, count, fewest):
 
 @pytest.mark.parametrize("trials", [300, pytest.param(2000, marks=pytest.mark.reproduce)])
 @pytest.mark.parametrize("groups", [12, 60])
-@pytest.mark.parametrize("kind", ["normal", "binary", "skewed"])
+@pytest.mark.parametrize("kind", ["normal", "binary", "probability", "skewed"])
 def test_intervals_cover_the_truth_on_grouped_data(kind, groups, trials):
     generator, covered = np.random.default_rng(groups), 0
     for _ in range(trials):
@@ -58,6 +58,7 @@ def test_intervals_cover_the_truth_on_grouped_data(kind, groups, trials):
         values, truth, bounds = {
             "normal": (latent, 0, None),
             "binary": ((latent > 0.5) * 1.0, stats.norm.sf(0.5 / np.sqrt(2)), (0, 1)),
+            "probability": (stats.norm.cdf(latent / 20), 0.5, (0, 1)),
             "skewed": (np.exp(latent / 3), np.exp(1 / 9), None),
         }[kind]
         found = mean_interval(values, group.astype(str), bounds)

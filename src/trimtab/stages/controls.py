@@ -38,7 +38,7 @@ def _flat(pools: list[list[Candidate]]) -> list[Candidate]:
 
 
 def _searched(trial: SelectTrial, pools: list[list[Candidate]], finalists: int) -> tuple[list[Candidate], str]:
-    """Each pool's winner, and the search in words."""
+    """Each pool's winner, the best first, and the search in words."""
     operation, shortlister, prompts = trial.operation, trial.plan.shortlister, trial.plan.sizes.race_prompts
     size, rounds = len(pools[0]), []
     if shortlister and size > finalists:
@@ -48,11 +48,12 @@ def _searched(trial: SelectTrial, pools: list[list[Candidate]], finalists: int) 
         pools = _best(pools, operation.first_order(units, slopes), finalists)
         rounds.append(f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}")
     if len(pools[0]) > 1:
-        pools = _best(pools, trial.behaviour(_flat(pools), prompts), 1)
         rounds.append(f"a race by the behaviour scorer on {min(prompts, len(trial.cases))} select prompts picked one")
+    gains = np.nan_to_num(trial.behaviour(_flat(pools), prompts), nan=-np.inf).reshape(len(pools), -1)
+    (winners,) = _best([_flat(_best(pools, gains, 1))], gains.max(axis=1), len(pools))
     if not rounds:
-        return _flat(pools), "Each placebo is one random direction, since one real direction was tried."
-    return _flat(pools), f"Each placebo is the best of {size} random directions: {', and '.join(rounds)}."
+        return winners, "Each placebo is one random direction, since one real direction was tried."
+    return winners, f"Each placebo is the best of {size} random directions: {', and '.join(rounds)}."
 
 
 @stage(Placebos, version=1)

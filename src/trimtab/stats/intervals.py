@@ -30,9 +30,9 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     The percentiles are widened as a t interval widens a normal one (Hesterberg's expanded percentile interval), since
     the plain bootstrap is too narrow with few groups.
 
-    A bootstrap cannot draw what was never seen: ten replies with no failure give [0, 0]. So where values lie within
+    A bootstrap cannot draw what was never seen: ten replies with no failure give [0, 0]. So for counts within
     `bounds`, the interval also allows for the share of groups that could sit at either bound and still be missed by
-    a sample of this size 2.5% of the time.
+    a sample of this size 2.5% of the time. Graded values show their own spread, and need no such allowance.
     """
     from scipy import stats
 
@@ -45,7 +45,7 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     means = np.concatenate([sums[draw].sum(axis=1) / sizes[draw].sum(axis=1) for draw in draws])
     tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf(0.025, count - 1)) if count > 1 else 0
     low, high = np.quantile(means, [tail, 1 - tail])
-    if bounds:
+    if bounds and np.array_equal(values, np.round(values)):
         unseen = 1 - 0.025 ** (1 / count)
         low, high = min(low, value - unseen * (value - bounds[0])), max(high, value + unseen * (bounds[1] - value))
     return Interval(value, float(min(low, value)), float(max(high, value)))

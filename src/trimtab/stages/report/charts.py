@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Callable, Sequence
 from datetime import datetime, timedelta
 from functools import wraps
@@ -77,15 +78,12 @@ def trade_off(axes: Axes, sweep: Facts, choice: Facts) -> None:
     ):
         if rows:
             axes.plot(_column(rows, "kl"), _column(rows, "effect"), label=label, **style)
-    for point in front:
-        axes.annotate(
-            f"layer {point['layer']}",
-            (point["kl"], point["effect"]),
-            (-5, 7),
-            textcoords="offset points",
-            ha="right",
-            size=8,
-        )
+    labelled = math.inf
+    for point in reversed(front):
+        if point["kl"] < 0.85 * labelled:  # Closer labels would overlap.
+            labelled = point["kl"]
+            where = (point["kl"], point["effect"])
+            axes.annotate(f"layer {point['layer']}", where, (-5, 9), textcoords="offset points", ha="right", size=8)
     axes.axvline(sweep["budget"], color="black", ls="--", lw=1, label="KL budget")
     kls = [sweep["budget"], *_column(points, "kl")]
     if max(kls) > 30 * min(kls):
