@@ -51,7 +51,7 @@ def s3(stack, folder):
     command = ["weed", "server", "-s3", f"-dir={folder}", f"-ip={HOST}", f"-ip.bind={HOST}", "-volume.max=100"]
     environment = {"AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test", "AWS_EC2_METADATA_DISABLED": "true"}
     environment["AWS_ENDPOINT_URL"] = f"http://{HOST}:{ports['s3']}"
-    flags += ["-master.volumeSizeLimitMB=64", "-master.telemetry=false"]
+    flags += ["-master.volumeSizeLimitMB=64", "-master.telemetry=false", "-s3.port.iceberg=0"]
     stack.enter_context(started(*command, *flags, environment=environment, cwd=folder, **QUIET))
 
     def bucket():
