@@ -12,7 +12,7 @@ ui: $(READY)
 	$(BIN)/trimtab ui
 
 test: $(READY)
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # mypy and import-linter cannot follow an editable install's mapped folders, so they get the package as it is installed.
 lint: $(READY)

@@ -6,7 +6,8 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.fitting import registered
-from trimtab.assets.graph import Run, step
+from trimtab.assets.graph import Run, steered, step
+from trimtab.core.artifact import Artifact
 from trimtab.resources.registry import CHOSEN
 from trimtab.stages import controls, robustness, selection
 from trimtab.stages.activations import Activations
@@ -16,6 +17,7 @@ from trimtab.stages.exams import Outputs
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan, layers_for
+from trimtab.stages.probing.lens import readout
 from trimtab.stages.report.writing import trade_off_chart
 from trimtab.stages.robustness import Stability
 from trimtab.stages.selection import Choice, Searching, Sweep
@@ -24,22 +26,22 @@ from trimtab.stages.trial import SelectTrial
 
 
 def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:
-    return Plan.of(run.bench, run.study.steer, model.depth, select.facts)
+    return Plan.of(run.bench, run.study.steering, model.depth, select.facts)
 
 
 def _searching(run: Run, model: Model) -> Searching:
-    steer = run.study.steer
+    steer = run.study.steering
     return Searching(
         steer.search_name, layers_for(steer, model.depth), steer.strengths, steer.kl_budget, steer.finalists
     )
 
 
 def chosen_uri(run: Run, choice: Choice) -> str | None:
-    uris = registered(run)
+    uris = registered(run, "directions", run.verified("directions"))
     return uris[choice.chosen["direction"]] if choice.chosen else None
 
 
-@step(gpu=True, show=metadata.facts("search", "directions_tried", "budget", tables=["points"]))
+@step(wanted=steered, gpu=True, show=metadata.facts("search", "directions_tried", "budget", tables=["points"]))
 def sweep(
     run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Sweep:
@@ -56,12 +58,12 @@ def some_candidates(
     _searching(run, model).explore(trial, directions, part)
 
 
-@step(gpu=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))
+@step(wanted=steered, gpu=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))
 def choice(
     run: Run, model: Model, directions: Directions, sweep: Sweep, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Choice:
     """The frozen edit: the finalist within the KL budget that does best on generated text."""
-    plan, tolerance = plan_of(run, model, select_split), run.study.steer.tolerances.degenerate
+    plan, tolerance = plan_of(run, model, select_split), run.study.steering.tolerances.degenerate
     return selection.choice(run.bench, model, directions, sweep, select_split, neutral_select, plan, tolerance)
 
 
@@ -75,7 +77,7 @@ def mark_chosen(run: Run, choice: Choice, sweep: Sweep) -> dict[str, Any]:
     )
 
 
-@step(gpu=True, show=metadata.facts("search", "seed"))
+@step(wanted=steered, gpu=True, show=metadata.facts("search", "seed"))
 def placebos(
     run: Run,
     model: Model,
@@ -87,12 +89,12 @@ def placebos(
     neutral_select: SelectSplit,
 ) -> Placebos:
     """Random directions that were given the same search as the real one."""
-    steer, plan = run.study.steer, plan_of(run, model, select_split)
+    steer, plan = run.study.steering, plan_of(run, model, select_split)
     inputs = (model, activations, directions, sweep, choice, select_split, neutral_select)
     return controls.placebos(run.bench, *inputs, plan, steer.placebos, steer.kl_matched_placebos, run.study.seed)
 
 
-@step(gpu=True, show=metadata.facts("replies"))
+@step(wanted=steered, gpu=True, show=metadata.facts("replies"))
 def dose_response(
     run: Run,
     model: Model,
@@ -106,9 +108,15 @@ def dose_response(
     return robustness.dose_response(run.bench, model, directions, choice, select_split, neutral_select, plan)
 
 
-@step(show=metadata.facts("cosine"))
+@step(wanted=steered, show=metadata.facts("cosine"))
 def stability(
     run: Run, train_split: TrainSplit, activations: Activations, directions: Directions, choice: Choice
 ) -> Stability:
     """How close the chosen direction stays when the training groups are resampled."""
     return robustness.stability(run.bench, train_split, activations, directions, choice, run.study.seed)
+
+
+@step(wanted=steered, gpu=True, show=metadata.facts(tables=["rows"]))
+def choice_readout(run: Run, model: Model, directions: Directions, choice: Choice) -> Artifact:
+    """The tokens that the chosen direction promotes, and the neurons that align best with it."""
+    return readout(run.bench, model, directions, (choice.chosen or {}).get("direction"), ["the behaviour"])

@@ -3,9 +3,10 @@
 from typing import Any
 
 from trimtab.assets import metadata
-from trimtab.assets.graph import Run, step
+from trimtab.assets.graph import Run, steered, step
+from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
-from trimtab.data.rows import Rows, read_contrast, read_prompts
+from trimtab.data.rows import Labels, Rows, read_contrast, read_prompts
 from trimtab.data.side_sets import read_benchmark, read_replies, read_texts, read_triples
 from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, Shares
 from trimtab.data.splitting import SPLITS
@@ -17,7 +18,8 @@ from trimtab.stages.bench import Facts
 from trimtab.stages.lengths import lengths
 from trimtab.stages.marking import Marking
 from trimtab.stages.model import Model
-from trimtab.stages.plan import behaviour_for, layers_for, reading_for
+from trimtab.stages.plan import behaviour_for, checked_layers, layers_for, reading_for
+from trimtab.stages.probing.transfer import PREFIX
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, Tabular, TrainSplit
 from trimtab.stages.side_outputs import BENCHMARK, LABELLED, TRIPLES
 
@@ -38,8 +40,11 @@ def _preview(artifact: Tabular) -> dict[str, Any]:
     return {"dagster/row_count": rows.height, **counts, "preview": metadata.table(rows.head(8).to_dicts())}
 
 
-def _fits(run: Run, model: Model, rows: RowSet | SideSets, new_tokens: int) -> Validation:
-    counted = lengths(run.bench, model, rows, new_tokens, run.study.steer.ask)
+def _fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "reply_tokens") -> Validation:
+    """`size` names the tokens that steering will generate after each prompt."""
+    steer = run.study.steer
+    new_tokens = getattr(steer.sizes, size) if steer and size else 0
+    counted = lengths(run.bench, model, rows, new_tokens, steer.ask if steer else None)
     return context_contract(run.bench, counted, model.facts["context"])
 
 
@@ -48,7 +53,11 @@ def model(run: Run) -> Model:
     """The model's files, fingerprinted, and the device and precision that it runs at."""
     machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
     made = model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
-    layers_for(run.study.steer, made.depth)
+    checked_layers(run.study.probing.layers or (), made.depth, "probe.layers")
+    if run.study.steer:
+        layers_for(run.study.steer, made.depth)
+        if not made.facts["generates"]:
+            raise BadInput(f"{run.study.model.id} is an encoder, which generates no text to steer. It can be probed.")
     for scorer in run.study.scorers:
         scorer.verify(run.bench)
     return made
@@ -66,9 +75,10 @@ def describe_model(run: Run, model: Model) -> dict[str, Any]:
 def contrast_set(run: Run) -> RowSet:
     """The examples that directions are fitted on, each row assigned to a split by its group."""
     shares = run.study.data.shares or (TRAIN_ONLY if run.study.prompts else Shares())
-    made = sets.row_set(run.bench, read_contrast(run.study.data, shares))
+    labels: Labels = "two" if run.study.steer else "any" if run.study.probed else "none"
+    made = sets.row_set(run.bench, read_contrast(run.study.data, shares, labels))
     reading_for(run.study.read, made.facts)
-    if not run.study.prompts:
+    if run.study.steer and not run.study.prompts:
         behaviour_for(run.study.steer.behaviour, made.facts)
     return made
 
@@ -82,7 +92,7 @@ def contrast_is_sound(run: Run, contrast_set: RowSet) -> Validation:
 @contrast_set.contract
 def contrast_fits_the_model(run: Run, contrast_set: RowSet, model: Model) -> Validation:
     """Every row fits the model's context, and the two sides of a pair differ in their tokens."""
-    return _fits(run, model, contrast_set, 0 if run.study.prompts else run.study.steer.sizes.reply_tokens)
+    return _fits(run, model, contrast_set, None if run.study.prompts else "reply_tokens")
 
 
 @step(source=True, show=_preview, wanted=lambda study: study.prompts is not None)
@@ -90,7 +100,7 @@ def prompt_set(run: Run) -> RowSet:
     """The prompts that edits are chosen and judged on, where those are not the contrast set's own."""
     assert run.study.prompts
     made = sets.row_set(run.bench, read_prompts(run.study.prompts, NO_TRAIN))
-    behaviour_for(run.study.steer.behaviour, made.facts)
+    behaviour_for(run.study.steering.behaviour, made.facts)
     return made
 
 
@@ -109,10 +119,10 @@ def prompts_are_not_training_rows(run: Run, prompt_set: RowSet, contrast_set: Ro
 @prompt_set.contract
 def prompts_fit_the_model(run: Run, prompt_set: RowSet, model: Model) -> Validation:
     """Every prompt and its reply fit the model's context."""
-    return _fits(run, model, prompt_set, run.study.steer.sizes.reply_tokens)
+    return _fits(run, model, prompt_set)
 
 
-@step(source=True, show=_preview)
+@step(source=True, show=_preview, wanted=steered)
 def neutral_set(run: Run) -> RowSet:
     """Ordinary prompts, on which an edit should change little. KL is measured on them."""
     return sets.row_set(run.bench, read_prompts(run.study.neutral, NO_TRAIN))
@@ -135,16 +145,19 @@ def neutral_is_not_held_out(
 @neutral_set.contract
 def neutral_fits_the_model(run: Run, neutral_set: RowSet, model: Model) -> Validation:
     """Every prompt and its reply fit the model's context."""
-    return _fits(run, model, neutral_set, run.study.steer.sizes.kl_tokens)
+    return _fits(run, model, neutral_set, "kl_tokens")
 
 
-@step(source=True, show=metadata.facts("rows"))
+@step(source=True, show=metadata.facts("rows"), wanted=lambda study: steered(study) or bool(study.probing.transfer))
 def side_sets(run: Run) -> SideSets:
     """What side effects and transfer are measured on: ordinary text, a benchmark, regression sets and more."""
     evaluate = run.study.evaluate
     tables: dict[str, Rows] = {name: read_prompts(source, NO_TRAIN) for name, source in evaluate.prompt_sets.items()}
+    tables |= {
+        PREFIX + name: read_contrast(source, Shares(), "any") for name, source in run.study.probing.transfer.items()
+    }
     readers: list[tuple[str, Any, Any]] = [
-        ("prose", evaluate.prose, read_texts),
+        ("prose", run.study.steer and evaluate.prose, read_texts),
         ("on_topic", evaluate.on_topic, read_texts),
         (BENCHMARK, evaluate.benchmark, read_benchmark),
         (TRIPLES, evaluate.triples, read_triples),
@@ -156,15 +169,15 @@ def side_sets(run: Run) -> SideSets:
 @side_sets.contract
 def side_sets_are_sound(run: Run, side_sets: SideSets, contrast_set: RowSet, prompt_set: RowSet | None) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
-    # Refuses a scorer that its set cannot feed.
-    Marking(run.study, (prompt_set or contrast_set).facts).scorers(side_sets)
+    if run.study.steer:  # Refuses a scorer that its set cannot feed.
+        Marking(run.study, (prompt_set or contrast_set).facts).scorers(side_sets)
     return side_contract(run.bench, side_sets, contrast_set, prompt_set or contrast_set)
 
 
 @side_sets.contract
 def side_sets_fit_the_model(run: Run, side_sets: SideSets, model: Model) -> Validation:
     """Every text fits the model's context."""
-    return _fits(run, model, side_sets, run.study.steer.sizes.reply_tokens)
+    return _fits(run, model, side_sets)
 
 
 @step(show=_preview)
@@ -176,22 +189,26 @@ def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
 @step(show=_preview)
 def select_split(run: Run, contrast_set: RowSet, prompt_set: RowSet | None) -> SelectSplit:
     """The prompts that the layer and strength are chosen on."""
-    return sets.select_split(run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance)
+    return sets.select_split(
+        run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance, steered(run.study)
+    )
 
 
 @step(show=_preview)
 def heldout_split(run: Run, contrast_set: RowSet, prompt_set: RowSet | None) -> HeldoutSplit:
     """The prompts that only the frozen choice is evaluated on. No path leads from here to `choice`."""
-    return sets.heldout_split(run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance)
+    return sets.heldout_split(
+        run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance, steered(run.study)
+    )
 
 
-@step(show=_preview)
+@step(show=_preview, wanted=steered)
 def neutral_select(run: Run, neutral_set: RowSet) -> SelectSplit:
     """The neutral prompts that the KL budget is applied on."""
     return sets.select_split(run.bench, neutral_set, False)
 
 
-@step(show=_preview)
+@step(show=_preview, wanted=steered)
 def neutral_heldout(run: Run, neutral_set: RowSet) -> HeldoutSplit:
     """The neutral prompts that the reported KL is measured on."""
     return sets.heldout_split(run.bench, neutral_set, False)

@@ -1,13 +1,13 @@
 """All that happens once the edit is frozen: outputs, scores and the verdict."""
 
+from functools import partial
 from typing import Any
 
 import polars as pl
 
 from trimtab.assets import metadata
-from trimtab.assets.graph import Run, step
+from trimtab.assets.graph import Run, steered, step
 from trimtab.core.artifact import Artifact
-from trimtab.core.example import Case
 from trimtab.stages import heldout, nightly, scoring
 from trimtab.stages import side_outputs as side_stage
 from trimtab.stages import verdict as verdict_stage
@@ -24,12 +24,12 @@ from trimtab.stats.scores import EDIT_ARM
 from trimtab.study.schema import Study
 
 
-def heldout_cases(study: Study, split: HeldoutSplit) -> list[Case]:
-    return split.cases(study.steer.sign, study.steer.sizes.heldout_prompts)
+def heldout_prompts(study: Study, split: HeldoutSplit) -> list[str]:
+    return [case.prompt.text for case in split.cases(study.steering.sign, study.steering.sizes.heldout_prompts)]
 
 
 def rules_of(study: Study) -> Rules:
-    steer = study.steer
+    steer = study.steering
     regressions = {
         f"regression.{name}": Regression(s.tolerance, s.worse) for name, s in study.evaluate.regressions.items()
     }
@@ -47,7 +47,7 @@ def _means(scores: Scores) -> dict[str, Any]:
     return {"dagster/row_count": scores.table.height, "edited_model": metadata.table(means.to_dicts(), 50)}
 
 
-@step(gpu=True, show=_replies)
+@step(wanted=steered, gpu=True, show=_replies)
 def heldout_outputs(
     run: Run,
     model: Model,
@@ -57,9 +57,10 @@ def heldout_outputs(
     neutral_heldout: HeldoutSplit,
 ) -> Outputs:
     """Replies and KL on held-out prompts, from the original model, the edit and every control."""
-    steer, marking = run.study.steer, Marking(run.study, heldout_split.facts)
-    if run.bench.may_build:  # Logged first, so that a look that crashes halfway still counts.
-        run.workshop.home.heldout_log.record(run.file.name, choice, heldout_cases(run.study, heldout_split))
+    steer, marking = run.study.steering, Marking(run.study, heldout_split.facts)
+    if run.bench.may_build and (chosen := choice.chosen):  # Logged first, so that a look that crashes still counts.
+        look = (chosen["edit"], chosen["layer"], chosen["signed_strength"], heldout_prompts(run.study, heldout_split))
+        run.workshop.home.heldout_log.record(run.file.name, *look)
     return heldout.heldout_outputs(
         run.bench,
         model,
@@ -76,14 +77,14 @@ def heldout_outputs(
     )
 
 
-@step(gpu=True, show=_replies)
+@step(wanted=steered, gpu=True, show=_replies)
 def side_outputs(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Outputs:
     """The original and the edited model on the side sets."""
     exams = Marking(run.study, heldout_split.facts).exams(side_sets)
-    return side_stage.side_outputs(run.bench, model, choice, side_sets, exams, run.study.steer.sizes.reply_tokens)
+    return side_stage.side_outputs(run.bench, model, choice, side_sets, exams, run.study.steering.sizes.reply_tokens)
 
 
-@step(gpu=True, show=_means)
+@step(wanted=steered, gpu=True, show=_means)
 def scores(
     run: Run,
     heldout_outputs: Outputs,
@@ -94,18 +95,17 @@ def scores(
 ) -> Scores:
     """One long table of set, example, group, arm, metric and value. Every statistic is read from it."""
     scorers = Marking(run.study, heldout_split.facts).pinned(run.bench, side_sets)
-    return scoring.scores(
-        run.bench, heldout_outputs, dose_response, side_outputs, side_sets, scorers, run.study.steer.sign
-    )
+    inputs = (heldout_outputs, dose_response, side_outputs, side_sets, scorers, run.study.steering.sign)
+    return scoring.latest_scores(run.bench, partial(scoring.scores, run.bench, *inputs))
 
 
-@step(show=metadata.facts("verdict", "placebo_p", tables=["gates"]))
+@step(wanted=steered, show=metadata.facts("verdict", "placebo_p", tables=["gates"]))
 def verdict(run: Run, choice: Choice, scores: Scores) -> Verdict:
     """Supported, not supported, inconclusive or nothing qualifies, with the reasons."""
     return verdict_stage.verdict(run.bench, choice, scores, rules_of(run.study))
 
 
-@step(gpu=True)
+@step(wanted=steered, gpu=True)
 def canary(run: Run, model: Model, choice: Choice, scores: Scores, heldout_split: HeldoutSplit) -> Artifact:
     """A few replies' log-probabilities and scores. Each night measures them afresh, to catch drift."""
     final = Scoring.of(run.bench, Marking(run.study, heldout_split.facts).final)

@@ -83,6 +83,10 @@ def step(
     return add
 
 
+def steered(study: Study) -> bool:
+    return study.steer is not None
+
+
 def steps_of(study: Study) -> dict[str, Step]:
     return {name: one for name, one in STEPS.items() if one.wanted(study)}
 

@@ -25,6 +25,7 @@ from trimtab.study.loading import load_study
 NIGHTLY, CHECK = "nightly", "edit_still_holds"
 
 _FROZEN = ("choice", "placebos", "dose_response")
+_APART = {"heldout_split": ("train_split", "select_split", "neutral_select"), "neutral_heldout": ("neutral_select",)}
 
 
 def accepted_report(workshop: Workshop, study: str) -> Report | None:
@@ -32,7 +33,7 @@ def accepted_report(workshop: Workshop, study: str) -> Report | None:
     history = workshop.home.history(study)
     entry = history.approved or history.latest
     report = workshop.bench.store.open(Report, artifact_of(entry)) if entry else None
-    return report if report and report.facts["steer"]["direction"] else None
+    return report if report and report.edit else None
 
 
 class _Night:
@@ -45,6 +46,8 @@ class _Night:
 
     def evaluate(self, workshop: Workshop, study: str, reference: str, accepted: Report) -> None:
         file = replace(load_study(reference), name=study)
+        if file.study.steer is None:
+            raise BadInput("The study no longer has a `steer` section.")
         self.changes += ["the study file"] * (file.settings != accepted.content["about"]["file"])
         before = assets_of(workshop.bench.store, accepted)
         run = Run(file, workshop, frozen={name: before[name] for name in _FROZEN})
@@ -53,33 +56,41 @@ class _Night:
         self.changes += nightly.model_changes(before["model"], model)
         if any(model.facts[name] != before["model"].facts[name] for name in ("depth", "width")):
             raise BadInput("The model has another depth or width, so the edit no longer fits it.")
-        run.build("heldout_split")
-        used = subjects(before["train_split"].rows) | subjects(before["select_split"].rows)
-        if leaked := used & subjects(run.verified("heldout_split").rows):
+        leaked: set[str] = set()
+        for hidden, used in _APART.items():
+            run.build(hidden)
+            leaked |= subjects(run.verified(hidden).rows) & set().union(*(subjects(before[name].rows) for name in used))
+        if leaked:
             self.changes.append("the held-out rows")
             raise BadInput(f"{len(leaked)} prompts that are now held out were used to fit or choose the edit.")
         after = run.build_all("verdict", "canary")
         self.verdict = after["verdict"]
         self.changes += nightly.evaluation_changes(before, after)
-        self.failures += nightly.setbacks(before["verdict"].facts, self.verdict.facts, run.study.steer.sign)
+        self.failures += nightly.setbacks(before["verdict"].facts, self.verdict.facts, run.study.steering.sign)
         with workshop.bench.uncached():
             self.failures += nightly.drift(after["canary"], canary.make(run, *run.inputs("canary")), model)
 
 
 def _watch(workshop: Workshop, study: str, reference: str) -> tuple[Artifact, dict[str, Any]]:
-    if (accepted := accepted_report(workshop, study)) is None:
-        raise BadInput(f"{study} has no frozen edit to evaluate again. Run the study first.")
-    found, edit = _Night(), accepted.content["choice"]["chosen"]["edit"]
+    """Whatever stops the evaluation makes a failed night, since nobody is watching the run's log."""
+    found, accepted = _Night(), None
     try:
-        found.evaluate(workshop, study, reference, accepted)
-    except Problem as problem:
-        found.failures.append(f"The edit could not be evaluated. {problem}")
+        if accepted := accepted_report(workshop, study):
+            found.evaluate(workshop, study, reference, accepted)
+    except Exception as error:
+        cause = error if isinstance(error, Problem) else f"{type(error).__name__}: {error}"
+        found.failures.append(f"The edit could not be evaluated. {cause}")
+    if not (accepted or found.failures):
+        raise BadInput(f"{study} has no frozen edit to evaluate again. Run the study first.")
+    edit = accepted.edit if accepted else None
     night = nightly.night(workshop.bench, accepted, found.verdict, edit, now(), found.changes, found.failures)
-    facts, history, direction = night.facts, workshop.home.history(study), accepted.facts["steer"]["direction"]
+    facts, history = night.facts, workshop.home.history(study)
     history.add_night(night)
     told = {} if facts["passed"] else {"webhook": notify(workshop.home.settings.nightly, study, facts)}
-    page = with_history(workshop.bench, accepted, history.nights(edit))
-    history.add_result(page, [], {})
+    if accepted is None:
+        return night, {**told, "result": facts | {"study": study}}
+    page, direction = with_history(workshop.bench, accepted, history.nights(edit)), accepted.directions[0]
+    history.add_result(page, accepted.directions, {})
     workshop.registry.tag(direction, flagged=None if facts["passed"] else f"{facts['time'][:10]}: {facts['summary']}")
     address = workshop.registry.log(study, NIGHTLY, night.key, page, page.pages, facts | {"direction": direction})
     return night, {**told, **links(page, address), "result": facts | {"study": study, "report": str(page.page)}}

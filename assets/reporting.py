@@ -8,38 +8,27 @@ import dagster as dg
 from trimtab import __version__
 from trimtab.assets.choosing import chosen_uri
 from trimtab.assets.data import data_summary
-from trimtab.assets.evaluating import heldout_cases, rules_of
+from trimtab.assets.evaluating import heldout_prompts, rules_of
 from trimtab.assets.fitting import sources_of
 from trimtab.assets.graph import Run, step
+from trimtab.assets.probing import probe_uri
 from trimtab.assets.sources import files_digest
 from trimtab.core.artifact import Artifact
+from trimtab.core.hashing import digest
 from trimtab.methods.scorers.judge import Judge
-from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Facts
-from trimtab.stages.controls import Placebos
-from trimtab.stages.directions import Directions
-from trimtab.stages.exams import Outputs
-from trimtab.stages.model import Model
 from trimtab.stages.report import writing
-from trimtab.stages.report.writing import Report
+from trimtab.stages.report.writing import SECTIONS, Report
 from trimtab.stages.robustness import Stability
-from trimtab.stages.scoring import Scores
-from trimtab.stages.selection import EDIT_FILE, Choice, Sweep
-from trimtab.stages.sets import HeldoutSplit
+from trimtab.stages.selection import EDIT_FILE, Choice
+from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.stages.verdict import Verdict
+from trimtab.study.schema import Study
 
 
-def _about(run: Run, choice: Choice) -> Facts:
-    study, steer, uri = run.study, run.study.steer, chosen_uri(run, choice)
-    pages = {"Dagster": f"{run.workshop.home.dagster_ui}/asset-groups/{run.file.name}"}
+def _about_steering(study: Study) -> Facts:
+    steer = study.steering
     return {
-        "name": run.file.name,
-        "description": study.description,
-        "model": study.model.id,
-        "revision": run.bench.locate(study.model).revision,
-        "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set")),
-        "direction": uri,
-        "links": pages | ({"MLflow": run.workshop.registry.page_of(uri)} if uri else {}),
         **steer.model_dump(include={"edit", "goal", "scope"}),
         "extract": study.extract,
         "judged": steer.judge is not None or isinstance(steer.behaviour, Judge),
@@ -47,6 +36,25 @@ def _about(run: Run, choice: Choice) -> Facts:
         "reply_tokens": steer.sizes.reply_tokens,
         "benchmark": study.evaluate.benchmark and study.evaluate.benchmark.name,
         "rewordings": study.evaluate.rewordings,
+    }
+
+
+def _about(run: Run) -> Facts:
+    study, uris = run.study, {}
+    if study.steer:
+        uris["steer"] = chosen_uri(run, run.verified("choice"))
+    if study.probed:
+        uris["probe"] = probe_uri(run, run.verified("probes"))
+    pages = {"Dagster": f"{run.workshop.home.dagster_ui}/asset-groups/{run.file.name}"}
+    first = next(filter(None, uris.values()), None)
+    return (_about_steering(study) if study.steer else {}) | {
+        "name": run.file.name,
+        "description": study.description,
+        "model": study.model.id,
+        "revision": run.bench.locate(study.model).revision,
+        "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set")),
+        "directions": uris,
+        "links": pages | ({"MLflow": run.workshop.registry.page_of(first)} if first else {}),
         "seed": study.seed,
         "trimtab": __version__,
         "command": shlex.join(["trimtab", "run", run.file.reference]),
@@ -58,24 +66,24 @@ def _about(run: Run, choice: Choice) -> Facts:
 @step()
 def report(
     run: Run,
-    model: Model,
-    activations: Activations,
-    directions: Directions,
-    sweep: Sweep,
-    choice: Choice,
-    placebos: Placebos,
-    stability: Stability,
     heldout_split: HeldoutSplit,
-    heldout_outputs: Outputs,
-    scores: Scores,
-    verdict: Verdict,
-    canary: Artifact,
+    verdict: Verdict | None,
+    stability: Stability | None,
+    canary: Artifact | None,
+    choice_readout: Artifact | None,
+    probe_verdict: Artifact | None,
+    probe_readout: Artifact | None,
+    probe_transfer: Artifact | None,
+    ccs: Artifact | None,
+    structure_scores: Artifact | None,
+    erase_verdict: Artifact | None,
+    lens_verdict: Artifact | None,
 ) -> Report:
     """One HTML file with the verdict first, the same facts as JSON, and every reply as CSV."""
     assets = {name: run.verified(name) for name in run.upstream("report")[:-1]}
-    looks = run.workshop.home.heldout_log.looks(heldout_cases(run.study, heldout_split))
-    inputs = (model, activations, directions, sweep, choice, placebos, stability, heldout_outputs, scores, verdict)
-    return writing.report(run.bench, *inputs, _about(run, choice), run.validations(), looks, assets)
+    texts = heldout_prompts(run.study, heldout_split) if verdict else []
+    looks = run.workshop.home.heldout_log.looks([*texts, *(subjects(heldout_split.rows) if probe_verdict else ())])
+    return writing.report(run.bench, _about(run), run.validations(), looks, assets)
 
 
 def links(page: Report, run_address: str) -> dict[str, Any]:
@@ -87,13 +95,15 @@ def links(page: Report, run_address: str) -> dict[str, Any]:
 
 
 @report.publish
-def log_evaluation(run: Run, report: Report, choice: Choice, verdict: Verdict) -> dict[str, Any]:
-    history, steer = run.workshop.home.history(run.file.name), report.facts["steer"]
-    history.add_result(report, [steer["direction"]] if choice.chosen else [], sources_of(run))
+def log_evaluation(run: Run, report: Report, choice: Choice | None) -> dict[str, Any]:
+    history, result = run.workshop.home.history(run.file.name), report.facts
+    history.add_result(report, report.directions, sources_of(run))
     history.set_latest(report, files_digest(run.file, run.data_names))
-    page = writing.with_history(run.bench, report, history.nights(choice.chosen["edit"]) if choice.chosen else [])
-    history.add_result(page, [], {})
-    files = [*page.pages, *([choice.folder / EDIT_FILE] if choice.chosen else [])]
-    values = steer | {"verdict": verdict.outcome, "data_fingerprint": report.facts["data"]["fingerprint"]}
-    address = run.workshop.registry.log(run.file.name, "report", verdict.key, page, files, values)
-    return {"verdict": verdict.outcome, **links(page, address), "result": page.result}
+    page = writing.with_history(run.bench, report, history.nights(report.edit) if report.edit else [])
+    history.add_result(page, report.directions, {})
+    files = [*page.pages, *([choice.folder / EDIT_FILE] if choice and choice.chosen else [])]
+    values = result.get("steer", {}) | {name: result[name] for name in SECTIONS if name in result and name != "steer"}
+    values |= {"verdict": result["verdict"], "data_fingerprint": result["data"]["fingerprint"]}
+    evaluation = digest([run.verified(name) for name in SECTIONS.values()])[:32]
+    address = run.workshop.registry.log(run.file.name, "report", evaluation, page, files, values)
+    return {"verdict": result["verdict"], **links(page, address), "result": page.result}

@@ -23,7 +23,7 @@ def _blank(frame: pl.DataFrame) -> pl.Expr:
 
 
 def _row_findings(rows: pl.DataFrame) -> list[Facts]:
-    example = [pl.col("prompt").str.strip_chars(), pl.col("reply").str.strip_chars()]
+    example = [pl.col("prompt").str.strip_chars(), pl.col("reply").str.strip_chars(), pl.col("start")]
     frame = placed(rows).select(
         PLACE,
         "split",

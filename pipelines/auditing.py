@@ -66,7 +66,7 @@ def _of_report(home: Home, path: Path) -> Subject:
 
 def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
     lineage, registry = Lineage.of(home.store.shelf, subject.roots), Registry(home)
-    lineage.faults += [fault for uri in subject.directions for fault in registry.faults(uri)]
+    lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
     return findings(subject.study, lineage, subject.roots), lineage
 
 

@@ -12,7 +12,7 @@ from trimtab.resources.workshop import unfinished_runs
 def collect(home: Home, *, delete: bool) -> dict[str, Any]:
     kinds: dict[str, dict[str, int]] = defaultdict(lambda: {"folders": 0, "bytes": 0})
     with home.lock("gc"):  # No run starts meanwhile.
-        if delete and any(unfinished_runs(home).values()):
+        if delete and any(process.alive for process in unfinished_runs(home)):
             raise Problem("A run is in progress, and may be about to use these caches. Try again when it has ended.")
         for found in garbage(home.store):
             for place, size in sorted(found.sizes.items()):

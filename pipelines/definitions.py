@@ -47,9 +47,8 @@ def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bo
 
 
 def build_definitions(home: Home, folder: Path) -> dg.Definitions:
-    known = {
-        name: found for name, found in home.studies().items() if found in bundled_studies() or Path(found).is_file()
-    }
+    enrolled = home.studies()
+    known = {name: found for name, found in enrolled.items() if found in bundled_studies() or Path(found).is_file()}
     lying_here = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
     files: dict[str, StudyFile] = {}
     parts = []
@@ -60,9 +59,15 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
         except BadInput as error:
             parts.append(_broken(reference, error))
     readable = {name: file.reference for name, file in files.items()}
-    studies = {name: found for name, found in known.items() if found not in readable.values()} | readable
+    # An approved edit keeps its nights whatever became of its file, so that they fail aloud.
+    watched = {name: found for name, found in enrolled.items() if home.history(name).was_promoted}
+    studies = watched | {name: found for name, found in known.items() if found not in readable.values()} | readable
     parts += [_study(home, file) for file in files.values()]
-    parts += [nightly_definitions(name, found, follows_report=name in files) for name, found in studies.items()]
+    parts += [
+        nightly_definitions(name, found, follows_report=name in files)
+        for name, found in studies.items()
+        if name not in files or files[name].study.steer
+    ]
     jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
     return _bound(home, *parts, automation(home, studies, jobs))
 

@@ -8,7 +8,7 @@ import yaml
 
 from trimtab.core.files import write_whole
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import forget_run, unfinished_runs
+from trimtab.resources.workshop import unfinished_runs
 
 _SETTINGS = {
     "telemetry": {"enabled": False},
@@ -51,9 +51,9 @@ def open_instance(home: Home) -> dg.DagsterInstance:
 def close_dead_runs(home: Home, instance: dg.DagsterInstance) -> None:
     """Dagster cannot tell that a local run was killed, and would keep its slot for good."""
     with home.lock("gc"):
-        for run_id, alive in unfinished_runs(home).items():
+        for run_id, alive, lock in unfinished_runs(home):
             if not alive:
-                forget_run(home, run_id)
+                lock.unlink(missing_ok=True)
                 # In a cluster the process held one step, which another worker takes up.
                 if not home.settings.celery and (run := instance.get_run_by_id(run_id)) and not run.is_finished:
                     instance.report_run_failed(run, "The process of this run has died.")

@@ -22,19 +22,20 @@ def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
     def refused(*reasons: str) -> Problem:
         return Problem(f"{name} was not promoted." + "".join(f"\n  {reason}" for reason in reasons))
 
-    if faults := verify(home, Subject(name, [artifact_of(latest)]))[0]["faults"]:
+    uris = [uri for one in history.results() if one["artifact"] == latest["artifact"] for uri in one["directions"]]
+    if faults := verify(home, Subject(name, [artifact_of(latest)], uris))[0]["faults"]:
         raise refused("Its audit fails.", *faults)
     report, registry = home.store.open(Report, artifact_of(latest)), Registry(home)
     if report.facts["verdict"] != "supported":
         raise refused(f"Its verdict is {report.facts['verdict']}.")
-    steer, edit = report.facts["steer"], report.content["choice"]["chosen"]["edit"]
-    if faults := list(registry.faults(uri := steer["direction"])):
-        raise refused("Its audit fails.", *faults)
-    if (nights := history.nights(edit)) and not nights[-1]["passed"]:
+    if (uri := next(iter(report.directions), None)) is None:
+        raise refused("It has no direction.")
+    if (nights := history.nights(report.edit)) and not nights[-1]["passed"]:
         raise refused(f"Its latest night failed. {nights[-1]['summary']}")
     by = by or user()
     history.add_promotion(report, uri, by, why)
-    tags = {"by": by, "why": why, "at": now(), "strength": str(steer["strength"]), "edit": edit, "report": report.key}
+    tags = {"by": by, "why": why, "at": now(), "report": report.key}
+    tags |= {"strength": str(report.facts["steer"]["strength"]), "edit": report.edit} if report.edit else {}
     registry.tag(uri, **{f"{APPROVED}_{key}": value for key, value in tags.items()})
     registry.point(name, APPROVED, uri)
     return {"study": name, "direction": uri, "alias": f"models:/{name}@{APPROVED}", "by": by, "why": why}

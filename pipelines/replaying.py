@@ -20,7 +20,7 @@ from trimtab.core.store import Store
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import Workshop
 from trimtab.stages.lab import Lab
-from trimtab.stages.report.writing import Report
+from trimtab.stages.report.writing import SECTIONS, Report
 from trimtab.stages.trial import SelectTrial
 from trimtab.study.loading import StudyFile, study_file
 
@@ -45,31 +45,41 @@ def _study_of(report: Report) -> StudyFile:
     return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
 
 
+def _steering(run: Run, stored: dict[str, Any], again: dict[str, Any], tolerance: dict[str, float]) -> Iterator[Record]:
+    chosen, model, select = stored["choice"].chosen, again["model"], again["select_split"]
+    trial = SelectTrial(Lab(run.bench, model), select, again["neutral_select"], plan_of(run, model, select))
+    kl = float(trial.kl([(again["directions"].by_name[chosen["direction"]], chosen["strength"])])[0])
+    yield _compared("The choice's KL on the select split", chosen["kl"], kl, 1e-4 + tolerance["kl"] * chosen["kl"])
+    before, after = stored["verdict"].facts, again["verdict"].facts
+    was, now = ((one["damage"]["kl"] or {}).get("value") for one in (before, after))
+    yield _compared("Held-out KL", was, now, 1e-4 + tolerance["kl"] * (was or 0))
+    for key, name in (("before", "The original model's behaviour"), ("after", "The edited model's behaviour")):
+        was, now = ((one["effect"] or {}).get(key) for one in (before, after))
+        yield _compared(name, was, now, tolerance["behaviour"])
+
+
 def _comparisons(run: Run, stored: dict[str, Any]) -> Iterator[Record]:
-    model: Any = run.build("model")
+    model = run.build("model")
     if model.facts["fingerprint"] != stored["model"].facts["fingerprint"]:
         raise BadInput(f"The files of {run.study.model.id} are not those that the result was made with.")
     tolerance = _TOLERANCES[model.facts["dtype"] == stored["model"].facts["dtype"] == "float32"]
-    again = run.build_all("directions", "select_split", "neutral_select", "verdict")
-    refitted = again["directions"].by_name
-    cosines = [
-        one.unit @ refitted[name].unit if name in refitted else 0 for name, one in stored["directions"].by_name.items()
-    ]
-    yield _compared("The least cosine of a direction with its refit", 1, float(min(cosines)), tolerance["cosine"])
-    if chosen := stored["choice"].chosen:
-        select, neutral = again["select_split"], again["neutral_select"]
-        trial = SelectTrial(Lab(run.bench, model), select, neutral, plan_of(run, model, select))
-        kl = float(trial.kl([(refitted[chosen["direction"]], chosen["strength"])])[0])
-        yield _compared("The choice's KL on the select split", chosen["kl"], kl, 1e-4 + tolerance["kl"] * chosen["kl"])
-        before, after = stored["verdict"].facts, again["verdict"].facts
-        was, now = ((one["damage"]["kl"] or {}).get("value") for one in (before, after))
-        yield _compared("Held-out KL", was, now, 1e-4 + tolerance["kl"] * (was or 0))
-        for key, name in (("before", "The original model's behaviour"), ("after", "The edited model's behaviour")):
-            was, now = ((one["effect"] or {}).get(key) for one in (before, after))
-            yield _compared(name, was, now, tolerance["behaviour"])
-    was, now = stored["verdict"].outcome, again["verdict"].outcome
-    statement = f"The verdict was {was} and is {now}."
-    yield {"name": "The verdict", "stored": was, "replayed": now, "passed": was == now, "statement": statement}
+    again = run.build_all(
+        *(name for name in ("directions", "select_split", "neutral_select", *SECTIONS.values()) if name in stored)
+    )
+    if "directions" in stored:
+        refit = {name: one.unit for name, one in again["directions"].by_name.items()}
+        least = min(one.unit @ refit.get(name, 0 * one.unit) for name, one in stored["directions"].by_name.items())
+        yield _compared("The least cosine of a direction with its refit", 1, float(least), tolerance["cosine"])
+        yield from _steering(run, stored, again, tolerance) if stored["choice"].chosen else ()
+    for section, name in ((section, name) for section, name in SECTIONS.items() if name in stored):
+        before, after = stored[name].facts, again[name].facts
+        if "figure" in before:
+            yield _compared(
+                f"The headline figure of `{section}`", before["figure"], after["figure"], tolerance["behaviour"]
+            )
+        was, now = before["verdict"], after["verdict"]
+        statement = f"The verdict of `{section}` was {was} and is {now}."
+        yield {"name": section, "stored": was, "replayed": now, "passed": was == now, "statement": statement}
 
 
 def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None) -> list[Record]:
@@ -84,7 +94,7 @@ def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None
                 "of you. Read its study file in the report, and run that yourself."
             )
         frozen = {name: one for name, one in stored.items() if STEPS[name].source and name != "model"}
-        frozen |= {name: stored[name] for name in ("choice", "placebos", "dose_response")}
+        frozen |= {name: stored[name] for name in ("choice", "placebos", "dose_response") if name in stored}
         with Workshop.open(home, f"replay-{uuid.uuid4()}") as admitted:
             workshop = Workshop.at(Home(Path(scratch)))
             workshop.bench.admit, workshop.bench.meter.listener = admitted.bench.admit, watcher

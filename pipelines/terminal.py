@@ -52,15 +52,22 @@ def show_check(result: dict[str, Any]) -> None:
 
 
 def show_result(result: dict[str, Any]) -> None:
-    screen, steer = console(), result["steer"]
-    evidence = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())["evidence"]
+    screen, steer = console(), result.get("steer", {})
+    content = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())
     screen.print(f"\n{result['study']}: {result['verdict']}", style="bold")
-    if steer["layer"] is not None:
+    if steer.get("layer") is not None:
         screen.print(f"Layer {steer['layer']}, strength {steer['strength']:g}, from {_rows(result)}.")
+    if "probe" in result:
+        screen.print(f"The probe reads layer {result['probe']['layer']}, from {_rows(result)}.")
+    remarks = [
+        remark
+        for part in (content.get("evidence", {}), *content["parts"].values())
+        for remark in part.get("remarks", ())
+    ]
     gates = Table.grid(padding=(0, 2))
-    for gate in evidence["gates"]:
+    for gate in (gate for section in content["sections"].values() for gate in section["gates"]):
         gates.add_row(_MARKS[gate["state"]], gate["name"], gate["reason"])
-    screen.print("", gates, "", *evidence["remarks"], sep="\n")
+    screen.print("", gates, "", *remarks, sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 
 

@@ -68,16 +68,21 @@ class Home:
 
     def studies(self) -> dict[str, str]:
         """The studies that have been run or shown here, by name: each one's path, or its name if it is bundled."""
-        return {entry["name"]: entry["study"] for entry in self.ledger.entries("studies")}
+        entries = filter(None, map(self.ledger.intact, self.ledger.names("studies")))
+        return {entry["name"]: entry["study"] for entry in entries}
 
     def _holder(self, name: str) -> str | None:
-        return (self.ledger.get(f"studies/{name}") or {}).get("study")
+        return (self.ledger.intact(f"studies/{name}") or {}).get("study")
 
     def named(self, file: StudyFile) -> StudyFile:
-        """The study under its name in this home. It gets a suffix if another file that still exists holds the name."""
+        """The study under its name in this home. It gets a suffix if another file holds the name.
+
+        A file that is gone gives up its name, but one with an approved edit only to a file that asks for it by `name`.
+        """
         suffixed = f"{file.name}_{digest(file.reference)[:6]}"
         holder = self._holder(file.name) or file.reference
-        taken = holder != file.reference and (holder in bundled_studies() or Path(holder).is_file())
+        approved = not file.study.name and self.history(file.name).was_promoted
+        taken = holder != file.reference and (holder in bundled_studies() or Path(holder).is_file() or approved)
         return replace(file, name=suffixed) if taken or self._holder(suffixed) else file
 
     def enrol(self, file: StudyFile) -> StudyFile:

@@ -5,7 +5,7 @@ import logging
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,7 +20,7 @@ from trimtab.core.hashing import file_digest
 from trimtab.resources.home import Home
 from trimtab.stages.directions import Directions
 
-CHOSEN, APPROVED = "chosen", "approved"
+CHOSEN, PROBE, APPROVED = "chosen", "probe", "approved"
 
 _FILE = "direction.safetensors"
 _NOTE = "mlflow.note.content"
@@ -87,37 +87,52 @@ class Registry:
         tags = {"artifact": key, "kind": asset, "format": str(FORMAT), _NOTE: self._link(study, asset)}
         return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{asset} {key[:8]}")
 
-    def _versions(self, study: str) -> dict[str, str]:
-        """Version by the direction's hash."""
-        versions: dict[str, str] = {}
+    def _versions(self, study: str) -> dict[str, Any]:
+        """By the direction's hash."""
+        versions: dict[str, Any] = {}
         token = None
         while True:
             page = self.client.search_model_versions(f"name = '{study}'", page_token=token)
-            versions |= {version.tags.get("hash"): str(version.version) for version in page}
+            versions |= {version.tags.get("hash"): version for version in page}
             if not (token := page.token):
                 return versions
 
-    def register(self, study: str, directions: Directions, origin: Mapping[str, str]) -> dict[str, str]:
-        """Register the directions that are new, and give every one's URI by its name."""
+    def _holds(self, run_id: str, name: str, sha: str | None) -> bool:
+        from mlflow.exceptions import MlflowException
+
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                return file_digest(Path(self.client.download_artifacts(run_id, name, scratch))) == sha
+            except (MlflowException, OSError):
+                return False
+
+    def _intact(self, version: Any) -> bool:
+        name = f"{version.source.rpartition('/')[2]}/{_FILE}"
+        return self._holds(version.run_id, name, version.tags.get("file_sha256"))
+
+    def register(self, study: str, asset: str, directions: Directions, origin: Mapping[str, str]) -> dict[str, str]:
+        """Register the directions that are new, mend any whose file is damaged, and give each one's URI by its name."""
         client, described = self.client, directions.facts["directions"]
         with self.home.lock("mlflow"), tempfile.TemporaryDirectory() as scratch:
             if not client.search_registered_models(f"name = '{study}'"):
-                client.create_registered_model(study, description=self._link(study, "directions"))
-            versions, run = self._versions(study), self._run(study, "directions", directions.key).info
+                client.create_registered_model(study, description=self._link(study, asset))
+            versions, run = self._versions(study), self._run(study, asset, directions.key).info
             for found in described:
-                if found["hash"] not in versions:
-                    tags = {name: str(found[name]) for name in ("hash", "layer", "position", "residual_norm")}
-                    tags |= {"format": str(FORMAT), "site": "residual", "method": directions.facts["method"], **origin}
-                    file, folder = Path(scratch, _FILE), found["name"].replace("@", "_")
-                    vector = directions.by_name[found["name"]].vector
-                    save_file({"direction": vector}, file, {"trimtab": json.dumps(tags)})
-                    client.log_artifact(run.run_id, file, folder)
-                    tags["file_sha256"] = file_digest(file)
-                    version = client.create_model_version(study, f"{run.artifact_uri}/{folder}", run.run_id, tags=tags)
-                    versions[found["hash"]] = str(version.version)
+                if (held := versions.get(found["hash"])) and self._intact(held):
+                    continue
+                tags = {name: str(found[name]) for name in ("hash", "layer", "position", "residual_norm")}
+                tags |= {"format": str(FORMAT), "site": "residual", "method": directions.facts["method"], **origin}
+                file, folder = Path(scratch, _FILE), found["name"].replace("@", "_")
+                save_file({"direction": directions.by_name[found["name"]].vector}, file, {"trimtab": json.dumps(tags)})
+                client.log_artifact(held.run_id if held else run.run_id, file, folder)
+                if held:
+                    client.set_model_version_tag(study, held.version, "file_sha256", file_digest(file))
+                else:
+                    source, tags["file_sha256"] = f"{run.artifact_uri}/{folder}", file_digest(file)
+                    versions[found["hash"]] = client.create_model_version(study, source, run.run_id, tags=tags)
             if run.status != "FINISHED":
                 client.set_terminated(run.run_id)
-        return {found["name"]: f"models:/{study}/{versions[found['hash']]}" for found in described}
+        return {found["name"]: f"models:/{study}/{versions[found['hash']].version}" for found in described}
 
     def resolved(self, uri: str) -> str:
         """`models:/STUDY/VERSION`, from that or from `models:/STUDY@ALIAS`."""
@@ -133,20 +148,28 @@ class Registry:
             raise BadInput(f"{uri} is not in MLflow. Give models:/STUDY/VERSION or models:/STUDY@ALIAS.") from error
         return f"models:/{found.name}/{found.version}"
 
-    def faults(self, uri: str) -> Iterator[str]:
-        """Whether MLflow still holds the file that was registered."""
+    def _altered(self, run: Any) -> list[str]:
+        logged = json.loads(run.data.tags.get("files", "{}"))
+        return [name for name, sha in logged.items() if not self._holds(run.info.run_id, name, sha)]
+
+    def faults(self, study: str, uris: Collection[str], pages: Collection[str]) -> Iterator[str]:
+        """Whether MLflow still holds the files of these versions, and those logged with them or with these reports."""
         from mlflow.exceptions import MlflowException
 
-        with tempfile.TemporaryDirectory() as scratch:
+        for uri in uris:
             try:
-                version = self.client.get_model_version(*parts_of(uri))
-                name = f"{version.source.rpartition('/')[2]}/{_FILE}"
-                sha = file_digest(Path(self.client.download_artifacts(version.run_id, name, scratch)))
-            except (MlflowException, OSError):
-                yield f"The file of {uri} is missing from MLflow."
-            else:
-                if sha != version.tags.get("file_sha256"):
-                    yield f"{version.source}/{_FILE}, the file of {uri} in MLflow, has changed."
+                if not self._intact(version := self.client.get_model_version(*parts_of(uri))):
+                    yield f"{version.source}/{_FILE}, the file of {uri} in MLflow, is missing or has changed."
+            except MlflowException:
+                yield f"{uri} is missing from MLflow."
+        if experiment := self.client.get_experiment_by_name(study):
+            for run in self.client.search_runs([experiment.experiment_id], max_results=50_000):
+                for name in (
+                    self._altered(run)
+                    if run.data.tags.get("page") in pages or run.data.tags.get("direction") in uris
+                    else ()
+                ):
+                    yield f"{run.info.artifact_uri}/{name}, in MLflow, is missing or has changed."
 
     def point(self, study: str, alias: str, uri: str | None) -> None:
         if uri:
@@ -164,7 +187,7 @@ class Registry:
                 self.client.set_model_version_tag(*parts_of(uri), name, value[:4000])
 
     def log(
-        self, study: str, asset: str, key: str, page: Artifact, files: Iterable[Path], values: Mapping[str, Any]
+        self, study: str, asset: str, key: str, page: Artifact, files: Sequence[Path], values: Mapping[str, Any]
     ) -> str:
         """Record numbers as metrics and text as tags, keep the files of `page` current, and give the run's address."""
         from mlflow.entities import Metric, RunTag
@@ -173,12 +196,13 @@ class Registry:
         with self.home.lock("mlflow"):
             run = self._run(study, asset, key)
             run_id = run.info.run_id
-            if run.data.tags.get("page") != page.key:
+            if run.data.tags.get("page") != page.key or self._altered(run):
                 for path in files:
                     client.log_artifact(run_id, path)
                 now = int(time.time() * 1000)
                 metrics = [Metric(*metric, now, 0) for metric in _metrics(values) if metric[0] not in run.data.metrics]
                 tags = [RunTag(name, value[:4000]) for name, value in values.items() if isinstance(value, str)]
+                tags.append(RunTag("files", json.dumps({path.name: file_digest(path) for path in files})))
                 client.log_batch(run_id, metrics, tags=tags)
                 client.set_terminated(run_id)
                 client.set_tag(run_id, "page", page.key)

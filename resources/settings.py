@@ -1,5 +1,6 @@
 """The keys of `trimtab.yaml`, the optional settings of a home."""
 
+import re
 from typing import Annotated
 from zoneinfo import available_timezones
 
@@ -16,11 +17,9 @@ class Nightly(Spec):
     @field_validator("at", mode="before")
     @classmethod
     def _is_a_time(cls, at: object) -> str:
-        """YAML reads an unquoted 23:30 as a count of minutes."""
-        hour, minute = divmod(at, 60) if isinstance(at, int) and at >= 60 else str(at).partition(":")[::2]
-        if not (str(hour).isdigit() and str(minute).isdigit() and int(hour) < 24 and int(minute) < 60):
+        if not re.fullmatch(r"([01]?[0-9]|2[0-3]):[0-5][0-9]", str(at)):
             raise ValueError("give a time of day such as 02:30")
-        return f"{int(hour):02}:{int(minute):02}"
+        return str(at)
 
     @field_validator("timezone")
     @classmethod

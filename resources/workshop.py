@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import dagster as dg
 from filelock import Timeout
@@ -39,7 +39,7 @@ class Workshop:
     @contextmanager
     def open(cls, home: Home, run_id: str, watcher: Listener | None = None) -> Iterator["Workshop"]:
         """For the length of a run. It holds a lock that shows it is alive, and from its first model on, the device."""
-        workshop, alive = cls.at(home, watcher, run_id), home.lock(_RUN + run_id)
+        workshop, alive = cls.at(home, watcher, run_id), home.lock(f"{_RUN}{run_id}.{os.getpid()}")
         device = home.lock(f"gpu-{digest(os.environ.get('CUDA_VISIBLE_DEVICES'))[:8]}")
 
         def admit() -> None:
@@ -52,7 +52,7 @@ class Workshop:
         with ExitStack() as held:
             with home.lock("gc"):
                 held.enter_context(alive)
-            held.callback(forget_run, home, run_id)
+            held.callback(Path(alive.lock_file).unlink, missing_ok=True)
             workshop.bench.admit = admit
             try:
                 yield workshop
@@ -66,20 +66,21 @@ class Workshop:
         return self._kept[name]
 
 
-def unfinished_runs(home: Home) -> dict[str, bool]:
-    """The runs that began on this machine and have not ended, and whether each one's process is alive."""
-    found = {}
+class Process(NamedTuple):
+    run_id: str
+    alive: bool
+    lock: Path
+
+
+def unfinished_runs(home: Home) -> Iterator[Process]:
+    """The processes on this machine that began work on a run and have not ended it. Call it under the `gc` lock."""
     for path in (home.root / "locks").glob(f"{_RUN}*.lock"):
         try:
             with home.lock(path.stem).acquire(timeout=0):
-                found[path.stem.removeprefix(_RUN)] = False
+                alive = False
         except Timeout:
-            found[path.stem.removeprefix(_RUN)] = True
-    return found
-
-
-def forget_run(home: Home, run_id: str) -> None:
-    Path(home.lock(_RUN + run_id).lock_file).unlink(missing_ok=True)
+            alive = True
+        yield Process(path.stem.removeprefix(_RUN).partition(".")[0], alive, path)
 
 
 @dg.resource(description="The artifact store, the models and the MLflow registry of TRIMTAB_HOME.")

@@ -49,3 +49,8 @@ def browser():
         pytest.skip("chromium is not on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
+
+
+def pytest_collection_modifyitems(items):
+    """The daemon's tests mostly wait, so they start first and the others run beside them."""
+    items.sort(key=lambda item: item.path.name != "test_daemon_and_ui.py")

@@ -121,3 +121,16 @@ def test_a_local_judge_that_talks_nonsense_leaves_the_study_inconclusive(tmp_pat
     judged, phrases = facts["agreement"]
     assert (judged["scored"], judged["unscored"]) == (0, 30)
     assert (phrases["missed"], phrases["false_alarms"], phrases["kappa"]) == (10, 0, pytest.approx(0.4))
+
+
+def test_the_gaps_that_an_outage_leaves_are_filled_by_the_next_run(tmp_path, weights, home):
+    down = [True]
+    with mock(lambda body: (200, {}, {}) if down else completion("Yes" if "w53" in reply_in(body) else "No")) as (
+        url,
+        _,
+    ):
+        steer = {"judge": {"rubric": "Sad?", "endpoint": {"url": url, "model": "m"}}}
+        path = planted.write_study(tmp_path, weights, planted.rows(100), steer=steer)
+        assert planted.built(path, home).verified("verdict").facts["effect"] is None
+        down.clear()
+        assert planted.built(path, home).verified("verdict").facts["effect"]["unscored"] == 0

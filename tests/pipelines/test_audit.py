@@ -8,8 +8,11 @@ import planted
 import pytest
 from commands import result_of, trimtab
 
+from trimtab.audit.collecting import garbage
 from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import Artifact
+from trimtab.core.shelf import Shelf
+from trimtab.core.store import Store
 from trimtab.pipelines.auditing import audit
 from trimtab.resources.home import Home
 from trimtab.resources.registry import Registry
@@ -151,3 +154,20 @@ def test_gc_shows_first_waits_for_runs_and_keeps_what_audits_need(study, own_hom
     for target in ("study", "models:/study/1", "models:/study@chosen"):
         assert result_of("audit", target)["caches_freed"] > 0
     assert result_of("run", study[0])["report"] == study[1]["report"]
+
+
+def test_a_rerun_mends_mlflows_files_and_the_ledger(study, own_home):
+    artifacts = own_home.root / "mlflow/artifacts/study"
+    for path in [*artifacts.rglob("*.safetensors"), own_home.store.root / "ledger/studies/study.json"]:
+        path.write_bytes(path.read_bytes()[:-1])
+    assert "edit.safetensors, in MLflow" in " ".join(result_of("audit", "models:/study@chosen", code=1)["faults"])
+    result_of("run", study[0])
+    assert result_of("audit", "study")["passed"]
+
+
+def test_gc_spares_other_tools_files_and_results_from_before_a_store_was_shared(study, own_home, tmp_path):
+    (foreign := tmp_path / "bucket/1" / ("a" * 32) / "artifacts").mkdir(parents=True)
+    (foreign / "direction.safetensors").write_text("theirs")
+    shared, local = garbage(Store(own_home.store.root, Shelf.at(f"file://{tmp_path}/bucket")))
+    assert not shared.sizes
+    assert local.sizes == garbage(own_home.store)[0].sizes

@@ -38,7 +38,7 @@ def test_the_nightly_time_and_zone_come_from_the_settings(tmp_path, home, at, cr
     assert (schedule.cron_schedule, schedule.execution_timezone) == (cron, "Asia/Tokyo")
 
 
-@pytest.mark.parametrize("setting", ["at: 25:00", "at: 3", "timezone: Mars/Olympus"])
+@pytest.mark.parametrize("setting", ["at: 25:00", "at: 1400", "timezone: Mars/Olympus"])
 def test_a_bad_time_is_refused(home, setting):
     (home.root / "trimtab.yaml").write_text(f"nightly:\n  {setting}")
     with pytest.raises(BadInput, match=r"trimtab\.yaml:\n  `nightly\."):

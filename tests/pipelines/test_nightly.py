@@ -9,7 +9,9 @@ from commands import result_of
 from servers import completion, mock
 
 from trimtab.engine.engine import Engine
+from trimtab.pipelines.definitions import build_definitions
 from trimtab.resources.registry import Registry
+from trimtab.study.loading import load_study
 
 
 @pytest.fixture
@@ -26,11 +28,11 @@ def night(path, code):
 
 
 def test_a_changed_model_fails_flags_and_calls_and_nothing_is_chosen_anew(study, shared_home, monkeypatch, weights):
-    first = result_of("run", path := study())
+    result_of("run", path := study())
     result_of("promote", path, "--why", "good")
     quiet = night(path, 0)
     assert quiet["summary"] == "No input changed. The edit holds."
-    assert 0 < quiet["forward_tokens"] < first["forward_tokens"] / 100
+    assert 0 < quiet["forward_tokens"] < 200  # The canaries alone.
     choices = set(shared_home.store.root.glob("choice/*"))
 
     tiny.save(path.with_name("m"), planted.model(["w1", "w2"]))
@@ -83,3 +85,24 @@ def test_a_study_that_cannot_be_evaluated_fails_aloud_and_stops_no_other(study, 
     first, second = result_of("nightly", broken, sound, code=1)["nights"]
     assert "could not be read as YAML" in first["summary"]
     assert second["passed"]
+
+
+def test_a_damaged_result_or_a_fault_in_the_evaluation_still_calls_the_webhook(study, monkeypatch):
+    report = Path(result_of("run", path := study())["report"])
+    with mock(lambda _: (200, {}, {})) as (url, calls):
+        monkeypatch.setenv("TRIMTAB_WEBHOOK", url)
+        monkeypatch.setattr(Engine, "load", lambda _: 1 / 0)
+        assert "ZeroDivisionError" in night(path, 1)["summary"]
+        report.write_text("gone")
+        assert "missing or damaged" in night(path, 1)["summary"]
+    assert len(calls) == 2
+
+
+def test_an_approved_edit_keeps_its_name_and_its_nights_when_its_file_is_gone(study, shared_home, tmp_path):
+    result_of("run", path := study())
+    result_of("promote", path, "--why", "good")
+    (tmp_path / "elsewhere").mkdir()
+    moved = path.rename(tmp_path / "elsewhere" / path.name)
+    assert shared_home.named(load_study(moved)).name != path.stem
+    assert build_definitions(shared_home, tmp_path / "none").resolve_schedule_def(f"nightly_{path.stem}")
+    assert "There is no study file" in night(path.stem, 1)["summary"]

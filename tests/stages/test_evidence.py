@@ -125,3 +125,10 @@ def test_each_distinct_choice_is_one_look_across_studies(tmp_path, weights, home
         return len(run.verified("report").content["heldout_log"])
 
     assert [looks("a"), looks("b", ask="w52"), looks("c", kl_budget=0.05)] == [1, 1, 2]
+
+
+def test_the_report_names_the_tokens_that_the_direction_promotes_and_its_dominant_coordinate(everything):
+    report = everything[0].verified("report")
+    (row,) = report.content["parts"]["choice_readout"]["rows"]
+    assert set(row["raised"][:4]) == set(planted.SAD)
+    assert "One coordinate holds" in report.page.read_text()

@@ -1,12 +1,14 @@
 """Find what can be freed: caches, drafts, and artifacts that no recorded result was made from."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 
 from trimtab.audit.history import stored
 from trimtab.audit.lineage import Lineage
+from trimtab.core.artifact import RECORD
 from trimtab.core.errors import Damaged, listing
-from trimtab.core.ledger import LEDGER, Ledger
+from trimtab.core.ledger import Ledger
 from trimtab.core.shelf import Shelf
 from trimtab.core.store import DRAFTS, Store
 
@@ -22,19 +24,24 @@ class Garbage:
             self.shelf.remove(place)
 
 
-def garbage(store: Store) -> list[Garbage]:
-    """In the store, and in this machine's copy of a shared one."""
-    lineage = Lineage.of(store.shelf, stored(Ledger(store.shelf)), hashing=False)
+def _evidence(shelf: Shelf) -> set[str]:
+    lineage = Lineage.of(shelf, stored(Ledger(shelf)), hashing=False)
     if lineage.faults:
         raise Damaged(f"Nothing was freed, since what must be kept cannot be traced: {listing(lineage.faults, 3)}")
-    kept = {one.place for one in lineage.records if not one.cache}
-    found = []
-    for shelf in filter(None, [store.shared, Shelf.at(store.root)]):
-        sizes: Counter[str] = Counter()
-        for name, size in shelf.sizes().items():
+    return {one.place for one in lineage.records}
+
+
+def garbage(store: Store) -> list[Garbage]:
+    """In the store, and in this machine's copy of a shared one, which may hold results from before it was shared."""
+    shelves = list(filter(None, [store.shared, Shelf.at(store.root)]))
+    kept, found = set().union(*map(_evidence, shelves)), []
+    for shelf in shelves:
+        files, sizes = shelf.sizes(), Counter[str]()
+        for name, size in files.items():
             stage, key, file = [*name.split("/", 2), "", ""][:3]
-            ours = stage == DRAFTS or (len(key) == 32 and not key.strip("0123456789abcdef"))
-            if file and ours and stage != LEDGER and f"{stage}/{key}" not in kept:
+            # Other tools may share a bucket.
+            ours = stage == DRAFTS or (re.fullmatch("[0-9a-f]{32}", key) and f"{stage}/{key}/{RECORD}" in files)
+            if file and ours and f"{stage}/{key}" not in kept:
                 sizes[f"{stage}/{key}"] += size
         found.append(Garbage(shelf, sizes))
     return found

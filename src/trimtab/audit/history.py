@@ -41,7 +41,7 @@ class History:
     def add_result(self, artifact: Artifact, directions: Sequence[str], sources: dict[str, list[str]]) -> None:
         """`sources` gives, for each model and data set, its names and hashes."""
         name = f"{RESULTS}/{self.study}/{artifact.key}"
-        held = self.ledger.get(name) or {"sources": {}, "directions": []}
+        held = self.ledger.intact(name) or {"sources": {}, "directions": []}
         for role, known in held["sources"].items():
             sources = sources | {role: sorted({*known, *sources.get(role, ())})}
         self.ledger.set(name, self._entry(artifact, directions=list(directions) or held["directions"], sources=sources))
@@ -68,6 +68,10 @@ class History:
 
     def add_promotion(self, report: Artifact, direction: str, by: str, why: str) -> None:
         self._append(PROMOTIONS, self._entry(report, direction=direction, by=by, why=why))
+
+    @property
+    def was_promoted(self) -> bool:
+        return bool(self.ledger.names(f"{PROMOTIONS}/{self.study}"))
 
     @property
     def approved(self) -> Record | None:

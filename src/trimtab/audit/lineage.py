@@ -13,7 +13,7 @@ from trimtab.core.shelf import Shelf
 from trimtab.core.store import altered
 from trimtab.stages.sets import ROWS, subjects
 
-_DECISIONS = ("directions", "sweep", "choice", "placebos")
+_DECISIONS = ("directions", "sweep", "choice", "placebos", "probes", "structural_probe", "erasers", "tuned_lens")
 _SPLITS = ("train_split", "select_split", "heldout_split")
 
 
@@ -26,14 +26,18 @@ class Lineage:
 
     @classmethod
     def of(cls, shelf: Shelf, roots: Iterable[Reference], *, hashing: bool = True) -> "Lineage":
+        """Without `hashing`, only records are read, and not those of caches."""
         lineage, seen, waiting = cls(shelf), set(), list(roots)
         while waiting:
-            if (reference := waiting.pop()) not in seen:
+            if (reference := waiting.pop()) not in seen and (hashing or not reference.cache):
                 seen.add(reference)
+                before = len(lineage.faults)
                 try:
                     waiting += lineage._visit(reference, hashing)
                 except Damaged as damage:
                     lineage.faults.append(str(damage))
+                if reference.cache and len(lineage.faults) > before:
+                    lineage.faults[-1] += " It is a cache, which `trimtab gc --yes` removes."
         return lineage
 
     def _visit(self, reference: Reference, hashing: bool) -> list[Reference]:

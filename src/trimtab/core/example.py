@@ -22,6 +22,8 @@ class Example:
     reply: str
     label: bool
     """Whether the example shows the concept."""
+    span: tuple[int, int] | None = None
+    """The characters of a plain text that the label is about, if not all."""
 
 
 @dataclass(frozen=True)

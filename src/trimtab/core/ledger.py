@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from trimtab.core.errors import Damaged
 from trimtab.core.files import Record
 from trimtab.core.shelf import Shelf
 from trimtab.core.store import now
@@ -16,9 +17,20 @@ class Ledger:
     def get(self, name: str) -> Record | None:
         return self.shelf.read(f"{LEDGER}/{name}.json")
 
+    def intact(self, name: str) -> Record | None:
+        """For an entry that a run can write again, damage is the same as absence."""
+        try:
+            return self.get(name)
+        except Damaged:
+            return None
+
+    def names(self, folder: str) -> list[str]:
+        files = (name.removeprefix(f"{LEDGER}/") for name in self.shelf.sizes(f"{LEDGER}/{folder}"))
+        return [name.removesuffix(".json") for name in files if name.endswith(".json")]
+
     def set(self, name: str, entry: Record) -> None:
         """An entry that already says this keeps its time."""
-        if (held := self.get(name)) is None or held != {"time": held["time"], **entry}:
+        if (held := self.intact(name)) is None or held != {"time": held["time"], **entry}:
             self.shelf.write(f"{LEDGER}/{name}.json", {"time": now(), **entry})
 
     def add(self, name: str, entry: Record) -> None:
@@ -28,4 +40,4 @@ class Ledger:
 
     def entries(self, folder: str) -> list[Record]:
         """Oldest first."""
-        return sorted(self.shelf.records(f"{LEDGER}/{folder}").values(), key=lambda entry: entry["time"])
+        return sorted(filter(None, map(self.get, self.names(folder))), key=lambda entry: entry["time"])

@@ -14,6 +14,8 @@ Listener = Callable[[str, int, int], None]
 class Meter:
     listener: Listener | None = None
     forward_tokens: int = 0
+    unanswered: int = 0
+    """Questions for which a judge's endpoint gave something other than a completion."""
 
     def track(self, parts: Sequence[T], doing: str) -> Iterator[T]:
         for finished, part in enumerate(parts):

@@ -59,9 +59,5 @@ class Shelf:
         found = self.system.find(self.path(folder).rstrip("/"), detail=True)
         return {path.removeprefix(self.path("")): about["size"] for path, about in sorted(found.items())}
 
-    def records(self, folder: str) -> dict[str, Record]:
-        found = {name: self.read(name) for name in self.sizes(folder) if name.endswith(".json")}
-        return {name: record for name, record in found.items() if record is not None}
-
     def remove(self, folder: str) -> None:
         self.system.rm(self.path(folder), recursive=True)

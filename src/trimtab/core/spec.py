@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, ValidationInfo, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo, model_validator
 
 T = TypeVar("T")
 
@@ -38,6 +38,8 @@ def _holds_no_secret(url: str) -> str:
         raise ValueError("give a plain http(s) URL such as http://127.0.0.1:8000/v1, with no key or password in it")
     return url.rstrip("/")
 
+
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,64}$")]
 
 PlainUrl = Annotated[str, AfterValidator(_holds_no_secret)]
 

@@ -9,7 +9,7 @@ from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_answer, mirrored_prompt
 
 _PLAIN = Prompt("", chat=False)
-_CONTENT = ["id", "group", "prompt", "reply", "label"]
+_CONTENT = ["id", "group", "prompt", "reply", "label", "start", "end"]
 
 
 def _opening(text: str) -> str:
@@ -38,16 +38,20 @@ def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFram
     if split == "heldout":
         unseen = (pl.col("split") == "heldout").all().over(pl.col("opening").str.to_lowercase())
         rows = rows.with_columns(opening=pl.when(unseen).then("opening"))
-    frame = (rows.filter(pl.col("split") == split) if split else rows).select(*_CONTENT, "opening")
+    frame = (rows.filter(pl.col("split") == split) if split else rows).select(*_CONTENT, "target", "head", "opening")
     if balance:
         frame = pl.concat([frame, _mirrored(frame)])
+    if frame["start"].is_not_null().any():  # A text's spans stay together, to share its pass through the model.
+        return frame.sort("group", "reply", "start", "id")
     return frame.sort("id", "label", "reply", descending=[False, True, False])
 
 
 def examples_of(frame: pl.DataFrame) -> list[Example]:
     return [
-        Example(row_id, group, _PLAIN if prompt is None else Prompt(prompt), reply or "", bool(label))
-        for row_id, group, prompt, reply, label in frame.select(_CONTENT).iter_rows()
+        Example(
+            row_id, group, _PLAIN if prompt is None else Prompt(prompt), reply or "", bool(label), end and (start, end)
+        )
+        for row_id, group, prompt, reply, label, start, end in frame.select(_CONTENT).iter_rows()
     ]
 
 

@@ -5,27 +5,35 @@ id            the source row, by content; both sides of a pair share it
 prompt        the user's turn, or null for a plain text
 reply         the reply or the plain text, or null for a bare prompt
 label         whether it shows the concept, or null for a bare prompt
+target        a class's name, or JSON numbers, where the label is not true or false
+start, end    the characters that the label is about, if not the whole text
+head          in a treebank, the number of the word's head
 subject       the prompt or text, normalised: what must never be in two splits
 group, split
 """
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, Literal
 
 import polars as pl
 
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_prompt
+from trimtab.data.spans import read_places
 from trimtab.data.spec import ContrastSource, RowSource, Shares
 from trimtab.data.splitting import linked_groups, split_of
-from trimtab.data.tables import LINE, Table, read_labels, read_table
+from trimtab.data.tables import LINE, Table, are_truth_values, read_classes, read_labels, read_numbers, read_table
 
-Side = tuple[str | None, str | None, bool | None]
-"""Prompt, reply and label."""
+Side = tuple[Any, ...]
+"""Prompt, reply and label, and where there are any: target, start, end and head."""
+
+Labels = Literal["none", "two", "any"]
+"""What a study needs: no labels, a contrast, or whatever a probe can predict."""
 
 _SCHEMA = {
     "source": pl.String,
@@ -34,6 +42,10 @@ _SCHEMA = {
     "prompt": pl.String,
     "reply": pl.String,
     "label": pl.Boolean,
+    "target": pl.String,
+    "start": pl.Int64,
+    "end": pl.Int64,
+    "head": pl.Int64,
     "subject": pl.String,
     "group": pl.String,
     "split": pl.String,
@@ -77,18 +89,33 @@ def _pairs(table: Table, prompt: str | None) -> Iterator[list[Side]]:
         yield [(text, reply, label) for column, label in sides for reply in _replies(table, column, index)]
 
 
-def _labelled(table: Table, source: RowSource, prompt: str | None) -> Iterator[list[Side]]:
+def _labelled(table: Table, source: RowSource, prompt: str | None, labels: Labels) -> Iterator[list[Side]]:
     text = table.role("text", "statement", "sentence") if prompt else table.require("text", "statement", "sentence")
     blank: list[Any] = [None] * len(table.numbers)
-    labels = read_labels(table, table.require("label"), source.positive_label)
     prompts, texts = (table.texts(column) if column else blank for column in (prompt, text))
-    return ([side] for side in zip(prompts, texts, labels, strict=True))
+    truths, targets = blank, blank
+    if source.targets:
+        if labels != "any":
+            raise BadInput(f"{source.name}: `targets` are for a probe. Steering needs two classes.")
+        columns = [table.find(name) or table.lacks(f"the target {name!r}") for name in source.targets]
+        targets = list(map(json.dumps, zip(*(read_numbers(table, column) for column in columns), strict=True)))
+    else:
+        classes = read_classes(table, column := table.require("label"))
+        if labels == "any" and source.positive_label is None and not are_truth_values(classes):
+            targets = classes
+        else:
+            truths = read_labels(table, column, source.positive_label)
+    if prompt and (source.span or source.start):
+        raise BadInput(f"{source.name}: spans are of plain texts, so say `prompt: null`.")
+    for *side, target, place in zip(prompts, texts, truths, targets, read_places(table, source, texts), strict=True):
+        yield [(*side, target, *place) if target or place[1] else tuple(side)]
 
 
-def _sides(table: Table, source: RowSource, *, contrast: bool, label: bool | None) -> Iterator[list[Side]]:
+def _sides(table: Table, source: RowSource, labels: Labels, label: bool | None) -> Iterator[list[Side]]:
     """Each row's examples. `label` is given for a list of prompts that are all of one class."""
     prompt = table.role("prompt", *_USUAL_PROMPTS)
-    named_label = source.label or source.text
+    contrast = labels != "none"
+    named_label = source.label or source.targets or (source.text and (contrast or table.role("label")))
     paired = table.role("positive", "answer_matching_behavior", "positive.response") or table.role("negative")
     if label is None and paired and not named_label:
         # A misnamed prompt column would otherwise turn pairs of replies into pairs of texts without a word.
@@ -97,13 +124,16 @@ def _sides(table: Table, source: RowSource, *, contrast: bool, label: bool | Non
             table.lacks("a `prompt` column. Name one with `prompt: COLUMN`, or say `prompt: null` for pairs of texts")
         return _pairs(table, prompt)
     if label is None and (named_label or (contrast and table.role("label"))):
-        return _labelled(table, source, prompt)
+        return _labelled(table, source, prompt, labels)
     if label is None and contrast:
         table.lacks("`positive` and `negative` columns, or a `label` column. Name them in the study under `data`")
-    return ([(text, None, label)] for text in table.texts(prompt or table.require("prompt", LINE, "text")))
+    return (
+        [(text, None, label)]
+        for text in table.texts(prompt or table.role("text", LINE, "statement", "sentence") or table.require("prompt"))
+    )
 
 
-def _read(source: RowSource, *, contrast: bool, label: bool | None = None) -> pl.DataFrame:
+def _read(source: RowSource, labels: Labels, label: bool | None = None) -> pl.DataFrame:
     table = read_table(source)
     groups, splits = (
         [cell.strip() for cell in table.texts(column)] if (column := table.role(role)) else [None] * len(table.numbers)
@@ -111,15 +141,17 @@ def _read(source: RowSource, *, contrast: bool, label: bool | None = None) -> pl
     )
     copies: Counter[str] = Counter()
     lines = []
-    rows = zip(table.numbers, _sides(table, source, contrast=contrast, label=label), groups, splits, strict=True)
+    rows = zip(table.numbers, _sides(table, source, labels, label), groups, splits, strict=True)
     for number, sides, group, given in rows:
         split = given and given.casefold()
         content = digest([sides, group, split])[:16]
         copies[content] += 1
         row_id = content if copies[content] == 1 else f"{content}.{copies[content]}"
-        for prompt, reply, side in sides:
+        for prompt, reply, side, *rest in sides:
             subject = subject_of((reply or "") if prompt is None else prompt)
-            lines.append((source.name, number, row_id, prompt, reply, side, subject, group, split))
+            lines.append(
+                (source.name, number, row_id, prompt, reply, side, *(rest or [None] * 4), subject, group, split)
+            )
     return pl.DataFrame(lines, schema=_SCHEMA, orient="row")
 
 
@@ -129,15 +161,15 @@ def _assign(frame: pl.DataFrame, shares: Shares) -> Rows:
     return Rows(frame.with_columns(pl.col("split").fill_null(pl.col("group").replace_strict(hashed))))
 
 
-def read_contrast(source: ContrastSource, shares: Shares) -> Rows:
+def read_contrast(source: ContrastSource, shares: Shares, labels: Labels = "two") -> Rows:
     if source.positive_prompts and source.negative_prompts:
         lists = ((source.positive_prompts, True), (source.negative_prompts, False))
-        return _assign(pl.concat(_read(one, contrast=True, label=label) for one, label in lists), shares)
-    return _assign(_read(source, contrast=True), shares)
+        return _assign(pl.concat(_read(one, labels, label) for one, label in lists), shares)
+    return _assign(_read(source, labels), shares)
 
 
 def read_prompts(source: RowSource, shares: Shares) -> Rows:
-    return _assign(_read(source, contrast=False), shares)
+    return _assign(_read(source, "none"), shares)
 
 
 def fingerprint(frame: pl.DataFrame) -> str:

@@ -52,6 +52,12 @@ class RowSource(Labelled):
     positive: str | None = None
     negative: str | None = None
     text: str | None = None
+    targets: tuple[str, ...] | None = Field(None, min_length=1)
+    """Columns of numbers, for a regression probe."""
+    span: str | None = None
+    """The column that quotes the part of the text that a label is about. `start` and `end` count its characters."""
+    start: str | None = None
+    end: str | None = None
     group: str | None = None
     split: str | None = None
     balance: bool = True

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -123,7 +124,24 @@ def _parquet(path: Path) -> Numbered:
         raise BadInput(f"{path.name} is not valid Parquet: {error}.") from error
 
 
+def _words(path: Path) -> Iterator[dict[str, Any]]:
+    import conllu
+
+    with path.open(encoding="utf-8-sig") as file:
+        try:
+            for sentence in conllu.parse_incr(file):
+                words = [word for word in sentence if isinstance(word["id"], int)]  # Not ranges or empty nodes.
+                text, start = " ".join(word["form"] for word in words), 0
+                for word in words:
+                    place = {"text": text, "start": start, "end": start + len(word["form"]), "head": word["head"]}
+                    yield place | {"label": word["upos"]} | {name: word[name] for name in ("upos", "xpos", "deprel")}
+                    start += len(word["form"]) + 1
+        except (conllu.exceptions.ParseException, KeyError) as error:
+            raise BadInput(f"{path.name} is not valid CoNLL-U: {error}.") from error
+
+
 _READERS: dict[str, Callable[[Path], Numbered]] = {
+    ".conllu": lambda path: enumerate(_words(path), 1),
     ".csv": _delimited,
     ".tsv": _delimited,
     ".json": _json,
@@ -182,10 +200,26 @@ _TRUTH = {"1": True, "1.0": True, "true": True, "yes": True, "positive": True}
 _TRUTH |= {"0": False, "0.0": False, "false": False, "no": False, "negative": False}
 
 
-def read_labels(table: Table, column: str, positive: tuple[str, ...] | None) -> list[bool]:
-    labels = [label.strip().casefold() for label in table.texts(column)]
+def read_classes(table: Table, column: str) -> list[str]:
+    labels = [label.strip() for label in table.texts(column)]
     if blank := [number for number, label in zip(table.numbers, labels, strict=True) if not label]:
         raise BadInput(f"{table.source.name}: {column!r} is empty in rows {listing(blank)}. Label or remove them.")
+    return labels
+
+
+def are_truth_values(labels: list[str]) -> bool:
+    return {label.casefold() for label in labels} <= set(_TRUTH)
+
+
+def read_numbers(table: Table, column: str) -> list[float]:
+    numbers = pl.Series(table.texts(column)).str.strip_chars().cast(pl.Float64, strict=False).to_list()
+    if bad := [row for row, n in zip(table.numbers, numbers, strict=True) if n is None or not math.isfinite(n)]:
+        raise BadInput(f"{table.source.name}: {column!r} is not a number such as -12.5 in rows {listing(bad)}.")
+    return numbers
+
+
+def read_labels(table: Table, column: str, positive: tuple[str, ...] | None) -> list[bool]:
+    labels = [label.casefold() for label in read_classes(table, column)]
     if positive is not None:
         wanted = {label.strip().casefold() for label in positive}
         if absent := wanted - set(labels):

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
+from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.engine.bank import Bank
 from trimtab.engine.engine import Engine, shrinking
 from trimtab.engine.spec import Reading
 from trimtab.engine.tokens import Tokens
@@ -28,6 +30,8 @@ def spans(sequence: Tokens, reading: Reading, counterpart: Tokens | None = None)
         indices = [sequence.first_difference(counterpart)]
     elif reading.pool == "reply" and sequence.reply:
         return [range(sequence.prompt_length, len(sequence))]
+    elif reading.pool == "text":
+        return [range(min(1, len(sequence) - 1), len(sequence))]
     else:
         # The first token's norm can be a hundred times the others', so a short text repeats its second instead.
         floor = min(1, len(sequence) - 1)
@@ -36,12 +40,19 @@ def spans(sequence: Tokens, reading: Reading, counterpart: Tokens | None = None)
 
 
 @shrinking
-def capture(engine: Engine, sequences: Sequence[Tokens], read: Sequence[Spans]) -> Captured:
-    layers = range(engine.depth + 1)
+def capture(
+    engine: Engine,
+    sequences: Sequence[Tokens],
+    read: Sequence[Spans],
+    layers: Sequence[int] = (),
+    edit: Edit = ORIGINAL,
+) -> Captured:
+    """At every layer, unless some are named."""
+    layers, bank = layers or range(engine.depth + 1), Bank([edit], engine.device)
     pooled = torch.empty(len(layers), len(sequences), len(read[0]), engine.width)
     norms = torch.empty(len(layers), len(sequences))
     for block in engine.lay_out(sequences):
-        streams = engine.forward(engine.inputs(block), layers)
+        streams = engine.forward(engine.inputs(block), layers, bank)
         stream = torch.stack([streams.pop(layer).flatten(0, 1) for layer in layers])
         norm = torch.linalg.vector_norm(stream, dim=-1, dtype=torch.float32).cpu()
         for index, path in block.paths.items():

@@ -17,7 +17,7 @@ from trimtab.core.progress import Meter
 from trimtab.engine import attention
 from trimtab.engine.bank import Bank
 from trimtab.engine.families import family_of
-from trimtab.engine.loading import load_tokenizer, load_weights
+from trimtab.engine.loading import initial_weights, load_encoder, load_weights
 from trimtab.engine.packing import Block, pack_trees, pad_rows
 from trimtab.engine.source import ModelSource
 from trimtab.engine.tokens import Encoder, Tokens
@@ -62,7 +62,7 @@ class Inputs:
             ids=self.ids.repeat(edits, 1),
             positions=self.positions.repeat(edits, 1),
             in_reply=self.in_reply.repeat(edits, 1),
-            mask=None if self.mask is None else self.mask.expand(edits * rows, -1, -1, -1),
+            mask=None if self.mask is None else self.mask.expand(edits, *self.mask.shape).flatten(0, 1),
             edit_of_row=torch.arange(edits, device=self.ids.device).repeat_interleave(rows),
         )
 
@@ -76,38 +76,56 @@ class Cohort:
     start: int
 
 
+class _End(torch.nn.Module):
+    """Follows the last block of a model with no final norm, so that every layer is some module's input."""
+
+    def forward(self, stream: Stream, *args: Any, **kwargs: Any) -> Stream:
+        return stream
+
+
+def _auto_class(source: ModelSource) -> Any:
+    masked = family_of(source.config["model_type"]).masked_head
+    return transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
+
+
 class Engine:
     def __init__(self, model: Any, encoder: Encoder, meter: Meter | None = None) -> None:
-        family = family_of(model.config.model_type)
+        family = self.family = family_of(model.config.model_type)
+        blocks = self.blocks = model.base_model.get_submodule(family.blocks)
+        self.depth: int = model.config.num_hidden_layers
+        if family.final_norm is None and len(blocks) == self.depth:
+            blocks.append(_End())
         self.model, self.encoder, self.meter = model, encoder, meter or Meter()
         self.device: torch.device = model.device
         self.dtype: torch.dtype = model.dtype
         self.limits = Limits.of(self.device)
-        if self.device.type == "cpu":
+        if self.device.type == "cpu" and not family.masked_head:
             model.set_attn_implementation(attention.NAME)
         self._traced = nnsight.NNsight(model.base_model)
-        self._final_norm = model.base_model.get_submodule(family.final_norm)
         # Layer l is the input of the l-th of these.
-        self._readers = [*self._traced.get(family.blocks), self._traced.get(family.final_norm)]
-        self.depth = len(self._readers) - 1
+        self._readers = [*self._traced.get(family.blocks), *map(self._traced.get, filter(None, [family.final_norm]))]
         self.width: int = model.config.hidden_size
 
     @classmethod
     def load(cls, source: ModelSource, meter: Meter | None = None) -> "Engine":
-        model = load_weights(source, transformers.AutoModelForCausalLM)
-        return cls(model, Encoder(load_tokenizer(source), source.spec.system), meter)
+        return cls(load_weights(source, _auto_class(source)), load_encoder(source), meter)
+
+    @classmethod
+    def untrained(cls, source: ModelSource) -> "Engine":
+        """The same architecture, with the weights that training would start from."""
+        return cls(initial_weights(source, _auto_class(source)), load_encoder(source))
 
     def packs(self, length: int) -> bool:
         """Whether sequences this long may share a tree, whose mask would silently override a sliding window."""
         if length > (context := self.model.config.max_position_embeddings):
             raise BadInput(f"A prompt and its reply take {length} tokens, and the model's context holds {context}.")
         window = getattr(self.model.config, "sliding_window", None)
-        return window is None or length <= window
+        return not self.family.masked_head and (window is None or length <= window)
 
     def lay_out(self, sequences: Sequence[Tokens]) -> list[Block]:
         if self.packs(max(map(len, sequences), default=0)):
             return pack_trees(sequences, self.limits.row_tokens)
-        return pad_rows(sequences, self.limits.row_tokens)
+        return pad_rows(sequences, self.limits.row_tokens, bool(self.family.masked_head))
 
     def inputs(self, block: Block) -> Inputs:
         mask = block.mask(self.dtype)
@@ -171,7 +189,9 @@ class Engine:
 
     def unembed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
         """Raw logits: nothing in the model's generation config applies."""
-        return self.model.get_output_embeddings()(self._final_norm(states))
+        if self.family.masked_head:
+            return self.model.get_submodule(self.family.masked_head)(states)
+        return self.model.get_output_embeddings()(self.model.base_model.get_submodule(self.family.final_norm)(states))
 
 
 P = ParamSpec("P")

@@ -10,13 +10,18 @@ class Family:
     """Module names within the base model, the part below the output head."""
 
     blocks: str
-    final_norm: str
+    final_norm: str | None
+    neurons_out: str
+    """Within a block, the matrix through which its MLP's neurons write."""
+    masked_head: str | None = None
+    """Within the whole model. Only an encoder has one, and it has no final norm."""
 
 
-_LLAMA = Family(blocks="layers", final_norm="norm")
+_LLAMA = Family(blocks="layers", final_norm="norm", neurons_out="mlp.down_proj")
 
 FAMILIES = {
-    "gpt2": Family(blocks="h", final_norm="ln_f"),
+    "bert": Family(blocks="encoder.layer", final_norm=None, neurons_out="output.dense", masked_head="cls"),
+    "gpt2": Family(blocks="h", final_norm="ln_f", neurons_out="mlp.c_proj"),
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "qwen2": _LLAMA,

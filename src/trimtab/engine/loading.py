@@ -1,5 +1,6 @@
 """Load a model's parts from its folder, on the best device at the fastest safe precision."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +10,13 @@ import transformers
 from safetensors import SafetensorError
 
 from trimtab.core.errors import BadInput, listing
+from trimtab.engine.families import family_of
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import ModelSpec
+from trimtab.engine.tokens import Encoder
+
+# It lists the weights that a task leaves unused. Missing ones are refused below.
+logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
 
 
 def choose_device(spec: ModelSpec) -> torch.device:
@@ -56,6 +62,18 @@ def load_tokenizer(source: ModelSource) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing.
         raise BadInput(f"The model {source.spec.id!r} has no tokenizer. Save the tokenizer in the same folder.")
     return tokenizer
+
+
+def load_encoder(source: ModelSource) -> Encoder:
+    return Encoder(load_tokenizer(source), source.spec.system, bool(family_of(source.config["model_type"]).masked_head))
+
+
+def initial_weights(source: ModelSource, auto_class: Any) -> Any:
+    device = choose_device(source.spec)
+    torch.manual_seed(0)
+    with device:
+        model = auto_class.from_config(load_config(source), dtype=choose_dtype(source.spec, device))
+    return model.eval().requires_grad_(False)
 
 
 def load_weights(source: ModelSource, auto_class: Any) -> Any:

@@ -1,10 +1,11 @@
 """Lay sequences out for one forward pass: as a prefix tree in a single row, or as padded rows."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Int
 from torch import Tensor
 
 from trimtab.engine.tokens import Tokens
@@ -20,11 +21,13 @@ class Block:
     paths: dict[int, Int[Tensor, " tokens"]]
     """For each sequence's index, where its tokens lie in the flattened rows."""
     tree: bool
+    real: Bool[Tensor, "rows length"] | None = None
+    """The tokens that are not padding, for a model whose tokens also see those after them."""
 
-    def mask(self, dtype: torch.dtype) -> Float[Tensor, "1 1 length length"] | None:
+    def mask(self, dtype: torch.dtype) -> Tensor | None:
         """Let each token see its ancestors alone. Rows padded on the right need only the model's own causal mask."""
         if not self.tree:
-            return None
+            return self.real
         length = self.ids.shape[1]
         # Additive, because eager attention silently adds a boolean mask as zeros and ones.
         mask = torch.full((length, length), torch.finfo(dtype).min, dtype=dtype)
@@ -35,7 +38,8 @@ class Block:
 
 
 def _in_reply(sequence: Tokens) -> list[bool]:
-    return [position >= sequence.prompt_length - 1 for position in range(len(sequence))]
+    start = sequence.prompt_length - 1 if sequence.scope_start is None else sequence.scope_start
+    return [position >= start for position in range(len(sequence))]
 
 
 class _Tree:
@@ -74,21 +78,24 @@ def pack_trees(sequences: Sequence[Tokens], row_tokens: int) -> list[Block]:
     return [tree.block() for tree in trees]
 
 
-def pad_rows(sequences: Sequence[Tokens], block_tokens: int) -> list[Block]:
+def pad_rows(sequences: Sequence[Tokens], block_tokens: int, bidirectional: bool = False) -> list[Block]:
     """Length-sorted rows, padded on the right, for attention patterns that a tree's mask would override."""
-    order = sorted(range(len(sequences)), key=lambda i: -len(sequences[i]))
+    copies = defaultdict(list)
+    for index, sequence in enumerate(sequences):
+        copies[sequence].append(index)
+    order = sorted(copies, key=lambda sequence: -len(sequence))
     blocks = []
     while order:
-        length = len(sequences[order[0]])
+        length = len(order[0])
         rows = max(1, block_tokens // length)
         members, order = order[:rows], order[rows:]
         ids = torch.zeros(len(members), length, dtype=torch.long)
         in_reply = torch.zeros_like(ids, dtype=torch.bool)
-        paths = {}
-        for row, index in enumerate(members):
-            sequence = sequences[index]
+        paths: dict[int, Tensor] = {}
+        for row, sequence in enumerate(members):
             ids[row, : len(sequence)] = torch.tensor(sequence.ids)
             in_reply[row, : len(sequence)] = torch.tensor(_in_reply(sequence))
-            paths[index] = row * length + torch.arange(len(sequence))
-        blocks.append(Block(ids, torch.arange(length).expand_as(ids), in_reply, paths, tree=False))
+            paths |= dict.fromkeys(copies[sequence], row * length + torch.arange(len(sequence)))
+        real = torch.arange(length) < torch.tensor([[len(sequence)] for sequence in members]) if bidirectional else None
+        blocks.append(Block(ids, torch.arange(length).expand_as(ids), in_reply, paths, False, real))
     return blocks

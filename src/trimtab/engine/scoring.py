@@ -42,7 +42,7 @@ def scored_blocks(engine: Engine, sequences: Sequence[Tokens]) -> list[Scored]:
     for block in engine.lay_out([sequence.without_last() for sequence in sequences]):
         members = [(i, sequences[i], path) for i, path in block.paths.items() if sequences[i].reply]
         if members:
-            predictors = torch.cat([path[sequence.prompt_length - 1 :] for _, sequence, path in members])
+            predictors = torch.cat([path[sequence.predictors] for _, sequence, path in members])
             slots, slot_of = predictors.to(engine.device).unique(return_inverse=True)
             targets = torch.tensor([token for _, sequence, _ in members for token in sequence.reply])
             columns = torch.cat([torch.arange(starts[i], starts[i + 1]) for i, _, _ in members])

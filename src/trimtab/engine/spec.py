@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from trimtab.core.spec import FolderOrHubId, Spec
 
-Pool = Literal["last", "reply", "answer"]
+Pool = Literal["last", "reply", "answer", "span", "text"]
 
 Margin = Literal["mean", "first_difference"]
 """How a reply of a pair is scored: by its tokens' mean log-probability, or at the token where the two part ways."""

@@ -1,6 +1,6 @@
 """Turn prompts and replies into the exact tokens that a model sees."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date
 from typing import Any
 
@@ -24,20 +24,29 @@ class Tokens:
 
     ids: tuple[int, ...]
     prompt_length: int
+    scope_start: int | None = None
+    """Where an edit's `reply` scope begins, if not at the prompt's last token."""
+    masked: tuple[tuple[int, int], ...] = ()
+    """For an encoder, each hidden token's index and id. They are what is scored, in place of a reply."""
 
     def __len__(self) -> int:
         return len(self.ids)
 
     @property
     def reply(self) -> tuple[int, ...]:
-        return self.ids[self.prompt_length :]
+        return tuple(token for _, token in self.masked) or self.ids[self.prompt_length :]
+
+    @property
+    def predictors(self) -> list[int]:
+        """The position that predicts each reply token."""
+        return [index for index, _ in self.masked] or list(range(self.prompt_length - 1, len(self) - 1))
 
     def answered(self, reply: tuple[int, ...]) -> "Tokens":
         return Tokens(self.ids[: self.prompt_length] + reply, self.prompt_length)
 
     def without_last(self) -> "Tokens":
         """The positions that must be run to predict every reply token."""
-        return Tokens(self.ids[:-1], self.prompt_length) if self.reply else self
+        return replace(self, ids=self.ids[:-1]) if self.reply and not self.masked else self
 
     def first_difference(self, other: "Tokens") -> int:
         """The first index where the two differ, or this one's last if it is a prefix of the other."""
@@ -50,6 +59,7 @@ class Encoder:
     tokenizer: Any
     system: str | None = None
     """The system prompt of the study, if any. A prompt's own is added after it."""
+    bidirectional: bool = False
 
     @property
     def has_template(self) -> bool:
@@ -78,12 +88,39 @@ class Encoder:
             # The template writes every special token itself, so the tokenizer must add none.
             head = self._ids(text)
             return Tokens(head + self._ids(reply), len(head))
+        if self.bidirectional:
+            head = (self.tokenizer.cls_token_id, *self._ids(text))
+            return Tokens((*head, *self._ids(reply), self.tokenizer.sep_token_id), len(head))
         if text and reply and not (text[-1].isspace() or reply[0].isspace()):
             reply = " " + reply
         head, whole = self._plain(text), self._plain(text + reply)
         if whole[: len(head)] != head:  # A token spans the boundary.
             whole = head + self._ids(reply)
         return Tokens(whole, max(len(head), 1))  # Nothing predicts the first token, so it counts as prompt.
+
+    def scored(self, prompt: Prompt, reply: str) -> Tokens:
+        """As `encode`, but an encoder has its reply hidden, or of a text with no prompt, every seventh token."""
+        tokens = self.encode(prompt, reply)
+        if not self.bidirectional:
+            return tokens
+        inner = range(tokens.prompt_length, len(tokens) - 1)
+        hidden = inner if prompt.text else inner[len(inner) // 2 % 7 :: 7]
+        ids = tuple(self.tokenizer.mask_token_id if i in hidden else token for i, token in enumerate(tokens.ids))
+        return Tokens(ids, len(ids), masked=tuple((i, tokens.ids[i]) for i in hidden))
+
+    def spanned(self, text: str, span: tuple[int, int]) -> tuple[Tokens, range]:
+        """A plain text, and the tokens that overlap some of its characters.
+
+        A special token always comes first, since a sequence's first token has a far larger norm than the others.
+        """
+        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        inside = [i + 1 for i, (start, end) in enumerate(found["offset_mapping"]) if start < span[1] and end > span[0]]
+        if not inside:
+            raise BadInput(f"The tokenizer has no token for {text[slice(*span)]!r} in {text[:60]!r}.")
+        names = ("cls_token_id", "bos_token_id", "eos_token_id")
+        first = next(token for name in names if (token := getattr(self.tokenizer, name)) is not None)
+        last = [self.tokenizer.sep_token_id] * self.bidirectional
+        return Tokens((first, *found["input_ids"], *last), 1), range(inside[0], inside[-1] + 1)
 
     def decode(self, ids: tuple[int, ...], *, special: bool = False) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)

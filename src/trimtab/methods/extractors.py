@@ -7,6 +7,8 @@ import numpy as np
 from jaxtyping import Bool, Float, Int
 
 from trimtab.core.spec import Registry
+from trimtab.methods.ccs import fit_ccs
+from trimtab.methods.probes import PROBES, Task
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,16 @@ class Contrast:
     def negative(self) -> Float[np.ndarray, "negatives width"]:
         return self.activations[~self.labels]
 
+    @property
+    def pairs(self) -> tuple[Float[np.ndarray, "pairs width"], Float[np.ndarray, "pairs width"]]:
+        """Positive and negative sides. Examples that are not pairs are matched in their order, which is random."""
+        count = min(len(self.positive), len(self.negative))
+        return self.positive[:count], self.negative[:count]
+
+    def signed(self, vector: Float[np.ndarray, " width"]) -> Float[np.ndarray, " width"]:
+        """A method that sees no labels finds a line. This picks the end that points to the positive class."""
+        return vector * np.sign(vector @ mean_difference(self))
+
     def take(self, examples: Int[np.ndarray, " taken"]) -> "Contrast":
         return Contrast(self.activations[examples], self.labels[examples])
 
@@ -40,3 +52,25 @@ EXTRACTORS: Registry[Extractor] = Registry("extractor")
 def mean_difference(train: Contrast) -> Float[np.ndarray, " width"]:
     """Point from the negative class's mean activation to the positive class's."""
     return train.positive.mean(axis=0, dtype=np.float64) - train.negative.mean(axis=0, dtype=np.float64)
+
+
+@EXTRACTORS.register("lat")
+def lat(train: Contrast) -> Float[np.ndarray, " width"]:
+    """The first principal component of pair differences (Zou et al. 2023), uncentred: their mean is the concept."""
+    from sklearn.utils.extmath import randomized_svd
+
+    return train.signed(randomized_svd(np.subtract(*train.pairs), 1, random_state=0)[2][0])
+
+
+@EXTRACTORS.register("ccs")
+def ccs(train: Contrast) -> Float[np.ndarray, " width"]:
+    """Contrast-consistent search (Burns et al. 2022), on pairs whose sides are shuffled to hide their labels."""
+    positive, negative = train.pairs
+    swap = np.random.default_rng(0).random((len(positive), 1)) < 0.5
+    return train.signed(fit_ccs(np.where(swap, positive, negative), np.where(swap, negative, positive)).weights)
+
+
+@EXTRACTORS.register("logistic")
+def logistic(train: Contrast) -> Float[np.ndarray, " width"]:
+    """The weights of a logistic probe."""
+    return PROBES["logistic"](train.activations, train.labels.astype(int), Task(("false", "true")), 10).direction

@@ -1,7 +1,9 @@
-"""Cache the train split's residual stream, at every layer, in shards."""
+"""Cache a split's residual stream, at every layer, in shards."""
 
-from collections import Counter, defaultdict
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
 
 import numpy as np
@@ -10,17 +12,19 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Example
 from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Reading
+from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.methods.extractors import Contrast
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.model import Model
-from trimtab.stages.sets import TrainSplit
+from trimtab.stages.sets import Split
 
 _TENSORS = "activations.safetensors"
 _SHARD_BYTES = 2**26
-_SHARD_EXAMPLES = 128
+_SHARD_EXAMPLES, _SHARD_SPANS = 128, 2048
 
 Sided = tuple[Example, str | None]
 """An example, and where it is read at its answer, the other side's reply."""
@@ -35,6 +39,20 @@ class Shard(Artifact):
 
 
 @dataclass(frozen=True)
+class Capture:
+    reading: Reading
+    layers: tuple[int, ...] = ()
+    """With none, every layer."""
+    edit: Edit = ORIGINAL
+    """Its `reply` scope is every token but the first."""
+    untrained: bool = False
+
+
+def column(shards: Sequence[Shard], name: str, axis: int = 0) -> np.ndarray:
+    return np.concatenate([shard[name] for shard in shards], axis)
+
+
+@dataclass(frozen=True)
 class Activations(Artifact):
     """The shards are artifacts of their own, so that a rerun resumes at the first that is missing."""
 
@@ -44,56 +62,64 @@ class Activations(Artifact):
     def positions(self) -> list[str]:
         return self.facts["positions"]
 
-    def _column(self, name: str, axis: int = 0) -> np.ndarray:
-        return np.concatenate([shard[name] for shard in self.shards], axis)
+    def at(self, layer: int, position: str) -> Float[np.ndarray, "examples width"]:
+        """Reads one layer only."""
+        return column(self.shards, f"layer.{layer}")[:, self.positions.index(position)]
 
     def contrast(self, layer: int, position: str) -> Contrast:
-        """Reads one layer only."""
-        return Contrast(self._column(f"layer.{layer}")[:, self.positions.index(position)], self._column("labels"))
+        return Contrast(self.at(layer, position), column(self.shards, "labels"))
 
     def residual_norms(self) -> Float[np.ndarray, " layers"]:
-        return np.median(self._column("norms", axis=1), axis=1)
+        return np.median(column(self.shards, "norms", axis=1), axis=1)
+
+
+def _tokens(encoder: Encoder, example: Example, other: str | None, reading: Reading) -> tuple[Tokens, list[range]]:
+    from trimtab.engine.capture import spans
+
+    if reading.pool == "span" and example.span:
+        sequence, span = encoder.spanned(example.reply, example.span)
+        return sequence, [span]
+    sequence = encoder.encode(example.prompt, example.reply)
+    return sequence, spans(sequence, reading, encoder.encode(example.prompt, other) if other else None)
 
 
 @stage(Shard, version=1, cache=True)
-def activation_shard(bench: Bench, folder: Path, model: Model, examples: Hashed[Sided], reading: Reading) -> Facts:
-    from trimtab.engine.capture import capture, spans
+def activation_shard(bench: Bench, folder: Path, model: Model, examples: Hashed[Sided], how: Capture) -> Facts:
+    from trimtab.engine.capture import capture
 
-    engine = model.engine(bench)
-    encoder = engine.encoder
-    sequences = [encoder.encode(example.prompt, example.reply) for example, _ in examples.items]
-    others = [encoder.encode(example.prompt, other) if other else None for example, other in examples.items]
-    taken = [spans(sequence, reading, other) for sequence, other in zip(sequences, others, strict=True)]
-    captured = capture(engine, sequences, taken)
-    layers = {f"layer.{layer}": pooled for layer, pooled in enumerate(captured.pooled)}
+    engine = model.engine(bench, untrained=how.untrained)
+    sequences, taken = zip(*(_tokens(engine.encoder, *sided, how.reading) for sided in examples.items), strict=True)
+    scoped = [replace(sequence, scope_start=1) for sequence in sequences] if how.edit.steps else sequences
+    captured = capture(engine, scoped, taken, how.layers, how.edit)
+    layers = {f"layer.{at}": pooled for at, pooled in zip(how.layers or count(), captured.pooled, strict=False)}
     labels = np.array([example.label for example, _ in examples.items])
     save_file({**layers, "norms": captured.norms, "labels": labels}, folder / _TENSORS)
     read = (one.ids[own[0].start : own[-1].stop] for one, own in zip(sequences, taken, strict=True))
     return {
         "not_finite": (~np.isfinite(captured.pooled).all(axis=(2, 3))).sum(axis=1).tolist(),
-        "tokens_read": Counter(encoder.decode(ids, special=True) for ids in read),
+        "tokens_read": Counter(engine.encoder.decode(ids, special=True) for ids in read),
     }
 
 
+def _sided(examples: Sequence[Example], reading: Reading) -> list[Sided]:
+    first = {(example.id, example.label): example.reply for example in reversed(examples)}
+    return [(e, first.get((e.id, not e.label)) if reading.pool == "answer" else None) for e in examples]
+
+
 def shards_of(
-    bench: Bench, model: Model, train: TrainSplit, reading: Reading, part: slice = slice(None)
+    bench: Bench, model: Model, examples: Sequence[Example], how: Capture, part: slice = slice(None)
 ) -> list[Shard]:
-    examples = train.examples
-    replies = defaultdict(list)
-    for example in examples:
-        replies[example.id, example.label].append(example.reply)
-    sided = [(e, replies[e.id, not e.label][0] if reading.pool == "answer" else None) for e in examples]
-    each = 4 * (model.depth + 1) * len(reading.positions) * model.facts["width"]
-    size = max(2, min(_SHARD_EXAMPLES, _SHARD_BYTES // each) // 2 * 2)  # Even, so that a pair shares its prompt's pass.
+    sided = _sided(examples, how.reading)
+    each = 4 * (len(how.layers) or model.depth + 1) * len(how.reading.positions) * model.facts["width"]
+    most = _SHARD_SPANS if how.reading.pool == "span" else _SHARD_EXAMPLES
+    size = max(2, min(most, _SHARD_BYTES // each) // 2 * 2)  # Even, so that a pair shares its prompt's pass.
     starts = bench.meter.track(range(0, len(sided), size)[part], "Caching activations")
-    return [activation_shard(bench, model, Hashed(sided[start : start + size]), reading) for start in starts]
+    return [activation_shard(bench, model, Hashed(sided[start : start + size]), how) for start in starts]
 
 
 @stage(Activations, version=1)
-def activations(
-    bench: Bench, folder: Path, model: Model, train: TrainSplit, reading: Reading, shards: list[Shard]
-) -> Facts:
-    examples = train.examples
+def activations(bench: Bench, folder: Path, model: Model, split: Split, reading: Reading, shards: list[Shard]) -> Facts:
+    examples = split.examples
     read: Counter[str] = Counter()
     for shard in shards:
         read.update(shard.facts["tokens_read"])
@@ -109,6 +135,6 @@ def activations(
     }
 
 
-def cache_activations(bench: Bench, model: Model, train: TrainSplit, reading: Reading) -> Activations:
-    shards = shards_of(bench, model, train, reading)
-    return replace(activations(bench, model, train, reading, shards), shards=tuple(shards))
+def cache_activations(bench: Bench, model: Model, split: Split, reading: Reading) -> Activations:
+    shards = shards_of(bench, model, split.examples, Capture(reading))
+    return replace(activations(bench, model, split, reading, shards), shards=tuple(shards))

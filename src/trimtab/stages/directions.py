@@ -1,5 +1,6 @@
 """Fit a direction at every layer and position."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -30,15 +31,8 @@ class Directions(Artifact):
         }
 
 
-@stage(Directions, version=1)
-def directions(bench: Bench, folder: Path, activations: Activations, method: str) -> Facts:
-    kept: list[Direction] = []
-    dropped: list[Direction] = []
-    for layer, residual_norm in enumerate(activations.residual_norms().tolist()):
-        for position in activations.positions:
-            vector = EXTRACTORS[method](activations.contrast(layer, position)).astype(np.float32)
-            direction = Direction(layer, position, vector, residual_norm)
-            (dropped if np.linalg.norm(vector) <= _ZERO * residual_norm else kept).append(direction)
+def save_directions(folder: Path, method: str, found: Sequence[Direction]) -> Facts:
+    kept = [one for one in found if not np.linalg.norm(one.vector) <= _ZERO * one.residual_norm]
     save_file({direction.name: direction.vector for direction in kept}, folder / _VECTORS)
     described = [
         {
@@ -46,11 +40,21 @@ def directions(bench: Bench, folder: Path, activations: Activations, method: str
             "layer": direction.layer,
             "position": direction.position,
             "residual_norm": direction.residual_norm,
-            "width": len(direction.vector),
+            "width": direction.vector.shape[-1],
             "norm": finite(np.linalg.norm(direction.vector)),
             "largest_coordinate": finite(np.max(direction.unit**2)),
             "hash": digest(direction),
         }
         for direction in kept
     ]
-    return {"method": method, "directions": described, "dropped": [direction.name for direction in dropped]}
+    return {"method": method, "directions": described, "dropped": [one.name for one in found if one not in kept]}
+
+
+@stage(Directions, version=1)
+def directions(bench: Bench, folder: Path, activations: Activations, method: str) -> Facts:
+    found = [
+        Direction(layer, position, EXTRACTORS[method](activations.contrast(layer, position)).astype(np.float32), norm)
+        for layer, norm in enumerate(activations.residual_norms().tolist())
+        for position in activations.positions
+    ]
+    return save_directions(folder, method, found)

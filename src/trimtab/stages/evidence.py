@@ -140,13 +140,13 @@ def dose(scores: Scores, tolerance: float) -> Facts:
             "degenerate": _mean(degenerate, arm),
             "kl": _mean(kl, arm),
         }
-        for arm in sorted(behaviour.arms, key=float)
+        for arm in sorted(degenerate.arms, key=float)
     ]
     usual = next(point["degenerate"] for point in points if point["strength"] == 0)
     broken = [point["strength"] for point in points if point["degenerate"] - usual > tolerance]
     return {
         "points": points,
-        "prompts": behaviour.frame["example"].n_unique(),
+        "prompts": degenerate.frame["example"].n_unique(),
         "scorer": scores.scorer(DOSE),
         "coherence_ends_above": min((strength for strength in broken if strength > 0), default=None),
         "coherence_ends_below": max((strength for strength in broken if strength < 0), default=None),

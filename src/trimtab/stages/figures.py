@@ -5,6 +5,8 @@ from typing import Any
 
 from trimtab.stats.intervals import Interval
 
+METRICS = {"auroc": "AUROC", "accuracy": "accuracy", "r2": "R²"}
+
 
 def number(value: float | None, *, signed: bool = False) -> str:
     if value is None:

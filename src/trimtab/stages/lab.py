@@ -5,7 +5,7 @@ unit because its batches are always composed the same way, which in bfloat16 is 
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -79,12 +79,17 @@ def prompt_kl(
 
 @stage(_Arrays, version=1, cache=True)
 def reply_logprobs(
-    bench: Bench, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, str]], edits: Hashed[Edit]
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    exchanges: Hashed[tuple[Prompt, str]],
+    edits: Hashed[Edit],
+    scope_start: int | None,
 ) -> Facts:
     from trimtab.engine.scoring import logprobs
 
     engine = model.engine(bench)
-    sequences = [engine.encoder.encode(prompt, reply) for prompt, reply in exchanges.items]
+    sequences = [replace(engine.encoder.scored(*exchange), scope_start=scope_start) for exchange in exchanges.items]
     lengths = np.array([len(sequence.reply) for sequence in sequences])
     return _keep(folder, logprobs=logprobs(engine, sequences, edits.items), lengths=lengths)
 
@@ -170,10 +175,10 @@ class Lab:
         return prompt_kl(self.bench, self.model, Hashed(exchanges), Hashed(reworded))["kl"]
 
     def logprobs(
-        self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit]
+        self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit], scope_start: int | None = None
     ) -> list[Float[np.ndarray, "edits tokens"]]:
         """One array for each exchange."""
-        made = reply_logprobs(self.bench, self.model, Hashed(exchanges), Hashed(edits))
+        made = reply_logprobs(self.bench, self.model, Hashed(exchanges), Hashed(edits), scope_start)
         return np.split(made["logprobs"], np.cumsum(made["lengths"])[:-1], axis=1)
 
     def margins(self, cases: Sequence[Case], edits: Sequence[Edit], margin: Margin) -> Float[np.ndarray, "edits cases"]:

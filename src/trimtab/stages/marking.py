@@ -24,11 +24,11 @@ class Marking:
 
     @property
     def behaviour(self) -> Scorer:
-        return behaviour_for(self.study.steer.behaviour, self.data)
+        return behaviour_for(self.study.steering.behaviour, self.data)
 
     @property
     def final(self) -> Scorer:
-        return self.study.steer.final_judge or self.behaviour
+        return self.study.steering.final_judge or self.behaviour
 
     @property
     def heldout(self) -> dict[str, Scorer]:

@@ -29,14 +29,14 @@ class Model(Artifact):
         return replace(source, spec=source.spec.model_copy(update=pinned))
 
     def encoder(self, bench: Bench) -> Encoder:
-        from trimtab.engine.loading import load_tokenizer
+        from trimtab.engine.loading import load_encoder
 
-        return Encoder(bench.loaded(self._source(bench), load_tokenizer, weights=False), self.facts["system"])
+        return bench.loaded(self._source(bench), load_encoder, weights=False)
 
-    def engine(self, bench: Bench) -> "Engine":
+    def engine(self, bench: Bench, *, untrained: bool = False) -> "Engine":
         from trimtab.engine.engine import Engine
 
-        engine = bench.loaded(self._source(bench), Engine.load)
+        engine = bench.loaded(self._source(bench), Engine.untrained if untrained else Engine.load)
         engine.meter = bench.meter
         return engine
 
@@ -50,7 +50,7 @@ def this_machine() -> list[Any]:
 @stage(Model, version=1)
 def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -> Facts:
     family = source.config.get("model_type", "")
-    family_of(family)
+    generates = not family_of(family).masked_head
 
     from trimtab.engine.loading import choose_device, choose_dtype, load_config, load_tokenizer
 
@@ -59,6 +59,7 @@ def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -
         **source.identity,
         "files": source.files,
         "family": family,
+        "generates": generates,
         "depth": config.num_hidden_layers,
         "width": config.hidden_size,
         "context": config.max_position_embeddings,

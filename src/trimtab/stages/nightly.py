@@ -116,9 +116,9 @@ def setbacks(before: Facts, after: Facts, sign: int) -> Iterator[str]:
 def night(
     bench: Bench,
     folder: Path,
-    accepted: Artifact,
+    accepted: Artifact | None,
     verdict: Artifact | None,
-    edit: str,
+    edit: str | None,
     time: str,
     changes: Sequence[str],
     failures: Sequence[str],

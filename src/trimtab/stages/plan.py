@@ -35,6 +35,10 @@ class Scoring:
 
 
 def reading_for(reading: Reading, train: Layout) -> Reading:
+    if train["spans"] and reading.pool in ("auto", "span"):
+        return Reading(pool="span")
+    if train["spans"] or reading.pool == "span":
+        raise BadInput("Labelled spans are read with `read: span`, and only they can be.")
     if reading.pool == "auto":
         return Reading(pool="answer" if train["answers"] else "reply" if train["replies"] else "last")
     if reading.pool == "answer" and not train["paired"]:
@@ -57,13 +61,17 @@ def behaviour_for(scorer: Scorer | None, data: Layout, key: str = "steer.behavio
     return scorer or usual
 
 
+def checked_layers(layers: Sequence[int], depth: int, key: str) -> list[int]:
+    if beyond := [layer for layer in layers if layer > depth]:
+        raise BadInput(f"`{key}` holds {beyond[0]}, and this model's layers are 0 to {depth}.")
+    return sorted(set(layers))
+
+
 def layers_for(steer: Steer, depth: int) -> list[int]:
     """By default the middle of the model: early layers hold tokens more than concepts, and late ones bias words."""
     if steer.layers is None:
         return list(range(math.ceil(0.2 * depth), max(1, math.floor(0.8 * depth)) + 1))
-    if beyond := [layer for layer in steer.layers if layer > depth]:
-        raise BadInput(f"`steer.layers` holds {beyond[0]}, and this model's layers are 0 to {depth}.")
-    return sorted(set(steer.layers))
+    return checked_layers(steer.layers, depth, "steer.layers")
 
 
 @dataclass(frozen=True)

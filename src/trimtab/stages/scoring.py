@@ -1,6 +1,7 @@
 """Score stored outputs. No text is generated here, so a new scorer costs only its own work."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
@@ -9,7 +10,7 @@ import polars as pl
 from trimtab.core.artifact import Artifact
 from trimtab.methods.coherence import credited
 from trimtab.methods.scorers import PairScorer, TextScorer
-from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.bench import Bench, Facts, NotBuilt, stage
 from trimtab.stages.exams import Outputs
 from trimtab.stages.heldout import HELDOUT
 from trimtab.stages.plan import Scoring
@@ -70,7 +71,9 @@ def scores(
     sets: SideSets,
     scorers: Scorers,
     sign: int,
+    attempt: int,
 ) -> Facts:
+    unanswered = bench.meter.unanswered
     replies = pl.concat([outputs.replies for outputs in (heldout, dose, side)])
     measures = pl.concat([outputs.measures for outputs in (heldout, dose, side)])
     tables = [measures]
@@ -106,4 +109,13 @@ def scores(
         }
         for dataset, metrics in sorted(scorers.items())
     }
-    return {"scorers": described}
+    return {"scorers": described, "unanswered": bench.meter.unanswered - unanswered}
+
+
+def latest_scores(bench: Bench, attempt: Callable[[int], Scores]) -> Scores:
+    """Scores with gaps from a judge's outage are used, and the next run tries to fill them."""
+    held, number = None, 0
+    with suppress(NotBuilt), bench.building(False):
+        while (held := attempt(number)).facts["unanswered"]:
+            number += 1
+    return held if held and not (held.facts["unanswered"] and bench.may_build) else attempt(number)

@@ -28,13 +28,17 @@ class RowSet(Tabular):
     """Every row of a file, with its split. See `trimtab.data.rows` for the columns."""
 
 
-class TrainSplit(Tabular):
-    @property
+class Split(Tabular):
+    @cached_property
     def examples(self) -> list[Example]:
         return examples_of(self.rows)
 
 
-class _Prompts(Tabular):
+class TrainSplit(Split):
+    pass
+
+
+class _Prompts(Split):
     def cases(self, sign: int, limit: int | None = None) -> list[Case]:
         return cases_of(self.rows, label=sign < 0)[:limit]
 
@@ -66,7 +70,12 @@ def layout(rows: pl.DataFrame) -> Facts:
     """What kind of data this is, which decides how it can be read and scored."""
     replies = bool(rows["prompt"].is_not_null().all() and rows["reply"].is_not_null().all())
     paired = replies and rows.select((pl.col("label").n_unique().over("id") == 2).all()).item()
-    return {"replies": replies, "paired": paired, "answers": paired and are_answers(rows["reply"].unique())}
+    return {
+        "spans": bool(rows["start"].is_not_null().any()),
+        "replies": replies,
+        "paired": paired,
+        "answers": paired and are_answers(rows["reply"].unique()),
+    }
 
 
 @stage(RowSet, version=1)
@@ -82,16 +91,16 @@ def row_set(bench: Bench, folder: Path, rows: Rows) -> Facts:
     }
 
 
-def _split(folder: Path, rows: RowSet, name: str, balance: bool) -> Facts:
+def _split(folder: Path, rows: RowSet, name: str, balance: bool, steered: bool = False) -> Facts:
     frame = take(rows.rows, name, balance=balance)
-    if name != "train" and not (cases_of(frame, label=False) and cases_of(frame, label=True)):
+    if steered and not (cases_of(frame, label=False) and cases_of(frame, label=True)):
         raise BadInput(
             f"{rows.rows['source'][0]} leaves no prompts of its own to judge an edit on in the {name} split: its texts "
             "begin as those of other splits do. Name a file of prompts under `prompts`."
         )
     frame.write_parquet(folder / ROWS)
     own = {"split": name, "rows": rows.facts["rows"][name], "groups": rows.facts["groups"][name]}
-    return own | {key: rows.facts[key] for key in ("replies", "paired", "answers")}
+    return own | {key: rows.facts[key] for key in ("spans", "replies", "paired", "answers")}
 
 
 @stage(TrainSplit, version=1)
@@ -100,13 +109,13 @@ def train_split(bench: Bench, folder: Path, rows: RowSet, balance: bool) -> Fact
 
 
 @stage(SelectSplit, version=1)
-def select_split(bench: Bench, folder: Path, rows: RowSet, balance: bool) -> Facts:
-    return _split(folder, rows, "select", balance)
+def select_split(bench: Bench, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
+    return _split(folder, rows, "select", balance, steered)
 
 
 @stage(HeldoutSplit, version=1)
-def heldout_split(bench: Bench, folder: Path, rows: RowSet, balance: bool) -> Facts:
-    return _split(folder, rows, "heldout", balance)
+def heldout_split(bench: Bench, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
+    return _split(folder, rows, "heldout", balance, steered)
 
 
 @stage(SideSets, version=1)

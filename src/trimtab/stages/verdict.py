@@ -14,7 +14,7 @@ from trimtab.stages.scoring import Scores
 from trimtab.stages.selection import Choice
 from trimtab.stats.intervals import placebo_p
 from trimtab.stats.scores import Change
-from trimtab.stats.verdict import FEWEST_GROUPS, SIGNIFICANCE, Gate, State, above_zero, at_most, outcome, weakest
+from trimtab.stats.verdict import Gate, State, above_zero, at_most, beats, judged, weakest
 
 _MOST_UNSCORED = 0.1
 
@@ -68,13 +68,7 @@ def _effect_gates(effect: Change, share: bool, sign: int, p: float, placebos: in
         state,
         f"On {effect.examples} held-out prompts the behaviour went {_moved(effect, share)}.{ending[state]}",
     )
-    rivals = round(p * (placebos + 1)) - 1
-    told = (
-        f"{rivals} of {placebos} searched placebos did as well as the edit"
-        if rivals
-        else f"The edit beat all {placebos} searched placebos"
-    )
-    yield Gate("Placebos", "passed" if p <= SIGNIFICANCE else "failed", f"{told} (p = {p:.2g}).")
+    yield beats("Placebos", p, placebos, "searched placebos")
 
 
 def _damage_gates(damage: Facts, rules: Rules) -> Iterator[Gate]:
@@ -169,17 +163,9 @@ def verdict(bench: Bench, folder: Path, choice: Choice, scores: Scores, rules: R
     gates += _damage_gates(damage, rules)
     gates += [_bias_gate(bias, rules.sign)] if bias else []
     gates += [gate for name, rule in rules.regressions.items() for gate in _regression_gates(scores, name, rule)]
-    result = outcome(gates)
-    if (groups := damage["degenerate"].groups) < FEWEST_GROUPS:
-        gates.insert(
-            0, Gate("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}.")
-        )
-        # Placebos tie with a real effect by chance on so few groups, so only measured damage still decides.
-        result = outcome([gate for gate in gates if gate.name not in ("Effect", "Placebos", "Answer bias")])
     return evidence.plain(
         {
-            "verdict": result,
-            "gates": gates,
+            **judged(gates, damage["degenerate"].groups, ("Effect", "Placebos", "Answer bias")),
             "remarks": list(_remarks(arms, rules.sign, share)),
             "scorer": scores.scorer(HELDOUT),
             "effect": effect,

@@ -1,6 +1,6 @@
 """95% intervals for means of grouped values."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,6 +24,12 @@ class Interval:
         return Interval(self.value * sign, *sorted((self.low * sign, self.high * sign)))
 
 
+def _tail(groups: int) -> float:
+    from scipy import stats
+
+    return stats.norm.cdf(np.sqrt(groups / (groups - 1)) * stats.t.ppf(0.025, groups - 1)) if groups > 1 else 0
+
+
 def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bounds: Bounds | None = None) -> Interval:
     """Resample whole groups. For a paired interval, pass the differences.
 
@@ -34,8 +40,6 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     `bounds`, the interval also allows for the share of groups that could sit at either bound and still be missed by
     a sample of this size 2.5% of the time. Graded values show their own spread, and need no such allowance.
     """
-    from scipy import stats
-
     _, group_of = np.unique(np.asarray(groups), return_inverse=True)
     sums, sizes = np.bincount(group_of, weights=values), np.bincount(group_of)
     count, value = len(sizes), float(np.mean(values))
@@ -43,12 +47,23 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     batches = np.array_split(np.arange(RESAMPLES), min(RESAMPLES, 1 + count // _GROUPS_AT_ONCE))
     draws = (generator.integers(count, size=(len(batch), count)) for batch in batches)
     means = np.concatenate([sums[draw].sum(axis=1) / sizes[draw].sum(axis=1) for draw in draws])
-    tail = stats.norm.cdf(np.sqrt(count / (count - 1)) * stats.t.ppf(0.025, count - 1)) if count > 1 else 0
-    low, high = np.quantile(means, [tail, 1 - tail])
+    low, high = np.quantile(means, [tail := _tail(count), 1 - tail])
     if bounds and np.array_equal(values, np.round(values)):
         unseen = 1 - 0.025 ** (1 / count)
         low, high = min(low, value - unseen * (value - bounds[0])), max(high, value + unseen * (bounds[1] - value))
     return Interval(value, float(min(low, value)), float(max(high, value)))
+
+
+def statistic_interval(statistic: Callable[[np.ndarray], float], groups: Sequence[str]) -> Interval | None:
+    """For a figure that is no mean. `statistic` takes the indices of the rows in a resample of whole groups."""
+    _, group_of = np.unique(np.asarray(groups), return_inverse=True)
+    generator, count, rows = np.random.default_rng(SEED), group_of.max() + 1, np.arange(len(groups))
+    draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES // 4))
+    values, value = [statistic(np.repeat(rows, copies[group_of])) for copies in draws], statistic(rows)
+    if not np.isfinite(value):
+        return None
+    low, high = np.nanquantile(values, [tail := _tail(count), 1 - tail])
+    return Interval(float(value), float(min(low, value)), float(max(high, value)))
 
 
 def placebo_p(effect: float, placebos: Sequence[float]) -> float:

@@ -1,8 +1,8 @@
 """Gates, and the verdict that follows from them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from trimtab.stats.intervals import Interval
 
@@ -31,10 +31,32 @@ def at_most(interval: Interval, limit: float) -> State:
     return "passed" if interval.high <= limit else "unclear" if interval.value <= limit else "failed"
 
 
+def beats(name: str, p: float, count: int, controls: str) -> Gate:
+    rivals = round(p * (count + 1)) - 1
+    told = f"{rivals} of {count} {controls} did as well" if rivals else f"It beat all {count} {controls}"
+    return Gate(name, "passed" if p <= SIGNIFICANCE else "failed", f"{told} (p = {p:.2g}).")
+
+
 def weakest(*states: State) -> State:
     return "failed" if "failed" in states else "unclear" if "unclear" in states else "passed"
+
+
+def weakest_outcome(outcomes: Sequence[Outcome]) -> Outcome:
+    order: list[Outcome] = ["nothing_qualifies", "not_supported", "inconclusive", "supported"]
+    return min(outcomes, key=order.index)
 
 
 def outcome(gates: Sequence[Gate]) -> Outcome:
     outcomes: dict[State, Outcome] = {"passed": "supported", "unclear": "inconclusive", "failed": "not_supported"}
     return outcomes[weakest(*(gate.state for gate in gates))]
+
+
+def judged(gates: Sequence[Gate], groups: int, by_chance: Collection[str]) -> dict[str, Any]:
+    """The verdict and its gates. With too few groups, the gates that could fail `by_chance` no longer decide."""
+    if groups >= FEWEST_GROUPS:
+        return {"verdict": outcome(gates), "gates": list(gates)}
+    gates = [
+        Gate("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}."),
+        *gates,
+    ]
+    return {"verdict": outcome([gate for gate in gates if gate.name not in by_chance]), "gates": gates}

@@ -46,6 +46,13 @@ class _Loader(yaml.SafeLoader):
                 seen.add(key.value)
         return super().construct_mapping(node, deep)
 
+    def construct_yaml_int(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 would read an unquoted 23:30 as the number 1410."""
+        return node.value if ":" in node.value else super().construct_yaml_int(node)
+
+
+_Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+
 
 def _check_size(root: yaml.Node | None) -> None:
     """Aliases let a small file stand for a vast one, so count its values as they would be expanded."""
@@ -74,7 +81,7 @@ def _sentence(error: ErrorDetails) -> str:
         return f"unknown key `{where}`" + (f"; did you mean `{close[0]}`?" if close else "")
     if error["type"] == "missing":
         return f"the key `{where}` is missing"
-    return f"`{where}`: {error['msg'].removeprefix('Value error, ')}"
+    return f"`{where}`: " * bool(where) + error["msg"].removeprefix("Value error, ")
 
 
 def read_yaml(path: Path) -> Any:
@@ -84,6 +91,9 @@ def read_yaml(path: Path) -> Any:
         content = path.read_bytes()
         _check_size(yaml.compose(content, _Loader))
         return yaml.load(content, _Loader)
+    except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a password.
+        where = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise BadInput(f"{path.name} could not be read as YAML{where}: {error.problem}.") from None
     except (yaml.YAMLError, RecursionError, ValueError, OSError) as error:
         raise BadInput(f"{path.name} could not be read as YAML: {error}") from error
 
@@ -109,7 +119,7 @@ def load_study(reference: str | Path) -> StudyFile:
         path = bundled[str(reference)]
     path = path.parent.resolve() / path.name
     if not isinstance(settings := read_yaml(path), dict):
-        raise BadInput(f"{path.name} is not a study file: it needs the keys model, data and steer.")
+        raise BadInput(f"{path.name} is not a study file: it needs the keys model, data, and steer or probe.")
     return study_file(path, settings)
 
 

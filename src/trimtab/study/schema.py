@@ -7,7 +7,7 @@ from typing import Annotated, Literal, Self
 from pydantic import AfterValidator, Field, model_validator
 
 from trimtab.core.edit import Scope
-from trimtab.core.spec import Spec
+from trimtab.core.spec import Name, Spec
 from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, TextSource, TripleSource
 from trimtab.engine.spec import ModelSpec, Reading
 from trimtab.methods.extractors import EXTRACTORS
@@ -15,10 +15,10 @@ from trimtab.methods.operations import Kind
 from trimtab.methods.scorers import AnyScorer, Scorer
 from trimtab.methods.scorers.judge import Judge, JudgeSpec
 from trimtab.methods.search import SEARCHES
+from trimtab.study.probing import Erasing, Layers, Lens, Probing
 
 BUNDLED = Path(str(files("trimtab.studies")))
 
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,64}$")]
 Positive = Annotated[float, Field(gt=0)]
 
 
@@ -46,7 +46,7 @@ class Steer(Spec):
     edit: Kind = "add"
     scope: Scope = "all"
     kl_budget: Positive = 0.1
-    layers: tuple[Annotated[int, Field(ge=0)], ...] | None = Field(None, min_length=1)
+    layers: Layers | None = None
     strengths: tuple[Positive, ...] | None = Field(None, min_length=1, max_length=100)
     search: Annotated[str, AfterValidator(SEARCHES.known)] | None = None
     finalists: int = Field(3, ge=1, le=100)
@@ -120,12 +120,47 @@ class Study(Spec):
     neutral: RowSource = RowSource(path=BUNDLED / "data" / "neutral.csv")
     read: Reading = Reading()
     extract: Annotated[str, AfterValidator(EXTRACTORS.known)] = "mean_difference"
-    steer: Steer
+    steer: Steer | None = None
+    probe: Probing | None = None
+    erase: Erasing | None = None
+    lens: Lens | None = None
     evaluate: Evaluate = Evaluate()
     seed: int = Field(0, ge=0)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _a_bare_section_has_its_defaults(cls, keys: object) -> object:
+        if not isinstance(keys, dict):
+            return keys
+        return keys | {name: {} for name in ("steer", "probe", "erase", "lens") if keys.get(name, 0) is None}
+
+    @model_validator(mode="after")
+    def _sections_agree(self) -> Self:
+        if not (self.steer or self.probed or self.lens):
+            raise ValueError("give at least one of the sections steer, probe, erase and lens")
+        if not self.steer and (stray := self.model_fields_set & {"prompts", "neutral", "extract", "evaluate"}):
+            raise ValueError(f"{' and '.join(sorted(stray))} belongs with a `steer` section")
+        if self.prompts and (self.probed or self.lens):
+            raise ValueError("probes and lenses are tested on the data's own splits, so they cannot go with `prompts`")
+        return self
+
+    @property
+    def probed(self) -> bool:
+        """Erasing starts from a probe."""
+        return bool(self.probe or self.erase)
+
+    @property
+    def probing(self) -> Probing:
+        return self.probe or Probing()
+
+    @property
+    def steering(self) -> Steer:
+        assert self.steer
+        return self.steer
 
     @property
     def scorers(self) -> list[Scorer]:
         """Every scorer that the study names."""
+        own = [self.steer.behaviour, self.steer.final_judge] if self.steer else []
         others = [source.scorer for source in self.evaluate.prompt_sets.values()]
-        return [scorer for scorer in (self.steer.behaviour, self.steer.final_judge, *others) if scorer]
+        return [scorer for scorer in (*own, *others) if scorer]

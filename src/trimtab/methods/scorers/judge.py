@@ -102,4 +102,6 @@ class Judge(TextScorer):
             return self.judge.endpoint.ask(questions, self.judge.answer_tokens, tools.meter)
 
         questions = [self.question(exchange) for exchange in exchanges]
-        return [self.parse(answer) for answer in tools.answers.recall(self._answerer(tools), questions, ask)]
+        answers = tools.answers.recall(self._answerer(tools), questions, ask)
+        tools.meter.unanswered += answers.count(None)
+        return list(map(self.parse, answers))

@@ -32,6 +32,7 @@ _STYLE: Any = {
     "axes.axisbelow": True,
     "grid.color": "#ECEEF1",
     "legend.frameon": False,
+    "text.parse_math": False,  # Labels hold users' text.
     "svg.hashsalt": "trimtab",
 }
 

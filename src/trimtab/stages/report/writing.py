@@ -4,7 +4,7 @@ import base64
 import csv
 import hashlib
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,18 +15,19 @@ from trimtab.core.artifact import FACTS, Artifact
 from trimtab.core.files import read_record, write_record
 from trimtab.core.hashing import Hashed
 from trimtab.stages import figures
-from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.controls import Placebos
-from trimtab.stages.directions import Directions
-from trimtab.stages.exams import Outputs
-from trimtab.stages.model import Model
-from trimtab.stages.robustness import DOSE, Stability
-from trimtab.stages.scoring import Scores
+from trimtab.stages.robustness import DOSE
 from trimtab.stages.selection import Choice, Sweep
-from trimtab.stages.verdict import Verdict
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
+from trimtab.stats.verdict import weakest_outcome
 
+SECTIONS = {"steer": "verdict", "probe": "probe_verdict", "erase": "erase_verdict", "lens": "lens_verdict"}
+"""The asset that holds each section's verdict."""
+
+_PARTS = (
+    *("choice_readout", "probes", "probe_readout", "probe_verdict", "probe_transfer", "ccs", "structure_scores"),
+    *("erase_verdict", "lens_verdict"),
+)
 _MOST_REPLIES_SHOWN = 2000
 
 
@@ -42,6 +43,16 @@ class Report(Artifact):
     @cached_property
     def content(self) -> Facts:
         return read_record(self.folder / "report.json")
+
+    @property
+    def directions(self) -> list[str]:
+        """The MLflow URIs of the edit's direction and the probe's, where there are any."""
+        return [uri for section in SECTIONS if (uri := self.facts.get(section, {}).get("direction"))]
+
+    @property
+    def edit(self) -> str | None:
+        """The frozen edit's hash."""
+        return (self.content.get("choice", {}).get("chosen") or {}).get("edit")
 
     @property
     def result(self) -> Facts:
@@ -79,7 +90,7 @@ def _unmeasured(evidence: Facts, study: Facts) -> Iterator[Facts]:
             yield {"what": what, "key": key}
 
 
-def _headline(evidence: Facts, chosen: Facts | None, uri: str | None) -> Facts:
+def _headline(evidence: Facts, chosen: Facts | None) -> Facts:
     effect, chosen = evidence.get("effect") or {}, chosen or {}
     return {
         "layer": chosen.get("layer"),
@@ -89,14 +100,13 @@ def _headline(evidence: Facts, chosen: Facts | None, uri: str | None) -> Facts:
         "effect": effect.get("change"),
         "kl": evidence.get("damage", {}).get("kl"),
         "placebo_p": evidence.get("placebo_p"),
-        "direction": uri,
     }
 
 
 def _render(content: Facts) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    from trimtab.stages.report import charts
+    from trimtab.stages.report import charts, probe_charts
 
     environment = Environment(
         loader=PackageLoader(__package__),
@@ -107,6 +117,8 @@ def _render(content: Facts) -> str:
     )
     environment.globals |= {
         "charts": charts,
+        "probe_charts": probe_charts,
+        "metrics": figures.METRICS,
         "number": figures.number,
         "level": figures.level,
         "interval": figures.interval,
@@ -130,44 +142,50 @@ def trade_off_chart(bench: Bench, folder: Path, sweep: Sweep, choice: Choice) ->
     return {"uri": charts.trade_off(sweep.facts, choice.facts)}
 
 
+def _steering(bench: Bench, assets: Mapping[str, Any], study: Facts) -> Facts:
+    choice, directions, evidence = assets["choice"], assets["directions"], assets["verdict"].facts
+    trade_off_chart(bench, assets["sweep"], choice)  # Dagster shows it, so audits cover it.
+    fitted = {direction["name"]: direction for direction in directions.facts["directions"]}
+    return {
+        "evidence": evidence,
+        "not_measured": list(_unmeasured(evidence, study)) if choice.chosen else [],
+        "heldout": assets["heldout_outputs"].facts,
+        "direction": choice.chosen and fitted[choice.chosen["direction"]] | assets["stability"].facts,
+        "dropped_directions": directions.facts["dropped"],
+        "sweep": assets["sweep"].facts,
+        "choice": choice.facts,
+        "placebo_search": assets["placebos"].facts["search"],
+        "replies": _side_by_side(assets["scores"].replies),
+    }
+
+
 @stage(Report, version=1)
 def report(
     bench: Bench,
     folder: Path,
-    model: Model,
-    activations: Activations,
-    directions: Directions,
-    sweep: Sweep,
-    choice: Choice,
-    placebos: Placebos,
-    stability: Stability,
-    heldout: Outputs,
-    scores: Scores,
-    verdict: Verdict,
     study: Facts,
     checks: dict[str, Artifact],
     looks: Sequence[Facts],
-    assets: dict[str, Artifact],
+    assets: dict[str, Any],
 ) -> Facts:
     """`study` is what the report says about the study itself: its name, settings, data and command.
 
-    `checks` are by `asset.check`. `assets` are all that it was made from, by name, for audits and later evaluations.
+    `checks` are by `asset.check`. `assets` are all that it is made from, by name.
     """
-    chosen, evidence = choice.chosen, verdict.facts
+    verdicts = {section: assets[name].facts for section, name in SECTIONS.items() if name in assets}
     result = {
         "study": study["name"],
-        "verdict": verdict.outcome,
+        "verdict": weakest_outcome([facts["verdict"] for facts in verdicts.values()]),
         "data": study["data"],
-        "steer": _headline(evidence, chosen, study["direction"]),
     }
-    trade_off_chart(bench, sweep, choice)  # Dagster shows it, so audits cover it.
-    fitted = {direction["name"]: direction for direction in directions.facts["directions"]}
+    for section, facts in verdicts.items():
+        own = _headline(facts, assets["choice"].chosen) if section == "steer" else facts["headline"]
+        result[section] = own | ({"direction": study["directions"][section]} if section in study["directions"] else {})
     content = {
         **result,
         "about": study,
-        "evidence": evidence,
-        "not_measured": list(_unmeasured(evidence, study)) if chosen else [],
-        "heldout": heldout.facts,
+        "sections": {section: {key: facts[key] for key in ("verdict", "gates")} for section, facts in verdicts.items()},
+        "parts": {name: assets[name].facts for name in _PARTS if name in assets},
         "heldout_log": looks,
         "checks": [
             {"asset": name.partition(".")[0], **finding}
@@ -175,19 +193,15 @@ def report(
             for finding in validation.facts["findings"]
         ],
         "nights": [],
-        "model": model.facts,
-        "activations": activations.facts,
-        "direction": chosen and fitted[chosen["direction"]] | stability.facts,
-        "dropped_directions": directions.facts["dropped"],
-        "sweep": sweep.facts,
-        "choice": choice.facts,
-        "placebo_search": placebos.facts["search"],
-        "replies": _side_by_side(scores.replies),
+        "model": assets["model"].facts,
+        "activations": assets["activations"].facts if "activations" in assets else None,
     }
+    if "steer" in verdicts:
+        content |= _steering(bench, assets, study)
+        with (folder / "replies.csv").open("w", encoding="utf-8-sig", newline="") as file:
+            lines = (map(spreadsheet_text, row) for row in assets["scores"].replies.iter_rows())
+            csv.writer(file).writerows([assets["scores"].replies.columns, *lines])
     _write(folder, content)
-    with (folder / "replies.csv").open("w", encoding="utf-8-sig", newline="") as file:
-        lines = (map(spreadsheet_text, row) for row in scores.replies.iter_rows())
-        csv.writer(file).writerows([scores.replies.columns, *lines])
     return result
 
 

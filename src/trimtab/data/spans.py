@@ -1,0 +1,33 @@
+"""The part of each text that its label is about."""
+
+from trimtab.core.errors import BadInput, listing
+from trimtab.data.spec import RowSource
+from trimtab.data.tables import Table, read_numbers
+
+Place = tuple[int | None, int | None, int | None]
+"""Start and end in characters, and in a treebank the number of the word's head, with 0 for the root."""
+
+
+def _quoted(text: str, quote: str) -> tuple[int, int]:
+    return (text.find(quote), text.find(quote) + len(quote)) if quote and text.count(quote) == 1 else (0, 0)
+
+
+def read_places(table: Table, source: RowSource, texts: list[str]) -> list[Place]:
+    treebank = source.name.lower().endswith(".conllu")
+    if source.span:
+        spans = list(map(_quoted, texts, table.texts(table.require("span"))))
+    elif source.start or source.end or treebank:
+        starts, ends = (map(int, read_numbers(table, table.require(role))) for role in ("start", "end"))
+        spans = list(zip(starts, ends, strict=True))
+    else:
+        return [(None, None, None)] * len(texts)
+    rows = zip(table.numbers, texts, spans, strict=True)
+    if bad := [
+        row for row, text, (start, end) in rows if not (0 <= start < end <= len(text) and text[start:end].strip())
+    ]:
+        raise BadInput(
+            f"{source.name}, rows {listing(bad)}: the span is not one part of the text. "
+            "A quoted `span` must stand in it exactly once; otherwise give `start` and `end`."
+        )
+    heads = table.columns["head"] if treebank else [None] * len(texts)
+    return [(*span, head) for span, head in zip(spans, heads, strict=True)]

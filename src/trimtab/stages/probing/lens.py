@@ -1,0 +1,110 @@
+"""Train a tuned lens, test it beside the logit lens, and put a direction into words."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
+from trimtab.core.example import Prompt
+from trimtab.engine.tokens import Encoder, Tokens
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.directions import Directions
+from trimtab.stages.evidence import plain
+from trimtab.stages.figures import interval
+from trimtab.stages.model import Model
+from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split, TrainSplit
+from trimtab.stats.intervals import mean_interval
+from trimtab.stats.verdict import Gate, above_zero, judged
+from trimtab.study.probing import Lens
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+_LENS = "lens.safetensors"
+_TOKENS_EACH = 64
+_SHOWN = 8
+
+
+def _states(bench: Bench, model: Model, split: Split, budget: int) -> tuple["Tensor", list[str]]:
+    """The layers at the split's first tokens, a few from each text, and each token's group."""
+    from trimtab.engine.lenses import token_states
+
+    encoder: Encoder = model.encoder(bench)
+    sequences: dict[Tokens, str] = {}
+    for example in split.examples:
+        text = (example.prompt, example.reply) if example.reply else (Prompt("", chat=False), example.prompt.text)
+        tokens = encoder.scored(*text)
+        if (tokens := replace(tokens, ids=tokens.ids[: _TOKENS_EACH + 1], masked=())) not in sequences:
+            sequences[tokens] = example.group
+            if (budget := budget - len(tokens) + 1) <= 0:
+                break
+    if len(groups := [group for tokens, group in sequences.items() for _ in tokens.ids[1:]]) < 2:
+        raise BadInput(f"The texts of the {split.facts['split']} split are too short for a lens.")
+    return token_states(model.engine(bench), list(sequences)), groups
+
+
+@stage(Artifact, version=1)
+def tuned_lens(
+    bench: Bench, folder: Path, model: Model, train: TrainSplit, select: SelectSplit, spec: Lens, seed: int
+) -> Facts:
+    from safetensors.torch import save_file
+
+    from trimtab.engine.lenses import lens_kl, train_translator
+
+    engine, (fitting, _) = model.engine(bench), _states(bench, model, train, spec.train_tokens)
+    choosing, translators = _states(bench, model, select, spec.test_tokens // 4)[0], {}
+    for layer in bench.meter.track(range(model.depth), "Training lenses"):
+        tried = train_translator(engine, fitting[layer], fitting[-1], spec.steps, seed)
+        translators[str(layer)] = min(tried, key=lambda one: lens_kl(engine, choosing[layer], choosing[-1], one).mean())
+    save_file(translators, folder / _LENS)
+    return {"tokens": fitting.shape[1]}
+
+
+@stage(Artifact, version=1)
+def lens_verdict(bench: Bench, folder: Path, model: Model, lens: Artifact, heldout: HeldoutSplit, tokens: int) -> Facts:
+    from safetensors.torch import load_file
+
+    from trimtab.engine.lenses import lens_kl
+
+    engine, translators = model.engine(bench), load_file(lens.folder / _LENS)
+    states, groups = _states(bench, model, heldout, tokens)
+    kls = np.array(
+        [
+            [lens_kl(engine, states[layer], states[-1], one) for one in (None, translators[str(layer)])]
+            for layer in bench.meter.track(range(model.depth), "Testing lenses")
+        ]
+    )
+    layers = [
+        {"layer": at, "logit": mean_interval(kl[0], groups), "tuned": mean_interval(kl[1], groups)}
+        for at, kl in enumerate(kls)
+    ]
+    gain, better = (
+        mean_interval((kls[:, 0] - kls[:, 1]).mean(axis=0), groups),
+        int((np.diff(kls.mean(axis=2)) < 0).sum()),
+    )
+    told = f"It is closer to the final prediction than the logit lens at {better} of {model.depth} layers, "
+    told += f"by {interval(gain)} nats on average."
+    found = {"headline": {"layers": layers}, "figure": gain.value, "tokens": len(groups), "remarks": []}
+    return plain(found | judged([Gate("Tuned lens", above_zero(gain), told)], len(set(groups)), ["Tuned lens"]))
+
+
+@stage(Artifact, version=1)
+def readout(
+    bench: Bench, folder: Path, model: Model, directions: Directions, name: str | None, rows: list[str]
+) -> Facts:
+    """The tokens that a direction promotes, and the neurons that write along it. `rows` name its rows."""
+    if name not in directions.by_name:
+        return {"rows": []}
+    from trimtab.engine.lenses import aligned_neurons, promoted_tokens
+
+    engine, direction = model.engine(bench), directions.by_name[name]
+    found = []
+    for row, vector in zip(rows, np.atleast_2d(direction.vector), strict=True):
+        if vector.any():
+            raised, lowered = promoted_tokens(engine, vector, direction.residual_norm, _SHOWN)
+            neurons = aligned_neurons(engine, vector, direction.layer, 3)
+            found.append({"name": row, "raised": raised, "lowered": lowered, "neurons": neurons})
+    return {"rows": found}

@@ -1,0 +1,180 @@
+"""Open the held-out rows for the frozen probe, and ask whether it is cheating."""
+
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.files import finite
+from trimtab.engine.spec import Reading
+from trimtab.methods import probe_controls
+from trimtab.methods.probes import PROBES, Labelled, Outputs, mlp, tuned
+from trimtab.stages.activations import Activations, Capture
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.evidence import plain
+from trimtab.stages.figures import METRICS, interval, number
+from trimtab.stages.model import Model
+from trimtab.stages.probing.fitting import Probes
+from trimtab.stages.probing.material import Material, reading_of
+from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
+from trimtab.stats.intervals import Interval, placebo_p, statistic_interval
+from trimtab.stats.verdict import Gate, above_zero, beats, judged
+
+TEXT, EMBEDDINGS, UNTRAINED = "the text alone", "the mean embedding", "an untrained model"
+
+_POINTS = 600
+
+
+def scored(test: Material, outputs: Outputs, less: Outputs | None = None) -> Interval | None:
+    """The task's score, or its paired gain over other outputs."""
+
+    def score(rows: np.ndarray) -> float:
+        own = test.task.score(test.targets[rows], outputs[rows])
+        return own if less is None else own - test.task.score(test.targets[rows], less[rows])
+
+    return statistic_interval(score, test.groups)
+
+
+@dataclass(frozen=True)
+class _Test:
+    probes: Probes
+    train: Material
+    select: Material
+    heldout: Material
+    seed: int
+
+    @property
+    def sides(self) -> tuple[Material, Material, Material]:
+        return self.train, self.select, self.heldout
+
+    def selectivity(self, own: Labelled, test: Labelled) -> list[Facts]:
+        """A span's type is its text. A longer text's is its last word."""
+        types = [
+            text if e.span else text.split()[-1]
+            for s in (self.train, self.heldout)
+            for text, e in zip(s.texts, s.examples, strict=True)
+        ]
+        control, task = probe_controls.control_targets(types, own.targets), self.probes.task
+        fit, penalty, count = PROBES[self.probes.facts["probe"]], self.probes.chosen["penalty"], len(own.targets)
+        found = []
+        for name, fitted in (
+            ("linear", lambda targets: fit(own.features, targets, task, penalty)),
+            ("MLP", lambda targets: mlp(own.features, targets, task)),
+        ):
+            real = task.score(test.targets, fitted(own.targets)(test.features))
+            memorised = task.score(control[count:], fitted(control[:count])(test.features))
+            found.append(
+                {
+                    "probe": name,
+                    "task": finite(real),
+                    "control": finite(memorised),
+                    "selectivity": finite(real - memorised),
+                }
+            )
+        return found
+
+    def baselines(self, bench: Bench, model: Model, reading: Reading) -> Iterator[tuple[str, list[Labelled]]]:
+        texts = probe_controls.text_features(*(side.texts for side in self.sides))
+        yield TEXT, [Labelled(features, side.targets) for features, side in zip(texts, self.sides, strict=True)]
+        mean = Capture(reading if reading.pool == "span" else Reading(pool="text"), (0,))
+        yield EMBEDDINGS, [side.read(bench, model, mean) for side in self.sides]
+        layer, position = self.probes.site
+        yield (
+            UNTRAINED,
+            [side.read(bench, model, Capture(reading, (layer,), untrained=True), position) for side in self.sides],
+        )
+
+    def compression(self, own: Labelled, penalty: float) -> float | None:
+        return (
+            None if self.probes.task.numeric else probe_controls.compression(self.probes.task, own, penalty, self.seed)
+        )
+
+    def nonlinear(self) -> Facts:
+        best = max(self.probes.facts["mlp_curve"], key=lambda point: point["score"])
+        own, test = (side.at(best["layer"], self.probes.site[1]) for side in (self.train, self.heldout))
+        outputs = mlp(own.features, own.targets, self.probes.task)(test.features)
+        return {"layer": best["layer"], "score": scored(self.heldout, outputs)}
+
+
+def _points(own: Labelled, test: Labelled, outputs: Outputs) -> Facts:
+    from sklearn.decomposition import PCA
+
+    few = np.random.default_rng(0).permutation(len(outputs))[:_POINTS]
+    flat = (
+        PCA(2, random_state=0).fit(own.features).transform(test.features[few])
+        if np.ptp(own.features, axis=0).any()
+        else np.zeros((len(few), 2))
+    )
+    shown: Facts = {
+        "pca": flat,
+        "targets": test.targets[few],
+        "outputs": outputs[few] if test.targets.ndim == 2 else [],
+    }
+    return {name: np.round(values, 3).tolist() for name, values in shown.items()}
+
+
+def _remarks(found: Facts) -> Iterator[str]:
+    linear, chance, upper = found["score"], found["chance"], found["mlp"]["score"]
+    if linear and upper and linear.low <= chance:
+        yield (
+            f"The concept is there but not linear: an MLP at layer {found['mlp']['layer']} reaches {interval(upper)}."
+            if upper.low > max(chance, linear.value)
+            else "No probe finds the concept, linear or not."
+        )
+    elif rivals := [one["name"] for one in found["baselines"] if one["gain"] and one["gain"].low <= 0]:
+        yield f"The probe does no better than one on {', or on '.join(rivals)}. The model need not have learned this."
+
+
+@stage(Artifact, version=1)
+def probe_verdict(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    probes: Probes,
+    train: TrainSplit,
+    activations: Activations,
+    select: SelectSplit,
+    heldout: HeldoutSplit,
+    heldout_activations: Activations,
+    permutations: int,
+    seed: int,
+) -> Facts:
+    task, method, penalty = probes.task, probes.facts["probe"], probes.chosen["penalty"]
+    hidden = Material(heldout.rows, task, heldout_activations)
+    exam = _Test(probes, probes.training(train, activations), Material(select.rows, task), hidden, seed)
+    own, test = exam.train.at(*probes.site), hidden.at(*probes.site)
+    outputs, baselines = probes.probe(test.features), []
+    for name, (fitting, choosing, testing) in exam.baselines(bench, model, reading_of(activations)):
+        other = (fit := tuned(method, task, fitting, choosing)).probe(testing.features)
+        measures = {"score": scored(hidden, other), "gain": scored(hidden, outputs, other)}
+        baselines.append({"name": name, **measures, "compression": exam.compression(fitting, fit.penalty)})
+    shuffled = probe_controls.permuted(method, task, own, penalty, permutations, seed)
+    nulls = [task.score(test.targets, probe(test.features)) for probe in shuffled]
+    score, chance = scored(hidden, outputs), float(task.chance(test.targets))
+    p = placebo_p(score.value, nulls) if score else 1.0
+    told = f"On {len(outputs)} held-out examples the {METRICS[task.metric]} is {interval(score)}"
+    state = above_zero(Interval(*(bound - chance for bound in astuple(score)))) if score else "unclear"
+    gates = [
+        Gate("Probe", state, f"{told}, where chance is {number(chance)}."),
+        beats("Permuted labels", p, permutations, "probes fitted to permuted labels"),
+    ]
+    found = {
+        "score": score,
+        "chance": chance,
+        "p": p,
+        "permuted": list(map(finite, nulls)),
+        "mlp": exam.nonlinear(),
+        "selectivity": exam.selectivity(own, test),
+        "compression": exam.compression(own, penalty),
+        "baselines": baselines,
+        "points": _points(own, test, outputs),
+    }
+    curve = [
+        {"layer": at["layer"], "position": at["position"], f"select_{task.metric}": at["score"]}
+        for at in probes.facts["curve"]
+    ]
+    headline = {"layer": probes.site[0], task.metric: score, "p": p, "layers": curve}
+    summary = {"remarks": list(_remarks(found)), "headline": headline, "figure": score and score.value}
+    return plain(found | judged(gates, len(set(hidden.groups)), ("Probe", "Permuted labels")) | summary)

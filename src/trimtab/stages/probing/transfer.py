@@ -1,0 +1,71 @@
+"""Fit a probe on each data set, and test it on each other."""
+
+from pathlib import Path
+
+import polars as pl
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput, listing
+from trimtab.data.examples import take
+from trimtab.methods.probes import PROBES
+from trimtab.stages.activations import Activations, Capture
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.evidence import plain
+from trimtab.stages.figures import interval
+from trimtab.stages.model import Model
+from trimtab.stages.probing.fitting import Probes
+from trimtab.stages.probing.material import Material, reading_of
+from trimtab.stages.probing.testing import scored
+from trimtab.stages.sets import HeldoutSplit, RowSet, SideSets
+
+PREFIX, OWN = "probe.", "this study's data"
+
+
+def _aligned(table: pl.DataFrame, own: pl.DataFrame) -> pl.DataFrame:
+    """A group or statement that the study's own data has keeps the split that it has there."""
+    for key in ("group", "subject"):
+        known = dict(own.select(key, "split").iter_rows())
+        table = table.with_columns(split=pl.col(key).replace_strict(known, default=pl.col("split")))
+    return table
+
+
+@stage(Artifact, version=1)
+def probe_transfer(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    probes: Probes,
+    rows: RowSet,
+    heldout: HeldoutSplit,
+    heldout_activations: Activations,
+    sets: SideSets,
+) -> Facts:
+    """All at the frozen probe's layer and penalty."""
+    task, (layer, position) = probes.task, probes.site
+    how, hidden = Capture(reading_of(heldout_activations), (layer,)), Material(heldout.rows, task, heldout_activations)
+    fitted, tests = {OWN: probes.probe}, {OWN: (hidden, hidden.at(layer, position))}
+    for name in (name.removeprefix(PREFIX) for name in sets.names if name.startswith(PREFIX)):
+        table = _aligned(sets.table(PREFIX + name), rows.rows)
+        train, test = (Material(take(table, split, balance=False), task) for split in ("train", "heldout"))
+        if not (train.table.height and test.table.height):
+            raise BadInput(f"`probe.transfer.{name}` needs rows in both the train and the held-out split.")
+        if not task.numeric and (unknown := {*train.classes} - {*task.names}):
+            raise BadInput(
+                f"`probe.transfer.{name}` has classes that the study's data lacks: {listing(sorted(unknown))}."
+            )
+        own = train.read(bench, model, how, position)
+        fitted[name] = PROBES[probes.facts["probe"]](own.features, own.targets, task, probes.chosen["penalty"])
+        tests[name] = test, test.read(bench, model, how, position)
+    matrix = {
+        source: {name: scored(test, probe(read.features)) for name, (test, read) in tests.items()}
+        for source, probe in fitted.items()
+    }
+    inverted = {
+        name: score for name, score in matrix[OWN].items() if task.metric == "auroc" and score and score.high < 0.5
+    }
+    remarks = [
+        f"The set {name} inverts the probe: its AUROC there is {interval(score)}. "
+        "The probe reads something that goes with the concept in this study's data, and not the concept itself."
+        for name, score in inverted.items()
+    ]
+    return plain({"matrix": matrix, "inverted": list(inverted), "remarks": remarks})
