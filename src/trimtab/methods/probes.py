@@ -105,12 +105,14 @@ def _of_classes(task: Task, seen: np.ndarray, weights: np.ndarray, bias: np.ndar
 @PROBES.register("logistic")
 def logistic(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
     from sklearn.linear_model import LogisticRegression
+    from threadpoolctl import threadpool_limits
 
     standard, mean, scale = _standard(features)
     seen = np.unique(targets)
     weights, bias = np.zeros((len(seen), features.shape[1])), np.zeros(len(seen))
     if len(seen) > 1:
-        with _for_a_fixed_time():
+        # L-BFGS alternates between NumPy's and SciPy's BLAS, whose idle threads spin against each other.
+        with _for_a_fixed_time(), threadpool_limits(1, "blas"):
             fitted = LogisticRegression(C=1 / penalty, max_iter=100).fit(standard, targets)
         own = slice(len(seen) - len(fitted.coef_), None)  # For two classes there is only the second's row.
         weights[own], bias[own] = fitted.coef_ / scale, fitted.intercept_

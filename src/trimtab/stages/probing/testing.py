@@ -50,12 +50,10 @@ class _Test:
         return self.train, self.select, self.heldout
 
     def selectivity(self, own: Labelled, test: Labelled) -> list[Facts]:
-        """A span's type is its text. A longer text's is its last word."""
-        types = [
-            text if e.span else text.split()[-1]
-            for s in (self.train, self.heldout)
-            for text, e in zip(s.texts, s.examples, strict=True)
-        ]
+        """Only words and spans have types. A whole text never stands in two splits, so it cannot be memorised."""
+        if not self.train.examples[0].span:
+            return []
+        types = [*self.train.texts, *self.heldout.texts]
         control, task = probe_controls.control_targets(types, own.targets), self.probes.task
         fit, penalty, count = PROBES[self.probes.facts["probe"]], self.probes.chosen["penalty"], len(own.targets)
         found = []

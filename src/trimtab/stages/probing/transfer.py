@@ -64,7 +64,7 @@ def probe_transfer(
         name: score for name, score in matrix[OWN].items() if task.metric == "auroc" and score and score.high < 0.5
     }
     remarks = [
-        f"The set {name} inverts the probe: its AUROC there is {interval(score)}. "
+        f"The transfer set “{name}” inverts the probe: its AUROC there is {interval(score)}. "
         "The probe reads something that goes with the concept in this study's data, and not the concept itself."
         for name, score in inverted.items()
     ]
