@@ -6,10 +6,11 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.fitting import registered
-from trimtab.assets.graph import Run, steered, step
+from trimtab.assets.graph import Run, fitted, steered, step
 from trimtab.core.artifact import Artifact
 from trimtab.resources.registry import CHOSEN
 from trimtab.stages import controls, robustness, selection
+from trimtab.stages import leftover as leftover_stage
 from trimtab.stages.activations import Activations
 from trimtab.stages.controls import Placebos
 from trimtab.stages.directions import Directions
@@ -17,6 +18,7 @@ from trimtab.stages.exams import Outputs
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan, layers_for
+from trimtab.stages.probing.fitting import Probes
 from trimtab.stages.probing.lens import readout
 from trimtab.stages.report.writing import trade_off_chart
 from trimtab.stages.robustness import Stability
@@ -32,13 +34,22 @@ def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:
 def _searching(run: Run, model: Model) -> Searching:
     steer = run.study.steering
     return Searching(
-        steer.search_name, layers_for(steer, model.depth), steer.strengths, steer.kl_budget, steer.finalists
+        steer.search_name,
+        layers_for(steer, model.depth),
+        steer.strengths,
+        steer.kl_budget,
+        steer.finalists,
+        steer.trials,
+        run.study.seed,
     )
 
 
 def chosen_uri(run: Run, choice: Choice) -> str | None:
     uris = registered(run, "directions", run.verified("directions"))
-    return uris[choice.chosen["direction"]] if choice.chosen else None
+    if not choice.chosen:
+        return None
+    name = choice.chosen["direction"]
+    return uris.get(name) or registered(run, "choice", choice)[name]  # A search may make a direction of its own.
 
 
 @step(wanted=steered, gpu=True, show=metadata.facts("search", "directions_tried", "budget", tables=["points"]))
@@ -60,11 +71,13 @@ def some_candidates(
 
 @step(wanted=steered, gpu=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))
 def choice(
-    run: Run, model: Model, directions: Directions, sweep: Sweep, select_split: SelectSplit, neutral_select: SelectSplit
+    run: Run, model: Model, sweep: Sweep, gate: Probes | None, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Choice:
     """The frozen edit: the finalist within the KL budget that does best on generated text."""
     plan, tolerance = plan_of(run, model, select_split), run.study.steering.tolerances.degenerate
-    return selection.choice(run.bench, model, directions, sweep, select_split, neutral_select, plan, tolerance)
+    return selection.choice(
+        run.bench, model, sweep, select_split, neutral_select, plan, tolerance, gate.gate if gate else None
+    )
 
 
 @choice.publish
@@ -98,25 +111,34 @@ def placebos(
 def dose_response(
     run: Run,
     model: Model,
-    directions: Directions,
     choice: Choice,
     select_split: SelectSplit,
     neutral_select: SelectSplit,
 ) -> Outputs:
     """Replies to select prompts at other strengths, through zero into negative ones."""
     plan = plan_of(run, model, select_split)
-    return robustness.dose_response(run.bench, model, directions, choice, select_split, neutral_select, plan)
+    return robustness.dose_response(run.bench, model, choice, select_split, neutral_select, plan)
 
 
-@step(wanted=steered, show=metadata.facts("cosine"))
-def stability(
-    run: Run, train_split: TrainSplit, activations: Activations, directions: Directions, choice: Choice
-) -> Stability:
+@step(wanted=fitted, show=metadata.facts("cosine"))
+def stability(run: Run, train_split: TrainSplit, activations: Activations, choice: Choice) -> Stability:
     """How close the chosen direction stays when the training groups are resampled."""
-    return robustness.stability(run.bench, train_split, activations, directions, choice, run.study.seed)
+    return robustness.stability(run.bench, train_split, activations, choice, run.study.seed)
 
 
 @step(wanted=steered, gpu=True, show=metadata.facts(tables=["rows"]))
-def choice_readout(run: Run, model: Model, directions: Directions, choice: Choice) -> Artifact:
+def choice_readout(run: Run, model: Model, choice: Choice) -> Artifact:
     """The tokens that the chosen direction promotes, and the neurons that align best with it."""
-    return readout(run.bench, model, directions, (choice.chosen or {}).get("direction"), ["the behaviour"])
+    return readout(run.bench, model, choice, (choice.chosen or {}).get("direction"), ["the behaviour"])
+
+
+@step(
+    wanted=lambda study: fitted(study) and study.steering.edit == "ablate" and not study.prompts,
+    gpu=True,
+    show=metadata.facts(tables=["layers"]),
+)
+def leftover(
+    run: Run, model: Model, choice: Choice, train_split: TrainSplit, activations: Activations, select_split: SelectSplit
+) -> Artifact:
+    """What fresh probes still read of the concept, at later layers of the ablated model."""
+    return leftover_stage.leftover(run.bench, model, choice, train_split, activations, select_split)

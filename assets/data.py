@@ -22,25 +22,37 @@ from trimtab.stages.plan import behaviour_for, checked_layers, layers_for, readi
 from trimtab.stages.probing.transfer import PREFIX
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, Tabular, TrainSplit
 from trimtab.stages.side_outputs import BENCHMARK, LABELLED, TRIPLES
+from trimtab.study.schema import Study
 
 _JUDGED = ("select", "heldout")
 
 
-def data_summary(contrast_set: RowSet, prompt_set: RowSet | None) -> Facts:
-    fitted, judged = contrast_set.facts, (prompt_set or contrast_set).facts
+def _has_data(study: Study) -> bool:
+    return study.data is not None
+
+
+def judged_on(contrast_set: RowSet | None, prompt_set: RowSet | None) -> RowSet:
+    rows = prompt_set or contrast_set
+    assert rows
+    return rows
+
+
+def data_summary(contrast_set: RowSet | None, prompt_set: RowSet | None) -> Facts:
+    fingerprints = [rows.facts["fingerprint"] for rows in (contrast_set, prompt_set) if rows]
+    train = contrast_set.facts["rows"]["train"] if contrast_set else 0
     return {
-        "fingerprint": digest([fitted["fingerprint"], judged["fingerprint"]]) if prompt_set else fitted["fingerprint"],
-        "rows": judged["rows"] | {"train": fitted["rows"]["train"]},
+        "fingerprint": digest(fingerprints) if len(fingerprints) > 1 else fingerprints[0],
+        "rows": judged_on(contrast_set, prompt_set).facts["rows"] | {"train": train},
     }
 
 
-def _preview(artifact: Tabular) -> dict[str, Any]:
+def preview(artifact: Tabular) -> dict[str, Any]:
     rows = artifact.rows.drop("subject", "id", "opening", strict=False)
     counts = {name: artifact.facts[name] for name in ("rows", "groups")}
     return {"dagster/row_count": rows.height, **counts, "preview": metadata.table(rows.head(8).to_dicts())}
 
 
-def _fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "reply_tokens") -> Validation:
+def fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "reply_tokens") -> Validation:
     """`size` names the tokens that steering will generate after each prompt."""
     steer = run.study.steer
     new_tokens = getattr(steer.sizes, size) if steer and size else 0
@@ -58,6 +70,10 @@ def model(run: Run) -> Model:
         layers_for(run.study.steer, made.depth)
         if not made.facts["generates"]:
             raise BadInput(f"{run.study.model.id} is an encoder, which generates no text to steer. It can be probed.")
+        if run.study.extract.heads and run.bench.locate(run.study.model).family.attention == "recurrent":
+            raise BadInput(
+                f"Some blocks of {run.study.model.id} have no attention heads, so `extract.heads` cannot be used."
+            )
     for scorer in run.study.scorers:
         scorer.verify(run.bench)
     return made
@@ -71,12 +87,12 @@ def describe_model(run: Run, model: Model) -> dict[str, Any]:
     return {"model": run.study.model.id, "revision": run.bench.locate(run.study.model).revision or "local", **shown}
 
 
-@step(source=True, show=_preview)
+@step(source=True, show=preview, wanted=_has_data)
 def contrast_set(run: Run) -> RowSet:
     """The examples that directions are fitted on, each row assigned to a split by its group."""
-    shares = run.study.data.shares or (TRAIN_ONLY if run.study.prompts else Shares())
+    shares = run.study.contrast.shares or (TRAIN_ONLY if run.study.prompts else Shares())
     labels: Labels = "two" if run.study.steer else "any" if run.study.probed else "none"
-    made = sets.row_set(run.bench, read_contrast(run.study.data, shares, labels))
+    made = sets.row_set(run.bench, read_contrast(run.study.contrast, shares, labels))
     reading_for(run.study.read, made.facts)
     if run.study.steer and not run.study.prompts:
         behaviour_for(run.study.steer.behaviour, made.facts)
@@ -92,10 +108,10 @@ def contrast_is_sound(run: Run, contrast_set: RowSet) -> Validation:
 @contrast_set.contract
 def contrast_fits_the_model(run: Run, contrast_set: RowSet, model: Model) -> Validation:
     """Every row fits the model's context, and the two sides of a pair differ in their tokens."""
-    return _fits(run, model, contrast_set, None if run.study.prompts else "reply_tokens")
+    return fits(run, model, contrast_set, None if run.study.prompts else "reply_tokens")
 
 
-@step(source=True, show=_preview, wanted=lambda study: study.prompts is not None)
+@step(source=True, show=preview, wanted=lambda study: study.prompts is not None)
 def prompt_set(run: Run) -> RowSet:
     """The prompts that edits are chosen and judged on, where those are not the contrast set's own."""
     assert run.study.prompts
@@ -111,7 +127,7 @@ def prompts_are_sound(run: Run, prompt_set: RowSet) -> Validation:
 
 
 @prompt_set.contract
-def prompts_are_not_training_rows(run: Run, prompt_set: RowSet, contrast_set: RowSet) -> Validation:
+def prompts_are_not_training_rows(run: Run, prompt_set: RowSet, contrast_set: RowSet | None) -> Validation:
     """No prompt also stands in the train split."""
     return apart_contract(run.bench, prompt_set, contrast_set)
 
@@ -119,10 +135,10 @@ def prompts_are_not_training_rows(run: Run, prompt_set: RowSet, contrast_set: Ro
 @prompt_set.contract
 def prompts_fit_the_model(run: Run, prompt_set: RowSet, model: Model) -> Validation:
     """Every prompt and its reply fit the model's context."""
-    return _fits(run, model, prompt_set)
+    return fits(run, model, prompt_set)
 
 
-@step(source=True, show=_preview, wanted=steered)
+@step(source=True, show=preview, wanted=steered)
 def neutral_set(run: Run) -> RowSet:
     """Ordinary prompts, on which an edit should change little. KL is measured on them."""
     return sets.row_set(run.bench, read_prompts(run.study.neutral, NO_TRAIN))
@@ -136,16 +152,16 @@ def neutral_is_sound(run: Run, neutral_set: RowSet) -> Validation:
 
 @neutral_set.contract
 def neutral_is_not_held_out(
-    run: Run, neutral_set: RowSet, contrast_set: RowSet, prompt_set: RowSet | None
+    run: Run, neutral_set: RowSet, contrast_set: RowSet | None, prompt_set: RowSet | None
 ) -> Validation:
     """No held-out prompt is among the neutral ones that the KL budget is applied on."""
-    return neutral_contract(run.bench, neutral_set, prompt_set or contrast_set)
+    return neutral_contract(run.bench, neutral_set, judged_on(contrast_set, prompt_set))
 
 
 @neutral_set.contract
 def neutral_fits_the_model(run: Run, neutral_set: RowSet, model: Model) -> Validation:
     """Every prompt and its reply fit the model's context."""
-    return _fits(run, model, neutral_set, "kl_tokens")
+    return fits(run, model, neutral_set, "kl_tokens")
 
 
 @step(source=True, show=metadata.facts("rows"), wanted=lambda study: steered(study) or bool(study.probing.transfer))
@@ -167,48 +183,56 @@ def side_sets(run: Run) -> SideSets:
 
 
 @side_sets.contract
-def side_sets_are_sound(run: Run, side_sets: SideSets, contrast_set: RowSet, prompt_set: RowSet | None) -> Validation:
+def side_sets_are_sound(
+    run: Run, side_sets: SideSets, contrast_set: RowSet | None, prompt_set: RowSet | None
+) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
     if run.study.steer:  # Refuses a scorer that its set cannot feed.
-        Marking(run.study, (prompt_set or contrast_set).facts).scorers(side_sets)
-    return side_contract(run.bench, side_sets, contrast_set, prompt_set or contrast_set)
+        Marking(run.study, judged_on(contrast_set, prompt_set).facts).scorers(side_sets)
+    return side_contract(run.bench, side_sets, contrast_set, judged_on(contrast_set, prompt_set))
 
 
 @side_sets.contract
 def side_sets_fit_the_model(run: Run, side_sets: SideSets, model: Model) -> Validation:
     """Every text fits the model's context."""
-    return _fits(run, model, side_sets)
+    return fits(run, model, side_sets)
 
 
-@step(show=_preview)
+@step(show=preview, wanted=_has_data)
 def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
     """The rows that directions are fitted on."""
-    return sets.train_split(run.bench, contrast_set, run.study.data.balance)
+    return sets.train_split(run.bench, contrast_set, run.study.contrast.balance)
 
 
-@step(show=_preview)
-def select_split(run: Run, contrast_set: RowSet, prompt_set: RowSet | None) -> SelectSplit:
+@step(show=preview)
+def select_split(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> SelectSplit:
     """The prompts that the layer and strength are chosen on."""
     return sets.select_split(
-        run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance, steered(run.study)
+        run.bench,
+        judged_on(contrast_set, prompt_set),
+        (run.study.prompts or run.study.contrast).balance,
+        steered(run.study),
     )
 
 
-@step(show=_preview)
-def heldout_split(run: Run, contrast_set: RowSet, prompt_set: RowSet | None) -> HeldoutSplit:
+@step(show=preview)
+def heldout_split(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> HeldoutSplit:
     """The prompts that only the frozen choice is evaluated on. No path leads from here to `choice`."""
     return sets.heldout_split(
-        run.bench, prompt_set or contrast_set, (run.study.prompts or run.study.data).balance, steered(run.study)
+        run.bench,
+        judged_on(contrast_set, prompt_set),
+        (run.study.prompts or run.study.contrast).balance,
+        steered(run.study),
     )
 
 
-@step(show=_preview, wanted=steered)
+@step(show=preview, wanted=steered)
 def neutral_select(run: Run, neutral_set: RowSet) -> SelectSplit:
     """The neutral prompts that the KL budget is applied on."""
     return sets.select_split(run.bench, neutral_set, False)
 
 
-@step(show=_preview, wanted=steered)
+@step(show=preview, wanted=steered)
 def neutral_heldout(run: Run, neutral_set: RowSet) -> HeldoutSplit:
     """The neutral prompts that the reported KL is measured on."""
     return sets.heldout_split(run.bench, neutral_set, False)

@@ -2,7 +2,7 @@
 
 import inspect
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -26,7 +26,7 @@ _LOG_EVERY_SECONDS = 5
 def _current(file: StudyFile, workshop: Workshop) -> Run:
     """The study file is read again for each run, so that the UI never runs yesterday's settings."""
     now = replace(load_study(file.path), name=file.name)
-    if steps_of(now.study).keys() != steps_of(file.study).keys():
+    if (steps_of(now.study), now.study.export) != (steps_of(file.study), file.study.export):
         raise BadInput(f"{file.path.name} now has other assets. Reload the definitions in Dagster.")
     return Run(now, workshop)
 
@@ -136,7 +136,7 @@ def _check(
     return check
 
 
-def study_definitions(file: StudyFile, shards: int = 0) -> dg.Definitions:
+def study_definitions(file: StudyFile, shards: int = 0, after: Sequence[dg.AssetsDefinition] = ()) -> dg.Definitions:
     """A study's assets, checks and job. They need the resource `workshop`. A cluster divides work into `shards`."""
     steps = steps_of(file.study)
 
@@ -148,6 +148,7 @@ def study_definitions(file: StudyFile, shards: int = 0) -> dg.Definitions:
         upstream = keys(one.make, name)
         parts = [_shard(file, one, upstream, slice(i, None, shards)) for i in range(shards if one.shards else 0)]
         assets += [*parts, _asset(file, one, upstream + [part.key for part in parts])]
+    assets += after
     checks = [_check(file, one, check, keys(check, name)) for name, one in steps.items() for check in one.contracts]
     job = dg.define_asset_job(f"{RUN}_{file.name}", dg.AssetSelection.assets(*assets), description="Run the study.")
     return dg.Definitions(assets=assets, asset_checks=checks, jobs=[job])

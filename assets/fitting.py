@@ -6,7 +6,8 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.data import data_summary
-from trimtab.assets.graph import Run, steered, step
+from trimtab.assets.graph import Run, fitted, steered, step
+from trimtab.core.hashing import digest
 from trimtab.data_contracts.tensors import activations_contract, directions_contract
 from trimtab.data_contracts.validation import Validation
 from trimtab.stages import directions as directions_stage
@@ -14,16 +15,20 @@ from trimtab.stages.activations import Activations, Capture, cache_activations, 
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
 from trimtab.stages.plan import reading_for
-from trimtab.stages.sets import RowSet, Split, TrainSplit
+from trimtab.stages.sets import Split, TrainSplit
+
+
+def _capture(run: Run, split: Split) -> Capture:
+    return Capture(reading_for(run.study.read, split.facts), site=run.study.extract.site)
 
 
 def cached(run: Run, model: Model, split: Split) -> Activations:
-    return cache_activations(run.bench, model, split, reading_for(run.study.read, split.facts))
+    return cache_activations(run.bench, model, split, _capture(run, split))
 
 
 @step(
     gpu=True,
-    wanted=lambda study: steered(study) or study.probed,
+    wanted=lambda study: bool(study.data) and (steered(study) or study.probed),
     show=metadata.facts("examples", "layers", "pool", "tokens_read", "rendered"),
 )
 def activations(run: Run, model: Model, train_split: TrainSplit) -> Activations:
@@ -33,7 +38,7 @@ def activations(run: Run, model: Model, train_split: TrainSplit) -> Activations:
 
 @activations.shard
 def some_activations(run: Run, model: Model, train_split: TrainSplit, part: slice) -> None:
-    shards_of(run.bench, model, train_split.examples, Capture(reading_for(run.study.read, train_split.facts)), part)
+    shards_of(run.bench, model, train_split.examples, _capture(run, train_split), part)
 
 
 @activations.contract
@@ -42,23 +47,27 @@ def activations_are_finite(run: Run, activations: Activations) -> Validation:
     return activations_contract(run.bench, activations)
 
 
-@step(wanted=steered, show=metadata.facts("method", "dropped", tables=["directions"]))
-def directions(run: Run, activations: Activations) -> Directions:
+@step(wanted=fitted, show=metadata.facts("method", "dropped", tables=["directions"]))
+def directions(run: Run, model: Model, train_split: TrainSplit, activations: Activations) -> Directions:
     """A direction for each layer and position, each registered in MLflow. Those that are zero are dropped."""
-    return directions_stage.directions(run.bench, activations, run.study.extract)
+    if (how := run.study.extract).heads:
+        return directions_stage.head_directions(run.bench, train_split, activations, how, model.facts["heads"])
+    return directions_stage.directions(run.bench, activations, how)
 
 
 @directions.contract
 def directions_are_usable(run: Run, directions: Directions, model: Model) -> Validation:
     """They are finite, of the model's width, and not all zero."""
-    return directions_contract(run.bench, directions, model.facts["width"])
+    width = model.facts["heads"] * model.facts["head_size"] if run.study.extract.heads else model.facts["width"]
+    return directions_contract(run.bench, directions, width)
 
 
 def sources_of(run: Run) -> dict[str, list[str]]:
     """By key in the study, the names and hashes that each model and data set goes by."""
     model = run.bench.locate(run.study.model)
     names = run.data_names | {"model": [model.spec.id, model.fingerprint, *filter(None, [model.revision])]}
-    names["data"] = [*names.get("data", ()), run.verified("contrast_set").facts["fingerprint"]]
+    if contrast := run.verified("contrast_set"):
+        names["data"] = [*names.get("data", ()), contrast.facts["fingerprint"]]
     if prompts := run.verified("prompt_set"):
         both = data_summary(run.verified("contrast_set"), prompts)["fingerprint"]
         names["prompts"] = [*names["prompts"], prompts.facts["fingerprint"], both]
@@ -66,23 +75,24 @@ def sources_of(run: Run) -> dict[str, list[str]]:
     return {key: sorted(known) for key, known in names.items()}
 
 
-def registered(run: Run, asset: str, fitted: Directions) -> dict[str, str]:
+def registered(run: Run, asset: str, found: Directions) -> dict[str, str]:
     """Each direction's MLflow URI, by its name."""
 
     def register() -> dict[str, str]:
         source = run.bench.locate(run.study.model)
-        contrast_set: RowSet = run.verified("contrast_set")
+        made_from = run.verified("gate_set" if asset == "gate" else "contrast_set") or run.verified("imported")
         origin = {
             "model": run.study.model.id,
             "model_revision": source.revision or source.fingerprint,
             "model_fingerprint": source.fingerprint,
-            "data_fingerprint": contrast_set.facts["fingerprint"],
+            "data_fingerprint": made_from.facts["fingerprint"] if made_from else digest(run.study.direction),
         }
         history = run.workshop.home.history(run.file.name)
-        sources = {key: names for key, names in sources_of(run).items() if key.partition(".")[0] in ("model", "data")}
-        history.add_result(fitted, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
-        uris = run.workshop.registry.register(run.file.name, asset, fitted, origin)
-        history.add_result(fitted, list(uris.values()), sources)
+        roles = ("model", "steer.gate") if asset == "gate" else ("model", "data", "direction")
+        sources = {key: names for key, names in sources_of(run).items() if key.startswith(roles)}
+        history.add_result(found, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
+        uris = run.workshop.registry.register(run.file.name, asset, found, origin)
+        history.add_result(found, list(uris.values()), sources)
         return uris
 
     return run.workshop.kept(f"{run.file.name} {asset}", register)

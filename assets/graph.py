@@ -31,6 +31,7 @@ def parameters(function: Callable[..., Any]) -> list[str]:
 
 @dataclass(frozen=True)
 class Step:
+    name: str
     make: Callable[..., Artifact]
     wanted: Callable[[Study], bool]
     source: bool
@@ -43,9 +44,14 @@ class Step:
     publishers: list[Callable[..., dict[str, Any]]] = field(default_factory=list)
     shards: list[Callable[..., Any]] = field(default_factory=list)
 
-    @property
-    def name(self) -> str:
-        return self.make.__name__
+    def variant(self, **changes: Any) -> Callable[[Callable[..., Artifact]], "Step"]:
+        """Add another way to make this asset, for other studies. It has the same contracts and publishers."""
+
+        def add(make: Callable[..., Artifact]) -> Step:
+            STEPS.append(replace(self, make=make, shards=[], **changes))
+            return STEPS[-1]
+
+        return add
 
     def contract(self, check: F) -> F:
         """Add a blocking check."""
@@ -66,7 +72,7 @@ class Step:
         return publisher
 
 
-STEPS: dict[str, Step] = {}
+STEPS: list[Step] = []
 
 
 def step(
@@ -77,8 +83,8 @@ def step(
     wanted: Callable[[Study], bool] = lambda _: True,
 ) -> Callable[[Callable[..., Artifact]], Step]:
     def add(make: Callable[..., Artifact]) -> Step:
-        STEPS[make.__name__] = Step(make, wanted, source, gpu, show)
-        return STEPS[make.__name__]
+        STEPS.append(Step(make.__name__, make, wanted, source, gpu, show))
+        return STEPS[-1]
 
     return add
 
@@ -87,13 +93,18 @@ def steered(study: Study) -> bool:
     return study.steer is not None
 
 
+def fitted(study: Study) -> bool:
+    """It steers with a direction that is fitted to its own data."""
+    return steered(study) and study.data is not None
+
+
 def steps_of(study: Study) -> dict[str, Step]:
-    return {name: one for name, one in STEPS.items() if one.wanted(study)}
+    return {one.name: one for one in STEPS if one.wanted(study)}
 
 
 def assets_of(store: Store, report: Artifact) -> dict[str, Any]:
     """The artifacts that a report was made from, by asset."""
-    kinds = {name: inspect.signature(one.make).return_annotation for name, one in STEPS.items()}
+    kinds = {one.name: inspect.signature(one.make).return_annotation for one in STEPS}
     held = {name: report.record["inputs"].get(f"assets.{name}") for name in kinds}
     return {name: store.open(kinds[name], Reference(**found)) for name, found in held.items() if found}
 

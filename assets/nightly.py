@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 import dagster as dg
+import polars as pl
 
 from trimtab.assets import metadata
 from trimtab.assets.evaluating import canary
@@ -59,7 +60,12 @@ class _Night:
         leaked: set[str] = set()
         for hidden, used in _APART.items():
             run.build(hidden)
-            leaked |= subjects(run.verified(hidden).rows) & set().union(*(subjects(before[name].rows) for name in used))
+            leaked |= subjects(run.verified(hidden).rows) & set().union(
+                *(subjects(before[name].rows) for name in used if name in before)
+            )
+        if "gate_set" in before:
+            fitted = before["gate_set"].rows.filter(pl.col("split") != "heldout")
+            leaked |= subjects(run.verified("heldout_split").rows) & subjects(fitted)
         if leaked:
             self.changes.append("the held-out rows")
             raise BadInput(f"{len(leaked)} prompts that are now held out were used to fit or choose the edit.")

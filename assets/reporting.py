@@ -30,7 +30,6 @@ def _about_steering(study: Study) -> Facts:
     steer = study.steering
     return {
         **steer.model_dump(include={"edit", "goal", "scope"}),
-        "extract": study.extract,
         "judged": steer.judge is not None or isinstance(steer.behaviour, Judge),
         "kl_limit": rules_of(study).kl_limit,
         "reply_tokens": steer.sizes.reply_tokens,
@@ -70,6 +69,7 @@ def report(
     verdict: Verdict | None,
     stability: Stability | None,
     canary: Artifact | None,
+    leftover: Artifact | None,
     choice_readout: Artifact | None,
     probe_verdict: Artifact | None,
     probe_readout: Artifact | None,

@@ -12,8 +12,8 @@ from trimtab.study.loading import StudyFile
 def _sources(value: object, key: str) -> Iterator[tuple[str, Source]]:
     if isinstance(value, Source) and value.name:
         yield key, value
-    elif isinstance(value, BaseModel | dict):
-        for name, part in dict(value).items():
+    elif isinstance(value, BaseModel | dict | tuple):
+        for name, part in enumerate(value) if isinstance(value, tuple) else dict(value).items():
             yield from _sources(part, f"{key}.{name}".removeprefix("."))
 
 

@@ -102,10 +102,10 @@ def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Fact
 
 
 @stage(Validation, version=1)
-def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet) -> Facts:
+def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Facts:
     train = pl.col("split") == "train"
     statement = "no prompt that an edit is judged on is also a training row"
-    return {"findings": _unseen(prompts.rows.filter(~train), contrast.rows.filter(train), statement)}
+    return {"findings": _unseen(prompts.rows.filter(~train), (contrast or prompts).rows.filter(train), statement)}
 
 
 @stage(Validation, version=1)
@@ -115,9 +115,26 @@ def neutral_contract(bench: Bench, folder: Path, neutral: RowSet, prompts: RowSe
 
 
 @stage(Validation, version=1)
-def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet, prompts: RowSet) -> Facts:
+def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
+    hidden = pl.concat(rows.rows.filter(split="heldout") for rows in judged)
+    replies = placed(gate.rows).select(
+        PLACE, both=(pl.col("prompt").is_not_null() & pl.col("reply").is_not_null()).cast(pl.Int8)
+    )
+    alone = between("a gate's rows are prompts with no replies", "both", 0, 0, "It decides before any reply exists.")
+    statement = "no prompt that the gate is fitted on is also a held-out row"
+    return {
+        "findings": validate(replies, [alone])
+        + _unseen(gate.rows.filter(pl.col("split") != "heldout"), hidden, statement)
+    }
+
+
+@stage(Validation, version=1)
+def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet) -> Facts:
     used = pl.concat(
-        [contrast.rows.filter(pl.col("split") == "train"), prompts.rows.filter(pl.col("split") == "select")]
+        [
+            (contrast or prompts).rows.filter(pl.col("split") == "train"),
+            prompts.rows.filter(pl.col("split") == "select"),
+        ]
     )
     findings = []
     for name in sets.names:

@@ -22,7 +22,9 @@ def activations_contract(bench: Bench, folder: Path, activations: Activations) -
 
 @stage(Validation, version=1)
 def directions_contract(bench: Bench, folder: Path, directions: Directions, width: int) -> Facts:
-    lines = [(f"direction {found['name']}", found["width"], found["norm"]) for found in directions.facts["directions"]]
+    lines = [
+        (f"direction {found['name']}", found["width"], found["length"]) for found in directions.facts["directions"]
+    ]
     frame = pl.DataFrame(lines, schema={PLACE: pl.String, "width": pl.Int64, "norm": pl.Float64}, orient="row")
     remedy = "The extractor is at fault."
     rules = [

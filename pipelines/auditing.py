@@ -16,7 +16,8 @@ from trimtab.core.shelf import Shelf
 from trimtab.engine.source import locate
 from trimtab.engine.spec import ModelSpec
 from trimtab.resources.home import Home
-from trimtab.resources.registry import APPROVED, Registry, parts_of
+from trimtab.resources.registry import Registry, parts_of
+from trimtab.resources.results import entries_of_version
 
 _REPORT_FILES = (".html", ".json", ".csv")
 
@@ -42,16 +43,8 @@ def _of_study(home: Home, target: str) -> Subject:
 
 
 def _of_version(home: Home, target: str) -> Subject:
-    uri = Registry(home).resolved(target)
-    history = home.history(parts_of(uri)[0])
-    entries = [entry for entry in reversed(history.results()) if uri in entry["directions"]]
-    if target.endswith(f"@{APPROVED}"):
-        if not (history.approved and history.approved["direction"] == uri):
-            raise Damaged(f"{uri} has the alias {APPROVED}, but it is not what `trimtab promote` last approved.")
-        entries = [history.approved]
-    if not entries:
-        raise Damaged(f"The ledger does not say where {uri} came from.")
-    return Subject(history.study, list(map(artifact_of, entries)), [uri])
+    uri, entries = entries_of_version(home, target)
+    return Subject(parts_of(uri)[0], list(map(artifact_of, entries)), [uri])
 
 
 def _of_report(home: Home, path: Path) -> Subject:

@@ -138,6 +138,39 @@ def promote(
     typer.echo(json.dumps(result) if as_json else f"{result['direction']} is now {result['alias']}.")
 
 
+TargetArgument = Annotated[str, typer.Argument(help="A study that has been run, or models:/STUDY@approved.")]
+
+
+@app.command()
+def export(
+    study: TargetArgument,
+    name: Annotated[str, typer.Option("--format", help="safetensors, gguf, hf or lora.")],
+    to: Annotated[Path, typer.Option(help="A new file for safetensors and gguf, and a new folder for the others.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Write the evaluated edit for other tools, once a fresh process has shown that it behaves the same."""
+    from trimtab.pipelines import shipping, terminal
+    from trimtab.resources.home import Home
+
+    with _working(as_json), terminal.progress() as watcher:
+        result = shipping.export(Home.from_environment(), study, name, to, watcher)
+    typer.echo(json.dumps(result)) if as_json else terminal.show_export(result)
+
+
+@app.command()
+def chat(
+    study: TargetArgument, tokens: Annotated[int, typer.Option(min=1, help="The most tokens in a reply.")] = 96
+) -> None:
+    """Type prompts, and read the original and the edited model's replies side by side. Ctrl-D ends it."""
+    from trimtab.pipelines import chatting, terminal
+    from trimtab.resources.home import Home
+
+    screen = terminal.console(file=sys.stdout)
+    with _working():
+        for replies in chatting.chat(Home.from_environment(), study, terminal.turns(), tokens):
+            terminal.show_replies(screen, replies)
+
+
 @app.command()
 def gc(
     yes: Annotated[bool, typer.Option("--yes", help="Delete. Without this, only show what would go.")] = False,

@@ -7,6 +7,7 @@ from typing import Any
 import dagster as dg
 
 from trimtab.assets import metadata
+from trimtab.assets.exporting import EXPORT, export_asset
 from trimtab.assets.factory import RUN, WORKSHOP, study_definitions
 from trimtab.assets.nightly import nightly_definitions
 from trimtab.core.errors import BadInput
@@ -29,7 +30,8 @@ def _broken(reference: str, error: BadInput) -> dg.Definitions:
 
 
 def _study(home: Home, file: StudyFile) -> dg.Definitions:
-    return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0)
+    exports = [export_asset(file.name, name) for name in dict.fromkeys(file.study.export)]
+    return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0, exports)
 
 
 def _bound(home: Home, *parts: dg.Definitions, workshop: Any = workshop_resource) -> dg.Definitions:
@@ -41,6 +43,9 @@ def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bo
     home = home or Home.from_environment()
     if kind == RUN:
         own = _study(home, replace(load_study(reference), name=study))
+    elif kind.startswith(EXPORT):
+        asset = export_asset(study, kind.removeprefix(f"{EXPORT}_"), reference)
+        own = dg.Definitions(assets=[asset], jobs=[dg.define_asset_job(f"{kind}_{study}", [asset])])
     else:
         own = nightly_definitions(study, reference)
     return _bound(home, own, **bound).resolve_job_def(f"{kind}_{study}")

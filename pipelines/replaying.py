@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from trimtab.assets.choosing import plan_of
@@ -48,7 +49,11 @@ def _study_of(report: Report) -> StudyFile:
 def _steering(run: Run, stored: dict[str, Any], again: dict[str, Any], tolerance: dict[str, float]) -> Iterator[Record]:
     chosen, model, select = stored["choice"].chosen, again["model"], again["select_split"]
     trial = SelectTrial(Lab(run.bench, model), select, again["neutral_select"], plan_of(run, model, select))
-    kl = float(trial.kl([(again["directions"].by_name[chosen["direction"]], chosen["strength"])])[0])
+    kl = float(
+        trial.kl(
+            [(again["directions"].by_name.get(chosen["direction"], stored["choice"].direction), chosen["strength"])]
+        )[0]
+    )
     yield _compared("The choice's KL on the select split", chosen["kl"], kl, 1e-4 + tolerance["kl"] * chosen["kl"])
     before, after = stored["verdict"].facts, again["verdict"].facts
     was, now = ((one["damage"]["kl"] or {}).get("value") for one in (before, after))
@@ -68,7 +73,9 @@ def _comparisons(run: Run, stored: dict[str, Any]) -> Iterator[Record]:
     )
     if "directions" in stored:
         refit = {name: one.unit for name, one in again["directions"].by_name.items()}
-        least = min(one.unit @ refit.get(name, 0 * one.unit) for name, one in stored["directions"].by_name.items())
+        least = min(
+            np.vdot(one.unit, refit.get(name, 0 * one.unit)) for name, one in stored["directions"].by_name.items()
+        )
         yield _compared("The least cosine of a direction with its refit", 1, float(least), tolerance["cosine"])
         yield from _steering(run, stored, again, tolerance) if stored["choice"].chosen else ()
     for section, name in ((section, name) for section, name in SECTIONS.items() if name in stored):
@@ -93,7 +100,7 @@ def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None
                 "This bundle's study runs a model's own code or calls a judge's endpoint, which a bundle may not ask "
                 "of you. Read its study file in the report, and run that yourself."
             )
-        frozen = {name: one for name, one in stored.items() if STEPS[name].source and name != "model"}
+        frozen = {one.name: stored[one.name] for one in STEPS if one.source and one.name in stored.keys() - {"model"}}
         frozen |= {name: stored[name] for name in ("choice", "placebos", "dose_response") if name in stored}
         with Workshop.open(home, f"replay-{uuid.uuid4()}") as admitted:
             workshop = Workshop.at(Home(Path(scratch)))

@@ -47,7 +47,7 @@ def check_study(reference: str | Path, home: Home | None = None) -> dict[str, An
     return {"study": run.file.name, "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set"))}
 
 
-def _execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
+def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
     with open_instance(home) as instance:
         close_dead_runs(home, instance)
         if home.settings.celery:
@@ -62,7 +62,7 @@ def _execute(home: Home, kind: str, study: str, reference: str, watcher: Listene
         raise _failure(result)
     shown = [event.materialization.metadata for event in result.get_asset_materialization_events()]
     found = next(metadata["result"].value for metadata in shown if "result" in metadata)
-    if home.settings.celery:  # The report is on a worker's disk, so fetch it.
+    if home.settings.celery and "report" in found:  # The report is on a worker's disk, so fetch it.
         page = Path(found["report"])
         home.store.find(Artifact, place := "/".join(page.parts[-3:-1]))
         found["report"] = str(home.store.root / place / page.name)
@@ -73,7 +73,7 @@ def run_study(reference: str | Path, home: Home | None = None, watcher: Listener
     """Materialize every asset of a study, as a run in the home's Dagster history."""
     home = home or Home.from_environment()
     file = home.enrol(load_study(reference))
-    return _execute(home, RUN, file.name, file.reference, watcher)
+    return execute(home, RUN, file.name, file.reference, watcher)
 
 
 def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = None) -> list[dict[str, Any]]:
@@ -83,7 +83,7 @@ def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = No
         if not has_an_edit(home, name):
             raise BadInput(f"{name} has no frozen edit to evaluate again. Run the study first.")
         try:
-            nights.append(_execute(home, NIGHTLY, name, known[name], watcher))
+            nights.append(execute(home, NIGHTLY, name, known[name], watcher))
         except Problem as problem:
             nights.append({"study": name, "passed": False, "summary": str(problem)})
     return nights

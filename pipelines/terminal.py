@@ -1,16 +1,18 @@
 """What the command line shows a person. All of it is printed as plain text, never as Rich markup."""
 
 import json
+import re
+import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 
 from trimtab.core.progress import Listener
 
@@ -18,8 +20,8 @@ _MARKS = {"passed": "passed", "failed": "FAILED", "unclear": "unclear"}
 _LINE_EVERY_SECONDS = 10
 
 
-def console(*, stderr: bool = False) -> Console:
-    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+def console(**where: Any) -> Console:
+    return Console(**where, markup=False, highlight=False, emoji=False)
 
 
 @contextmanager
@@ -74,6 +76,29 @@ def show_result(result: dict[str, Any]) -> None:
 def _say(*lines: str) -> None:
     for line in lines:
         console().print(line, soft_wrap=True)
+
+
+def show_export(result: dict[str, Any]) -> None:
+    _say(
+        f"Wrote {result['path']}. The study's verdict is {result['verdict']}.",
+        f"Loaded in a fresh process, its log-probabilities are {result['gap']:.2g} per token from the evaluated "
+        f"edit's, and {result['moved']:.2g} from the original model's.",
+    )
+
+
+def turns() -> Iterator[str]:
+    with suppress(EOFError, KeyboardInterrupt):
+        while True:
+            if turn := console(stderr=True).input("> " * sys.stdin.isatty()).strip():
+                yield turn
+
+
+def show_replies(screen: Console, replies: list[str]) -> None:
+    table = Table(*(Column(name, ratio=1, overflow="fold") for name in ("Original", "Edited")), expand=True)
+    table.add_row(
+        *(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", reply) for reply in replies)
+    )  # A terminal obeys these.
+    screen.print(table)
 
 
 def show_nights(nights: list[dict[str, Any]]) -> None:

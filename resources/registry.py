@@ -120,8 +120,9 @@ class Registry:
             for found in described:
                 if (held := versions.get(found["hash"])) and self._intact(held):
                     continue
-                tags = {name: str(found[name]) for name in ("hash", "layer", "position", "residual_norm")}
-                tags |= {"format": str(FORMAT), "site": "residual", "method": directions.facts["method"], **origin}
+                tags = {name: str(found[name]) for name in ("hash", "layer", "position", "site", "norm", "scale")}
+                tags |= {"layers": json.dumps(found["layers"])} if found["layers"] else {}
+                tags |= {"format": str(FORMAT), "method": directions.facts["method"], **origin}
                 file, folder = Path(scratch, _FILE), found["name"].replace("@", "_")
                 save_file({"direction": directions.by_name[found["name"]].vector}, file, {"trimtab": json.dumps(tags)})
                 client.log_artifact(held.run_id if held else run.run_id, file, folder)

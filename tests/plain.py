@@ -1,34 +1,68 @@
 """The oracle: one prompt at a time, with transformers and forward hooks alone, and no cache."""
 
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
 import torch
+
+from trimtab.core.edit import ORIGINAL
+
+
+def modules(model):
+    """By layer and site: the module, and whether it is its output that is meant."""
+    base = getattr(model.base_model, "language_model", model.base_model)
+    blocks = base.h if hasattr(base, "h") else base.layers
+    final = next(getattr(base, name) for name in ("ln_f", "norm", "final_layer_norm") if hasattr(base, name))
+    found = {(layer, "residual"): (module, False) for layer, module in enumerate([*blocks, final])}
+    for layer, block in enumerate(blocks):
+        attention = next(module for name, module in block.named_children() if name.endswith(("attn", "attention")))
+        out = next(m for name, m in attention.named_children() if name in ("o_proj", "c_proj", "dense", "out_proj"))
+        found |= {
+            (layer, "heads"): (out, False),
+            (layer, "attention"): (attention, True),
+            (layer, "mlp"): (block.mlp, True),
+        }
+    return blocks, found
+
+
+def _unnormed(block, step):
+    """Where a norm follows a sublayer, it is the direction times the norm's gain that is removed before it."""
+    if step.site not in ("attention", "mlp") or not hasattr(block, "post_feedforward_layernorm"):
+        return step
+    norm = block.post_feedforward_layernorm if step.site == "mlp" else block.post_attention_layernorm
+    rows = step.read * norm(torch.ones(step.read.shape[1])).numpy()
+    return replace(step, read=rows, write=np.linalg.pinv(rows).T)
 
 
 def run(model, ids, prompt_length, edit):
     """The logits, and the residual stream at each layer after any edit there."""
-    base = model.base_model
-    readers = [*base.h, base.ln_f] if hasattr(base, "h") else [*base.layers, base.norm]
-    streams = []
+    if edit.gate and not edit.gate.fires(
+        run(model, ids, prompt_length, ORIGINAL)[1][edit.gate.layer, prompt_length - 1].numpy()
+    ):
+        edit = ORIGINAL
+    (blocks, places), streams = modules(model), []
 
-    def hook_for(layer):
-        def hook(_, args):
-            h = args[0].clone()
-            for step in (step for step in edit.steps if step.layer == layer):
-                read, write, centre, beta = map(torch.tensor, (step.read, step.write, step.centre, step.beta))
-                for position in range(len(ids)):
-                    if step.scope in ("all", "reply" if position >= prompt_length - 1 else "prompt"):
-                        here = h[0, position].clone()
-                        h[0, position] = here + write.T @ (beta - step.alpha * read @ (here - centre))
-            streams.append(h[0])
-            return (h, *args[1:])
+    def edited(layer, site, value):
+        h = (value[0] if isinstance(value, tuple) else value).clone()
+        for step in (step for step in edit.steps if (step.layer, step.site) == (layer, site)):
+            step = _unnormed(blocks[min(layer, len(blocks) - 1)], step)
+            read, write, centre, beta = map(torch.tensor, (step.read, step.write, step.centre, step.beta))
+            for position in range(len(ids)):
+                if step.scope in ("all", "reply" if position >= prompt_length - 1 else "prompt"):
+                    amounts = beta - step.alpha * read @ (h[0, position] - centre)
+                    h[0, position] += write.T @ (
+                        amounts * (torch.arange(len(beta)) == position if step.per_position else 1)
+                    )
+        streams.extend([h[0]] * (site == "residual"))
+        return (h, *value[1:]) if isinstance(value, tuple) else h
 
-        return hook
-
-    handles = [reader.register_forward_pre_hook(hook_for(layer)) for layer, reader in enumerate(readers)]
-    try:
+    with ExitStack() as handles:
+        for place, (module, output) in places.items():
+            register = module.register_forward_hook if output else module.register_forward_pre_hook
+            if place[1] == "residual" or any((step.layer, step.site) == place for step in edit.steps):
+                handles.enter_context(register(lambda *given, place=place: edited(*place, given[-1])))
         return model(torch.tensor([ids]), use_cache=False).logits[0], torch.stack(streams)
-    finally:
-        for handle in handles:
-            handle.remove()
 
 
 def reply_distributions(model, sequence, edit):
@@ -48,6 +82,6 @@ def greedy(model, prompt, edit, new_tokens):
     ids = list(prompt.ids)
     for _ in range(new_tokens):
         ids.append(int(run(model, ids, len(prompt), edit)[0][-1].argmax()))
-        if ids[-1] == model.config.eos_token_id:
+        if ids[-1] == 2:
             break
     return tuple(ids[len(prompt) :])

@@ -71,7 +71,7 @@ def write_study(folder, weights, lines=None, *, name="study", steer=None, **keys
         "evaluate": {"prose": None},
         **keys,
     }
-    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(settings))
+    (path := folder / f"{name}.yaml").write_text(yaml.safe_dump({k: v for k, v in settings.items() if v is not None}))
     return path
 
 

@@ -30,6 +30,51 @@ CONFIGS = {
     # A window shorter than the prompts, which a tree's mask would override.
     "mistral": lambda: transformers.MistralConfig(sliding_window=5, **_LLAMA),
 }
+_WIDE = {"head_dim": 16, **_LLAMA}
+_WINDOWED = {"layer_types": ["sliding_attention", "full_attention"] * 2, **_WIDE}
+_HYBRID = {
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    **{f"linear_{name}": 8 for name in ("key_head_dim", "value_head_dim")},
+    **{f"linear_num_{name}_heads": 2 for name in ("key", "value")},
+    **_WIDE,
+}
+_SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+_SQUARE = _LLAMA | {"intermediate_size": WIDTH, "num_experts_per_tok": 2}  # So that an expert's axes look alike.
+EVERY_FAMILY = CONFIGS | {
+    "gpt_neox": lambda: transformers.GPTNeoXConfig(**{k: v for k, v in _LLAMA.items() if k != "num_key_value_heads"}),
+    "phi3": lambda: transformers.Phi3Config(pad_token_id=2, original_max_position_embeddings=128, **_LLAMA),
+    "gemma2": lambda: transformers.Gemma2Config(
+        sliding_window=64,
+        attn_logit_softcapping=2.0,
+        final_logit_softcapping=4.0,
+        query_pre_attn_scalar=16,
+        **_WINDOWED,
+    ),
+    "gemma3_text": lambda: transformers.Gemma3TextConfig(sliding_window=5, **_WINDOWED),
+    "gemma3": lambda: transformers.Gemma3Config(
+        text_config={"sliding_window": 64, **_WINDOWED},
+        vision_config={"image_size": 8, "patch_size": 4, **_SIGLIP},
+        mm_tokens_per_image=4,
+        eos_token_id=2,
+    ),
+    "olmo2": lambda: transformers.Olmo2Config(pad_token_id=0, **_LLAMA),
+    "mixtral": lambda: transformers.MixtralConfig(num_local_experts=4, **_SQUARE),
+    "qwen3_moe": lambda: transformers.Qwen3MoeConfig(num_experts=4, moe_intermediate_size=WIDTH, **_SQUARE),
+    "gpt_oss": lambda: transformers.GptOssConfig(
+        num_local_experts=4, sliding_window=64, rope_parameters={"rope_type": "default"}, **_WINDOWED | _SQUARE
+    ),
+    "qwen3_5_text": lambda: transformers.Qwen3_5TextConfig(**_HYBRID),
+    "qwen3_5": lambda: transformers.Qwen3_5Config(
+        text_config=_HYBRID,
+        vision_config={
+            "depth": 1,
+            "hidden_size": 16,
+            "intermediate_size": 16,
+            "num_heads": 2,
+            "out_hidden_size": WIDTH,
+        },
+    ),
+}
 
 
 def tokenizer(template=TEMPLATE, adds_bos=True):
@@ -49,12 +94,18 @@ def tokenizer(template=TEMPLATE, adds_bos=True):
     return made
 
 
+def auto_class(config):
+    wrapped = hasattr(config, "vision_config")
+    return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
+
+
 def model(family="llama", seed=0):
     torch.manual_seed(seed)
-    made = transformers.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation="eager")
+    config = EVERY_FAMILY[family]()
+    made = auto_class(config).from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, parameter in made.named_parameters():
-            if parameter.ndim == 1:
+            if parameter.ndim == 1 or name.endswith("bias"):
                 parameter.normal_(0 if name.endswith("bias") else 1, 0.3)
     return made.eval().requires_grad_(False)
 

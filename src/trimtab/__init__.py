@@ -1,6 +1,8 @@
 """Find a concept's direction in a language model, steer with it, and get evidence that it is real."""
 
 import os
+from importlib import import_module
+from typing import Any
 
 __version__ = "0.1.0"
 
@@ -12,3 +14,12 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
+
+_PUBLIC = {"load": "resources.results"}
+
+
+def __getattr__(name: str) -> Any:
+    """Each public name is imported when it is first used."""
+    if name not in _PUBLIC:
+        raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
+    return getattr(import_module(f"trimtab.{_PUBLIC[name]}"), name)

@@ -7,8 +7,9 @@ import plain
 import pytest
 import tiny
 import torch
+from edits import EDITS, PROMPTS, SEQUENCES, ablate, add, close, unit
 
-from trimtab.core.edit import ORIGINAL, Edit, Step
+from trimtab.core.edit import ORIGINAL, Edit, Lever, Step
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.engine.bank import Bank
@@ -21,44 +22,6 @@ from trimtab.engine.spec import Reading
 from trimtab.engine.tokens import Encoder, Tokens
 
 LIMITS = {"roomy": Limits(256, 4096, 128, 2**28), "cramped": Limits(6, 40, 3, 30_000)}
-
-# Prompts of 3, 7 and 12 tokens; two replies to one prompt; a duplicate; and a prompt that is the start of another,
-# where the same token is in different scopes.
-SEQUENCES = [
-    Tokens((1, 10, 11, 30, 31, 32), 3),
-    Tokens((1, 10, 11, 30, 40), 3),
-    Tokens((1, 10, 11, 30, 31, 32, 16, 33, 34, 2), 7),
-    Tokens((1, 10, 20, 21, 22, 23, 24, 25, 26, 27, 28, 29, 35, 36, 37), 12),
-    Tokens((1, 10, 11, 30, 40), 3),
-    Tokens((9, 8, 7, 6), 1),
-]
-PROMPTS = [sequence.answered(()) for sequence in SEQUENCES]
-
-
-def unit(seed):
-    vector = np.random.default_rng(seed).standard_normal(tiny.WIDTH)
-    return (vector / np.linalg.norm(vector)).astype(np.float32)
-
-
-def add(layer, beta, scope="all", seed=0):
-    return Edit((Step.along(unit(seed), layer, beta=beta, scope=scope),))
-
-
-def ablate(alpha, seed=0, scope="all"):
-    return Edit(tuple(Step.along(unit(seed), layer, alpha=alpha, scope=scope) for layer in range(tiny.DEPTH + 1)))
-
-
-OBLIQUE = Step(1, np.stack([unit(1), unit(2)]), np.stack([unit(3), unit(4)]), unit(5), 0.7, np.float32([1, -2]))
-EDITS = [
-    add(2, 6),
-    ORIGINAL,
-    add(0, 1, seed=1),
-    add(tiny.DEPTH, 9, seed=2),
-    add(1, 5, "reply", seed=3),
-    add(1, 5, "prompt", seed=4),
-    ablate(1),
-    Edit((OBLIQUE, Step.along(unit(3), 1, alpha=1, beta=2), Step.along(unit(6), 3, beta=4))),
-]
 
 
 @pytest.fixture(scope="module", params=tiny.CONFIGS)
@@ -76,10 +39,6 @@ def engine(family, request):
     made = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
     made.limits = LIMITS[request.param]
     return made
-
-
-def close(ours, theirs):
-    np.testing.assert_allclose(ours, np.asarray(theirs), atol=2e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize("reading", [Reading(pool="last"), Reading(pool="last", tokens=3), Reading(pool="reply")])
@@ -140,7 +99,7 @@ def test_rows_that_finish_early_leave_the_others_alone(engine, model):
 def test_reply_scope_changes_the_first_generated_token_and_no_earlier_one(engine):
     prompt = PROMPTS[3]
     (block,) = engine.lay_out([prompt])
-    bank = Bank([add(1, 5, "reply")], engine.device)
+    bank = Bank([add(1, 5, "reply")], engine.layout)
     before, after = (engine.forward(engine.inputs(block), [engine.depth], b)[engine.depth][0] for b in (None, bank))
     assert torch.equal(before[:-1], after[:-1])
     assert (engine.unembed(before[-1:]) - engine.unembed(after[-1:])).abs().max() > 0.1
@@ -158,7 +117,7 @@ def test_every_decode_step_is_steered(engine):
 @pytest.mark.parametrize("layer", range(tiny.DEPTH + 1))
 def test_adding_moves_its_layer_by_the_vector_and_the_one_before_not_at_all(engine, layer):
     inputs, layers = engine.inputs(engine.lay_out(SEQUENCES)[0]), range(tiny.DEPTH + 1)
-    before, after = engine.forward(inputs, layers), engine.forward(inputs, layers, Bank([add(layer, 3)], engine.device))
+    before, after = engine.forward(inputs, layers), engine.forward(inputs, layers, Bank([add(layer, 3)], engine.layout))
     close(after[layer] - before[layer], np.broadcast_to(3 * unit(0), before[layer].shape))
     assert all(torch.equal(before[earlier], after[earlier]) for earlier in range(layer))
 
@@ -199,9 +158,11 @@ def test_slopes_equal_finite_differences(engine, model, scope):
             / 4e-3
         )
 
-    gradient = slopes(engine, SEQUENCES, weights, [2], scope, second_moment=False)
-    assert gradient @ unit(0) == pytest.approx(finite(lambda size: add(2, size, scope)), rel=0.03, abs=0.01)
-    moment = slopes(engine, SEQUENCES, weights, range(tiny.DEPTH + 1), scope, second_moment=True)
+    gradient = slopes(engine, SEQUENCES, weights, [Lever(2)], scope, second_moment=False)
+    assert gradient[0] @ unit(0) == pytest.approx(finite(lambda size: add(2, size, scope)), rel=0.03, abs=0.01)
+    moment = slopes(
+        engine, SEQUENCES, weights, [Lever(s.layer, s.site) for s in ablate(1).steps], scope, second_moment=True
+    )
     assert -unit(0) @ moment @ unit(0) == pytest.approx(
         finite(lambda size: ablate(size, scope=scope)), rel=0.03, abs=0.01
     )

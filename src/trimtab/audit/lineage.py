@@ -13,7 +13,8 @@ from trimtab.core.shelf import Shelf
 from trimtab.core.store import altered
 from trimtab.stages.sets import ROWS, subjects
 
-_DECISIONS = ("directions", "sweep", "choice", "placebos", "probes", "structural_probe", "erasers", "tuned_lens")
+FITS = ("directions", "head_directions", "pair_directions", "imported_directions", "choice", "probes")
+_DECISIONS = (*FITS, "sweep", "placebos", "structural_probe", "erasers", "tuned_lens")
 _SPLITS = ("train_split", "select_split", "heldout_split")
 
 

@@ -1,45 +1,92 @@
 """Directions, and the edits that write or erase them."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 from safetensors import safe_open
 from safetensors.numpy import save_file
 
-from trimtab.core.files import FORMAT
+from trimtab.core.files import FORMAT, Record, decoded
 from trimtab.core.hashing import digest
 
 Scope = Literal["all", "prompt", "reply"]
 """`reply` is every position that predicts a reply token, so it starts at the prompt's last token."""
 
+Site = Literal["residual", "heads", "attention", "mlp"]
+"""The stream that enters a block, or of that block: its heads' outputs, or what its attention or MLP adds."""
+
+Place = int | tuple[int, Site]
+"""A layer of the residual stream, or a block and a site in it."""
+
+EACH = "each"
+"""The position of a direction that has a row for each of a prompt's first tokens."""
+
+RESIDUAL_NORM, OWN_LENGTH = "the median residual norm", "its own length"
+
+
+def place_of(layer: int, site: Site) -> Place:
+    return layer if site == "residual" else (layer, site)
+
+
+class Lever(NamedTuple):
+    """Where an edit would act, and how much."""
+
+    layer: int
+    site: Site = "residual"
+    share: float = 1
+    position: int | None = None
+
 
 @dataclass(frozen=True, eq=False)
 class Direction:
-    """A vector in the residual stream entering block `layer`. Layer L is the last block's output."""
+    """A vector, or several rows that act together. Layer l enters block l, and layer L is the last block's output."""
 
     layer: int
     position: str
     """Where in each example it was read: `reply`, `answer`, or an offset from the end such as `-1`."""
-    vector: Float[np.ndarray, " width"]
-    residual_norm: float
-    """The median norm of the residual stream at this layer: the unit of strength."""
+    vector: Float[np.ndarray, "*rows width"]
+    norm: float
+    """The length that it has at strength 1."""
+    scale: str = RESIDUAL_NORM
+    """What that length is, in words."""
+    site: Site = "residual"
+    layers: tuple[int, ...] = ()
+    """Each row's layer, where they are not all at `layer`."""
+    centre: Float[np.ndarray, " width"] | None = None
+    """The mean activation, from which a clamp is measured."""
+    profile: tuple[Lever, ...] = ()
+    """The share to ablate at each layer and site, where it is not the same at all."""
 
     @property
     def name(self) -> str:
         return f"{self.layer}@{self.position}"
 
     @property
-    def unit(self) -> Float[np.ndarray, " width"]:
+    def unit(self) -> Float[np.ndarray, "*rows width"]:
         return self.vector / np.linalg.norm(self.vector)
+
+    @property
+    def rows(self) -> Float[np.ndarray, "rows width"]:
+        """Together they have length 1."""
+        return np.atleast_2d(self.unit)
+
+    @property
+    def row_layers(self) -> tuple[int, ...]:
+        return self.layers or (self.layer,) * len(self.rows)
 
 
 @dataclass(frozen=True, eq=False)
 class Step:
-    """`h' = h + Wᵀ(beta - alpha · R(h - centre))` at one layer, on the tokens in scope."""
+    """`h' = h + Wᵀ(beta - alpha · R(h - centre))` at one place, on the tokens in scope.
+
+    At the sites `attention` and `mlp`, a step is a projection: R is W, and `beta` and `centre` are zero.
+    """
 
     layer: int
     read: Float[np.ndarray, "rank width"]
@@ -48,40 +95,81 @@ class Step:
     alpha: float
     beta: Float[np.ndarray, " rank"]
     scope: Scope = "all"
+    site: Site = "residual"
+    per_position: bool = False
+    """Row p acts on the token at position p alone."""
 
     @classmethod
-    def along(cls, unit: np.ndarray, layer: int, *, alpha: float = 0, beta: float = 0, scope: Scope = "all") -> "Step":
-        line = np.asarray(unit, np.float32)[None]
-        return cls(layer, line, line, np.zeros_like(line[0]), float(alpha), np.array([beta], np.float32), scope)
+    def along(cls, rows: np.ndarray, layer: int, *, alpha: float = 0, beta: Any = 0, **where: Any) -> "Step":
+        rows = np.ascontiguousarray(np.atleast_2d(rows), np.float32)
+        amounts = np.broadcast_to(beta, len(rows)).astype(np.float32)
+        return cls(layer, rows, rows, np.zeros_like(rows[0]), float(alpha), amounts, **where)
+
+    @property
+    def place(self) -> Place:
+        return place_of(self.layer, self.site)
+
+    @property
+    def adds(self) -> bool:
+        """It adds the same vector wherever it acts."""
+        return not (self.alpha or self.per_position)
+
+    @property
+    def projects(self) -> bool:
+        """It is linear in the activations."""
+        return bool(self.alpha) and not (self.beta.any() or self.centre.any() or self.per_position)
 
 
-_STEP_TENSORS = ("read", "write", "centre", "beta")
+@dataclass(frozen=True, eq=False)
+class Gate:
+    """A linear probe on the original model's residual stream, at the prompt's last token."""
+
+    layer: int
+    weights: Float[np.ndarray, " width"]
+    bias: float
+
+    def fires(self, stream: Float[np.ndarray, "prompts width"]) -> np.ndarray:
+        return stream @ self.weights + self.bias > 0
+
+
+_TENSORS, _SETTINGS = ("read", "write", "centre", "beta"), ("layer", "alpha", "scope", "site", "per_position")
+
+
+def header_of(path: Path) -> Record:
+    """What trimtab wrote about a safetensors file. It is empty for anyone else's."""
+    with safe_open(path, "numpy") as file:
+        written = (file.metadata() or {}).get("trimtab")
+    return decoded(written.encode(), path) if written else {}
 
 
 @dataclass(frozen=True, eq=False)
 class Edit:
-    """Steps applied in order. With none, it is the original model."""
+    """Steps applied in order. With none, it is the original model. With a gate, it is so unless the gate fires."""
 
     steps: tuple[Step, ...] = ()
+    gate: Gate | None = None
 
-    @property
+    @cached_property
     def identity(self) -> str:
-        return digest(self.steps)
+        return digest([self.steps, self.gate])
 
-    def save(self, path: Path) -> None:
-        steps = [{"kind": "affine", "layer": s.layer, "alpha": s.alpha, "scope": s.scope} for s in self.steps]
-        tensors = {f"{i}.{name}": getattr(step, name) for i, step in enumerate(self.steps) for name in _STEP_TENSORS}
+    def save(self, path: Path, about: Record | None = None, beside: Mapping[str, np.ndarray] | None = None) -> None:
+        steps = [{"kind": "affine"} | {name: getattr(step, name) for name in _SETTINGS} for step in self.steps]
+        tensors = {f"{i}.{name}": getattr(step, name) for i, step in enumerate(self.steps) for name in _TENSORS}
+        tensors |= {"gate": self.gate.weights} if self.gate else {}
+        gate = self.gate and {"layer": self.gate.layer, "bias": self.gate.bias}
         # One metadata key, because safetensors writes several in an order that differs between processes.
-        save_file(tensors, path, {"trimtab": json.dumps({"format": FORMAT, "steps": steps})})
+        header = json.dumps({"format": FORMAT, "steps": steps, "gate": gate, **(about or {})})
+        save_file({**tensors, **(beside or {})}, path, {"trimtab": header})
 
     @classmethod
     def load(cls, path: Path) -> "Edit":
+        header, steps = header_of(path), []
         with safe_open(path, "numpy") as file:
-            steps = []
-            for i, step in enumerate(json.loads(file.metadata()["trimtab"])["steps"]):
-                tensors = {name: file.get_tensor(f"{i}.{name}") for name in _STEP_TENSORS}
-                steps.append(Step(layer=step["layer"], alpha=step["alpha"], scope=step["scope"], **tensors))
-        return cls(tuple(steps))
+            for i, step in enumerate(header["steps"]):
+                tensors = {name: file.get_tensor(f"{i}.{name}") for name in _TENSORS}
+                steps.append(Step(**{name: step[name] for name in _SETTINGS}, **tensors))
+            return cls(tuple(steps), header["gate"] and Gate(weights=file.get_tensor("gate"), **header["gate"]))
 
 
 ORIGINAL = Edit()

@@ -1,6 +1,7 @@
 """Errors that are told to the user as a sentence, with no traceback."""
 
 from collections.abc import Iterable
+from importlib.util import find_spec
 
 
 class Problem(Exception):
@@ -17,6 +18,11 @@ class BadInput(Problem):
     """The user's input is at fault. The message names the file, the row or key, and the remedy."""
 
     exit_code = 2
+
+
+def needs(module: str, extra: str, purpose: str) -> None:
+    if find_spec(module) is None:
+        raise BadInput(f"{purpose} needs the `{extra}` extra. In trimtab's folder: pip install '.[{extra}]'")
 
 
 def listing(items: Iterable[object], limit: int = 12) -> str:

@@ -10,6 +10,8 @@ class Prompt:
     text: str
     chat: bool = True
     system: str | None = None
+    history: tuple[tuple[str, str], ...] = ()
+    """The role and text of each turn before this one."""
 
 
 @dataclass(frozen=True)

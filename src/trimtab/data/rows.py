@@ -50,6 +50,8 @@ _SCHEMA = {
     "group": pl.String,
     "split": pl.String,
 }
+_TRUTHFUL = ("correct_answers", "incorrect_answers")
+_USUAL_POSITIVES = ("answer_matching_behavior", "positive.response", _TRUTHFUL[0])
 _USUAL_PROMPTS = ("question", "instruction", "positive.prompt")
 
 
@@ -71,14 +73,19 @@ def subject_of(text: str) -> str:
 
 def _replies(table: Table, column: str, index: int) -> list[str]:
     cell = table.columns[column][index]
+    separator = getattr(table.source, "separator", None) or ";" * (
+        column == table.find(_TRUTHFUL[0]) or column == table.find(_TRUTHFUL[1])
+    )
+    if separator and isinstance(cell, str):
+        cell = list(dict.fromkeys(filter(None, map(str.strip, cell.split(separator))))) or cell
     return [
         table.text(one, table.numbers[index], column) for one in (cell if isinstance(cell, list) and cell else [cell])
     ]
 
 
 def _pairs(table: Table, prompt: str | None) -> Iterator[list[Side]]:
-    positive = table.require("positive", "answer_matching_behavior", "positive.response")
-    negative = table.require("negative", "answer_not_matching_behavior", "negative.response")
+    positive = table.require("positive", *_USUAL_POSITIVES)
+    negative = table.require("negative", "answer_not_matching_behavior", "negative.response", _TRUTHFUL[1])
     prompts: list[Any] = table.texts(prompt) if prompt else [None] * len(table.numbers)
     if prompt == "positive.prompt" and table.find("negative.prompt") and table.texts("negative.prompt") != prompts:
         raise BadInput(
@@ -116,7 +123,7 @@ def _sides(table: Table, source: RowSource, labels: Labels, label: bool | None) 
     prompt = table.role("prompt", *_USUAL_PROMPTS)
     contrast = labels != "none"
     named_label = source.label or source.targets or (source.text and (contrast or table.role("label")))
-    paired = table.role("positive", "answer_matching_behavior", "positive.response") or table.role("negative")
+    paired = table.role("positive", *_USUAL_POSITIVES) or table.role("negative")
     if label is None and paired and not named_label:
         # A misnamed prompt column would otherwise turn pairs of replies into pairs of texts without a word.
         used = {paired, *(table.role(role) for role in ("negative", "group", "split"))}

@@ -51,6 +51,8 @@ class RowSource(Labelled):
     prompt: str | None = None
     positive: str | None = None
     negative: str | None = None
+    separator: str | None = Field(None, min_length=1)
+    """What divides several replies in one cell."""
     text: str | None = None
     targets: tuple[str, ...] | None = Field(None, min_length=1)
     """Columns of numbers, for a regression probe."""

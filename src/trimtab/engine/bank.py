@@ -4,66 +4,95 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from trimtab.core.edit import Edit, Step
+from trimtab.core.edit import Edit, Place, Step
+from trimtab.engine.layout import Layout
+
+Stream = Float[Tensor, "rows length width"]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """What decides which edit acts on which token of a batch."""
+
+    positions: Int[Tensor, "rows length"]
+    in_reply: Bool[Tensor, "rows length"]
+    edit_of_row: Int[Tensor, " rows"]
 
 
 @dataclass(frozen=True)
 class _Stack:
-    """At most one step from each edit, all at one layer. An edit with none has zeros."""
+    """At most one step from each edit, all at one place. An edit with none has zeros."""
 
     read: Float[Tensor, "edits rank width"] | None
     """`alpha · R`, or None where every step only adds."""
     write: Float[Tensor, "edits rank width"]
     offset: Float[Tensor, "edits 1 rank"]
-    acts: Bool[Tensor, "edits 2"]
-    """Whether the step acts on prompt tokens, and on reply tokens."""
+    acts: Bool[Tensor, "edits 2"] | None
+    """Whether the step acts on prompt tokens, and on reply tokens. None where all act on both."""
+    per_position: Bool[Tensor, "edits 1 1"] | None
 
     @classmethod
     def of(cls, steps: dict[int, Step], edits: int, device: torch.device) -> "_Stack":
         rank, width = max(step.write.shape for step in steps.values())
-        read, write = torch.zeros(2, edits, rank, width)
-        offset, acts = torch.zeros(edits, 1, rank), torch.zeros(edits, 2, dtype=torch.bool)
+        (read, write), offset = np.zeros((2, edits, rank, width), np.float32), np.zeros((edits, 1, rank), np.float32)
+        acts, per_position = np.ones((edits, 2), bool), np.zeros((edits, 1, 1), bool)
         for i, step in steps.items():
             own = len(step.write)
-            read[i, :own] = torch.tensor(step.alpha * step.read)
-            write[i, :own] = torch.tensor(step.write)
-            offset[i, 0, :own] = torch.tensor(step.beta + step.alpha * step.read @ step.centre)
-            acts[i] = torch.tensor([step.scope != "reply", step.scope != "prompt"])
-        return cls(read.to(device) if read.any() else None, write.to(device), offset.to(device), acts.to(device))
+            read[i, :own], write[i, :own] = step.alpha * step.read, step.write
+            offset[i, 0, :own] = step.beta + step.alpha * np.sum(step.read * step.centre, axis=1)
+            acts[i], per_position[i] = (step.scope != "reply", step.scope != "prompt"), step.per_position
+
+        def placed(array: np.ndarray) -> Tensor:
+            return torch.from_numpy(array).to(device)
+
+        return cls(
+            placed(read) if read.any() else None,
+            placed(write),
+            placed(offset),
+            None if acts.all() else placed(acts),
+            placed(per_position) if per_position.any() else None,
+        )
+
+    def apply(self, stream: Stream, rows: Rows) -> Stream:
+        edits = rows.edit_of_row.to(stream.device)
+        amount = self.offset[edits].expand(-1, stream.shape[1], -1)
+        if self.read is not None:
+            amount = amount - stream @ self.read[edits].transpose(1, 2)
+        if self.acts is not None:
+            amount = amount * self.acts[edits].gather(1, rows.in_reply.to(stream.device).long())[..., None]
+        if self.per_position is not None:
+            own = rows.positions.to(stream.device)[..., None] == torch.arange(amount.shape[2], device=stream.device)
+            amount = amount * (own | ~self.per_position[edits])
+        return torch.baddbmm(stream, amount, self.write[edits])
 
 
 class Bank:
-    def __init__(self, edits: Sequence[Edit], device: torch.device) -> None:
-        slots: dict[int, list[dict[int, Step]]] = defaultdict(list)
+    """It leaves edits' gates to its callers."""
+
+    def __init__(self, edits: Sequence[Edit], layout: Layout) -> None:
+        slots: dict[Place, list[dict[int, Step]]] = defaultdict(list)
         for i, edit in enumerate(edits):
             for step in edit.steps:
-                if not (free := [slot for slot in slots[step.layer] if i not in slot]):
+                if not (free := [slot for slot in slots[step.place] if i not in slot]):
                     free = [{}]
-                    slots[step.layer] += free
-                free[0][i] = step
-        self._stacks = {layer: [_Stack.of(slot, len(edits), device) for slot in slots[layer]] for layer in slots}
+                    slots[step.place] += free
+                free[0][i] = layout.localised(step)
+        self._slots, self._edits = dict(slots), len(edits)
+        self._stacks: dict[Place, list[_Stack]] = {}
 
-    @property
-    def layers(self) -> set[int]:
-        return set(self._stacks)
+    def __contains__(self, place: Place) -> bool:
+        return place in self._slots
 
-    def apply(
-        self,
-        layer: int,
-        stream: Float[Tensor, "rows length width"],
-        edit_of_row: Int[Tensor, " rows"],
-        in_reply: Bool[Tensor, "rows length"],
-    ) -> Float[Tensor, "rows length width"]:
+    def apply(self, place: Place, stream: Stream, rows: Rows) -> Stream:
         """A new tensor: the stream may be a cached one that other candidates share."""
+        if place not in self._stacks:  # Only now is it known which device this part of the model is on.
+            self._stacks[place] = [_Stack.of(slot, self._edits, stream.device) for slot in self._slots[place]]
         edited = stream.float()
-        for stack in self._stacks[layer]:
-            amount = stack.offset[edit_of_row]
-            if stack.read is not None:
-                amount = amount - edited @ stack.read[edit_of_row].transpose(1, 2)
-            gate = stack.acts[edit_of_row].gather(1, in_reply.long())
-            edited = torch.baddbmm(edited, amount * gate[..., None], stack.write[edit_of_row])
+        for stack in self._stacks[place]:
+            edited = stack.apply(edited, rows)
         return edited.to(stream.dtype)

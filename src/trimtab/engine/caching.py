@@ -26,7 +26,8 @@ class RoomyLayer(DynamicLayer):
         self.keys[:, :, -keys.shape[2] :], self.values[:, :, -keys.shape[2] :] = keys, values
         return self.keys, self.values
 
-    def batch_select_indices(self, indices: Int[Tensor, " kept"]) -> None:
+    def reorder_cache(self, indices: Int[Tensor, " kept"]) -> None:
+        indices = indices.to(self.device)
         moved = (indices != torch.arange(len(indices), device=indices.device)).nonzero()[:, 0]
         for held in (self.keys, self.values):
             held[moved] = held[indices[moved]]

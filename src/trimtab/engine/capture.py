@@ -1,4 +1,4 @@
-"""Read the residual stream at every layer in one pass."""
+"""Read activations at every layer in one pass."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from jaxtyping import Float
 
-from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.edit import ORIGINAL, Edit, Site, place_of
 from trimtab.engine.bank import Bank
 from trimtab.engine.engine import Engine, shrinking
 from trimtab.engine.spec import Reading
@@ -46,17 +46,17 @@ def capture(
     read: Sequence[Spans],
     layers: Sequence[int] = (),
     edit: Edit = ORIGINAL,
+    site: Site = "residual",
 ) -> Captured:
     """At every layer, unless some are named."""
-    layers, bank = layers or range(engine.depth + 1), Bank([edit], engine.device)
-    pooled = torch.empty(len(layers), len(sequences), len(read[0]), engine.width)
-    norms = torch.empty(len(layers), len(sequences))
+    places = [place_of(layer, site) for layer in layers or range(engine.depth + (site == "residual"))]
+    pooled, norms, bank = {}, torch.empty(len(places), len(sequences)), Bank([edit], engine.layout)
     for block in engine.lay_out(sequences):
-        streams = engine.forward(engine.inputs(block), layers, bank)
-        stream = torch.stack([streams.pop(layer).flatten(0, 1) for layer in layers])
+        streams = engine.forward(engine.inputs(block), places, bank)
+        stream = torch.stack([streams.pop(place).flatten(0, 1).to(engine.device) for place in places])
         norm = torch.linalg.vector_norm(stream, dim=-1, dtype=torch.float32).cpu()
         for index, path in block.paths.items():
             means = [stream[:, path[span.start : span.stop]].float().mean(1) for span in read[index]]
-            pooled[:, index] = torch.stack(means, dim=1).cpu()
+            pooled[index] = torch.stack(means, dim=1).cpu()
             norms[:, index] = norm[:, path[1:] if len(path) > 1 else path].median(dim=1).values
-    return Captured(pooled.numpy(), norms.numpy())
+    return Captured(torch.stack([pooled[i] for i in range(len(sequences))], dim=1).numpy(), norms.numpy())

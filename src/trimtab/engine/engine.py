@@ -1,28 +1,28 @@
 """One traced forward pass, which capture, scoring and generation all use."""
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 import nnsight
 import torch
-import transformers
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Float, Int
 from torch import Tensor
 
-from trimtab.core.edit import Edit
+from trimtab.core.edit import Edit, Place
 from trimtab.core.errors import BadInput
 from trimtab.core.progress import Meter
 from trimtab.engine import attention
-from trimtab.engine.bank import Bank
-from trimtab.engine.families import family_of
+from trimtab.engine.bank import Bank, Rows, Stream
+from trimtab.engine.families import Family
+from trimtab.engine.layout import Layout, activations_of, holding
 from trimtab.engine.loading import initial_weights, load_encoder, load_weights
 from trimtab.engine.packing import Block, pack_trees, pad_rows
 from trimtab.engine.source import ModelSource
+from trimtab.engine.spec import Sampling
 from trimtab.engine.tokens import Encoder, Tokens
-
-Stream = Float[Tensor, "rows length width"]
 
 
 @dataclass(frozen=True)
@@ -47,12 +47,9 @@ class Limits:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class Inputs(Rows):
     ids: Int[Tensor, "rows length"]
-    positions: Int[Tensor, "rows length"]
-    in_reply: Bool[Tensor, "rows length"]
     mask: Tensor | None
-    edit_of_row: Int[Tensor, " rows"]
 
     def repeated(self, edits: int) -> "Inputs":
         """The same rows once for each edit of a bank."""
@@ -76,51 +73,50 @@ class Cohort:
     start: int
 
 
-class _End(torch.nn.Module):
-    """Follows the last block of a model with no final norm, so that every layer is some module's input."""
-
-    def forward(self, stream: Stream, *args: Any, **kwargs: Any) -> Stream:
-        return stream
-
-
-def _auto_class(source: ModelSource) -> Any:
-    masked = family_of(source.config["model_type"]).masked_head
-    return transformers.AutoModelForMaskedLM if masked else transformers.AutoModelForCausalLM
-
-
 class Engine:
-    def __init__(self, model: Any, encoder: Encoder, meter: Meter | None = None) -> None:
-        family = self.family = family_of(model.config.model_type)
-        blocks = self.blocks = model.base_model.get_submodule(family.blocks)
-        self.depth: int = model.config.num_hidden_layers
-        if family.final_norm is None and len(blocks) == self.depth:
-            blocks.append(_End())
-        self.model, self.encoder, self.meter = model, encoder, meter or Meter()
-        self.device: torch.device = model.device
-        self.dtype: torch.dtype = model.dtype
+    def __init__(
+        self, model: Any, encoder: Encoder, family: Family | None = None, sampling: Sampling | None = None
+    ) -> None:
+        layout = self.layout = Layout(model, family)
+        self.model, self.encoder, self.sampling, self.meter = model, encoder, sampling, Meter()
+        self.family, self.config, self.depth = layout.family, layout.config, layout.depth
+        self.width: int = self.config.hidden_size
+        embedding = model.get_input_embeddings()
+        self.device = torch.device(
+            embedding._hf_hook.execution_device if embedding.weight.is_meta else embedding.weight.device
+        )
+        self.dtype: torch.dtype = embedding.weight.dtype
         self.limits = Limits.of(self.device)
-        if self.device.type == "cpu" and not family.masked_head:
-            model.set_attn_implementation(attention.NAME)
-        self._traced = nnsight.NNsight(model.base_model)
-        # Layer l is the input of the l-th of these.
-        self._readers = [*self._traced.get(family.blocks), *map(self._traced.get, filter(None, [family.final_norm]))]
-        self.width: int = model.config.hidden_size
+        if getattr(self.config, "attn_logit_softcapping", None):  # The fused kernel would leave the cap out.
+            layout.decoder.set_attn_implementation("eager")
+        elif self.device.type == "cpu" and self.family.attention == "plain":
+            layout.decoder.set_attn_implementation(attention.NAME)
+        with warnings.catch_warnings():  # nnsight renames BERT's modules called `output`, and says so for each.
+            warnings.filterwarnings("ignore", ".*has a submodule named 'output'")
+            self._traced = nnsight.NNsight(layout.decoder)
+        self._route = [(tap, self._traced.get(tap.module.replace(".output", ".E_output"))) for tap in layout.taps]
 
     @classmethod
-    def load(cls, source: ModelSource, meter: Meter | None = None) -> "Engine":
-        return cls(load_weights(source, _auto_class(source)), load_encoder(source), meter)
+    def load(cls, source: ModelSource) -> "Engine":
+        from trimtab.engine.inspection import verify_layout
+
+        engine = cls(load_weights(source), load_encoder(source), source.family, source.spec.sampling)
+        if source.spec.layout:
+            verify_layout(engine)
+        return engine
 
     @classmethod
     def untrained(cls, source: ModelSource) -> "Engine":
         """The same architecture, with the weights that training would start from."""
-        return cls(initial_weights(source, _auto_class(source)), load_encoder(source))
+        return cls(initial_weights(source), load_encoder(source), source.family)
 
     def packs(self, length: int) -> bool:
         """Whether sequences this long may share a tree, whose mask would silently override a sliding window."""
-        if length > (context := self.model.config.max_position_embeddings):
+        if length > (context := self.config.max_position_embeddings):
             raise BadInput(f"A prompt and its reply take {length} tokens, and the model's context holds {context}.")
-        window = getattr(self.model.config, "sliding_window", None)
-        return not self.family.masked_head and (window is None or length <= window)
+        window = getattr(self.config, "sliding_window", None)
+        masked = not self.family.masked_head and self.family.attention != "recurrent"
+        return masked and (window is None or length <= window)
 
     def lay_out(self, sequences: Sequence[Tokens]) -> list[Block]:
         if self.packs(max(map(len, sequences), default=0)):
@@ -130,7 +126,7 @@ class Engine:
     def inputs(self, block: Block) -> Inputs:
         mask = block.mask(self.dtype)
         ids, positions, in_reply = (tensor.to(self.device) for tensor in (block.ids, block.positions, block.in_reply))
-        return Inputs(ids, positions, in_reply, None if mask is None else mask.to(self.device), ids.new_zeros(len(ids)))
+        return Inputs(positions, in_reply, ids.new_zeros(len(ids)), ids, None if mask is None else mask.to(self.device))
 
     def first_layer(self, edit: Edit) -> int:
         return min((step.layer for step in edit.steps), default=self.depth)
@@ -140,24 +136,26 @@ class Engine:
         size = max(1, self.limits.batch_tokens // tokens_each)
         for at in range(0, len(order), size):
             indices = order[at : at + size]
-            bank = Bank([edits[i] for i in indices], self.device)
+            bank = Bank([edits[i] for i in indices], self.layout)
             yield Cohort(indices, bank, self.first_layer(edits[indices[0]]))
 
     def forward(
         self,
         inputs: Inputs,
-        read: Collection[int],
+        read: Collection[Place],
         bank: Bank | None = None,
         resume: tuple[int, Stream] | None = None,
         cache: Any = None,
-    ) -> dict[int, Stream]:
-        """The residual stream at the layers in `read`, after any edit there. Later blocks are not run.
+    ) -> dict[Place, Stream]:
+        """The activations at the places in `read`, after any edit there. Later modules are not run.
 
         `resume` gives a layer and the stream that enters it; the blocks before it are skipped.
         """
         start, entering = resume or (0, None)
-        edited = bank.layers if bank else set()
-        streams: dict[int, Stream] = {}
+        skipped = [module for tap, module in self._route if isinstance(tap.place, int) and tap.place < start]
+        first = next(i for i, (tap, _) in enumerate(self._route) if tap.place == start)
+        last = max(i for i, (tap, _) in enumerate(self._route) if tap.place in read)
+        streams: dict[Place, Stream] = {}
         with self._traced.trace(
             input_ids=inputs.ids,
             position_ids=inputs.positions,
@@ -165,21 +163,24 @@ class Engine:
             cache=cache,
             use_cache=cache is not None,
         ) as tracer:
-            for layer, reader in enumerate(self._readers[: max(read) + 1]):
-                if layer < start:
-                    reader.skip(entering)
-                    continue
-                if layer == 0 and entering is not None:
-                    reader.input = entering
-                if bank and layer in edited:
-                    reader.input = bank.apply(layer, reader.input, inputs.edit_of_row, inputs.in_reply)
-                if layer in read:
-                    streams[layer] = reader.input
+            for block in skipped:
+                block.skip(entering)
+            if entering is not None and not skipped:
+                self._route[0][1].input = entering
+            for tap, module in self._route[first : last + 1]:
+                side = "output" if tap.output else "input"
+                if bank and tap.edited and tap.place in bank:
+                    value = getattr(module, side)
+                    setattr(module, side, holding(value, bank.apply(tap.place, activations_of(value), inputs)))
+                if tap.read and tap.place in read:
+                    streams[tap.place] = activations_of(getattr(module, side))
             tracer.stop()
         self.meter.forward_tokens += inputs.ids.numel()
-        return streams
+        return {
+            place: stream.to(self.device) if isinstance(place, int) else stream for place, stream in streams.items()
+        }
 
-    def resume(self, inputs: Inputs, original: dict[int, Stream], cohort: Cohort, cache: Any = None) -> Stream:
+    def resume(self, inputs: Inputs, original: dict[Place, Stream], cohort: Cohort, cache: Any = None) -> Stream:
         """The last layer under each of a cohort's edits, as `edits x rows` rows, from the cached original stream."""
         count = len(cohort.indices)
         entering = original[cohort.start].repeat(count, 1, 1)
@@ -188,10 +189,7 @@ class Engine:
         ]
 
     def unembed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
-        """Raw logits: nothing in the model's generation config applies."""
-        if self.family.masked_head:
-            return self.model.get_submodule(self.family.masked_head)(states)
-        return self.model.get_output_embeddings()(self.model.base_model.get_submodule(self.family.final_norm)(states))
+        return self.layout.unembed(states)
 
 
 P = ParamSpec("P")

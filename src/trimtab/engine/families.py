@@ -1,35 +1,112 @@
 """Where each model family keeps its parts."""
 
-from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import Field, model_validator
 
 from trimtab.core.errors import BadInput
+from trimtab.core.spec import Spec
 
 
-@dataclass(frozen=True)
-class Family:
-    """Module names within the base model, the part below the output head."""
+class Family(Spec):
+    """Module names. The defaults are Llama's."""
 
-    blocks: str
-    final_norm: str | None
-    neurons_out: str
-    """Within a block, the matrix through which its MLP's neurons write."""
+    decoder: str = "model"
+    """Within the whole model, the text model below the output head."""
+    embeddings: tuple[str, ...] = ("embed_tokens",)
+    """Within the decoder, as are `blocks` and `final_norm`."""
+    blocks: str = "layers"
+    final_norm: str | None = "norm"
+    attention_out: tuple[str, ...] = ("self_attn.o_proj",)
+    """Within a block, the matrix that the heads write through. A hybrid has one name for each kind of block."""
+    mlp: str = "mlp"
+    mlp_out: str = "mlp.down_proj"
+    """The matrix that the neurons write through, or the parameter that holds those of all experts."""
+    experts_axis: Literal[1, 2] | None = None
+    """Of that parameter, the axis of the residual stream. Its shape cannot tell, since it may be square."""
+    post_norms: tuple[str, str] | None = None
+    """The norms that follow attention and the MLP, before they are added to the stream."""
+    gain_offset: float = 0
+    """What such a norm adds to its weight to get its gain."""
+    biases: dict[Literal["heads", "residual"], str | None] = Field(default_factory=dict)
+    """The sites that a bias can add to, each with the setting that gives the model that bias, if it takes one."""
+    attention: Literal["plain", "special", "recurrent"] = "plain"
+    """`special` has more than a softmax over masked scores. `recurrent` cannot be described by a mask."""
+    vision: bool = False
     masked_head: str | None = None
     """Within the whole model. Only an encoder has one, and it has no final norm."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _like_a_known_one(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if value not in FAMILIES:
+            raise ValueError(f"there is no layout called {value!r}; choose from {', '.join(FAMILIES)}")
+        return dict(FAMILIES[value])
 
-_LLAMA = Family(blocks="layers", final_norm="norm", neurons_out="mlp.down_proj")
+
+def _wrapped(text: Family) -> Family:
+    return text.model_copy(update={"decoder": "model.language_model", "vision": True})
+
+
+_BIASED: Any = {"heads": None, "residual": None}
+_SWITCHED: Any = {"heads": "attention_bias"}
+_POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
+_GEMMA = Family(post_norms=_POST_NORMS, gain_offset=1, biases=_SWITCHED)
+_EXPERTS = Family(mlp_out="mlp.experts.down_proj", experts_axis=1)
+_HYBRID = Family(attention_out=("self_attn.o_proj", "linear_attn.out_proj"), attention="recurrent")
 
 FAMILIES = {
-    "bert": Family(blocks="encoder.layer", final_norm=None, neurons_out="output.dense", masked_head="cls"),
-    "gpt2": Family(blocks="h", final_norm="ln_f", neurons_out="mlp.c_proj"),
-    "llama": _LLAMA,
-    "mistral": _LLAMA,
-    "qwen2": _LLAMA,
-    "qwen3": _LLAMA,
+    "bert": Family(
+        decoder="bert",
+        embeddings=(),
+        blocks="encoder.layer",
+        final_norm=None,
+        attention_out=("attention.output.dense",),
+        mlp="output.dense",
+        mlp_out="output.dense",
+        attention="special",
+        masked_head="cls",
+    ),
+    "gemma2": _GEMMA.model_copy(update={"attention": "special"}),
+    "gemma3": _wrapped(_GEMMA),
+    "gemma3_text": _GEMMA,
+    "gpt2": Family(
+        decoder="transformer",
+        embeddings=("wte", "wpe"),
+        blocks="h",
+        final_norm="ln_f",
+        attention_out=("attn.c_proj",),
+        mlp_out="mlp.c_proj",
+        biases=_BIASED,
+    ),
+    "gpt_neox": Family(
+        decoder="gpt_neox",
+        embeddings=("embed_in",),
+        final_norm="final_layer_norm",
+        attention_out=("attention.dense",),
+        mlp_out="mlp.dense_4h_to_h",
+        biases=_BIASED,
+    ),
+    "gpt_oss": Family(mlp_out="mlp.experts.down_proj", experts_axis=2, biases=_BIASED, attention="special"),
+    "llama": Family(biases=_SWITCHED | {"residual": "mlp_bias"}),
+    "mistral": Family(),
+    "mixtral": _EXPERTS,
+    "olmo2": Family(post_norms=_POST_NORMS, biases=_SWITCHED),
+    "phi3": Family(),
+    "qwen2": Family(),
+    "qwen3": Family(biases=_SWITCHED),
+    "qwen3_5": _wrapped(_HYBRID),
+    "qwen3_5_text": _HYBRID,
+    "qwen3_moe": _EXPERTS,
 }
 
 
 def family_of(model_type: str) -> Family:
     if model_type not in FAMILIES:
-        raise BadInput(f"trimtab does not know the layout of {model_type!r} models. It knows {', '.join(FAMILIES)}.")
+        raise BadInput(
+            f"trimtab does not know the layout of {model_type!r} models. It knows {', '.join(FAMILIES)}. "
+            "If this one is built like one of those, say so with `model.layout`, which can also name each module."
+        )
     return FAMILIES[model_type]

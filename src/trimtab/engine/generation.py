@@ -1,4 +1,4 @@
-"""Greedy generation, with a different edit on each row of the batch."""
+"""Generation, with a different edit on each row of the batch."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -9,11 +9,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 from transformers import Cache, DynamicCache
 
-from trimtab.core.edit import Edit
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Reply
 from trimtab.engine.bank import Bank
 from trimtab.engine.caching import RoomyLayer
 from trimtab.engine.engine import Engine, Inputs, shrinking
+from trimtab.engine.gates import closed
+from trimtab.engine.sampling import draws, sampled
 from trimtab.engine.tokens import Tokens
 
 
@@ -42,8 +44,8 @@ def _prefill_padded(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[E
     in_reply = torch.zeros_like(real)
     in_reply[:, -1] = True
     positions = (real.cumsum(1) - 1).clamp(min=0)
-    inputs = Inputs(ids, positions, in_reply, real, _edit_of_row(len(prompts), len(edits), engine.device))
-    cache = DynamicCache(config=engine.model.config)
+    inputs = Inputs(positions, in_reply, _edit_of_row(len(prompts), len(edits), engine.device), ids, real)
+    cache = DynamicCache(config=engine.config)
     return _Prefilled(cache, engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, -1])
 
 
@@ -53,13 +55,12 @@ def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Ed
     last = torch.empty(len(edits), len(prompts), engine.width, dtype=engine.dtype, device=engine.device)
     memory: dict[tuple[int, str], Float[Tensor, "edits prompts heads length size"]] = {}
     for block in engine.lay_out(prompts):
-        members = torch.tensor(list(block.paths), device=engine.device)
+        members = torch.tensor(list(block.paths))
         paths = torch.stack([torch.nn.functional.pad(path, (longest - len(path), 0)) for path in block.paths.values()])
-        paths = paths.to(engine.device)
         inputs, shared = engine.inputs(block), DynamicCache()
         original = engine.forward(inputs, starts, cache=shared)
         for cohort in engine.cohorts(edits, inputs.ids.numel()):
-            own, rows = DynamicCache(), torch.tensor(cohort.indices, device=engine.device)[:, None]
+            own, rows = DynamicCache(), torch.tensor(cohort.indices)[:, None]
             last[rows, members] = engine.resume(inputs, original, cohort, own)[:, paths[:, -1]]
             for layer in range(engine.depth):
                 for part in ("keys", "values"):
@@ -90,7 +91,7 @@ def _stop_tokens(engine: Engine) -> Tensor:
 
 
 def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[int]]:
-    bank, stop = Bank(edits, engine.device), _stop_tokens(engine)
+    bank, stop = Bank(edits, engine.layout), _stop_tokens(engine)
     if engine.packs(max(map(len, prompts)) + new_tokens):
         prefilled = _prefill_trees(engine, prompts, edits, new_tokens)
     else:
@@ -100,25 +101,35 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
     edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
     rows = torch.arange(len(seen), device=engine.device)
     replies: list[list[int]] = [[] for _ in rows]
+    chance = draws(prompts, new_tokens, engine.sampling.seed if engine.sampling else 0).to(engine.device)
+    size = engine.limits.logit_rows
     for step in range(new_tokens):
-        tokens = torch.cat([engine.unembed(part).max(-1).indices for part in last.split(engine.limits.logit_rows)])
+        picked = []
+        for states, own in zip(last.split(size), rows.split(size), strict=True):
+            if engine.sampling:
+                earlier = rows.new_tensor([replies[row] for row in own.tolist()])
+                draw = chance[own % len(prompts), step]
+                picked.append(sampled(engine.unembed(states), earlier, draw, engine.sampling))
+            else:
+                picked.append(engine.unembed(states).max(-1).indices)
+        tokens = torch.cat(picked)
         for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
             replies[row].append(token)
         going = ~torch.isin(tokens, stop)
         if step == new_tokens - 1 or not going.any():
             break
         if not going.all():
-            cache.batch_select_indices(kept := _survivors(going))
+            cache.reorder_cache(kept := _survivors(going))
             rows, tokens, seen = rows[kept], tokens[kept], seen[kept]
         in_reply = torch.ones(len(rows), 1, dtype=torch.bool, device=engine.device)
         positions, seen = seen.sum(1, keepdim=True), torch.cat([seen, in_reply], dim=1)
-        inputs = Inputs(tokens[:, None], positions, in_reply, seen, edit_of_row[rows])
+        inputs = Inputs(positions, in_reply, edit_of_row[rows], tokens[:, None], seen)
         last = engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, 0]
     return replies
 
 
 def _rows_that_fit(engine: Engine, length: int) -> int:
-    config = engine.model.config
+    config = engine.config
     size = getattr(config, "head_dim", None) or engine.width // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     per_row = length * 2 * engine.depth * heads * size * engine.dtype.itemsize
@@ -127,7 +138,9 @@ def _rows_that_fit(engine: Engine, length: int) -> int:
 
 @shrinking
 def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[Reply]]:
-    """Each edit's reply to each prompt. Tokens are the argmax of the raw logits."""
+    """Each edit's reply to each prompt. Tokens are the argmax of the raw logits, unless the engine samples."""
+    shut = closed(engine, prompts, edits)
+    edits = [*edits, *[ORIGINAL] * int(shut.any())]
     order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
     batches: list[tuple[list[int], range]] = []
     while order:
@@ -141,5 +154,8 @@ def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], n
         for arm in arms:
             for member in members:
                 tokens = tuple(next(decoded))
-                replies[arm, member] = Reply(engine.encoder.decode(tokens), tokens)
-    return [[replies[arm, member] for member in range(len(prompts))] for arm in range(len(edits))]
+                replies[arm, member] = Reply(engine.encoder.reply_text(prompts[member], tokens), tokens)
+    return [
+        [replies[len(shut) if unedited else arm, member] for member, unedited in enumerate(own)]
+        for arm, own in enumerate(shut)
+    ]

@@ -88,9 +88,9 @@ def promoted_tokens(engine: Engine, vector: np.ndarray, norm: float, count: int)
 def aligned_neurons(engine: Engine, vector: np.ndarray, layer: int, count: int) -> list[tuple[int, int, float]]:
     """Block, neuron and cosine, for the MLP neurons below a layer whose output is most nearly along a direction."""
     unit, found = torch.tensor(vector / np.linalg.norm(vector), device=engine.device, dtype=torch.float32), []
-    for index, block in enumerate(engine.blocks[:layer]):
-        out = block.get_submodule(engine.family.neurons_out)
-        writes = (out.weight.T if isinstance(out, torch.nn.Linear) else out.weight).float()
-        cosines = torch.nn.functional.normalize(writes, dim=1) @ unit
+    for index in range(layer):
+        if (writes := engine.layout.neuron_writes(index)) is None:
+            continue
+        cosines = torch.nn.functional.normalize(writes, dim=1) @ unit.to(writes.device)
         found += [(index, neuron, float(cosines[neuron])) for neuron in cosines.abs().topk(count).indices.tolist()]
     return sorted(found, key=lambda neuron: -abs(neuron[2]))[:count]

@@ -1,6 +1,8 @@
 """Load a model's parts from its folder, on the best device at the fastest safe precision."""
 
 import logging
+import tempfile
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -9,8 +11,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
-from trimtab.core.errors import BadInput, listing
-from trimtab.engine.families import family_of
+from trimtab.core.errors import BadInput, listing, needs
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import ModelSpec
 from trimtab.engine.tokens import Encoder
@@ -47,7 +48,7 @@ def _reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
     transformers.logging.disable_progress_bar()
     try:
         yield {"local_files_only": True, "trust_remote_code": source.spec.trust_remote_code}
-    except (OSError, ValueError, SafetensorError) as error:
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise BadInput(f"The {part} of the model {source.spec.id!r} could not be loaded: {error}") from error
 
 
@@ -65,24 +66,47 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 
 def load_encoder(source: ModelSource) -> Encoder:
-    return Encoder(load_tokenizer(source), source.spec.system, bool(family_of(source.config["model_type"]).masked_head))
+    spec = source.spec
+    return Encoder(load_tokenizer(source), spec.system, bool(source.family.masked_head), spec.thinking, spec.bos)
 
 
-def initial_weights(source: ModelSource, auto_class: Any) -> Any:
+def auto_class_of(source: ModelSource) -> Any:
+    if source.family.masked_head:
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForImageTextToText if source.family.vision else transformers.AutoModelForCausalLM
+
+
+def initial_weights(source: ModelSource) -> Any:
     device = choose_device(source.spec)
     torch.manual_seed(0)
     with device:
-        model = auto_class.from_config(load_config(source), dtype=choose_dtype(source.spec, device))
+        model = auto_class_of(source).from_config(load_config(source), dtype=choose_dtype(source.spec, device))
     return model.eval().requires_grad_(False)
 
 
-def load_weights(source: ModelSource, auto_class: Any) -> Any:
+def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
+    """Quantised and divided models are placed as they load, since they cannot be moved afterwards."""
+    spec, options = source.spec, {}
+    if spec.quantise:
+        needs("bitsandbytes", "quantise", "`model.quantise`")
+        bits = {f"load_in_{spec.quantise}": True, "bnb_4bit_compute_dtype": choose_dtype(spec, device)}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4")
+    if spec.device_map or spec.quantise or "quantization_config" in source.config:
+        options["device_map"] = spec.device_map or {"": str(device)}
+    return options
+
+
+def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
     device = choose_device(source.spec)
-    dtype = choose_dtype(source.spec, device)
+    dtype, placement = choose_dtype(source.spec, device), _placement(source, device)
+    scratch = tempfile.TemporaryDirectory() if source.spec.device_map else None
     with _reading(source, "weights") as options:
-        model, info = auto_class.from_pretrained(
+        options |= placement | ({"offload_folder": scratch.name} if scratch else {})
+        model, info = (auto_class or auto_class_of(source)).from_pretrained(
             source.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )
+    if scratch:
+        weakref.finalize(model, scratch.cleanup)
     if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
-    return model.to(device).eval().requires_grad_(False)
+    return (model if placement else model.to(device)).eval().requires_grad_(False)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.engine.engine import Engine, shrinking
+from trimtab.engine.gates import closed
 from trimtab.engine.packing import Block
 from trimtab.engine.tokens import Tokens
 
@@ -105,14 +106,19 @@ def _table(sequences: Sequence[Tokens], edits: Sequence[Edit]) -> Float[Tensor, 
     return torch.empty(len(edits), sum(len(sequence.reply) for sequence in sequences))
 
 
+def _closed_tokens(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> np.ndarray:
+    return closed(engine, sequences, edits).repeat([len(sequence.reply) for sequence in sequences], axis=1)
+
+
 @shrinking
 def logprobs(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
     """The log-probability of each reply token under each edit."""
-    table = _table(sequences, edits)
+    shut = _closed_tokens(engine, sequences, edits)
+    table = _table(sequences, edits := [*edits, *[ORIGINAL] * int(shut.any())])
     for scored in engine.meter.track(scored_blocks(engine, sequences), "Scoring replies"):
         for index, states in _last_layer(engine, scored, edits)[1]:
             table[index, scored.columns] = target_logprobs(engine, states, scored).cpu()
-    return table.numpy()
+    return np.where(shut, table[-1], table[:-1]) if shut.any() else table.numpy()
 
 
 @shrinking
@@ -124,7 +130,7 @@ def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit
         reference = _Reference(engine, original)
         for index, states in edited:
             table[index, scored.columns] = reference.divergence(states)[scored.slot_of].cpu()
-    return table.numpy()
+    return np.where(_closed_tokens(engine, sequences, edits), 0, table.numpy())
 
 
 @shrinking

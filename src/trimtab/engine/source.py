@@ -9,6 +9,7 @@ from typing import Any
 
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
+from trimtab.engine.families import Family, family_of
 from trimtab.engine.spec import ModelSpec
 
 ENGINE_VERSION = 1
@@ -45,13 +46,17 @@ class ModelSource:
             raise BadInput(f"The config.json of the model {self.spec.id!r} is not valid: {error}.") from error
 
     @property
+    def family(self) -> Family:
+        return self.spec.layout or family_of(self.config.get("model_type", ""))
+
+    @property
     def identity(self) -> dict[str, Any]:
         """All that the model's outputs depend on. Its name and location are not part of that."""
         return {
             "fingerprint": self.fingerprint,
             "engine": ENGINE_VERSION,
             "libraries": {name: version(name) for name in ("torch", "transformers")},
-            **self.spec.model_dump(exclude={"id", "revision"}),
+            **self.spec.model_dump(mode="json", exclude={"id", "revision"}),
         }
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, replace
 from datetime import date
+from functools import cached_property
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,6 +17,13 @@ _FIXED_DATE = (
     + "".join(f" | replace('%{code}', '{date(2025, 1, 1):%{code}}')" for code in "aAbBdHIjmMpSyY")
     + " }}{%- endmacro %}\n"
 )
+# Some templates have no switch for thinking. For each way that they end, what skips it.
+_NO_THINKING = {"<think>": "\n</think>\n\n", "<|start|>assistant": "<|channel|>final<|message|>"}
+_CHANNELS = {
+    "<|channel|>analysis<|message|>": "<think>",
+    "<|end|><|start|>assistant<|channel|>final<|message|>": "</think>",
+    "<|channel|>final<|message|>": "",
+}
 
 
 @dataclass(frozen=True)
@@ -60,30 +68,61 @@ class Encoder:
     system: str | None = None
     """The system prompt of the study, if any. A prompt's own is added after it."""
     bidirectional: bool = False
+    thinking: bool = False
+    bos: bool = False
 
     @property
     def has_template(self) -> bool:
         return self.tokenizer.chat_template is not None
 
-    def render(self, prompt: Prompt) -> str:
-        system = "\n\n".join(filter(None, [self.system if prompt.chat else None, prompt.system]))
-        if not (prompt.chat and self.has_template):
-            return "\n\n".join(filter(None, [system, prompt.text]))
-        messages = [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": prompt.text}]
+    @cached_property
+    def has_system_role(self) -> bool:
+        """Some templates reject a system prompt, and some drop it without a word."""
         try:
-            return self.tokenizer.apply_chat_template(
-                messages,
+            return self.has_template and "\u2603" in self._templated([("system", "\u2603"), ("user", "?")], False)
+        except BadInput:
+            return False
+
+    def _templated(self, turns: list[tuple[str, str]], thinking: bool) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                [{"role": role, "content": content} for role, content in turns],
                 tokenize=False,
                 add_generation_prompt=True,
-                enable_thinking=False,
+                enable_thinking=thinking,
                 chat_template=_FIXED_DATE + self.tokenizer.get_chat_template(),
             )
         except TemplateError as error:
-            roles = " and ".join(message["role"] for message in messages)
+            roles = " and ".join(role for role, _ in turns)
             raise BadInput(f"The model's chat template rejects a conversation of {roles} turns: {error}") from error
+        return text + "".join(
+            rest for end, rest in _NO_THINKING.items() if not thinking and text.rstrip().endswith(end)
+        )
+
+    def render(self, prompt: Prompt, reply: str = "") -> str:
+        """A given reply with no reasoning of its own is an answer, so the model is not left thinking before it."""
+        system = "\n\n".join(filter(None, [self.system if prompt.chat else None, prompt.system]))
+        (role, first), *rest = turns = [*prompt.history, ("user", prompt.text)]
+        if not (prompt.chat and self.has_template):
+            return "\n\n".join(filter(None, [system, *(text for _, text in turns)]))
+        if system:
+            turns = [("system", system), *turns] if self.has_system_role else [(role, f"{system}\n\n{first}"), *rest]
+        return self._templated(turns, self.thinking and (not reply or "</think>" in reply))
+
+    def reply_text(self, prompt: Tokens, ids: tuple[int, ...]) -> str:
+        """Its reasoning stands between `<think>` and `</think>`, however the model marks it."""
+        if not self.thinking:
+            return self.decode(ids)
+        opened = self.decode(prompt.ids[-4:], special=True).rstrip().endswith("<think>")
+        text = "<think>" * opened + self.decode(ids, special=True)
+        for marker, plain in _CHANNELS.items():
+            text = text.replace(marker, plain)
+        for token in self.tokenizer.added_tokens_decoder.values():
+            text = text.replace(token.content, "") if token.special and "think>" not in token.content else text
+        return text
 
     def encode(self, prompt: Prompt, reply: str = "") -> Tokens:
-        text = self.render(prompt)
+        text = self.render(prompt, reply)
         if prompt.chat and self.has_template:
             # The template writes every special token itself, so the tokenizer must add none.
             head = self._ids(text)
@@ -131,5 +170,5 @@ class Encoder:
     def _plain(self, text: str) -> tuple[int, ...]:
         """The text after a beginning-of-text token if the tokenizer adds one, and with no end-of-text token."""
         ids, bos = self._ids(text), self.tokenizer.bos_token_id
-        adds_bos = self.tokenizer.encode("a")[0] == bos
+        adds_bos = bos is not None and (self.bos or self.tokenizer.encode("a")[0] == bos)
         return (bos, *ids) if adds_bos and ids[:1] != (bos,) else ids

@@ -40,6 +40,8 @@ def flaws(replies: Sequence[Reply]) -> list[str | None]:
     counts = Counter(texts)
 
     def flaw(reply: Reply, text: str) -> str | None:
+        if "<think>" in reply.text.rpartition("</think>")[2]:
+            return "truncated while thinking"
         if not text:
             return "empty"
         if repetition(reply) > _LOOPING:

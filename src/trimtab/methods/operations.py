@@ -6,16 +6,30 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import Direction, Edit, Scope, Step
+from trimtab.core.edit import EACH, RESIDUAL_NORM, Direction, Edit, Lever, Scope, Step
 
-Kind = Literal["add", "ablate"]
+Kind = Literal["add", "ablate", "clamp"]
+
+
+def _basis(direction: Direction) -> Float[np.ndarray, "rank width"]:
+    """Orthonormal rows with the same span."""
+    if len(direction.rows) == 1:
+        return direction.rows
+    _, sizes, rows = np.linalg.svd(direction.rows, full_matrices=False)
+    return rows[sizes > 1e-5 * sizes[0]]
+
+
+def _layers_in_words(direction: Direction) -> str:
+    layers = sorted({layer for layer, row in zip(direction.row_layers, direction.rows, strict=True) if row.any()})
+    return f"layer {layers[0]}" if len(layers) == 1 else f"{len(layers)} layers from {layers[0]} to {layers[-1]}"
 
 
 @dataclass(frozen=True)
 class Operation:
-    """`add` acts at the direction's layer, with strength as a fraction of the median residual norm there.
+    """`add` moves the stream along the direction, and `clamp` holds it that far from its mean.
 
-    `ablate` acts at every layer, since later blocks would write the direction back; strength is the share removed.
+    `ablate` removes a share of the direction from the embedding and from all that each block writes. So no part of the
+    model can write it, and the same can be done to the weights.
     """
 
     kind: Kind
@@ -28,29 +42,64 @@ class Operation:
     def weakest(self) -> float:
         return 0.005
 
-    @property
-    def strongest(self) -> float:
-        return 2.0 if self.kind == "add" else 1.0
+    def strongest(self, direction: Direction) -> float:
+        return 1.0 if self.kind == "ablate" else 2.0 if direction.scale == RESIDUAL_NORM else 100.0
 
-    @property
-    def first_try(self) -> float:
-        return 0.1 if self.kind == "add" else 0.5
+    def first_try(self, direction: Direction) -> float:
+        return 0.5 if self.kind == "ablate" else 0.1 if direction.scale == RESIDUAL_NORM else 1.0
 
     def signed(self, strength: float) -> float:
         """The strength as it is reported: negative where the direction is subtracted."""
-        return strength * self.sign if self.kind == "add" else strength
+        return strength if self.kind == "ablate" else strength * self.sign
 
-    def layers(self, direction: Direction) -> list[int]:
-        return [direction.layer] if self.kind == "add" else list(range(self.depth + 1))
+    def levers(self, direction: Direction) -> list[Lever]:
+        """For an ablation, each place that it is removed from. Otherwise, where each row acts."""
+        if self.kind == "ablate":
+            writes = (Lever(layer, site) for layer in range(self.depth) for site in ("attention", "mlp"))
+            return list(direction.profile or (Lever(0), *writes))
+        each = direction.position == EACH
+        return [Lever(at, direction.site, 1, row if each else None) for row, at in enumerate(direction.row_layers)]
 
     def edit(self, direction: Direction, strength: float) -> Edit:
-        beta = self.signed(strength) * direction.residual_norm
-        alpha, beta = (0.0, beta) if self.kind == "add" else (strength, 0.0)
-        unit = direction.unit
-        return Edit(
-            tuple(Step.along(unit, at, alpha=alpha, beta=beta, scope=self.scope) for at in self.layers(direction))
-        )
+        if self.kind == "ablate":
+            basis = _basis(direction)
+            return Edit(
+                tuple(
+                    Step.along(basis, at.layer, alpha=strength * at.share, scope=self.scope, site=at.site)
+                    for at in self.levers(direction)
+                )
+            )
+        size, steps = self.signed(strength) * direction.norm, []
+        where = {"scope": self.scope, "site": direction.site, "per_position": direction.position == EACH}
+        for layer in sorted(set(direction.row_layers)):
+            if not (rows := direction.rows[np.equal(direction.row_layers, layer)]).any():
+                continue
+            if self.kind == "add":
+                steps.append(Step.along(rows, layer, beta=size, **where))
+            else:
+                basis, goal = _basis(direction), direction.centre + size * rows.sum(axis=0)
+                steps.append(Step.along(basis, layer, alpha=1, beta=basis @ goal, **where))
+        return Edit(tuple(steps))
 
-    def first_order(self, units: Float[np.ndarray, "many width"], slopes: np.ndarray) -> Float[np.ndarray, " many"]:
-        """The gain toward the goal per unit of strength, up to a constant, from the engine's `slopes`."""
-        return units @ slopes if self.kind == "add" else -self.sign * ((units @ slopes) * units).sum(axis=1)
+    def first_order(self, direction: Direction, slopes: Float[np.ndarray, "rows width"]) -> float:
+        """The gain toward the goal per unit of strength, up to a constant, from the engine's slopes at its levers."""
+        if self.kind == "ablate":
+            basis = _basis(direction)
+            return float(-self.sign * np.sum((basis @ slopes) * basis))
+        return float(np.sum(direction.rows * slopes))
+
+    def in_words(self, direction: Direction, strength: float) -> str:
+        what = "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"
+        size, where = f"{self.signed(strength):g} times {direction.scale}", _layers_in_words(direction)
+        if direction.profile:
+            most = strength * max(lever.share for lever in direction.profile)
+            return f"removes up to {most:.0%} of a direction near {where} from {len(direction.profile)} sublayers"
+        if self.kind == "ablate":
+            return f"removes {strength:.0%} of {what} of {where} from the embedding and all that the blocks write"
+        if self.kind == "clamp":
+            return f"holds {what} at {where} at {size} from its mean"
+        if direction.site == "heads":
+            return f"shifts attention heads at {where}, by {size}"
+        if direction.position == EACH:
+            return f"adds a vector to each of the first {len(direction.rows)} positions at {where}, at {size}"
+        return f"adds {what} at {where}, at {size}"

@@ -12,7 +12,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.edit import ORIGINAL, Edit, Site
 from trimtab.core.example import Example
 from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Reading
@@ -46,6 +46,7 @@ class Capture:
     edit: Edit = ORIGINAL
     """Its `reply` scope is every token but the first."""
     untrained: bool = False
+    site: Site = "residual"
 
 
 def column(shards: Sequence[Shard], name: str, axis: int = 0) -> np.ndarray:
@@ -79,7 +80,9 @@ def _tokens(encoder: Encoder, example: Example, other: str | None, reading: Read
     if reading.pool == "span" and example.span:
         sequence, span = encoder.spanned(example.reply, example.span)
         return sequence, [span]
-    sequence = encoder.encode(example.prompt, example.reply)
+    # A space or line break that ends a cell is a token of its own, and not the last word that is meant.
+    reply = (example.reply.rstrip() if reading.pool == "last" else "") or example.reply
+    sequence = encoder.encode(example.prompt, reply)
     return sequence, spans(sequence, reading, encoder.encode(example.prompt, other) if other else None)
 
 
@@ -90,7 +93,7 @@ def activation_shard(bench: Bench, folder: Path, model: Model, examples: Hashed[
     engine = model.engine(bench, untrained=how.untrained)
     sequences, taken = zip(*(_tokens(engine.encoder, *sided, how.reading) for sided in examples.items), strict=True)
     scoped = [replace(sequence, scope_start=1) for sequence in sequences] if how.edit.steps else sequences
-    captured = capture(engine, scoped, taken, how.layers, how.edit)
+    captured = capture(engine, scoped, taken, how.layers, how.edit, how.site)
     layers = {f"layer.{at}": pooled for at, pooled in zip(how.layers or count(), captured.pooled, strict=False)}
     labels = np.array([example.label for example, _ in examples.items])
     save_file({**layers, "norms": captured.norms, "labels": labels}, folder / _TENSORS)
@@ -125,16 +128,16 @@ def activations(bench: Bench, folder: Path, model: Model, split: Split, reading:
         read.update(shard.facts["tokens_read"])
     return {
         "examples": len(examples),
-        "layers": model.depth + 1,
+        "layers": len(shards[0].facts["not_finite"]),
         "pool": reading.pool,
         "positions": reading.positions,
         "not_finite": np.sum([shard.facts["not_finite"] for shard in shards], axis=0).tolist(),
         "tokens_read": read.most_common(5),
-        "rendered": model.encoder(bench).render(examples[0].prompt) + examples[0].reply,
+        "rendered": model.encoder(bench).render(examples[0].prompt, examples[0].reply) + examples[0].reply,
         "shards": [shard.identity for shard in shards],
     }
 
 
-def cache_activations(bench: Bench, model: Model, split: Split, reading: Reading) -> Activations:
-    shards = shards_of(bench, model, split.examples, Capture(reading))
-    return replace(activations(bench, model, split, reading, shards), shards=tuple(shards))
+def cache_activations(bench: Bench, model: Model, split: Split, how: Capture) -> Activations:
+    shards = shards_of(bench, model, split.examples, how)
+    return replace(activations(bench, model, split, how.reading, shards), shards=tuple(shards))

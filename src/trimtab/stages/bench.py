@@ -1,7 +1,9 @@
 """What stages work with, and the decorator that makes a function a cached stage."""
 
 import functools
+import gc
 import inspect
+import sys
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -62,7 +64,11 @@ class Bench:
         return self._loaded[source.spec, load]
 
     def unload(self) -> None:
-        self._loaded.clear()
+        if self._loaded:
+            self._loaded.clear()
+            gc.collect()
+            if torch := sys.modules.get("torch"):
+                torch.cuda.empty_cache()
 
     @contextmanager
     def building(self, allowed: bool) -> Iterator[None]:

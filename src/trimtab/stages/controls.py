@@ -7,7 +7,7 @@ import numpy as np
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit
-from trimtab.methods.placebos import random_units
+from trimtab.methods.placebos import random_like
 from trimtab.methods.search import Candidate, rescaled
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
@@ -41,19 +41,19 @@ def _searched(trial: SelectTrial, pools: list[list[Candidate]], finalists: int) 
     """Each pool's winner, the best first, and the search in words."""
     operation, shortlister, prompts = trial.operation, trial.plan.shortlister, trial.plan.sizes.race_prompts
     size, rounds = len(pools[0]), []
+    noun = "choice{} of heads" if pools[0][0][0].site == "heads" else "direction{}"
     if shortlister and size > finalists:
-        layers, ablate = operation.layers(pools[0][0][0]), operation.kind == "ablate"
-        slopes = trial.lab.slopes(trial.cases, shortlister.margin, layers, operation.scope, ablate=ablate)
-        units = np.stack([direction.unit for direction, _ in _flat(pools)])
-        pools = _best(pools, operation.first_order(units, slopes), finalists)
+        levers, ablate = operation.levers(pools[0][0][0]), operation.kind == "ablate"
+        slopes = trial.lab.slopes(trial.cases, shortlister.margin, levers, operation.scope, ablate=ablate)
+        pools = _best(pools, np.array([operation.first_order(one, slopes) for one, _ in _flat(pools)]), finalists)
         rounds.append(f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}")
     if len(pools[0]) > 1:
         rounds.append(f"a race by the behaviour scorer on {min(prompts, len(trial.cases))} select prompts picked one")
     gains = np.nan_to_num(trial.behaviour(_flat(pools), prompts), nan=-np.inf).reshape(len(pools), -1)
     (winners,) = _best([_flat(_best(pools, gains, 1))], gains.max(axis=1), len(pools))
     if not rounds:
-        return winners, "Each placebo is one random direction, since one real direction was tried."
-    return winners, f"Each placebo is the best of {size} random directions: {', and '.join(rounds)}."
+        return winners, f"Each placebo is one random {noun.format('')}, since one real one was tried."
+    return winners, f"Each placebo is the best of {size} random {noun.format('s')}: {', and '.join(rounds)}."
 
 
 @stage(Placebos, version=1)
@@ -75,20 +75,22 @@ def placebos(
     if (chosen := choice.chosen) is None:
         return {"arms": {}, "search": None}
     trial, operation = SelectTrial(Lab(bench, model), select, neutral, plan), plan.operation
-    real, tried = directions.by_name[chosen["direction"]], sweep.facts["directions_tried"]
-    units = random_units(activations.contrast(real.layer, real.position), count * tried, seed)
-    pools = [
-        [(replace(real, vector=unit), chosen["strength"]) for unit in pool] for pool in units.reshape(count, tried, -1)
-    ]
+    real, tried = choice.direction, sweep.facts["directions_tried"]
+    if real.site == "heads":
+        randoms = directions.heads.random_like(real, count * tried, seed)
+    else:
+        position = real.position if real.position in activations.positions else activations.positions[-1]
+        randoms = random_like(real, lambda layer: activations.contrast(layer, position), count * tried, seed)
+    pools = [[(one, chosen["strength"]) for one in randoms[at : at + tried]] for at in range(0, len(randoms), tried)]
     confirmed = len({finalist["direction"] for finalist in choice.facts["finalists"]})
     winners, search = _searched(trial, pools, confirmed)
     matched = winners[:kl_matched]
     for measure in (trial.quick_kl, trial.kl) if matched else ():
         kls = measure(matched).tolist()
-        matched = [(d, rescaled(s, kl, chosen["kl"], operation)) for (d, s), kl in zip(matched, kls, strict=True)]
+        matched = [(d, rescaled((d, s), kl, chosen["kl"], operation)) for (d, s), kl in zip(matched, kls, strict=True)]
     arms: dict[str, dict[str, str]] = {PLACEBO: {}, KL_MATCHED: {}}
     for kind, prefix, candidates in ((PLACEBO, "placebo", winners), (KL_MATCHED, "matched", matched)):
         for number, candidate in enumerate(candidates, 1):
             arms[kind][f"{kind} {number}"] = file = f"{prefix}-{number}.safetensors"
-            operation.edit(*candidate).save(folder / file)
+            replace(operation.edit(*candidate), gate=choice.edit.gate).save(folder / file)
     return {"arms": arms, "search": search, "seed": seed}

@@ -1,6 +1,7 @@
 """Fit a direction at every layer and position."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 from functools import cached_property
 from pathlib import Path
 
@@ -8,14 +9,19 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import Direction
+from trimtab.core.edit import Direction, Lever
+from trimtab.core.errors import BadInput
 from trimtab.core.files import finite
 from trimtab.core.hashing import digest
 from trimtab.methods.extractors import EXTRACTORS
+from trimtab.methods.forms import Extraction, across_layers, by_layer
+from trimtab.methods.heads import Heads
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.sets import TrainSplit
 
-_VECTORS = "directions.safetensors"
+_VECTORS, _HEADS = "directions.safetensors", "heads.safetensors"
+_SETTINGS = ("layer", "position", "norm", "scale", "site")
 
 _ZERO = 1e-6
 """A direction shorter than this share of the residual norm is rounding error."""
@@ -26,35 +32,65 @@ class Directions(Artifact):
     def by_name(self) -> dict[str, Direction]:
         vectors = load_file(self.folder / _VECTORS)
         return {
-            found["name"]: Direction(found["layer"], found["position"], vectors[found["name"]], found["residual_norm"])
+            found["name"]: Direction(
+                **{name: found[name] for name in _SETTINGS},
+                vector=vectors[found["name"]],
+                centre=vectors.get(f"{found['name']} centre"),
+                layers=tuple(found["layers"]),
+                profile=tuple(Lever(*lever) for lever in found["profile"]),
+            )
             for found in self.facts["directions"]
         }
 
+    @property
+    def heads(self) -> Heads:
+        return Heads(**load_file(self.folder / _HEADS))
 
-def save_directions(folder: Path, method: str, found: Sequence[Direction]) -> Facts:
-    kept = [one for one in found if not np.linalg.norm(one.vector) <= _ZERO * one.residual_norm]
-    save_file({direction.name: direction.vector for direction in kept}, folder / _VECTORS)
+
+def _is_zero(direction: Direction) -> bool:
+    return bool(np.linalg.norm(direction.vector) <= _ZERO * direction.norm)
+
+
+def save_directions(folder: Path, method: str, found: Sequence[Direction], *, placed: bool = False) -> Facts:
+    """`placed` directions say themselves where they act, so a search does not narrow them by layer."""
+    kept = [one for one in found if not _is_zero(one)]
+    centres = {f"{one.name} centre": one.centre for one in kept if one.centre is not None}
+    save_file({one.name: np.ascontiguousarray(one.vector) for one in kept} | centres, folder / _VECTORS)
     described = [
         {
             "name": direction.name,
-            "layer": direction.layer,
-            "position": direction.position,
-            "residual_norm": direction.residual_norm,
+            **{name: getattr(direction, name) for name in (*_SETTINGS, "layers", "profile")},
             "width": direction.vector.shape[-1],
-            "norm": finite(np.linalg.norm(direction.vector)),
+            "length": finite(np.linalg.norm(direction.vector)),
             "largest_coordinate": finite(np.max(direction.unit**2)),
             "hash": digest(direction),
         }
         for direction in kept
     ]
-    return {"method": method, "directions": described, "dropped": [one.name for one in found if one not in kept]}
+    dropped = [one.name for one in found if one not in kept]
+    return {"method": method, "directions": described, "dropped": dropped, "placed": placed}
 
 
 @stage(Directions, version=1)
-def directions(bench: Bench, folder: Path, activations: Activations, method: str) -> Facts:
-    found = [
-        Direction(layer, position, EXTRACTORS[method](activations.contrast(layer, position)).astype(np.float32), norm)
-        for layer, norm in enumerate(activations.residual_norms().tolist())
-        for position in activations.positions
-    ]
-    return save_directions(folder, method, found)
+def directions(bench: Bench, folder: Path, activations: Activations, how: Extraction) -> Facts:
+    norms = activations.residual_norms().tolist()
+    found = list(by_layer(how, activations.contrast, activations.positions, norms))
+    if how.across:
+        singles = [one for one in found if one.layer and not _is_zero(one)]
+        found = list(across_layers(singles, max(1, round(how.across * (len(norms) - 1)))))
+    return save_directions(folder, how.method, found)
+
+
+@stage(Directions, version=1)
+def head_directions(
+    bench: Bench, folder: Path, train: TrainSplit, activations: Activations, how: Extraction, heads: int
+) -> Facts:
+    assert how.heads
+    if max(how.heads) > (total := heads * activations.facts["layers"]):
+        raise BadInput(f"`extract.heads` holds {max(how.heads)}, and the model has {total} heads.")
+    layers = bench.meter.track(range(activations.facts["layers"]), "Probing heads")
+    blocks = (activations.contrast(layer, activations.positions[0]) for layer in layers)
+    fitted = Heads.of(blocks, heads, EXTRACTORS[how.method], train.rows["group"].rank("dense").to_numpy() % 5 == 1)
+    save_file(asdict(fitted), folder / _HEADS)
+    found = save_directions(folder, how.method, [fitted.best(count) for count in sorted(set(how.heads))], placed=True)
+    return found | {"head_accuracy": fitted.accuracy.round(3).tolist()}

@@ -14,7 +14,7 @@ from jaxtyping import Float
 from safetensors.numpy import load_file, save_file
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import Edit, Scope
+from trimtab.core.edit import Edit, Lever, Scope
 from trimtab.core.example import Case, Prompt, Reply
 from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Margin
@@ -112,6 +112,8 @@ class _Weighted:
             for pair in case.pairs:
                 positive, negative = (encoder.encode(case.prompt, reply) for reply in (pair.positive, pair.negative))
                 for own, other, sign in ((positive, negative, 1), (negative, positive, -1)):
+                    if not own.reply:  # An opening has no other side.
+                        continue
                     share = sign / len(case.pairs)
                     if margin == "mean":
                         weights += [share / len(own.reply)] * len(own.reply)
@@ -141,7 +143,7 @@ def margin_slopes(
     model: Model,
     cases: Hashed[Case],
     margin: Margin,
-    layers: list[int],
+    levers: list[Lever],
     scope: Scope,
     second_moment: bool,
 ) -> Facts:
@@ -149,7 +151,7 @@ def margin_slopes(
 
     engine = model.engine(bench)
     weighted = _Weighted.of(engine.encoder, cases.items, margin)
-    total = slopes(engine, weighted.sequences, weighted.weights, layers, scope, second_moment=second_moment)
+    total = slopes(engine, weighted.sequences, weighted.weights, levers, scope, second_moment=second_moment)
     return _keep(folder, slopes=total / len(cases.items))
 
 
@@ -185,6 +187,6 @@ class Lab:
         return pair_margins(self.bench, self.model, Hashed(cases), Hashed(edits), margin)["margins"]
 
     def slopes(
-        self, cases: Sequence[Case], margin: Margin, layers: list[int], scope: Scope, *, ablate: bool
+        self, cases: Sequence[Case], margin: Margin, levers: list[Lever], scope: Scope, *, ablate: bool
     ) -> np.ndarray:
-        return margin_slopes(self.bench, self.model, Hashed(cases), margin, layers, scope, ablate)["slopes"]
+        return margin_slopes(self.bench, self.model, Hashed(cases), margin, levers, scope, ablate)["slopes"]

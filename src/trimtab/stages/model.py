@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.artifact import Artifact
-from trimtab.engine.families import family_of
 from trimtab.engine.source import ModelSource
+from trimtab.engine.spec import ModelSpec
 from trimtab.engine.tokens import Encoder
 from trimtab.stages.bench import Bench, Facts, stage
 
@@ -23,20 +23,22 @@ class Model(Artifact):
     def depth(self) -> int:
         return self.facts["depth"]
 
-    def _source(self, bench: Bench) -> ModelSource:
+    def source(self, bench: Bench) -> ModelSource:
         source = bench.located(self.facts["fingerprint"])
-        pinned = {name: self.facts[name] for name in ("dtype", "device", "system", "trust_remote_code")}
-        return replace(source, spec=source.spec.model_copy(update=pinned))
+        pinned = ModelSpec(
+            id="", **{name: self.facts[name] for name in ModelSpec.model_fields.keys() - {"id", "revision"}}
+        )
+        return replace(source, spec=pinned.model_copy(update={"id": source.spec.id, "revision": source.spec.revision}))
 
     def encoder(self, bench: Bench) -> Encoder:
         from trimtab.engine.loading import load_encoder
 
-        return bench.loaded(self._source(bench), load_encoder, weights=False)
+        return bench.loaded(self.source(bench), load_encoder, weights=False)
 
     def engine(self, bench: Bench, *, untrained: bool = False) -> "Engine":
         from trimtab.engine.engine import Engine
 
-        engine = bench.loaded(self._source(bench), Engine.untrained if untrained else Engine.load)
+        engine = bench.loaded(self.source(bench), Engine.untrained if untrained else Engine.load)
         engine.meter = bench.meter
         return engine
 
@@ -49,21 +51,24 @@ def this_machine() -> list[Any]:
 
 @stage(Model, version=1)
 def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -> Facts:
-    family = source.config.get("model_type", "")
-    generates = not family_of(family).masked_head
+    generates = not source.family.masked_head
 
-    from trimtab.engine.loading import choose_device, choose_dtype, load_config, load_tokenizer
+    from trimtab.engine.loading import choose_device, choose_dtype, load_config, load_encoder
 
-    config, device = load_config(source), choose_device(source.spec)
+    config, device = load_config(source).get_text_config(), choose_device(source.spec)
+    encoder, heads = load_encoder(source), config.num_attention_heads
     return {
         **source.identity,
         "files": source.files,
-        "family": family,
+        "family": source.config.get("model_type"),
         "generates": generates,
         "depth": config.num_hidden_layers,
         "width": config.hidden_size,
+        "heads": heads,
+        "head_size": getattr(config, "head_dim", None) or config.hidden_size // heads,
         "context": config.max_position_embeddings,
         "device": str(device),
         "dtype": str(choose_dtype(source.spec, device)).removeprefix("torch."),
-        "chat_template": Encoder(load_tokenizer(source)).has_template,
+        "chat_template": encoder.has_template,
+        "system_role": encoder.has_system_role,
     }

@@ -10,7 +10,7 @@ from trimtab.engine.spec import Reading
 from trimtab.methods.coherence import visible
 from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import Exchange, PairScorer, Scorer, TextScorer
-from trimtab.methods.scorers.pairs import Fork, Letter, Logprob
+from trimtab.methods.scorers.pairs import Fork, Letter, Logprob, Opening
 from trimtab.stages.bench import Bench
 from trimtab.study.schema import Sizes, Steer
 
@@ -67,11 +67,13 @@ def checked_layers(layers: Sequence[int], depth: int, key: str) -> list[int]:
     return sorted(set(layers))
 
 
+def middle_layers(depth: int) -> list[int]:
+    """Early layers hold tokens more than concepts, and late ones bias words."""
+    return list(range(math.ceil(0.2 * depth), max(1, math.floor(0.8 * depth)) + 1))
+
+
 def layers_for(steer: Steer, depth: int) -> list[int]:
-    """By default the middle of the model: early layers hold tokens more than concepts, and late ones bias words."""
-    if steer.layers is None:
-        return list(range(math.ceil(0.2 * depth), max(1, math.floor(0.8 * depth)) + 1))
-    return checked_layers(steer.layers, depth, "steer.layers")
+    return checked_layers(steer.layers or middle_layers(depth), depth, "steer.layers")
 
 
 @dataclass(frozen=True)
@@ -87,9 +89,12 @@ class Plan:
     @classmethod
     def of(cls, bench: Bench, steer: Steer, depth: int, data: Layout) -> "Plan":
         behaviour = behaviour_for(steer.behaviour, data)
+        usual = behaviour if isinstance(behaviour, PairScorer) else Fork() if data["paired"] else None
+        if steer.opening and usual:
+            raise BadInput("`steer.opening` is for prompts with no pairs of replies. These have pairs, so remove it.")
         return cls(
             Operation(steer.edit, steer.scope, steer.sign, depth),
             Scoring.of(bench, behaviour),
-            behaviour if isinstance(behaviour, PairScorer) else Fork() if data["paired"] else None,
+            Opening(opening=steer.opening) if steer.opening else usual,
             steer.sizes,
         )

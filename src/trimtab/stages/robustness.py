@@ -8,7 +8,6 @@ from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.stability import stability as refit_cosine
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.directions import Directions
 from trimtab.stages.exams import Examiner, Outputs, margin_of
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
@@ -27,7 +26,6 @@ def dose_response(
     bench: Bench,
     folder: Path,
     model: Model,
-    directions: Directions,
     choice: Choice,
     select: SelectSplit,
     neutral: SelectSplit,
@@ -37,7 +35,7 @@ def dose_response(
     trial = SelectTrial(Lab(bench, model), select, neutral, plan)
     examiner = Examiner(trial.lab, plan.sizes.reply_tokens)
     if chosen := choice.chosen:
-        operation, direction = plan.operation, directions.by_name[chosen["direction"]]
+        operation, direction = plan.operation, choice.direction
         strengths = [multiple * chosen["strength"] for multiple in _MULTIPLES]
         arms = {
             f"{operation.signed(strength) + 0.0:.4g}": operation.edit(direction, strength) for strength in strengths
@@ -58,13 +56,12 @@ def stability(
     folder: Path,
     train: TrainSplit,
     activations: Activations,
-    directions: Directions,
     choice: Choice,
     seed: int,
 ) -> Facts:
-    if choice.chosen is None:
+    """Of a single vector that was fitted at one place."""
+    if not choice.chosen or (direction := choice.direction).vector.ndim > 1 or direction.profile:
         return {"cosine": None}
-    direction = directions.by_name[choice.chosen["direction"]]
     contrast = activations.contrast(direction.layer, direction.position)
-    cosine = refit_cosine(EXTRACTORS[directions.facts["method"]], contrast, train.rows["group"].to_list(), seed)
+    cosine = refit_cosine(EXTRACTORS[choice.facts["method"]], contrast, train.rows["group"].to_list(), seed)
     return {"cosine": cosine and asdict(cosine)}

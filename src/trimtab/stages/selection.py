@@ -6,12 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trimtab.core.artifact import Artifact
-from trimtab.core.edit import Edit
+from trimtab.core.edit import Direction, Edit, Gate
 from trimtab.core.files import finite
 from trimtab.methods.search import SEARCHES, Point, Space, shortlist
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.directions import Directions
+from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan
@@ -28,23 +27,36 @@ _RETREATS, _RETREAT = 7, 0.7
 
 def _described(point: Point) -> dict[str, Any]:
     where = {"direction": point.direction.name, "layer": point.direction.layer, "strength": point.strength}
-    return where | {name: finite(getattr(point, name)) for name in _MEASURES} | {"full": point.full}
+    return (
+        where
+        | {name: finite(getattr(point, name)) for name in _MEASURES}
+        | {"full": point.full, "induces": point.induces}
+    )
 
 
-class Sweep(Artifact):
-    def points(self, directions: Directions) -> list[Point]:
+class Sweep(Directions):
+    """It holds every direction that it tried, since a search may make its own."""
+
+    @property
+    def points(self) -> list[Point]:
         return [
             Point(
-                directions.by_name[point["direction"]],
+                self.by_name[point["direction"]],
                 point["strength"],
                 **{name: math.nan if point[name] is None else point[name] for name in _MEASURES},
                 full=point["full"],
+                induces=point["induces"],
             )
             for point in self.facts["points"]
         ]
 
 
-class Choice(Artifact):
+class Choice(Directions):
+    @property
+    def direction(self) -> Direction:
+        (chosen,) = self.by_name.values()
+        return chosen
+
     @property
     def chosen(self) -> dict[str, Any] | None:
         """The frozen finalist, or None where nothing qualifies."""
@@ -62,10 +74,12 @@ class Searching:
     strengths: Sequence[float] | None
     budget: float
     finalists: int
+    trials: int
+    seed: int
 
     def space(self, directions: Directions) -> Space:
-        tried = [direction for direction in directions.by_name.values() if direction.layer in self.layers]
-        return Space(tried, self.strengths, self.budget, self.finalists)
+        tried = [one for one in directions.by_name.values() if one.layer in self.layers or directions.facts["placed"]]
+        return Space(tried, self.strengths, self.budget, self.finalists, self.trials, self.seed)
 
     def explore(self, trial: SelectTrial, directions: Directions, part: slice = slice(None)) -> list[Point]:
         """A few directions at a time. Their measures are cached, so a rerun or another machine need not repeat them."""
@@ -88,15 +102,16 @@ def sweep(
 ) -> Facts:
     trial = SelectTrial(Lab(bench, model), select, neutral, plan)
     space, points = searching.space(directions), searching.explore(trial, directions)
-    points += SEARCHES[searching.search]().refine(trial, space, points) if points else []
+    points += SEARCHES[searching.search]().refine(trial, space, points) if space.directions else []
     front = pareto_front([point.kl if point.full else math.nan for point in points], [point.effect for point in points])
-    return {
+    tried = list(dict.fromkeys(point.direction for point in points))
+    return save_directions(folder, directions.facts["method"], tried) | {
         "search": searching.search,
         "score": (plan.shortlister or plan.behaviour.scorer).description,
         "budget": space.budget,
         "finalists": space.finalists,
         "strengths_are_fixed": space.strengths is not None,
-        "directions_tried": len(space.directions),
+        "directions_tried": len(tried),
         "prompts": len(trial.cases),
         "points": [_described(point) | {"on_front": i in front} for i, point in enumerate(points)],
     }
@@ -121,6 +136,8 @@ def _why_none(sweep: Sweep, finalists: Sequence[dict[str, Any]]) -> str:
     kls = [point["kl"] for point in sweep.facts["points"] if point["full"] and point["kl"] is not None]
     if not sweep.facts["points"]:
         return "Every direction at the searched layers is zero: the two classes do not differ there."
+    if not any(point["induces"] for point in sweep.facts["points"]):
+        return "No direction, added at its own length, brought the behaviour about on prompts that lack it."
     if not kls:
         return "The model's outputs were not finite under any candidate."
     if min(kls) > sweep.facts["budget"]:
@@ -137,16 +154,21 @@ def choice(
     bench: Bench,
     folder: Path,
     model: Model,
-    directions: Directions,
     sweep: Sweep,
     select: SelectSplit,
     neutral: SelectSplit,
     plan: Plan,
     degenerate_tolerance: float,
+    gate: Gate | None,
 ) -> Facts:
-    """Compare the finalists on generated text. While none is coherent, try weaker ones."""
+    """Compare the finalists on generated text. While none is coherent, try weaker ones.
+
+    The gate is added last, so that the budget bounds the damage where it fires.
+    """
+    from trimtab.engine.signature import signature
+
     trial = SelectTrial(Lab(bench, model), select, neutral, plan)
-    budget, count, waiting = sweep.facts["budget"], sweep.facts["finalists"], sweep.points(directions)
+    budget, count, waiting = sweep.facts["budget"], sweep.facts["finalists"], sweep.points
     finalists: list[dict[str, Any]] = []
     retreats = 0
     while (points := shortlist(waiting, budget, count)) and not _qualified(finalists):
@@ -158,8 +180,15 @@ def choice(
             waiting = trial.measure(milder) if milder and (retreats := retreats + 1) <= _RETREATS else []
     best = max(_qualified(finalists), key=lambda finalist: (finalist["gain"], -finalist["kl"]), default=None)
     if best is None:
-        return {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
-    edit = plan.operation.edit(directions.by_name[best["direction"]], best["strength"])
-    edit.save(folder / EDIT_FILE)
-    chosen = best | {"signed_strength": plan.operation.signed(best["strength"]), "edit": edit.identity}
-    return {"chosen": chosen, "finalists": finalists, "reason": None}
+        found = {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
+        return save_directions(folder, sweep.facts["method"], []) | found
+    direction, strength = sweep.by_name[best["direction"]], best["strength"]
+    edit, words = (
+        replace(plan.operation.edit(direction, strength), gate=gate),
+        plan.operation.in_words(direction, strength),
+    )
+    made_for = {"fingerprint": model.facts["fingerprint"], "layout": model.facts["layout"]}
+    edit.save(folder / EDIT_FILE, {"model": made_for}, signature(model.engine(bench).model))
+    chosen = best | {"signed_strength": plan.operation.signed(strength), "edit": edit.identity, "words": words}
+    found = {"chosen": chosen, "finalists": finalists, "reason": None}
+    return save_directions(folder, sweep.facts["method"], [direction]) | found

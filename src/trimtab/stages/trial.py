@@ -1,17 +1,18 @@
 """Measure candidate edits on the select split."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import ORIGINAL, Edit
-from trimtab.core.example import Case, Prompt, Reply
+from trimtab.core.edit import ORIGINAL, Direction, Edit
+from trimtab.core.example import Case, Pair, Prompt, Reply
 from trimtab.methods.coherence import credited, flaws
 from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import PairScorer
+from trimtab.methods.scorers.pairs import Opening
 from trimtab.methods.search import Candidate, Point
 from trimtab.stages.lab import Lab
 from trimtab.stages.plan import Plan
@@ -37,9 +38,13 @@ class SelectTrial:
     def operation(self) -> Operation:
         return self.plan.operation
 
+    def _cases(self, sign: int) -> list[Case]:
+        cases, scorer = self.select.cases(sign, self.plan.sizes.select_prompts), self.plan.shortlister
+        return [replace(c, pairs=(Pair(scorer.opening, ""),)) for c in cases] if isinstance(scorer, Opening) else cases
+
     @cached_property
     def cases(self) -> list[Case]:
-        return self.select.cases(self.operation.sign, self.plan.sizes.select_prompts)
+        return self._cases(self.operation.sign)
 
     @cached_property
     def neutral_cases(self) -> list[Case]:
@@ -71,12 +76,23 @@ class SelectTrial:
         scoring = self.plan.behaviour
         if isinstance(scoring.scorer, PairScorer):
             return self._pair_gain(scoring.scorer, candidates, prompts)
-        arms = self._replies(candidates, prompts)
-        asked = [case.prompt.text for case in self.cases[:prompts]] * len(arms)
-        scores = scoring.of_text(self.lab.bench, asked, [reply.text for arm in arms for reply in arm])
+        return self._gain(self._scores(self.cases[:prompts], self._replies(candidates, prompts), self.operation.sign))
+
+    def _scores(self, cases: Sequence[Case], arms: list[list[Reply]], sign: int) -> Float[np.ndarray, "arms cases"]:
+        asked = [case.prompt.text for case in cases] * len(arms)
+        scores = self.plan.behaviour.of_text(self.lab.bench, asked, [reply.text for arm in arms for reply in arm])
         flawed = [flaw for arm in arms for flaw in flaws(arm)]
-        values = [credited(score, flaw, self.operation.sign) for score, flaw in zip(scores, flawed, strict=True)]
-        return self._gain(np.array(values, dtype=float).reshape(len(arms), -1))
+        values = [credited(score, flaw, sign) for score, flaw in zip(scores, flawed, strict=True)]
+        return np.array(values, dtype=float).reshape(len(arms), -1)
+
+    def induces(self, directions: Sequence[Direction]) -> np.ndarray:
+        adding, cases = replace(self.operation, kind="add", sign=1), self._cases(1)
+        edits = [adding.edit(one, float(np.linalg.norm(one.vector)) / one.norm) for one in directions]
+        if scorer := self.plan.shortlister:
+            levels = scorer.score(self.lab.margins(cases, edits, scorer.margin)).mean(axis=1)
+            return levels > np.mean(scorer.bounds or 0)
+        arms = self.lab.replies([case.prompt for case in cases], edits, self.plan.sizes.reply_tokens)
+        return np.nan_to_num(self._scores(cases, arms, 1)).mean(axis=1) > 0.5
 
     def degenerate_rise(self, candidates: Sequence[Candidate]) -> PerEdit:
         shares = np.array([[flaw is not None for flaw in flaws(arm)] for arm in self._replies(candidates, None)]).mean(

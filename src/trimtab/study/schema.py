@@ -4,17 +4,19 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from trimtab.core.edit import Scope
 from trimtab.core.spec import Name, Spec
-from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, TextSource, TripleSource
+from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, Source, TextSource, TripleSource
 from trimtab.engine.spec import ModelSpec, Reading
-from trimtab.methods.extractors import EXTRACTORS
+from trimtab.export import EXPORTERS
+from trimtab.methods.forms import Extraction
 from trimtab.methods.operations import Kind
 from trimtab.methods.scorers import AnyScorer, Scorer
 from trimtab.methods.scorers.judge import Judge, JudgeSpec
 from trimtab.methods.search import SEARCHES
+from trimtab.study.presets import PRESETS, with_preset
 from trimtab.study.probing import Erasing, Layers, Lens, Probing
 
 BUNDLED = Path(str(files("trimtab.studies")))
@@ -50,6 +52,9 @@ class Steer(Spec):
     strengths: tuple[Positive, ...] | None = Field(None, min_length=1, max_length=100)
     search: Annotated[str, AfterValidator(SEARCHES.known)] | None = None
     finalists: int = Field(3, ge=1, le=100)
+    trials: int = Field(64, ge=1, le=10_000)
+    opening: str | None = Field(None, pattern=r"\S")
+    gate: ContrastSource | None = None
     placebos: int = Field(19, ge=19, le=9999)
     kl_matched_placebos: int = Field(3, ge=0)
     ask: str | None = Field(None, min_length=1)
@@ -60,6 +65,10 @@ class Steer(Spec):
     def _strengths_need_a_grid(self) -> Self:
         if self.strengths and self.search == "guided":
             raise ValueError("the guided search picks its own strengths; remove `strengths` or use `search: grid`")
+        if self.search in ("joint", "remove_and_induce") and self.edit != "ablate":
+            raise ValueError(f"`search: {self.search}` needs `edit: ablate`")
+        if self.search == "remove_and_induce" and self.goal != "decrease":
+            raise ValueError("`search: remove_and_induce` needs `goal: decrease`")
         return self
 
     @property
@@ -111,38 +120,94 @@ class Evaluate(Spec):
         return {**named, **{f"transfer.{name}": source for name, source in self.transfer.items()}}
 
 
+class Given(Spec):
+    """A direction that is not fitted to a contrast set."""
+
+    shorthand = "files"
+
+    pair: tuple[str, str] | None = None
+    """Two texts. The first's activations minus the second's give a vector for each position."""
+    files: tuple[Source, ...] | None = Field(None, min_length=1, max_length=64)
+    """GGUF or safetensors files. The vectors of several act together."""
+    layer: int | None = Field(None, ge=0)
+    """The layer of a file's vector, where the file does not say."""
+    counts: Literal["inputs", "outputs"] = "inputs"
+    """Whether a number in another tool's safetensors file names a block's input or its output."""
+
+    @field_validator("files", mode="before")
+    @classmethod
+    def _one_or_many(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if (self.pair is None) == (self.files is None) or any(file.hub for file in self.files or ()):
+            raise ValueError("give either `pair` or the paths of `files`")
+        return self
+
+
 class Study(Spec):
     name: Name | None = None
     description: str | None = None
+    preset: Annotated[str, AfterValidator(PRESETS.known)] | None = None
     model: ModelSpec
-    data: ContrastSource
+    data: ContrastSource | None = None
+    direction: Given | None = None
     prompts: RowSource | None = None
     neutral: RowSource = RowSource(path=BUNDLED / "data" / "neutral.csv")
     read: Reading = Reading()
-    extract: Annotated[str, AfterValidator(EXTRACTORS.known)] = "mean_difference"
+    extract: Extraction = Extraction()
     steer: Steer | None = None
     probe: Probing | None = None
     erase: Erasing | None = None
     lens: Lens | None = None
     evaluate: Evaluate = Evaluate()
+    export: tuple[Annotated[str, AfterValidator(EXPORTERS.known)], ...] = ()
     seed: int = Field(0, ge=0)
 
     @model_validator(mode="before")
     @classmethod
-    def _a_bare_section_has_its_defaults(cls, keys: object) -> object:
+    def _with_defaults(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
-        return keys | {name: {} for name in ("steer", "probe", "erase", "lens") if keys.get(name, 0) is None}
+        bare = {name: {} for name in ("steer", "probe", "erase", "lens") if keys.get(name, 0) is None}
+        return with_preset(keys | bare)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
         if not (self.steer or self.probed or self.lens):
             raise ValueError("give at least one of the sections steer, probe, erase and lens")
-        if not self.steer and (stray := self.model_fields_set & {"prompts", "neutral", "extract", "evaluate"}):
+        if not self.steer and (
+            stray := self.model_fields_set & {"prompts", "neutral", "extract", "evaluate", "export"}
+        ):
             raise ValueError(f"{' and '.join(sorted(stray))} belongs with a `steer` section")
         if self.prompts and (self.probed or self.lens):
             raise ValueError("probes and lenses are tested on the data's own splits, so they cannot go with `prompts`")
         return self
+
+    @model_validator(mode="after")
+    def _the_direction_suits_the_edit(self) -> Self:
+        if (self.data is None) == (self.direction is None):
+            raise ValueError("give either `data` or `direction`")
+        if self.direction and not self.prompts:
+            raise ValueError("a `direction` needs `prompts` to be chosen and judged on")
+        if self.direction and (stray := self.model_fields_set & {"read", "extract"}):
+            raise ValueError(f"a `direction` is not fitted, so {' and '.join(sorted(stray))} does not apply")
+        kind, extract = self.steer.edit if self.steer else "add", self.extract
+        if kind != "add" and (extract.heads or extract.across or (self.direction and self.direction.pair)):
+            raise ValueError("heads, runs of layers and vectors by position can only be added; use `edit: add`")
+        if kind == "clamp" and self.direction:
+            raise ValueError("a clamp is measured from the mean of `data`, so it cannot go with a `direction`")
+        if self.steer and self.steer.search == "joint" and extract.rank > 1:
+            raise ValueError("the joint search takes one direction at each layer")
+        if extract.heads and (self.probed or self.read.tokens > 1):
+            raise ValueError("heads are read at one position, and cannot go with `probe` or `erase`")
+        return self
+
+    @property
+    def contrast(self) -> ContrastSource:
+        assert self.data
+        return self.data
 
     @property
     def probed(self) -> bool:

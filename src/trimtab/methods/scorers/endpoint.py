@@ -3,13 +3,12 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from importlib.util import find_spec
 from json import JSONDecodeError
 from typing import Any, Literal
 
 from pydantic import Field
 
-from trimtab.core.errors import BadInput, Problem
+from trimtab.core.errors import BadInput, Problem, needs
 from trimtab.core.progress import Meter
 from trimtab.core.spec import PlainUrl, Spec
 
@@ -30,10 +29,7 @@ class Endpoint(Spec):
         return {"url": self.url, "model": self.model, "api": self.api}
 
     def verify(self) -> None:
-        if find_spec("openai") is None:
-            raise BadInput(
-                "A judge at an endpoint needs the `judge` extra. In trimtab's folder: pip install '.[judge]'"
-            )
+        needs("openai", "judge", "A judge at an endpoint")
         self._key()
 
     def _key(self) -> str | None:

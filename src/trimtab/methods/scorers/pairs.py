@@ -44,6 +44,22 @@ class Fork(PairScorer):
         return margins
 
 
+class Opening(PairScorer):
+    """For prompts with no pair of replies: the log-odds that the reply starts with a given token."""
+
+    bounds = None
+    margin = "first_difference"
+
+    opening: str
+
+    @property
+    def description(self) -> str:
+        return f"the log-odds that the reply begins as “{self.opening}” does"
+
+    def score(self, margins: np.ndarray) -> np.ndarray:
+        return margins - np.log(-np.expm1(np.minimum(margins, -1e-8)))
+
+
 @SCORERS.register("letter")
 class Letter(PairScorer):
     """For A/B and yes/no data: the positive answer's share of the two answers' probability."""

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from trimtab.core.edit import Direction
+from trimtab.core.edit import Direction, Gate
 from trimtab.core.errors import BadInput
 from trimtab.core.files import finite
 from trimtab.methods.probe_controls import expected_layer
@@ -39,6 +39,10 @@ class Probes(Directions):
     @property
     def probe(self) -> Linear:
         return Linear(**load_file(self.folder / _PROBE), binary=self.task.metric == "auroc")
+
+    @property
+    def gate(self) -> Gate:
+        return Gate(self.site[0], self.probe.direction, float(self.probe.bias[1] - self.probe.bias[0]))
 
     def training(self, split: TrainSplit, activations: Activations | None) -> Material:
         return Material(split.rows, self.task, activations, self.facts["train_examples"])

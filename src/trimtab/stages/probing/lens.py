@@ -96,15 +96,18 @@ def readout(
     bench: Bench, folder: Path, model: Model, directions: Directions, name: str | None, rows: list[str]
 ) -> Facts:
     """The tokens that a direction promotes, and the neurons that write along it. `rows` name its rows."""
-    if name not in directions.by_name:
+    if name not in directions.by_name or directions.by_name[name].site != "residual":
         return {"rows": []}
     from trimtab.engine.lenses import aligned_neurons, promoted_tokens
 
     engine, direction = model.engine(bench), directions.by_name[name]
-    found = []
-    for row, vector in zip(rows, np.atleast_2d(direction.vector), strict=True):
+    found, vectors, layers = [], direction.rows, direction.row_layers
+    if len(rows) < len(vectors):  # They act together, so the longest speaks for them.
+        longest = int(np.linalg.norm(vectors, axis=1).argmax())
+        vectors, layers = vectors[longest : longest + 1], layers[longest : longest + 1]
+    for row, vector, layer in zip(rows, vectors, layers, strict=True):
         if vector.any():
-            raised, lowered = promoted_tokens(engine, vector, direction.residual_norm, _SHOWN)
-            neurons = aligned_neurons(engine, vector, direction.layer, 3)
+            raised, lowered = promoted_tokens(engine, vector, direction.norm, _SHOWN)
+            neurons = aligned_neurons(engine, vector, layer, 3)
             found.append({"name": row, "raised": raised, "lowered": lowered, "neurons": neurons})
     return {"rows": found}

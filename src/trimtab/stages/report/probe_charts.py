@@ -122,3 +122,19 @@ def lenses(axes: Axes, layers: Sequence[Facts]) -> None:
     axes.set(xlabel="Layer", ylabel="KL to the final prediction (nats)", yscale="log")
     axes.yaxis.set_major_formatter("{x:g}")
     axes.yaxis.set_minor_formatter(NullFormatter())
+
+
+@chart(2.6)
+def heads(axes: Axes, accuracy: Sequence[Sequence[float]]) -> None:
+    axes.figure.colorbar(axes.imshow(np.transpose(accuracy), aspect="auto", cmap="cividis"), label="Probe's accuracy")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(False)
+    axes.set(xlabel="Block", ylabel="Head")
+
+
+@chart(2.2)
+def profile(axes: Axes, levers: Sequence[Sequence], depth: int) -> None:
+    for site, style, colour in (("attention", "o-", BLUE), ("mlp", "s-", ORANGE)):
+        shares = {layer: share for layer, own, share, _ in levers if own == site}
+        _line(axes, [{"x": at, "y": shares.get(at, 0)} for at in range(depth)], "x", "y", style, colour, site)
+    axes.set(xlabel="Block", ylabel="Share ablated")

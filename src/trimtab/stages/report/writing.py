@@ -26,7 +26,7 @@ SECTIONS = {"steer": "verdict", "probe": "probe_verdict", "erase": "erase_verdic
 
 _PARTS = (
     *("choice_readout", "probes", "probe_readout", "probe_verdict", "probe_transfer", "ccs", "structure_scores"),
-    *("erase_verdict", "lens_verdict"),
+    *("erase_verdict", "lens_verdict", "leftover"),
 )
 _MOST_REPLIES_SHOWN = 2000
 
@@ -145,14 +145,16 @@ def trade_off_chart(bench: Bench, folder: Path, sweep: Sweep, choice: Choice) ->
 def _steering(bench: Bench, assets: Mapping[str, Any], study: Facts) -> Facts:
     choice, directions, evidence = assets["choice"], assets["directions"], assets["verdict"].facts
     trade_off_chart(bench, assets["sweep"], choice)  # Dagster shows it, so audits cover it.
-    fitted = {direction["name"]: direction for direction in directions.facts["directions"]}
+    stability = assets["stability"].facts if "stability" in assets else {"cosine": None}
     return {
         "evidence": evidence,
         "not_measured": list(_unmeasured(evidence, study)) if choice.chosen else [],
         "heldout": assets["heldout_outputs"].facts,
-        "direction": choice.chosen and fitted[choice.chosen["direction"]] | assets["stability"].facts,
+        "direction": choice.chosen and choice.facts["directions"][0] | stability,
         "dropped_directions": directions.facts["dropped"],
-        "sweep": assets["sweep"].facts,
+        "head_accuracy": directions.facts.get("head_accuracy"),
+        "gate": assets["gate"].facts["chosen"] if "gate" in assets else None,
+        "sweep": {name: value for name, value in assets["sweep"].facts.items() if name != "directions"},
         "choice": choice.facts,
         "placebo_search": assets["placebos"].facts["search"],
         "replies": _side_by_side(assets["scores"].replies),

@@ -1,0 +1,25 @@
+"""Talk to the original and the edited model at once."""
+
+from collections.abc import Iterable, Iterator
+
+from trimtab.core.edit import ORIGINAL
+from trimtab.core.example import Prompt
+from trimtab.engine.generation import generate
+from trimtab.methods.coherence import visible
+from trimtab.resources.home import Home
+from trimtab.resources.results import choice_of, model_of, report_of
+from trimtab.stages.bench import Bench
+
+
+def chat(home: Home, target: str, turns: Iterable[str], tokens: int) -> Iterator[list[str]]:
+    """Both replies to each turn. Each model sees its own earlier replies."""
+    report, bench = report_of(home, target), Bench(home.store)
+    edits, engine = (ORIGINAL, choice_of(home, report).edit), model_of(bench, report).engine(bench)
+    histories: list[list[tuple[str, str]]] = [[], []]
+    for turn in turns:
+        replies = []
+        for edit, history in zip(edits, histories, strict=True):
+            prompt = engine.encoder.encode(Prompt(turn, history=tuple(history)))
+            replies.append(generate(engine, [prompt], [edit], tokens)[0][0].text)
+            history += [("user", turn), ("assistant", visible(replies[-1]))]
+        yield replies

@@ -1,0 +1,46 @@
+"""Export an edit, and put the files where the user asks."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from trimtab.assets.exporting import EXPORT
+from trimtab.core.artifact import Artifact, Reference
+from trimtab.core.errors import BadInput
+from trimtab.core.files import Record
+from trimtab.core.progress import Listener
+from trimtab.export import EXPORTERS, refuse_unless_held
+from trimtab.pipelines.running import execute
+from trimtab.resources.home import Home
+from trimtab.resources.results import choice_of, model_of, report_of
+from trimtab.stages.bench import Bench
+
+
+def _refuse_unless_free(to: Path) -> None:
+    if to.is_symlink() or (to.exists() and not (to.is_dir() and not any(to.iterdir()))):
+        raise BadInput(f"{to} exists already, and trimtab overwrites nothing. Give --to a new path.")
+
+
+def export(home: Home, target: str, name: str, to: Path, watcher: Listener | None = None) -> Record:
+    if name not in EXPORTERS:
+        raise BadInput(f"There is no format {name!r}. The formats are {', '.join(EXPORTERS)}.")
+    _refuse_unless_free(to := to.expanduser().absolute())
+    report, bench = report_of(home, target), Bench(home.store)
+    edit, source = choice_of(home, report).edit, model_of(bench, report).source(bench)
+    refuse_unless_held(name, edit, source)
+    if to.resolve().is_relative_to(source.folder.resolve()):
+        raise BadInput(f"{to} is inside the original model's folder, which trimtab leaves as it is.")
+    result = execute(home, f"{EXPORT}_{name}", report.facts["study"], target, watcher)
+    files, single = home.store.open(Artifact, Reference(**result.pop("artifact"))), EXPORTERS[name].file
+    to = to / single if single and to.is_dir() else to
+    try:
+        to.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=to.parent, prefix=".trimtab") as scratch:
+            (draft := Path(scratch, "new")).mkdir()
+            for file in result["files"]:
+                shutil.copyfile(files.folder / file, draft / file)
+            _refuse_unless_free(to)
+            (draft / single if single else draft).rename(to)
+    except OSError as error:
+        raise BadInput(f"{to} could not be written: {error.strerror}.") from error
+    return result | {"path": str(to)}

@@ -1,0 +1,115 @@
+"""A loaded model's parts, found by its family's names."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from trimtab.core.edit import Place, Step
+from trimtab.core.errors import BadInput
+from trimtab.engine.families import Family, family_of
+
+
+@dataclass(frozen=True)
+class Tap:
+    """The input or output of a module within the decoder."""
+
+    place: Place
+    module: str
+    output: bool
+    edited: bool = True
+    read: bool = True
+
+
+def activations_of(value: Any) -> Tensor:
+    """Some modules return more than their activations."""
+    return value[0] if isinstance(value, tuple) else value
+
+
+def holding(value: Any, activations: Tensor) -> Any:
+    return (activations, *value[1:]) if isinstance(value, tuple) else activations
+
+
+class _End(torch.nn.Module):
+    """Follows the last block of a model with no final norm, so that every layer is some module's input."""
+
+    def forward(self, stream: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        return stream
+
+
+class Layout:
+    def __init__(self, model: Any, family: Family | None = None) -> None:
+        self.model, self.family = model, family or family_of(model.config.model_type)
+        self.config = model.config.get_text_config()
+        self.depth: int = self.config.num_hidden_layers
+        self.decoder = self._find(model, self.family.decoder)[1]
+        self.blocks = self._find(self.decoder, self.family.blocks)[1]
+        if self.family.final_norm is None and len(self.blocks) == self.depth:
+            self.blocks.append(_End())
+        self._gains: dict[str, np.ndarray] = {}
+        # In the order that a forward pass reaches them.
+        self.taps = [tap for layer in range(self.depth) for tap in self._taps_of(layer)]
+        end = self.family.final_norm or f"{self.family.blocks}.{self.depth}"
+        self.taps.append(Tap(self.depth, self._find(self.decoder, end)[0], output=False))
+
+    @staticmethod
+    def _find(parent: Any, *names: str) -> tuple[str, Any]:
+        for name in names:
+            try:
+                return name, parent.get_submodule(name)
+            except AttributeError:
+                continue
+        raise BadInput(
+            f"The model's {type(parent).__name__} has no module {' or '.join(names)}, so its layout is not the one "
+            "expected. Name its modules under `model.layout`."
+        )
+
+    def in_block(self, layer: int, *names: str) -> tuple[str, Any]:
+        """The first of these modules that a block has, and its name within the decoder."""
+        return self._find(self.decoder, *(f"{self.family.blocks}.{layer}.{name}" for name in names))
+
+    def _taps_of(self, layer: int) -> list[Tap]:
+        family, (heads, _) = self.family, self.in_block(layer, *self.family.attention_out)
+        taps = [Tap(layer, f"{family.blocks}.{layer}", output=False), Tap((layer, "heads"), heads, output=False)]
+        writers: Any = (((layer, "attention"), heads), ((layer, "mlp"), self.in_block(layer, family.mlp)[0]))
+        for (place, module), norm in zip(writers, family.post_norms or (None, None), strict=True):
+            taps.append(Tap(place, module, output=True, read=not norm))
+            taps += [Tap(place, self.in_block(layer, norm)[0], output=True, edited=False)] if norm else []
+        return taps
+
+    def localised(self, step: Step) -> Step:
+        """A step as it acts at its tap.
+
+        A norm that follows a sublayer scales each coordinate by its gain. So what must go from the sublayer's output,
+        for a direction to be gone after the norm, is the direction times that gain. A weight edit can do the same.
+        """
+        if not self.family.post_norms or step.site not in ("attention", "mlp"):
+            return step
+        name, norm = self.in_block(step.layer, self.family.post_norms[step.site == "mlp"])
+        if name not in self._gains:
+            self._gains[name] = (weight_of(norm).float() + self.family.gain_offset).cpu().numpy()
+        basis = np.ascontiguousarray(np.linalg.qr((step.read * self._gains[name]).T)[0].T)
+        return replace(step, read=basis, write=basis)
+
+    def neuron_writes(self, layer: int) -> Float[Tensor, "neurons width"] | None:
+        """None where they are spread over experts, or quantised."""
+        if self.family.experts_axis or getattr(self.model, "is_quantized", False):
+            return None
+        weight = weight_of(out := self.in_block(layer, self.family.mlp_out)[1]).float()
+        return weight.T if isinstance(out, torch.nn.Linear) else weight
+
+    def unembed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
+        """Raw logits: nothing in the model's generation config applies."""
+        if self.family.masked_head:
+            return self.model.get_submodule(self.family.masked_head)(states)
+        logits = self.model.get_output_embeddings()(self.decoder.get_submodule(self.family.final_norm)(states))
+        cap = getattr(self.model.config, "final_logit_softcapping", None)
+        return (cap * torch.tanh(logits / cap) if cap else logits).to(states.device)
+
+
+def weight_of(module: Any) -> Tensor:
+    """Also where it has been offloaded."""
+    return (module._hf_hook.weights_map["weight"] if module.weight.is_meta else module.weight).detach()

@@ -1,0 +1,69 @@
+"""A PEFT LoRA adapter. Ablating k directions changes each matrix by rank k, so the adapter is exact."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+from trimtab.core.edit import Edit
+from trimtab.core.errors import needs
+from trimtab.engine.source import ModelSource
+from trimtab.export.base import EXPORTERS, Reloaded, Shipment
+from trimtab.export.checkpoint import obstacle_to_weights, on_the_cpu, write_card
+
+
+@EXPORTERS.register("lora")
+class Adapter:
+    file: str | None = None
+
+    def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
+        if obstacle := obstacle_to_weights(edit, source):
+            return obstacle
+        if any(step.adds for step in edit.steps):
+            return "an adapter can ablate, but not add"
+        if source.family.experts_axis:
+            return "the experts' matrices are fused"
+        config = source.config.get("text_config", source.config)
+        if any(setting is None or config.get(setting) for setting in source.family.biases.values()):
+            return "an adapter cannot take a direction out of this model's biases"
+        return None
+
+    def write(self, folder: Path, shipment: Shipment) -> None:
+        needs("peft", "lora", "A LoRA adapter")
+        from peft import LoraConfig
+        from safetensors.torch import save_file
+
+        from trimtab.engine.layout import Layout
+        from trimtab.engine.loading import load_weights
+        from trimtab.export.weights import removed, writers
+
+        layout = Layout(load_weights(on_the_cpu(shipment.source)), shipment.source.family)
+        tied = layout.model.get_input_embeddings().weight is layout.model.get_output_embeddings().weight
+        tensors, modules, whole = {}, [], []
+        for step in map(layout.localised, shipment.edit.steps):
+            for name, axis in writers(layout, step):
+                amounts, write = removed(weight := layout.decoder.get_parameter(name), axis, step)
+                module = f"{layout.family.decoder}.{name.removesuffix('.weight')}"
+                if tied and step.site == "residual":  # Merging a low-rank change would change the output head too.
+                    whole.append(module)
+                    tensors[f"base_model.model.{module}.weight"] = (weight - amounts @ write).to(weight.dtype)
+                    continue
+                modules.append(module)
+                form = "lora_embedding_{}" if step.site == "residual" else "lora_{}.weight"
+                for letter, factor in (("A", -amounts.T), ("B", write.T)):
+                    tensors[f"base_model.model.{module}.{form.format(letter)}"] = factor.contiguous()
+        rank, model = len(shipment.edit.steps[0].read), shipment.about["model"]
+        config = LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole or None, task_type="CAUSAL_LM")
+        config.base_model_name_or_path, config.revision = model["id"], model["revision"]
+        config.target_modules = (
+            modules  # Given earlier, they would become a set, whose order would differ between runs.
+        )
+        config.save_pretrained(str(folder))
+        save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
+        write_card(folder, shipment.about, "peft")
+
+    def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
+        from peft import PeftModel
+
+        from trimtab.engine.loading import load_weights
+
+        model = PeftModel.from_pretrained(load_weights(source), folder)
+        return lambda _: nullcontext(model)

@@ -1,0 +1,66 @@
+"""llama.cpp's control vectors. Its `direction.N` is added to the output of block N, which is our layer N + 1."""
+
+import json
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trimtab.core.edit import Edit, Step
+from trimtab.core.errors import BadInput
+from trimtab.core.files import FORMAT
+from trimtab.engine.source import ModelSource
+from trimtab.export.base import EXPORTERS, Reloaded, Shipment, not_everywhere
+
+
+def read_control_vector(path: Path) -> dict[int, np.ndarray]:
+    """By our layers."""
+    import gguf
+
+    try:
+        tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
+        found = {int(name.removeprefix("direction.")) + 1: data for name, data in tensors.items()}
+    except (ValueError, IndexError, KeyError, OverflowError) as error:
+        raise BadInput(f"{path.name} is not a GGUF control vector, whose tensors are direction.1 and so on.") from error
+    if any(data.dtype != np.float32 or layer < 2 for layer, data in found.items()):
+        raise BadInput(f"llama.cpp would reject {path.name}: it takes float32 tensors from direction.1 up.")
+    return {layer: np.array(data) for layer, data in sorted(found.items())}
+
+
+@EXPORTERS.register("gguf")
+class ControlVector:
+    file: str | None = "control_vector.gguf"
+
+    def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
+        if not all(step.alpha == 0 and step.site == "residual" for step in edit.steps):
+            return "a control vector can only add to the residual stream"
+        if any(step.layer < 2 for step in edit.steps):
+            return "llama.cpp cannot add before layer 2"
+        return not_everywhere(edit)
+
+    def write(self, folder: Path, shipment: Shipment) -> None:
+        import gguf
+
+        vectors: dict[int, Any] = {}
+        for step in shipment.edit.steps:
+            vectors[step.layer] = vectors.get(step.layer, 0) + step.beta @ step.write
+        writer = gguf.GGUFWriter(folder / str(self.file), "controlvector")
+        writer.add_string("controlvector.model_hint", shipment.source.config["model_type"])
+        writer.add_uint32("controlvector.layer_count", len(vectors))
+        writer.add_string("trimtab", json.dumps({"format": FORMAT, **shipment.about}))
+        for layer, vector in sorted(vectors.items()):
+            writer.add_tensor(f"direction.{layer - 1}", vector)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+    def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
+        from trimtab.engine.hooks import applied
+        from trimtab.engine.layout import Layout
+        from trimtab.engine.loading import load_weights
+
+        vectors, model = read_control_vector(folder / str(self.file)), load_weights(source)
+        edit = Edit(tuple(Step.along(vector, layer, beta=1) for layer, vector in vectors.items()))
+        return partial(applied, Layout(model, source.family), edit)

@@ -1,0 +1,79 @@
+"""Read anyone's vectors from a GGUF or safetensors file."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from jaxtyping import Float
+from safetensors import SafetensorError
+
+from trimtab.core.edit import Edit, header_of
+from trimtab.core.errors import BadInput, listing
+from trimtab.export.control_vector import read_control_vector
+
+_LARGEST_FILE = 2**28
+
+Found = list[tuple[int | None, np.ndarray]]
+
+
+@dataclass(frozen=True, eq=False)
+class Vectors:
+    name: str
+    rows: Float[np.ndarray, "rows width"]
+    layers: Sequence[int | None]
+    """None where the file does not say."""
+    scaled: bool
+    """They are meant to be added all at once, as they stand."""
+
+
+def _of_edit(path: Path) -> tuple[Found, bool]:
+    edit = Edit.load(path)
+    if not edit.gate and all(step.adds and step.site == "residual" for step in edit.steps):
+        return [(step.layer, step.beta @ step.write) for step in edit.steps], True
+    if not edit.gate and all(step.projects and len(step.read) == 1 for step in edit.steps):
+        return [(header_of(path).get("layer"), edit.steps[0].read[0])], False
+    raise BadInput(
+        f"{path.name} holds an edit that is more than vectors to add or one to ablate, so it cannot be imported."
+    )
+
+
+def _of_tensors(path: Path, offset: int) -> Found:
+    from safetensors.torch import load_file  # NumPy has no bfloat16.
+
+    header, found = header_of(path), []
+    tensors = {name: tensor.double().squeeze().numpy() for name, tensor in load_file(path).items()}
+    for name, tensor in sorted(tensors.items()):
+        numbers = re.findall(r"\d+", name)
+        if header and tensor.ndim == 1:
+            found.append((int(header["layer"]), tensor))
+        elif tensor.ndim == 1 and len(numbers) == 1:
+            found.append((int(numbers[0]) + offset, tensor))
+        elif not header and len(tensors) == 1 and tensor.ndim in (1, 2):
+            found += enumerate(tensor, offset) if tensor.ndim == 2 else [(None, tensor)]
+        else:
+            raise BadInput(
+                f"{path.name} holds {listing(tensors, 4)}. It must hold one vector, one matrix with a row for each "
+                "layer, or vectors with their layer's number in their names."
+            )
+    return found
+
+
+def read_vectors(path: Path, layer: int | None, *, counts_outputs: bool) -> Vectors:
+    if not path.is_file() or path.suffix.lower() not in (".gguf", ".safetensors"):
+        raise BadInput(f"There is no .gguf or .safetensors file {path}. Other formats can run code, so convert them.")
+    if path.stat().st_size > _LARGEST_FILE:
+        raise BadInput(f"{path.name} is larger than 256 MiB, so it is not a file of vectors.")
+    found: Found
+    try:
+        if path.suffix.lower() == ".gguf":
+            found, scaled = [*read_control_vector(path).items()], True
+        else:
+            found, scaled = _of_edit(path) if "steps" in header_of(path) else (_of_tensors(path, counts_outputs), False)
+    except (SafetensorError, KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"{path.name} could not be read as vectors: {error}.") from error
+    if len({row.shape for _, row in found}) != 1 or not all(r.ndim == 1 and np.isfinite(r).all() for _, r in found):
+        raise BadInput(f"{path.name} must hold finite vectors of one width.")
+    rows = np.stack([row for _, row in found]).astype(np.float32)
+    return Vectors(path.name, rows, [layer if at is None else at for at, _ in found], scaled)

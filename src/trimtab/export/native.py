@@ -1,0 +1,70 @@
+"""trimtab's own safetensors file, which holds any edit."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from trimtab.core.edit import Edit, header_of
+from trimtab.core.errors import BadInput
+from trimtab.core.files import Record
+from trimtab.engine.families import Family
+from trimtab.engine.signature import PREFIX, difference
+from trimtab.engine.source import ModelSource
+from trimtab.export.base import EXPORTERS, Reloaded, Shipment
+
+
+@dataclass(frozen=True)
+class Steering:
+    """An evaluated edit, which knows the model that it was made for."""
+
+    edit: Edit
+    about: Record
+    signature: Mapping[str, np.ndarray]
+
+    @classmethod
+    def read(cls, path: Path) -> "Steering":
+        try:
+            about, tensors = header_of(path), load_file(path)
+            signature = {name: values for name, values in tensors.items() if name.startswith(PREFIX)}
+            return cls(Edit.load(path), {name: about[name] for name in about.keys() - {"steps", "gate"}}, signature)
+        except (SafetensorError, KeyError, TypeError, ValueError) as error:
+            raise BadInput(
+                f"{path.name} is not an edit that trimtab wrote. A study's `direction` can test it."
+            ) from error
+
+    def apply(self, model: Any, prompt_length: int | None = None) -> AbstractContextManager[Any]:
+        """Edit a transformers model inside a `with` block. Its weights are not changed.
+
+        What is first given to the model is the prompt. For one pass over a prompt and a reply, give `prompt_length`.
+        """
+        from trimtab.engine.hooks import applied
+        from trimtab.engine.layout import Layout
+
+        if unlike := difference(self.signature, model):
+            made_for = self.about["model"].get("id", "one model")
+            raise BadInput(f"This edit was made for {made_for}, and this model is not that one: {unlike}.")
+        described = self.about["model"]["layout"]
+        return applied(Layout(model, described and Family(**described)), self.edit, prompt_length)
+
+
+@EXPORTERS.register("safetensors")
+class Native:
+    file: str | None = "edit.safetensors"
+
+    def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
+        return None
+
+    def write(self, folder: Path, shipment: Shipment) -> None:
+        shipment.edit.save(folder / str(self.file), shipment.about, shipment.signature)
+
+    def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
+        from trimtab.engine.loading import load_weights
+
+        return partial(Steering.read(folder / str(self.file)).apply, load_weights(source))

@@ -1,0 +1,75 @@
+"""Put an edit into a model's weights, so that the model does by itself what the edit did."""
+
+import copy
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from trimtab.core.edit import Edit, Step
+from trimtab.engine.layout import Layout
+
+
+def writers(layout: Layout, step: Step) -> Iterator[tuple[str, int]]:
+    """The parameters that write to a step's place, by name within the decoder, each with its axis of the stream."""
+    family = layout.family
+    if step.site == "residual":
+        yield from ((f"{name}.weight", 1) for name in family.embeddings)
+    elif step.site == "mlp" and family.experts_axis:
+        holder, _, matrix = family.mlp_out.rpartition(".")
+        name, experts = layout.in_block(step.layer, holder)
+        yield f"{name}.{matrix}", family.experts_axis
+        yield from [(f"{name}.{matrix}_bias", 1)] * hasattr(experts, f"{matrix}_bias")
+    else:
+        name, module = layout.in_block(step.layer, *([family.mlp_out] if step.site == "mlp" else family.attention_out))
+        yield f"{name}.weight", 0 if isinstance(module, torch.nn.Linear) else 1  # GPT-2 stores its matrices turned.
+        yield from [(f"{name}.bias", 0)] * (module.bias is not None)
+
+
+def removed(weight: Tensor, axis: int, step: Step) -> tuple[Tensor, Tensor]:
+    """What a projection takes from a parameter, as two factors. The second's last axis is the stream's."""
+    read, write = torch.tensor(step.read), torch.tensor(step.write)
+    return step.alpha * weight.float().movedim(axis, -1) @ read.T, write
+
+
+def _untie(layout: Layout) -> None:
+    """The output head must stay as it was."""
+    head = layout.model.get_output_embeddings()
+    head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
+    layout.model.config.tie_word_embeddings = layout.config.tie_word_embeddings = False
+
+
+def _switch_on(layout: Layout, setting: str | None) -> None:
+    """Give the model the biases, all zero, that it would have with a setting on."""
+    if setting and not getattr(layout.config, setting):
+        setattr(layout.config, setting, True)
+        with torch.device("meta"):
+            wanted = dict(type(layout.decoder)(copy.deepcopy(layout.config)).named_parameters())
+        for name in wanted.keys() - dict(layout.decoder.named_parameters()).keys():
+            module = layout.decoder.get_submodule(name.removesuffix(".bias"))
+            module.bias = torch.nn.Parameter(module.weight.new_zeros(wanted[name].shape), requires_grad=False)
+
+
+def _add(layout: Layout, step: Step) -> None:
+    """A bias of the experts serves too, since their shares sum to 1."""
+    vector = torch.tensor(step.beta @ step.write)
+    _switch_on(layout, layout.family.biases["heads" if step.site == "heads" else "residual"])
+    layer, site = (step.layer, "attention") if step.site == "heads" else (step.layer - 1, "mlp")
+    (matrix, axis), (bias, _) = writers(layout, Step.along(step.write, layer, site=site))
+    if step.site == "heads":
+        vector = vector @ layout.decoder.get_parameter(matrix).float().movedim(axis, -1)
+    layout.decoder.get_parameter(bias).add_(vector)
+
+
+@torch.no_grad()
+def bake(layout: Layout, edit: Edit) -> None:
+    """For an edit that `checkpoint.Checkpoint` finds no obstacle to."""
+    for step in map(layout.localised, edit.steps):
+        if step.adds:
+            _add(layout, step)
+            continue
+        if step.site == "residual":
+            _untie(layout)
+        for name, axis in writers(layout, step):
+            amounts, write = removed(weight := layout.decoder.get_parameter(name), axis, step)
+            weight.copy_(weight.float() - (amounts @ write).movedim(-1, axis))

@@ -1,0 +1,71 @@
+"""From the train split's activations to candidate directions: one vector each, or several rows that act together."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Annotated, Self
+
+import numpy as np
+from pydantic import AfterValidator, Field, model_validator
+
+from trimtab.core.edit import Direction, Site
+from trimtab.core.spec import Spec
+from trimtab.methods.extractors import EXTRACTORS, Contrast
+
+
+class Extraction(Spec):
+    """How directions are fitted."""
+
+    shorthand = "method"
+
+    method: Annotated[str, AfterValidator(EXTRACTORS.known)] = "mean_difference"
+    """`mean_difference`, `lat`, `ccs` or `logistic`."""
+    rank: int = Field(1, ge=1, le=64)
+    """Directions at each layer that act together, each fitted once those before it are projected out."""
+    across: float | None = Field(None, gt=0, le=1)
+    """Act on this share of the layers at once, each with its own direction."""
+    heads: tuple[Annotated[int, Field(ge=1)], ...] | None = Field(None, min_length=1, max_length=100)
+    """Shift attention heads instead: the numbers of best heads to try."""
+
+    @model_validator(mode="after")
+    def _has_one_form(self) -> Self:
+        if (self.rank > 1) + bool(self.across) + bool(self.heads) > 1:
+            raise ValueError("give at most one of rank, across and heads")
+        if self.rank > 1 and self.method == "mean_difference":
+            raise ValueError("two means differ along one direction only; for more, use `method: lat` or `logistic`")
+        return self
+
+    @property
+    def site(self) -> Site:
+        return "heads" if self.heads else "residual"
+
+
+def _subspace(how: Extraction, train: Contrast) -> Iterator[np.ndarray]:
+    for _ in range(how.rank):
+        vector = EXTRACTORS[how.method](train)
+        if not np.linalg.norm(vector):
+            return
+        yield (unit := vector / np.linalg.norm(vector))
+        train = replace(train, activations=train.activations - np.outer(train.activations @ unit, unit))
+
+
+def by_layer(
+    how: Extraction, at: Callable[[int, str], Contrast], positions: Sequence[str], norms: Sequence[float]
+) -> Iterator[Direction]:
+    for layer, norm in enumerate(norms):
+        for position in positions:
+            train = at(layer, position)
+            if how.rank == 1:
+                vector = EXTRACTORS[how.method](train)
+            else:
+                vector = np.array([*_subspace(how, train)] or [0 * train.activations[0]])
+            centre = train.activations.mean(axis=0, dtype=np.float64).astype(np.float32)
+            yield Direction(layer, position, vector.astype(np.float32), norm, centre=centre)
+
+
+def across_layers(singles: Sequence[Direction], count: int) -> Iterator[Direction]:
+    """Each run of `count` layers, with a unit vector at each (Zou et al. 2023). It is named after its middle."""
+    for position in dict.fromkeys(one.position for one in singles):
+        own = [one for one in singles if one.position == position]
+        for run in (own[at : at + count] for at in range(len(own) - count + 1)):
+            rows, layers = np.stack([one.unit for one in run]), tuple(one.layer for one in run)
+            yield replace(run[count // 2], vector=rows, layers=layers, centre=None)
