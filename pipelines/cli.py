@@ -1,5 +1,7 @@
 """The `trimtab` command. Each command imports what it needs, so that `--help` is quick."""
 
+import atexit
+import gc
 import json
 import os
 import platform
@@ -24,6 +26,13 @@ StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
 ]
+
+
+@app.callback()
+def _start() -> None:
+    # The libraries hold millions of lasting objects, and each full collection walks them all, as does the one at exit.
+    gc.set_threshold(700, 10, 1000)
+    atexit.register(gc.freeze)
 
 
 @contextmanager
@@ -171,8 +180,8 @@ def chat(
             terminal.show_replies(screen, replies)
 
 
-@app.command()
-def gc(
+@app.command("gc")
+def collect_garbage(
     yes: Annotated[bool, typer.Option("--yes", help="Delete. Without this, only show what would go.")] = False,
     as_json: JsonOption = False,
 ) -> None:

@@ -14,6 +14,7 @@ os.environ.update(
     HF_UPDATE_DOWNLOAD_COUNTS="0",
     MLFLOW_DISABLE_TELEMETRY="true",
 )
+os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 _PUBLIC = {"load": "resources.results"}
 

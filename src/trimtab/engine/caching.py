@@ -11,19 +11,22 @@ Memory = Float[Tensor, "rows heads length size"]
 
 
 class RoomyLayer(DynamicLayer):
-    """One layer's cache. transformers' own copies all that it holds at every token and whenever a row finishes."""
+    """One layer's cache. transformers' own copies all that it holds at every token and whenever a row finishes.
+
+    Attention is given the whole room, since it would copy a part of it. The mask must hide what is not yet filled.
+    """
 
     def __init__(self, keys: Memory, values: Memory, filled: int) -> None:
         super().__init__()
-        self._room, self.device, self.is_initialized = (keys, values), keys.device, True
-        self._show(len(keys), filled)
+        self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
+        self._filled = filled
 
-    def _show(self, rows: int, length: int) -> None:
-        self.keys, self.values = (room[:rows, :, :length] for room in self._room)
+    def get_seq_length(self) -> int:
+        return self._filled
 
     def update(self, keys: Memory, values: Memory, *args: Any, **kwargs: Any) -> tuple[Memory, Memory]:
-        self._show(len(keys), self.get_seq_length() + keys.shape[2])
-        self.keys[:, :, -keys.shape[2] :], self.values[:, :, -keys.shape[2] :] = keys, values
+        new = slice(self._filled, self._filled + keys.shape[2])
+        self.keys[:, :, new], self.values[:, :, new], self._filled = keys, values, new.stop
         return self.keys, self.values
 
     def reorder_cache(self, indices: Int[Tensor, " kept"]) -> None:
@@ -31,4 +34,4 @@ class RoomyLayer(DynamicLayer):
         moved = (indices != torch.arange(len(indices), device=indices.device)).nonzero()[:, 0]
         for held in (self.keys, self.values):
             held[moved] = held[indices[moved]]
-        self._show(len(indices), self.get_seq_length())
+        self.keys, self.values = self.keys[: len(indices)], self.values[: len(indices)]

@@ -20,6 +20,7 @@ from trimtab.engine.families import Family
 from trimtab.engine.layout import Layout, activations_of, holding
 from trimtab.engine.loading import initial_weights, load_encoder, load_weights
 from trimtab.engine.packing import Block, pack_trees, pad_rows
+from trimtab.engine.prepacking import prepack
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import Sampling
 from trimtab.engine.tokens import Encoder, Tokens
@@ -37,7 +38,7 @@ class Limits:
     @classmethod
     def of(cls, device: torch.device) -> "Limits":
         if device.type == "cpu":  # Sized to stay in the processor's caches.
-            return cls(row_tokens=224, batch_tokens=1536, logit_rows=128, cache_bytes=2**29)
+            return cls(row_tokens=160, batch_tokens=1536, logit_rows=128, cache_bytes=2**29)
         cuda = device.type == "cuda"
         memory = torch.cuda.get_device_properties(device).total_memory if cuda else torch.mps.recommended_max_memory()
         return cls(row_tokens=1024, batch_tokens=16384 if cuda else 4096, logit_rows=1024, cache_bytes=memory // 8)
@@ -91,6 +92,7 @@ class Engine:
             layout.decoder.set_attn_implementation("eager")
         elif self.device.type == "cpu" and self.family.attention == "plain":
             layout.decoder.set_attn_implementation(attention.NAME)
+        prepack(model)
         with warnings.catch_warnings():  # nnsight renames BERT's modules called `output`, and says so for each.
             warnings.filterwarnings("ignore", ".*has a submodule named 'output'")
             self._traced = nnsight.NNsight(layout.decoder)
@@ -146,10 +148,12 @@ class Engine:
         bank: Bank | None = None,
         resume: tuple[int, Stream] | None = None,
         cache: Any = None,
+        only: Int[Tensor, " tokens"] | None = None,
     ) -> dict[Place, Stream]:
         """The activations at the places in `read`, after any edit there. Later modules are not run.
 
-        `resume` gives a layer and the stream that enters it; the blocks before it are skipped.
+        `resume` gives a layer and the stream that enters it; the blocks before it are skipped. With `only`, the last
+        layer is right at those of the flattened rows' tokens alone, since the last MLP is not run on the others.
         """
         start, entering = resume or (0, None)
         skipped = [module for tap, module in self._route if isinstance(tap.place, int) and tap.place < start]
@@ -169,6 +173,14 @@ class Engine:
                 self._route[0][1].input = entering
             for tap, module in self._route[first : last + 1]:
                 side = "output" if tap.output else "input"
+                if only is not None and tap.edited and tap.place == (self.depth - 1, "mlp"):
+                    whole = module.input
+                    module.input = whole.flatten(0, 1)[only.to(whole.device)][None]
+                    some = activations_of(module.output)[0]
+                    spread = some.new_zeros(whole.shape[:2].numel(), some.shape[1]).index_copy(
+                        0, only.to(some.device), some
+                    )
+                    module.output = holding(module.output, spread.view(*whole.shape[:2], -1))
                 if bank and tap.edited and tap.place in bank:
                     value = getattr(module, side)
                     setattr(module, side, holding(value, bank.apply(tap.place, activations_of(value), inputs)))
@@ -180,13 +192,21 @@ class Engine:
             place: stream.to(self.device) if isinstance(place, int) else stream for place, stream in streams.items()
         }
 
-    def resume(self, inputs: Inputs, original: dict[Place, Stream], cohort: Cohort, cache: Any = None) -> Stream:
-        """The last layer under each of a cohort's edits, as `edits x rows` rows, from the cached original stream."""
-        count = len(cohort.indices)
-        entering = original[cohort.start].repeat(count, 1, 1)
-        return self.forward(inputs.repeated(count), [self.depth], cohort.bank, (cohort.start, entering), cache)[
-            self.depth
-        ]
+    def resume(
+        self,
+        inputs: Inputs,
+        original: dict[Place, Stream],
+        cohort: Cohort,
+        slots: Int[Tensor, " slots"],
+        cache: Any = None,
+    ) -> Float[Tensor, "edits slots width"]:
+        """The last layer at some tokens under each of a cohort's edits, from the cached original stream."""
+        count, slots = len(cohort.indices), slots.to(self.device)
+        wanted = (slots + inputs.ids.numel() * torch.arange(count, device=self.device)[:, None]).flatten()
+        entering = cohort.start, original[cohort.start].repeat(count, 1, 1)
+        only = None if self.family.masked_head else wanted
+        last = self.forward(inputs.repeated(count), [self.depth], cohort.bank, entering, cache, only)[self.depth]
+        return last.flatten(0, 1)[wanted].view(count, len(slots), -1)
 
     def unembed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
         return self.layout.unembed(states)

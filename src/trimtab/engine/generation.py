@@ -61,13 +61,13 @@ def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Ed
         original = engine.forward(inputs, starts, cache=shared)
         for cohort in engine.cohorts(edits, inputs.ids.numel()):
             own, rows = DynamicCache(), torch.tensor(cohort.indices)[:, None]
-            last[rows, members] = engine.resume(inputs, original, cohort, own)[:, paths[:, -1]]
+            last[rows, members] = engine.resume(inputs, original, cohort, paths[:, -1], own)
             for layer in range(engine.depth):
                 for part in ("keys", "values"):
                     packed = getattr((shared if layer < cohort.start else own).layers[layer], part)
                     if (layer, part) not in memory:
-                        shape = (len(edits), len(prompts), packed.shape[1], longest + new_tokens, packed.shape[3])
-                        memory[layer, part] = packed.new_empty(shape)
+                        shape = (len(edits), len(prompts), packed.shape[1], longest + new_tokens - 1, packed.shape[3])
+                        memory[layer, part] = packed.new_zeros(shape)
                     memory[layer, part][rows, members, :, :longest] = packed[:, :, paths].transpose(1, 2)
     layers = [
         RoomyLayer(memory[layer, "keys"].flatten(0, 1), memory[layer, "values"].flatten(0, 1), longest)
@@ -84,6 +84,11 @@ def _survivors(going: Bool[Tensor, " rows"]) -> Tensor:
     return kept
 
 
+def _hiding(seen: Bool[Tensor, "rows length"], unfilled: int, dtype: torch.dtype) -> Float[Tensor, "rows 1 1 room"]:
+    hidden = ~torch.nn.functional.pad(seen, (0, unfilled))
+    return (hidden.to(dtype) * torch.finfo(dtype).min)[:, None, None]
+
+
 def _stop_tokens(engine: Engine) -> Tensor:
     configured = engine.model.generation_config.eos_token_id
     ids = [*(configured if isinstance(configured, list) else [configured]), engine.encoder.tokenizer.eos_token_id]
@@ -92,7 +97,7 @@ def _stop_tokens(engine: Engine) -> Tensor:
 
 def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[int]]:
     bank, stop = Bank(edits, engine.layout), _stop_tokens(engine)
-    if engine.packs(max(map(len, prompts)) + new_tokens):
+    if roomy := engine.packs(max(map(len, prompts)) + new_tokens):
         prefilled = _prefill_trees(engine, prompts, edits, new_tokens)
     else:
         prefilled = _prefill_padded(engine, prompts, edits, bank)
@@ -123,7 +128,8 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
             rows, tokens, seen = rows[kept], tokens[kept], seen[kept]
         in_reply = torch.ones(len(rows), 1, dtype=torch.bool, device=engine.device)
         positions, seen = seen.sum(1, keepdim=True), torch.cat([seen, in_reply], dim=1)
-        inputs = Inputs(positions, in_reply, edit_of_row[rows], tokens[:, None], seen)
+        mask = _hiding(seen, new_tokens - 2 - step, engine.dtype) if roomy else seen
+        inputs = Inputs(positions, in_reply, edit_of_row[rows], tokens[:, None], mask)
         last = engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, 0]
     return replies
 

@@ -51,20 +51,14 @@ def scored_blocks(engine: Engine, sequences: Sequence[Tokens]) -> list[Scored]:
     return blocks
 
 
-def _last_layer(engine: Engine, scored: Scored, edits: Sequence[Edit]) -> tuple[States, Iterator[tuple[int, States]]]:
-    """The scored positions' last layer in the original model, and then under each edit."""
-    inputs = engine.inputs(scored.block)
-    streams = engine.forward(inputs, {engine.depth, *map(engine.first_layer, edits)})
-    original = streams[engine.depth].flatten(0, 1)[scored.slots]
-
-    def edited() -> Iterator[tuple[int, States]]:
-        real = [i for i, edit in enumerate(edits) if edit.steps]
-        yield from ((i, original) for i, edit in enumerate(edits) if not edit.steps)
-        for cohort in engine.cohorts([edits[i] for i in real], inputs.ids.numel()):
-            last = engine.resume(inputs, streams, cohort).reshape(len(cohort.indices), -1, engine.width)
-            yield from zip((real[i] for i in cohort.indices), last[:, scored.slots], strict=True)
-
-    return original, edited()
+def _last_layer(engine: Engine, scored: Scored, edits: Sequence[Edit]) -> Iterator[tuple[int, States]]:
+    """The scored positions' last layer under each edit, by its index. Those with no steps come first."""
+    inputs, real = engine.inputs(scored.block), [i for i, edit in enumerate(edits) if edit.steps]
+    streams = engine.forward(inputs, set(map(engine.first_layer, edits)))
+    yield from ((i, streams[engine.depth].flatten(0, 1)[scored.slots]) for i, one in enumerate(edits) if not one.steps)
+    for cohort in engine.cohorts([edits[i] for i in real], inputs.ids.numel()):
+        last = engine.resume(inputs, streams, cohort, scored.slots)
+        yield from zip((real[i] for i in cohort.indices), last, strict=True)
 
 
 def _log_softmax(engine: Engine, states: States) -> Iterator[Float[Tensor, "rows vocabulary"]]:
@@ -116,7 +110,7 @@ def logprobs(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit])
     shut = _closed_tokens(engine, sequences, edits)
     table = _table(sequences, edits := [*edits, *[ORIGINAL] * int(shut.any())])
     for scored in engine.meter.track(scored_blocks(engine, sequences), "Scoring replies"):
-        for index, states in _last_layer(engine, scored, edits)[1]:
+        for index, states in _last_layer(engine, scored, edits):
             table[index, scored.columns] = target_logprobs(engine, states, scored).cpu()
     return np.where(shut, table[-1], table[:-1]) if shut.any() else table.numpy()
 
@@ -126,10 +120,10 @@ def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit
     """KL(original ‖ edited) of the distribution that predicts each reply token."""
     table = _table(sequences, edits)
     for scored in engine.meter.track(scored_blocks(engine, sequences), "Measuring KL"):
-        original, edited = _last_layer(engine, scored, edits)
-        reference = _Reference(engine, original)
+        edited = _last_layer(engine, scored, [ORIGINAL, *edits])
+        reference = _Reference(engine, next(edited)[1])
         for index, states in edited:
-            table[index, scored.columns] = reference.divergence(states)[scored.slot_of].cpu()
+            table[index - 1, scored.columns] = reference.divergence(states)[scored.slot_of].cpu()
     return np.where(_closed_tokens(engine, sequences, edits), 0, table.numpy())
 
 
@@ -142,7 +136,7 @@ def prompt_divergence(
     def states(of: Sequence[Tokens]) -> Sequence[States]:
         last = torch.empty(_table(of, [ORIGINAL]).shape[1], engine.width, dtype=engine.dtype, device=engine.device)
         for scored in scored_blocks(engine, of):
-            last[scored.columns] = _last_layer(engine, scored, [])[0][scored.slot_of]
+            last[scored.columns] = next(_last_layer(engine, scored, [ORIGINAL]))[1][scored.slot_of]
         return last.split(engine.limits.logit_rows)
 
     parts = zip(states(sequences), states(reworded), strict=True)

@@ -82,11 +82,11 @@ class Operation:
         return Edit(tuple(steps))
 
     def first_order(self, direction: Direction, slopes: Float[np.ndarray, "rows width"]) -> float:
-        """The gain toward the goal per unit of strength, up to a constant, from the engine's slopes at its levers."""
+        """The gain toward the goal per unit of strength, from the engine's slopes at its levers."""
         if self.kind == "ablate":
             basis = _basis(direction)
             return float(-self.sign * np.sum((basis @ slopes) * basis))
-        return float(np.sum(direction.rows * slopes))
+        return float(direction.norm * np.sum(direction.rows * slopes))
 
     def in_words(self, direction: Direction, strength: float) -> str:
         what = "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"

@@ -39,13 +39,10 @@ def _flat(pools: list[list[Candidate]]) -> list[Candidate]:
 
 def _searched(trial: SelectTrial, pools: list[list[Candidate]], finalists: int) -> tuple[list[Candidate], str]:
     """Each pool's winner, the best first, and the search in words."""
-    operation, shortlister, prompts = trial.operation, trial.plan.shortlister, trial.plan.sizes.race_prompts
-    size, rounds = len(pools[0]), []
+    size, rounds, prompts = len(pools[0]), [], trial.plan.sizes.race_prompts
     noun = "choice{} of heads" if pools[0][0][0].site == "heads" else "direction{}"
-    if shortlister and size > finalists:
-        levers, ablate = operation.levers(pools[0][0][0]), operation.kind == "ablate"
-        slopes = trial.lab.slopes(trial.cases, shortlister.margin, levers, operation.scope, ablate=ablate)
-        pools = _best(pools, np.array([operation.first_order(one, slopes) for one, _ in _flat(pools)]), finalists)
+    if size > finalists and (estimates := trial.first_order(_flat(pools))) is not None:
+        pools = _best(pools, estimates, finalists)
         rounds.append(f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}")
     if len(pools[0]) > 1:
         rounds.append(f"a race by the behaviour scorer on {min(prompts, len(trial.cases))} select prompts picked one")

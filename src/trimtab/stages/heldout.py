@@ -56,5 +56,7 @@ def heldout_outputs(
     neutral_cases = neutral.cases(1, sizes.kl_prompts)
     own = own_replies(examiner.lab, neutral_cases, sizes.kl_tokens)
     examiner.damage(NEUTRAL, neutral_cases, own, {EDIT_ARM: edit})
-    examiner.damage(NEUTRAL, neutral_cases, own, controls, ask)
+    examiner.damage(NEUTRAL, neutral_cases, own, placebos.edits(KL_MATCHED), ask)
+    few = sizes.race_prompts  # A plain placebo's KL only places it on a chart.
+    examiner.damage(NEUTRAL, neutral_cases[:few], own[:few], placebos.edits(PLACEBO))
     return examiner.save(folder) | {"prompts": len(cases), "prompts_available": len(heldout.cases(sign))}

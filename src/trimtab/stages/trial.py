@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 from jaxtyping import Float
@@ -107,6 +108,20 @@ class SelectTrial:
 
     def quick_effect(self, candidates: Sequence[Candidate]) -> PerEdit:
         return self._effect(candidates, self.plan.sizes.race_prompts)
+
+    def first_order(self, candidates: Sequence[Candidate]) -> PerEdit | None:
+        if not (scorer := self.plan.shortlister):
+            return None
+        operation, ablate = self.operation, self.operation.kind == "ablate"
+        own = [operation.levers(direction) for direction, _ in candidates]
+        rows = {lever: row for row, lever in enumerate(dict.fromkeys(chain(*own)))}
+        slopes = self.lab.slopes(self.cases, scorer.margin, list(rows), operation.scope, ablate=ablate)
+        return np.array(
+            [
+                strength * operation.first_order(one, slopes if ablate else slopes[[rows[at] for at in levers]])
+                for (one, strength), levers in zip(candidates, own, strict=True)
+            ]
+        )
 
     def quick_kl(self, candidates: Sequence[Candidate]) -> PerEdit:
         return self.lab.kl(self.neutral_replies[: self.plan.sizes.race_prompts], self._edits(candidates)).mean(axis=1)

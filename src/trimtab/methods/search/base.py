@@ -44,6 +44,9 @@ class Trial(Protocol):
     def quick_effect(self, candidates: Sequence[Candidate]) -> np.ndarray:
         """The shortlisting score's gain on a few prompts."""
 
+    def first_order(self, candidates: Sequence[Candidate]) -> np.ndarray | None:
+        """The gain in the pairs' margin, as one backward pass predicts it. None where there are no pairs."""
+
     def kl(self, candidates: Sequence[Candidate]) -> np.ndarray:
         """Mean KL on all the prompts."""
 

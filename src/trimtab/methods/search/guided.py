@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -11,6 +12,8 @@ _AIM = 0.9
 """The share of the budget to aim for, which leaves room for the prediction's error."""
 _MILDER = 0.8
 _CORRECTIONS = 3
+_RACERS = 3
+"""For each finalist."""
 
 
 def _aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Iterable[float]) -> list[Candidate]:
@@ -18,26 +21,41 @@ def _aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Ite
     return [(d, rescaled((d, s), float(kl), _AIM * space.budget, trial.operation)) for (d, s), kl in pairs]
 
 
+def _best_first(points: Sequence[Point], scores: Iterable[float], budget: float) -> list[Point]:
+    """A direction that is over budget even at the weakest strength must not crowd out one that is within it."""
+    pairs = zip(points, np.nan_to_num(list(scores), nan=-np.inf), strict=True)
+    return [point for point, _ in sorted(pairs, key=lambda pair: (not pair[0].kl <= budget, -pair[1]))]
+
+
+def _candidates(points: Sequence[Point]) -> list[Candidate]:
+    return [(point.direction, point.strength) for point in points]
+
+
+def _predicted(trial: Trial, space: Space, guesses: Sequence[Candidate]) -> list[Point]:
+    """At the strength that should spend the budget, from one measure of KL on a few prompts."""
+    measures = zip(_aimed(trial, space, guesses, kls := trial.quick_kl(guesses)), guesses, kls, strict=True)
+    return [
+        Point(direction, strength, math.nan, float(kl) * (strength / guessed) ** 2, math.nan, False)
+        for (direction, strength), (_, guessed), kl in measures
+    ]
+
+
 @SEARCHES.register("guided")
 class Guided:
-    """Predict the strength that spends the budget at each layer, race the layers there, and measure the best."""
+    """Predict the strength that spends the budget, shortlist by a backward pass, race, and measure the best."""
 
     def explore(self, trial: Trial, space: Space) -> list[Point]:
-        # Early layers' KL grows faster than the square, so a first guess only finds where to take the real measure.
-        guesses = [(direction, trial.operation.first_try(direction)) for direction in space.directions]
-        probes = _aimed(trial, space, guesses, trial.quick_kl(guesses))
-        entrants = _aimed(trial, space, probes, kls := trial.quick_kl(probes))
-        measures = zip(entrants, probes, trial.quick_effect(entrants), kls, strict=True)
-        return [
-            Point(direction, strength, float(effect), float(kl) * (strength / probed) ** 2, math.nan, False)
-            for (direction, strength), (_, probed), effect, kl in measures
-        ]
+        return _predicted(trial, space, [(one, trial.operation.first_try(one)) for one in space.directions])
 
     def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
-        least = trial.operation.weakest
-        # A direction that is over budget even at the weakest strength must not crowd out one that is within it.
-        ranked = sorted(explored, key=lambda p: (not p.kl <= space.budget, -np.nan_to_num(p.effect, nan=-np.inf)))
-        survivors = [(point.direction, point.strength) for point in ranked[: space.finalists + 2]]
+        least, racers = trial.operation.weakest, _RACERS * space.finalists
+        if len(explored) > racers and (gains := trial.first_order(_candidates(explored))) is not None:
+            explored = _best_first(explored, gains, space.budget)[:racers]
+        # Early layers' KL grows faster than the square, so the first guess only found where to take a real measure.
+        entrants = _predicted(trial, space, _candidates(explored))
+        effects = trial.quick_effect(_candidates(entrants)).tolist()
+        raced = [replace(point, effect=effect) for point, effect in zip(entrants, effects, strict=True)]
+        survivors = _candidates(_best_first(raced, effects, space.budget)[: space.finalists + 1])
         survivors = _aimed(trial, space, survivors, trial.kl(survivors))
         milder = [(d, max(float(f"{_MILDER * s:.3g}"), least)) for d, s in survivors]
         points = trial.measure(list(dict.fromkeys(survivors + milder)))
@@ -48,4 +66,4 @@ class Guided:
                 break
             lowered = [(point.direction, _MILDER * point.strength) for point in over]
             points += trial.measure(_aimed(trial, space, lowered, [point.kl for point in over]))
-        return points
+        return raced + points

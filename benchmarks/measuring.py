@@ -1,0 +1,89 @@
+"""Time the sides of a comparison in turn, in one run."""
+
+import csv
+import json
+import os
+import statistics
+import threading
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def instructions() -> list[str]:
+    """Alpaca's where the public data is at hand, and otherwise the bundled neutral prompts."""
+    alpaca = Path(os.environ.get("TRIMTAB_PUBLIC_DATA", ""), "alpaca_harmless_val.json")
+    if alpaca.is_file():
+        return [row["instruction"] for row in json.loads(alpaca.read_bytes())]
+    with (Path(__file__).parents[1] / "studies/data/neutral.csv").open(encoding="utf-8") as file:
+        return [row["prompt"] for row in csv.DictReader(file)]
+
+
+@dataclass(frozen=True)
+class Measure:
+    seconds: float
+    peak: float
+    """Bytes: the process's resident memory, or on a GPU the most that torch held."""
+    result: Any
+
+    def __str__(self) -> str:
+        return f"{self.seconds:6.1f} s {self.peak / 1e9:5.2f} GB"
+
+
+def measure(job: Callable[[], Any]) -> Measure:
+    process, done, cuda = psutil.Process(), threading.Event(), torch.cuda.is_available()
+    peak = process.memory_info().rss
+
+    def watch() -> None:
+        nonlocal peak
+        while not done.wait(0.05):
+            peak = max(peak, process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    if cuda:
+        torch.cuda.reset_peak_memory_stats()
+    start, result = time.perf_counter(), job()
+    if cuda:
+        torch.cuda.synchronize()
+    done.set()
+    return Measure(time.perf_counter() - start, torch.cuda.max_memory_allocated() if cuda else peak, result)
+
+
+def compare(sides: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, Measure]:
+    """Each side's median time and highest peak."""
+    rounds = [{name: measure(job) for name, job in sides.items()} for _ in range(repeats)]
+    return {
+        name: Measure(
+            statistics.median(one[name].seconds for one in rounds), max(one[name].peak for one in rounds), last.result
+        )
+        for name, last in rounds[-1].items()
+    }
+
+
+def product_rate(device: torch.device, dtype: torch.dtype) -> float:
+    """The best floating-point operations per second that large square products reach."""
+    size = 2048 if device.type == "cpu" else 8192
+    matrix = torch.randn(size, size, device=device, dtype=dtype)
+    return (
+        10 * 2 * size**3 / min(measure(lambda: [(matrix @ matrix)[0, 0] for _ in range(10)]).seconds for _ in range(5))
+    )
+
+
+class Products:
+    """Counts the operations of a model's linear layers."""
+
+    def __init__(self, model: Any) -> None:
+        self.operations = 0
+        for module in model.modules():
+            if isinstance(module, torch.nn.Linear):
+                module.register_forward_hook(self._count)
+
+    def _count(self, module: Any, _: Any, output: torch.Tensor) -> None:
+        self.operations += 2 * output.numel() * module.in_features
