@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+PEER := build/steering-vectors/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
 .PHONY: run ui test lint bench reproduce cluster-test
@@ -23,10 +24,13 @@ lint: $(READY)
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks
 	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
-bench: $(READY)
+bench: $(READY) $(PEER)
 	$(BIN)/python benchmarks/sweep.py
+	$(BIN)/python benchmarks/peers.py
+	$(BIN)/python benchmarks/probing.py
+	$(BIN)/python benchmarks/search.py
 
-reproduce: $(READY)
+reproduce: $(READY) $(PEER)
 	$(INSTALL) '.[dev,reproduce]'
 	$(BIN)/pytest -m reproduce -s
 
@@ -34,6 +38,12 @@ reproduce: $(READY)
 cluster-test: $(READY)
 	$(INSTALL) '.[dev,cluster]'
 	$(BIN)/pytest -m cluster -s
+
+# steering-vectors needs an older transformers, so it has an environment of its own.
+$(PEER):
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $$(grep '^torch==' constraints.txt) steering-vectors==0.12.2
+	touch $@
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

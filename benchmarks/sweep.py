@@ -103,9 +103,7 @@ def scaling(engine: Engine, repeats: int) -> None:
     base = compare({"": lambda: exact_sweep(engine, *jobs.pop("base"))}, 1)[""]
     for name, job in jobs.items():
         more = compare({"": lambda job=job: exact_sweep(engine, *job)}, repeats)[""]  # type: ignore[misc]
-        print(
-            f"Ten times the {name}: {more.seconds / base.seconds:.1f} times the time, {more.peak / base.peak:.2f} the memory"
-        )
+        print(f"Ten times the {name}: time {more.seconds / base.seconds:.1f}x, memory {more.peak / base.peak:.2f}x")
 
 
 def main() -> None:
@@ -114,9 +112,7 @@ def main() -> None:
     repeats = parser.parse_args().repeats
     engine = Engine.load(source := locate(ModelSpec(id=SMALL)))
     rate = product_rate(engine.device, engine.dtype) / 1e9
-    print(
-        f"{SMALL}, {engine.dtype} on {engine.device}, {torch.get_num_threads()} threads, products at {rate:.0f} GFLOP/s"
-    )
+    print(f"{SMALL}, {engine.dtype} on {engine.device}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s")
     scaling(engine, repeats)
     model = load_weights(source)
     for kind, prompts, candidates in (("reference", 32, 30), ("no system prompt", 32, 10), ("long", 1, 3)):

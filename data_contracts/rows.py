@@ -116,11 +116,13 @@ def neutral_contract(bench: Bench, folder: Path, neutral: RowSet, prompts: RowSe
 
 @stage(Validation, version=1)
 def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
+    chat = judged[0].rows["prompt"].is_not_null().any()
     hidden = pl.concat(rows.rows.filter(split="heldout") for rows in judged)
     replies = placed(gate.rows).select(
-        PLACE, both=(pl.col("prompt").is_not_null() & pl.col("reply").is_not_null()).cast(pl.Int8)
+        PLACE, both=(pl.col("reply").is_not_null() & (pl.col("prompt").is_not_null() | chat)).cast(pl.Int8)
     )
-    alone = between("a gate's rows are prompts with no replies", "both", 0, 0, "It decides before any reply exists.")
+    remedy = "It decides before any reply exists. Name the column with `prompt: COLUMN`."
+    alone = between("a gate's rows are prompts with no replies", "both", 0, 0, remedy)
     statement = "no prompt that the gate is fitted on is also a held-out row"
     return {
         "findings": validate(replies, [alone])

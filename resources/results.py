@@ -35,12 +35,18 @@ def entries_of_version(home: Home, target: str) -> tuple[str, list[Record]]:
 def report_of(home: Home, target: str) -> Report:
     """A study's latest report, or the latest that evaluated an MLflow version."""
     if target.startswith("models:/"):
-        found = [one for one in map(artifact_of, entries_of_version(home, target)[1]) if one.stage == "report"]
+        uri, entries = entries_of_version(home, target)
+        reports = (home.store.open(Report, one) for one in map(artifact_of, entries) if one.stage == "report")
+        found = [report for report in reports if report.facts.get("steer", {}).get("direction") == uri]
     else:
-        found = [artifact_of(latest)] if (latest := home.history(home.name_of(target)).latest) else []
+        found = (
+            [home.store.open(Report, artifact_of(latest))]
+            if (latest := home.history(home.name_of(target)).latest)
+            else []
+        )
     if not found:
-        raise BadInput(f"{target} has not been evaluated. Run a study that chooses it first.")
-    return home.store.open(Report, found[0])
+        raise BadInput(f"{target} has not been evaluated as an edit. Run a study that chooses it first.")
+    return found[0]
 
 
 def choice_of(home: Home, report: Report) -> Choice:

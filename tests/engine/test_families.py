@@ -235,3 +235,17 @@ def test_sampling_follows_the_nucleus_whatever_shares_the_batch(tmp_path):
     )
     engine.sampling = Sampling(frequency_penalty=100, top_k=1)
     assert all(len(set(reply.tokens)) == len(reply.tokens) for reply in generate(engine, PROMPTS, EDITS[3:4], 12)[0])
+
+
+def test_a_wrappers_edit_applies_to_its_text_model_alone_too(tmp_path):
+    steering = Steering(add(1, 6), ABOUT, signature(wrapper := tiny.model("qwen3_5")))
+    with steering.apply(transformers.AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path, wrapper))) as model:
+        close(model(torch.tensor([PROMPTS[3].ids])).logits[0], plain.run(wrapper, PROMPTS[3].ids, 1, add(1, 6))[0])
+
+
+def test_hooks_refuse_what_would_put_the_edit_on_other_tokens():
+    model, ids = tiny.model(), torch.tensor([[9, 10, 11]])
+    with applied(Layout(model), add(1, 1, "reply")), pytest.raises(BadInput, match="use_cache=True"):
+        model.generate(ids, max_new_tokens=3, use_cache=False)
+    with applied(Layout(model), EDITS[7], first_token=1), pytest.raises(BadInput, match="bos_token"):
+        model(ids)

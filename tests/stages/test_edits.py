@@ -235,3 +235,32 @@ def test_two_sides_that_tokenize_alike_are_refused(tmp_path, weights, home):
     lines = [*planted.rows(60), {"prompt": "w1", "positive": "unknown", "negative": "unheard"}]
     with pytest.raises(BadInput, match=r"differ in their tokens.*row 62"):
         planted.built(planted.write_study(tmp_path, weights, lines), home, "activations")
+
+
+def test_a_study_describes_its_layout_and_devices(tmp_path, weights, home):
+    model = {"id": str(weights), "layout": {"mlp": "mlp"}, "device_map": {"": "cpu"}, "dtype": "float32"}
+    assert report(planted.write_study(tmp_path, weights, model=model), home)[1]["verdict"] == "supported"
+
+
+def test_a_vector_that_lowers_a_behaviour_is_applied_as_it_stands(tmp_path, weights, home):
+    control_vector(tmp_path / "v.gguf", {2: -PLANTED})
+    path = given(tmp_path, weights, "v.gguf", steer={"strengths": [1], "kl_budget": 9, "goal": "decrease"})
+    choice = planted.built(path, home, "choice").verified("choice")
+    (step,) = choice.edit.steps
+    assert (choice.chosen["signed_strength"], (step.beta @ step.write)[0]) == (1, -1)
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"preset": "caa", "export": ["gguf"]}, "cannot hold this kind of edit; these can: safetensors"),
+        ({"preset": "refusal_direction", "extract": "lat"}, "cannot go with `prompts`, `direction` or another"),
+        ({"preset": "refusal_direction"}, "takes prompts of two classes"),
+        ({"extract": {"across": 0.75}, "steer": {"layers": [1]}}, "Give `steer.layers` some of 2, 3"),
+        ({"steer": {"gate": {"path": "texts.csv"}}}, "a gate's rows are prompts with no replies"),
+    ],
+)
+def test_keys_that_cannot_go_together_are_refused_before_held_out_rows_are_opened(tmp_path, weights, home, keys, cause):
+    planted.write_csv(tmp_path / "texts.csv", [{"text": text, "label": i % 2} for i, text in enumerate(PROMPTS[:40])])
+    with pytest.raises(BadInput, match=cause):
+        planted.built(planted.write_study(tmp_path, weights, **keys), home, "choice")

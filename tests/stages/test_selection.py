@@ -67,7 +67,7 @@ def test_a_behaviour_can_be_lowered(tmp_path, home, edit):
     verdict, steps = run.verified("verdict").facts, run.verified("choice").edit.steps
     assert verdict["effect"]["change"]["high"] < -0.3
     assert verdict["placebo_p"] == 0.05
-    assert len(steps) == (1 if edit == "add" else tiny.DEPTH + 1)
+    assert len(steps) == (1 if edit == "add" else 2 * tiny.DEPTH + 1)
 
 
 def test_two_lists_of_prompts_are_raced_on_generated_text(tmp_path, weights, home):

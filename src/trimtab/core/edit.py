@@ -28,6 +28,8 @@ EACH = "each"
 """The position of a direction that has a row for each of a prompt's first tokens."""
 
 RESIDUAL_NORM, OWN_LENGTH = "the median residual norm", "its own length"
+AS_GIVEN = "what the file holds"
+"""The scale of a vector that has its sign already, so that it is never subtracted."""
 
 
 def place_of(layer: int, site: Site) -> Place:

@@ -18,6 +18,10 @@ class Spec(BaseModel):
     shorthand: ClassVar[str | None] = None
     """The key that a bare string stands for, as in `model: gpt2`."""
 
+    def __hash__(self) -> int:
+        """pydantic's own fails on a field that is a mapping."""
+        return hash(self.model_dump_json())
+
     @model_validator(mode="before")
     @classmethod
     def _expand_shorthand(cls, value: Any) -> Any:

@@ -53,7 +53,7 @@ def capture(
     pooled, norms, bank = {}, torch.empty(len(places), len(sequences)), Bank([edit], engine.layout)
     for block in engine.lay_out(sequences):
         streams = engine.forward(engine.inputs(block), places, bank)
-        stream = torch.stack([streams.pop(place).flatten(0, 1).to(engine.device) for place in places])
+        stream = torch.stack([streams.pop(place).flatten(0, 1) for place in places])
         norm = torch.linalg.vector_norm(stream, dim=-1, dtype=torch.float32).cpu()
         for index, path in block.paths.items():
             means = [stream[:, path[span.start : span.stop]].float().mean(1) for span in read[index]]

@@ -188,9 +188,8 @@ class Engine:
                     streams[tap.place] = activations_of(getattr(module, side))
             tracer.stop()
         self.meter.forward_tokens += inputs.ids.numel()
-        return {
-            place: stream.to(self.device) if isinstance(place, int) else stream for place, stream in streams.items()
-        }
+        # A copy would not be the tensor that a gradient flows through.
+        return {place: one if one.requires_grad else one.to(self.device) for place, one in streams.items()}
 
     def resume(
         self,

@@ -35,7 +35,9 @@ def slopes(
         entering = engine.forward(inputs, [start])[start].requires_grad_()
         with torch.enable_grad():
             streams = engine.forward(inputs, {*places, engine.depth}, resume=(start, entering))
-            values = target_logprobs(engine, streams[engine.depth].flatten(0, 1)[scored.slots], scored)
+            values = target_logprobs(
+                engine, streams[engine.depth].to(engine.device).flatten(0, 1)[scored.slots], scored
+            )
             objective = values @ torch.tensor(weights[scored.columns.numpy()], dtype=values.dtype, device=engine.device)
             gradients = torch.autograd.grad(objective, [streams[place] for place in places])
         in_scope = inputs.in_reply == (scope == "reply") if scope != "all" else torch.ones_like(inputs.in_reply)

@@ -14,8 +14,10 @@ from trimtab.engine.layout import Layout, activations_of, holding
 
 
 class _Hooks:
-    def __init__(self, layout: Layout, edit: Edit, prompt_length: int | None) -> None:
+    def __init__(self, layout: Layout, edit: Edit, prompt_length: int | None, first_token: int | None) -> None:
         self._layout, self._edit, self._prompt_length = layout, edit, prompt_length
+        self._first_token = first_token if any(step.per_position for step in edit.steps) else None
+        self._prompt: torch.Tensor | None = None
         self.bank = Bank([ORIGINAL, edit], layout)
         self._rows: Rows | None = None
         self._probing = False
@@ -32,6 +34,16 @@ class _Hooks:
         finally:
             self._probing = False
         return torch.tensor(gate.fires(seen[0][last.to(seen[0].device)].float().cpu().numpy()))
+
+    def _refuse_a_wrong_prompt(self, given: torch.Tensor, first: torch.Tensor, *, cached: bool) -> None:
+        if self._first_token is not None and given.ndim == 2 and (given[first] != self._first_token).any():
+            raise BadInput(
+                "This edit was evaluated on prompts that start with the tokenizer's `bos_token`. Put it first."
+            )
+        earlier, self._prompt = self._prompt, None if cached else given
+        grown = earlier is not None and not cached and torch.equal(given[:, :-1], earlier)
+        if grown and self._by_prompt and self._prompt_length is None:
+            raise BadInput("This edit tells a prompt from its reply by the cache, so generate with `use_cache=True`.")
 
     def begin(self, _: Any, args: Any, options: dict[str, Any]) -> None:
         """A call with nothing cached is a prompt, and the calls that go on from its cache are its reply."""
@@ -52,6 +64,7 @@ class _Hooks:
             in_reply = torch.ones_like(positions, dtype=torch.bool)
             acts = self._rows.edit_of_row if self._rows and self._edit.gate else acts
         else:
+            self._refuse_a_wrong_prompt(given.cpu(), (positions == 0) & real.bool(), cached=cache is not None)
             last = real.sum(1, keepdim=True) - 1 if self._prompt_length is None else self._prompt_length - 1
             in_reply = positions >= last
             if self._edit.gate:
@@ -71,9 +84,11 @@ class _Hooks:
 
 
 @contextmanager
-def applied(layout: Layout, edit: Edit, prompt_length: int | None = None) -> Iterator[Any]:
-    """`prompt_length` is for a forward pass over a prompt and its reply together."""
-    hooks = _Hooks(layout, edit, prompt_length)
+def applied(
+    layout: Layout, edit: Edit, prompt_length: int | None = None, first_token: int | None = None
+) -> Iterator[Any]:
+    """`prompt_length` is for one pass over a prompt and its reply together. Positions count from `first_token`."""
+    hooks = _Hooks(layout, edit, prompt_length, first_token)
     with ExitStack() as handles:
         handles.enter_context(layout.model.base_model.register_forward_pre_hook(hooks.begin, with_kwargs=True))
         for tap in (tap for tap in layout.taps if tap.edited and tap.place in hooks.bank):

@@ -22,7 +22,7 @@ def verify_layout(engine: Engine) -> None:
 
     places: set[Place] = {tap.place for tap in engine.layout.taps}
     for block in engine.lay_out(_SEQUENCES):
-        streams = {place: one.to(engine.device) for place, one in engine.forward(engine.inputs(block), places).items()}
+        streams = engine.forward(engine.inputs(block), places)
         for layer in range(0 if engine.family.masked_head else engine.depth):
             total = streams[layer] + streams[layer, "attention"] + streams[layer, "mlp"]
             if not _same(total, streams[layer + 1]):

@@ -12,19 +12,25 @@ _ROUNDING = 2**-7
 """Twice that of bfloat16."""
 
 
+def _plain(name: str) -> str:
+    """The same whether or not the text model was loaded inside its vision wrapper."""
+    return PREFIX + name.replace(".language_model", "")
+
+
 def signature(model: Any) -> dict[str, np.ndarray]:
     """Each parameter's size, then its values. Quantised and offloaded ones have none to read."""
     found = {}
     for name, parameter in model.named_parameters():
-        if parameter.is_floating_point() and parameter.element_size() > 1 and not parameter.is_meta:
+        of_text = not any(part in name for part in ("vision", "visual", "multi_modal"))
+        if of_text and parameter.is_floating_point() and parameter.element_size() > 1 and not parameter.is_meta:
             values = parameter.detach().reshape(-1)[:: parameter.numel() // _VALUES + 1].cpu().double().numpy()
-            found[PREFIX + name] = np.concatenate([[parameter.numel()], values])
+            found[_plain(name)] = np.concatenate([[parameter.numel()], values])
     return found
 
 
 def difference(made_for: Mapping[str, np.ndarray], model: Any) -> str | None:
     """How a model is seen to differ from the one that a signature was taken of."""
-    own, names = signature(model), {PREFIX + name for name, _ in model.named_parameters(remove_duplicate=False)}
+    own, names = signature(model), {_plain(name) for name, _ in model.named_parameters(remove_duplicate=False)}
     if missing := sorted(made_for.keys() - names):
         return f"it has no parameter {missing[0].removeprefix(PREFIX)}"
     if not (shared := sorted(made_for.keys() & own.keys())):

@@ -52,6 +52,9 @@ class Adapter:
                     tensors[f"base_model.model.{module}.{form.format(letter)}"] = factor.contiguous()
         rank, model = len(shipment.edit.steps[0].read), shipment.about["model"]
         config = LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole or None, task_type="CAUSAL_LM")
+        if layout.family.vision:  # Its modules have other names when it is loaded as a text model.
+            config.task_type = None
+            config.auto_mapping = {"base_model_class": type(layout.model).__name__, "parent_library": "transformers"}
         config.base_model_name_or_path, config.revision = model["id"], model["revision"]
         config.target_modules = (
             modules  # Given earlier, they would become a set, whose order would differ between runs.

@@ -51,7 +51,12 @@ class Steering:
             made_for = self.about["model"].get("id", "one model")
             raise BadInput(f"This edit was made for {made_for}, and this model is not that one: {unlike}.")
         described = self.about["model"]["layout"]
-        return applied(Layout(model, described and Family(**described)), self.edit, prompt_length)
+        return applied(
+            Layout(model, described and Family(**described)),
+            self.edit,
+            prompt_length,
+            self.about["model"].get("first_token"),
+        )
 
 
 @EXPORTERS.register("safetensors")

@@ -62,15 +62,21 @@ def lat(train: Contrast) -> Float[np.ndarray, " width"]:
     return train.signed(randomized_svd(np.subtract(*train.pairs), 1, random_state=0)[2][0])
 
 
+def _unit(weights: np.ndarray) -> np.ndarray:
+    """Weights shrink as activations grow, and would look like rounding error on a model whose activations are large."""
+    return weights / (np.linalg.norm(weights) or 1)
+
+
 @EXTRACTORS.register("ccs")
 def ccs(train: Contrast) -> Float[np.ndarray, " width"]:
     """Contrast-consistent search (Burns et al. 2022), on pairs whose sides are shuffled to hide their labels."""
     positive, negative = train.pairs
     swap = np.random.default_rng(0).random((len(positive), 1)) < 0.5
-    return train.signed(fit_ccs(np.where(swap, positive, negative), np.where(swap, negative, positive)).weights)
+    sides = np.where(swap, positive, negative), np.where(swap, negative, positive)
+    return train.signed(_unit(fit_ccs(*sides).weights))
 
 
 @EXTRACTORS.register("logistic")
 def logistic(train: Contrast) -> Float[np.ndarray, " width"]:
     """The weights of a logistic probe."""
-    return PROBES["logistic"](train.activations, train.labels.astype(int), Task(("false", "true")), 10).direction
+    return _unit(PROBES["logistic"](train.activations, train.labels.astype(int), Task(("false", "true")), 10).direction)

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import EACH, RESIDUAL_NORM, Direction, Edit, Lever, Scope, Step
+from trimtab.core.edit import AS_GIVEN, EACH, RESIDUAL_NORM, Direction, Edit, Lever, Scope, Step
 
 Kind = Literal["add", "ablate", "clamp"]
 
@@ -48,9 +48,9 @@ class Operation:
     def first_try(self, direction: Direction) -> float:
         return 0.5 if self.kind == "ablate" else 0.1 if direction.scale == RESIDUAL_NORM else 1.0
 
-    def signed(self, strength: float) -> float:
+    def signed(self, direction: Direction, strength: float) -> float:
         """The strength as it is reported: negative where the direction is subtracted."""
-        return strength if self.kind == "ablate" else strength * self.sign
+        return strength if self.kind == "ablate" or direction.scale == AS_GIVEN else strength * self.sign
 
     def levers(self, direction: Direction) -> list[Lever]:
         """For an ablation, each place that it is removed from. Otherwise, where each row acts."""
@@ -69,7 +69,7 @@ class Operation:
                     for at in self.levers(direction)
                 )
             )
-        size, steps = self.signed(strength) * direction.norm, []
+        size, steps = self.signed(direction, strength) * direction.norm, []
         where = {"scope": self.scope, "site": direction.site, "per_position": direction.position == EACH}
         for layer in sorted(set(direction.row_layers)):
             if not (rows := direction.rows[np.equal(direction.row_layers, layer)]).any():
@@ -86,11 +86,11 @@ class Operation:
         if self.kind == "ablate":
             basis = _basis(direction)
             return float(-self.sign * np.sum((basis @ slopes) * basis))
-        return float(direction.norm * np.sum(direction.rows * slopes))
+        return float(self.sign * self.signed(direction, direction.norm) * np.sum(direction.rows * slopes))
 
     def in_words(self, direction: Direction, strength: float) -> str:
         what = "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"
-        size, where = f"{self.signed(strength):g} times {direction.scale}", _layers_in_words(direction)
+        size, where = f"{self.signed(direction, strength):g} times {direction.scale}", _layers_in_words(direction)
         if direction.profile:
             most = strength * max(lever.share for lever in direction.profile)
             return f"removes up to {most:.0%} of a direction near {where} from {len(direction.profile)} sublayers"

@@ -56,11 +56,16 @@ def export(
     bench: Bench, folder: Path, model: Model, choice: Choice, select: SelectSplit, files: Artifact, sign: int
 ) -> Facts:
     """On the edited model's own replies to some select prompts, where the edit matters most."""
+    from trimtab.engine.gates import closed
     from trimtab.engine.generation import generate
     from trimtab.engine.scoring import logprobs
 
     engine, name = model.engine(bench), files.facts["kind"]
-    prompts = [engine.encoder.encode(case.prompt) for case in select.cases(sign, _PROMPTS)]
+    prompts = [
+        engine.encoder.encode(case.prompt) for case in select.cases(sign, _PROMPTS * (16 if choice.edit.gate else 1))
+    ]
+    (shut,) = closed(engine, prompts, [choice.edit])
+    prompts = [prompts[i] for side in (~shut, shut) for i in np.flatnonzero(side)[:_PROMPTS]]
     replies = generate(engine, prompts, [choice.edit], _TOKENS)[0]
     sequences = [prompt.answered(reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)]
     original, evaluated = logprobs(engine, sequences, [ORIGINAL, choice.edit])
@@ -68,7 +73,7 @@ def export(
     bench.unload()
     reloaded = logprobs_elsewhere(name, files.folder, model.source(bench), sequences)
     gap, moved = (float(np.abs(reloaded - other).mean()) for other in (evaluated, original))
-    if not (gap <= (tolerance := logprob_tolerance(model)) and gap < moved):
+    if not (gap <= (tolerance := logprob_tolerance(model)) and (gap < moved or shut.all())):
         raise Problem(
             f"The {name} export does not behave as evaluated, so it was not made. Its log-probabilities differ "
             f"by {gap:.2g} per token from the edit's, where {tolerance:g} is allowed, and by {moved:.2g} from the "

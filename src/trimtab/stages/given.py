@@ -7,7 +7,7 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import EACH, OWN_LENGTH, Direction
+from trimtab.core.edit import AS_GIVEN, EACH, OWN_LENGTH, Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.core.hashing import Hashed, digest
@@ -71,7 +71,7 @@ def imported_directions(
     rows, layers = np.concatenate([one.rows for one in files]), [at for one in files for at in one.layers]
     if len(files) > 1 or (files[0].scaled and not ablate):
         known = tuple(at or 0 for at in layers)
-        scale = (float(np.linalg.norm(rows)), OWN_LENGTH) if all(one.scaled for one in files) else (norms[known[0]],)
+        scale = (float(np.linalg.norm(rows)), AS_GIVEN) if all(one.scaled for one in files) else (norms[known[0]],)
         found = [Direction(known[0], "file", rows, *scale, layers=known)]
     else:
         found = [

@@ -118,7 +118,9 @@ class _Weighted:
                     if margin == "mean":
                         weights += [share / len(own.reply)] * len(own.reply)
                     else:
-                        own = Tokens(own.ids[: own.first_difference(other) + 1], own.prompt_length)
+                        own = Tokens(
+                            own.ids[: max(own.first_difference(other), own.prompt_length) + 1], own.prompt_length
+                        )
                         weights += [0.0] * (len(own.reply) - 1) + [share]
                     sequences.append(own)
         return cls(sequences, np.array(weights), starts)

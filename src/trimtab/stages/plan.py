@@ -90,6 +90,10 @@ class Plan:
     def of(cls, bench: Bench, steer: Steer, depth: int, data: Layout) -> "Plan":
         behaviour = behaviour_for(steer.behaviour, data)
         usual = behaviour if isinstance(behaviour, PairScorer) else Fork() if data["paired"] else None
+        if steer.search == "remove_and_induce" and data["paired"]:
+            raise BadInput(
+                "`search: remove_and_induce` takes prompts of two classes, and the data has pairs of replies."
+            )
         if steer.opening and usual:
             raise BadInput("`steer.opening` is for prompts with no pairs of replies. These have pairs, so remove it.")
         return cls(

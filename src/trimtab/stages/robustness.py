@@ -38,7 +38,8 @@ def dose_response(
         operation, direction = plan.operation, choice.direction
         strengths = [multiple * chosen["strength"] for multiple in _MULTIPLES]
         arms = {
-            f"{operation.signed(strength) + 0.0:.4g}": operation.edit(direction, strength) for strength in strengths
+            f"{operation.signed(direction, strength) + 0.0:.4g}": operation.edit(direction, strength)
+            for strength in strengths
         }
         few = plan.sizes.race_prompts
         examiner.examine(DOSE, trial.cases[: 2 * few], arms, [None, margin_of(plan.behaviour.scorer)])

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.edit import Direction, Edit, Gate
+from trimtab.core.errors import BadInput, listing
 from trimtab.core.files import finite
 from trimtab.methods.search import SEARCHES, Point, Space, shortlist
 from trimtab.stages.bench import Bench, Facts, stage
@@ -79,6 +80,12 @@ class Searching:
 
     def space(self, directions: Directions) -> Space:
         tried = [one for one in directions.by_name.values() if one.layer in self.layers or directions.facts["placed"]]
+        fitted = [int(name.partition("@")[0]) for name in directions.facts["dropped"]]
+        if not (tried or set(fitted) & set(self.layers)):
+            layers = sorted({one.layer for one in directions.by_name.values()})
+            raise BadInput(
+                f"No direction is at a layer that is searched. Give `steer.layers` some of {listing(layers, 40)}."
+            )
         return Space(tried, self.strengths, self.budget, self.finalists, self.trials, self.seed)
 
     def explore(self, trial: SelectTrial, directions: Directions, part: slice = slice(None)) -> list[Point]:
@@ -187,8 +194,14 @@ def choice(
         replace(plan.operation.edit(direction, strength), gate=gate),
         plan.operation.in_words(direction, strength),
     )
-    made_for = {"fingerprint": model.facts["fingerprint"], "layout": model.facts["layout"]}
+    made_for = {name: model.facts[name] for name in ("fingerprint", "layout", "dtype", "thinking", "sampling")}
+    first = model.encoder(bench).tokenizer.bos_token_id if model.facts["bos"] else None
+    made_for |= {"system_prompt": bool(model.facts["system"]), "first_token": first}
     edit.save(folder / EDIT_FILE, {"model": made_for}, signature(model.engine(bench).model))
-    chosen = best | {"signed_strength": plan.operation.signed(strength), "edit": edit.identity, "words": words}
+    chosen = best | {
+        "signed_strength": plan.operation.signed(direction, strength),
+        "edit": edit.identity,
+        "words": words,
+    }
     found = {"chosen": chosen, "finalists": finalists, "reason": None}
     return save_directions(folder, sweep.facts["method"], [direction]) | found

@@ -110,7 +110,9 @@ class SelectTrial:
         return self._effect(candidates, self.plan.sizes.race_prompts)
 
     def first_order(self, candidates: Sequence[Candidate]) -> PerEdit | None:
-        if not (scorer := self.plan.shortlister):
+        quantised = self.lab.model.source(self.lab.bench).config.get("quantization_config") or {}
+        # Other quantisers' kernels have no backward pass, and would be left out of the gradient without a word.
+        if not (scorer := self.plan.shortlister) or quantised.get("quant_method", "bitsandbytes") != "bitsandbytes":
             return None
         operation, ablate = self.operation, self.operation.kind == "ablate"
         own = [operation.levers(direction) for direction, _ in candidates]
@@ -123,8 +125,9 @@ class SelectTrial:
             ]
         )
 
-    def quick_kl(self, candidates: Sequence[Candidate]) -> PerEdit:
-        return self.lab.kl(self.neutral_replies[: self.plan.sizes.race_prompts], self._edits(candidates)).mean(axis=1)
+    def quick_kl(self, candidates: Sequence[Candidate], *, rough: bool = False) -> PerEdit:
+        few = max(1, self.plan.sizes.race_prompts // (1 + rough))
+        return self.lab.kl(self.neutral_replies[:few], self._edits(candidates)).mean(axis=1)
 
     def kl(self, candidates: Sequence[Candidate]) -> PerEdit:
         return self.lab.kl(self.neutral_replies, self._edits(candidates)).mean(axis=1)

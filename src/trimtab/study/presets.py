@@ -40,6 +40,7 @@ def _merged(defaults: Keys, given: Keys) -> Keys:
 
 
 def with_preset(keys: Keys) -> Keys:
-    keys = _merged(PRESETS.get(str(keys.get("preset")), {}), keys)
+    unfitted = ("read", "extract") if keys.get("direction") else ()
+    keys = _merged({k: v for k, v in PRESETS.get(str(keys.get("preset")), {}).items() if k not in unfitted}, keys)
     thinks = isinstance(model := keys.get("model"), dict) and model.get("thinking") and "steer" in keys
     return _merged(_ROOM_TO_THINK, keys) if thinks else keys

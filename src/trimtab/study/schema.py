@@ -200,8 +200,25 @@ class Study(Spec):
             raise ValueError("a clamp is measured from the mean of `data`, so it cannot go with a `direction`")
         if self.steer and self.steer.search == "joint" and extract.rank > 1:
             raise ValueError("the joint search takes one direction at each layer")
+        two_classes = self.data and not self.prompts and extract == Extraction()
+        if self.steer and self.steer.search == "remove_and_induce" and not two_classes:
+            raise ValueError(
+                "`search: remove_and_induce` adds the mean difference of two classes of prompts to the class that "
+                "lacks the behaviour, so it cannot go with `prompts`, `direction` or another `extract`"
+            )
         if extract.heads and (self.probed or self.read.tokens > 1):
             raise ValueError("heads are read at one position, and cannot go with `probe` or `erase`")
+        return self
+
+    @model_validator(mode="after")
+    def _the_formats_suit_the_edit(self) -> Self:
+        """What only the model or the chosen layer can rule out is refused at the export."""
+        if steer := self.steer:
+            uniform = steer.scope == "all" and not (steer.gate or (self.direction and self.direction.pair))
+            held = {"add": ["hf"] + ["gguf"] * (not self.extract.heads), "ablate": ["hf", "lora"], "clamp": []}
+            able = ["safetensors", *held[steer.edit] * uniform]
+            if unable := [name for name in self.export if name in {"gguf", "hf", "lora"} - {*able}]:
+                raise ValueError(f"the format {unable[0]} cannot hold this kind of edit; these can: {', '.join(able)}")
         return self
 
     @property

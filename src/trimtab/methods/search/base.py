@@ -38,8 +38,8 @@ class Trial(Protocol):
     @property
     def operation(self) -> Operation: ...
 
-    def quick_kl(self, candidates: Sequence[Candidate]) -> np.ndarray:
-        """Mean KL on a few prompts."""
+    def quick_kl(self, candidates: Sequence[Candidate], *, rough: bool = False) -> np.ndarray:
+        """Mean KL on a few prompts, or on half as many."""
 
     def quick_effect(self, candidates: Sequence[Candidate]) -> np.ndarray:
         """The shortlisting score's gain on a few prompts."""

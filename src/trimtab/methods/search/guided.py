@@ -31,9 +31,10 @@ def _candidates(points: Sequence[Point]) -> list[Candidate]:
     return [(point.direction, point.strength) for point in points]
 
 
-def _predicted(trial: Trial, space: Space, guesses: Sequence[Candidate]) -> list[Point]:
+def _predicted(trial: Trial, space: Space, guesses: Sequence[Candidate], *, rough: bool = False) -> list[Point]:
     """At the strength that should spend the budget, from one measure of KL on a few prompts."""
-    measures = zip(_aimed(trial, space, guesses, kls := trial.quick_kl(guesses)), guesses, kls, strict=True)
+    kls = trial.quick_kl(guesses, rough=rough)
+    measures = zip(_aimed(trial, space, guesses, kls), guesses, kls, strict=True)
     return [
         Point(direction, strength, math.nan, float(kl) * (strength / guessed) ** 2, math.nan, False)
         for (direction, strength), (_, guessed), kl in measures
@@ -45,7 +46,7 @@ class Guided:
     """Predict the strength that spends the budget, shortlist by a backward pass, race, and measure the best."""
 
     def explore(self, trial: Trial, space: Space) -> list[Point]:
-        return _predicted(trial, space, [(one, trial.operation.first_try(one)) for one in space.directions])
+        return _predicted(trial, space, [(one, trial.operation.first_try(one)) for one in space.directions], rough=True)
 
     def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
         least, racers = trial.operation.weakest, _RACERS * space.finalists
@@ -57,7 +58,7 @@ class Guided:
         raced = [replace(point, effect=effect) for point, effect in zip(entrants, effects, strict=True)]
         survivors = _candidates(_best_first(raced, effects, space.budget)[: space.finalists + 1])
         survivors = _aimed(trial, space, survivors, trial.kl(survivors))
-        milder = [(d, max(float(f"{_MILDER * s:.3g}"), least)) for d, s in survivors]
+        milder = [(d, max(float(f"{_MILDER * s:.3g}"), least)) for d, s in survivors[: space.finalists]]
         points = trial.measure(list(dict.fromkeys(survivors + milder)))
         for _ in range(_CORRECTIONS):
             safe = {point.direction for point in points if point.within(space.budget)}
