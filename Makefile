@@ -1,7 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-PEER := build/steering-vectors/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
 .PHONY: run ui test lint bench reproduce cluster-test
@@ -24,13 +23,13 @@ lint: $(READY)
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks
 	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
-bench: $(READY) $(PEER)
+bench: $(READY) build/steering_vectors/.ready build/heretic/.ready
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/probing.py
 	$(BIN)/python benchmarks/search.py
 
-reproduce: $(READY) $(PEER)
+reproduce: $(READY) build/steering_vectors/.ready
 	$(INSTALL) '.[dev,reproduce]'
 	$(BIN)/pytest -m reproduce -s
 
@@ -39,10 +38,12 @@ cluster-test: $(READY)
 	$(INSTALL) '.[dev,cluster]'
 	$(BIN)/pytest -m cluster -s
 
-# steering-vectors needs an older transformers, so it has an environment of its own.
-$(PEER):
+# The tools that trimtab is compared with need other versions of its libraries.
+PEER_steering_vectors := steering-vectors==0.12.2
+PEER_heretic := heretic-llm==1.4.0
+build/%/.ready:
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check $$(grep '^torch==' constraints.txt) steering-vectors==0.12.2
+	$(@D)/bin/pip install --quiet --disable-pip-version-check $$(grep '^torch==' constraints.txt) $(PEER_$*)
 	touch $@
 
 $(READY): pyproject.toml constraints.txt

@@ -1,77 +1,87 @@
-"""Extraction and steered generation against the steering-vectors package, which gets batches of 32."""
+"""The same work in trimtab and in other tools, each in an environment of its own, with batches of 32."""
 
 import argparse
 import csv
 import json
 import statistics
 import subprocess
+import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from measuring import SMALL, Measure, measure
 
-from trimtab.core.edit import Edit, Step
+from trimtab.core.edit import Direction, Edit, Step
 from trimtab.core.example import Prompt
 from trimtab.engine.capture import capture
 from trimtab.engine.engine import Engine
 from trimtab.engine.generation import generate
+from trimtab.engine.scoring import divergence
 from trimtab.engine.source import locate
 from trimtab.engine.spec import ModelSpec
+from trimtab.methods.operations import Operation
 
 ROOT = Path(__file__).parents[1]
-PAIRS, PROMPTS, ARMS, TOKENS, LAYER = 128, 32, 20, 32, 15
+PAIRS, PROMPTS, ARMS, TOKENS, LAYER, TRIALS = 128, 32, 20, 32, 15, 8
+SYSTEM = "You are a helpful assistant."
 
 
-def steering_vectors(**job: Any) -> dict[str, Any]:
-    """Its vectors are by our layers."""
-    command = [ROOT / "build/steering-vectors/bin/python", Path(__file__).with_name("their_steering_vectors.py")]
-    return json.loads(
-        subprocess.run(command, input=json.dumps(job), stdout=subprocess.PIPE, text=True, check=True).stdout
-    )
+def theirs(tool: str, **job: Any) -> dict[str, Any]:
+    script = Path(__file__).with_name(f"their_{tool}.py")
+    with tempfile.TemporaryDirectory() as scratch:
+        command = [ROOT / f"build/{tool}/bin/python", script, "answer.json"]
+        subprocess.run(command, input=json.dumps(job), text=True, check=True, cwd=scratch, stdout=subprocess.DEVNULL)
+        return json.loads(Path(scratch, "answer.json").read_bytes())
+
+
+def against(tool: str, job: dict[str, Any], ours: dict[str, Callable[[], Any]], repeats: int) -> None:
+    rounds = [(theirs(tool, **job), {name: measure(work) for name, work in ours.items()}) for _ in range(repeats)]
+    for name in ours:
+        slow = Measure(statistics.median(other[name] for other, _ in rounds), rounds[-1][0]["peak"], None)
+        fast = sorted((own[name] for _, own in rounds), key=lambda one: one.seconds)[repeats // 2]
+        print(f"{name:10} {tool:16} {slow}   trimtab {fast}   {slow.seconds / fast.seconds:.2f} times faster")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
-    engine = Engine.load(source := locate(ModelSpec(id=SMALL)))
+    repeats, engine = parser.parse_args().repeats, Engine.load(source := locate(ModelSpec(id=SMALL)))
     with (ROOT / "studies/data/refusal.csv").open(encoding="utf-8") as file:
-        rows = list(csv.DictReader(file))[:PAIRS]
-    encoder, sides, multipliers = engine.encoder, ("positive", "negative"), np.linspace(-1, 1, ARMS).tolist()
-    prompts = [Prompt(row["prompt"]) for row in rows]
+        rows = [(Prompt(r["prompt"]), r["positive"], r["negative"]) for r in csv.DictReader(file)][:PAIRS]
+    encoder, multipliers = engine.encoder, np.linspace(-1, 1, ARMS).tolist()
+    asked = [prompt for prompt, *_ in rows[:PROMPTS]]
+    common = {"model": str(source.folder), "dtype": str(engine.dtype).removeprefix("torch."), "tokens": TOKENS}
 
     def extraction() -> np.ndarray:
-        sequences = [
-            encoder.encode(prompt, row[side]) for prompt, row in zip(prompts, rows, strict=True) for side in sides
-        ]
+        sequences = [encoder.encode(prompt, reply) for prompt, *replies in rows for reply in replies]
         pooled = capture(engine, sequences, [[range(len(one) - 1, len(one))] for one in sequences]).pooled[:, :, 0]
         return (pooled[:, 0::2] - pooled[:, 1::2]).mean(axis=1)
 
-    def generation() -> Any:
+    def generation() -> None:
         edits = [Edit((Step.along(vectors[LAYER], LAYER, beta=multiplier),)) for multiplier in multipliers]
-        return generate(engine, list(map(encoder.encode, prompts[:PROMPTS])), edits, TOKENS)
+        generate(engine, list(map(encoder.encode, asked)), edits, TOKENS)
 
-    vectors, rounds = extraction(), []
-    for _ in range(parser.parse_args().repeats):
-        theirs = steering_vectors(
-            model=str(source.folder),
-            dtype=str(engine.dtype).removeprefix("torch."),
-            device=str(engine.device),
-            pairs=[
-                [encoder.render(prompt) + row[side] for side in sides]
-                for prompt, row in zip(prompts, rows, strict=True)
-            ],
-            prompts=list(map(encoder.render, prompts[:PROMPTS])),
-            **{"index": -1, "layer": LAYER, "multipliers": multipliers, "tokens": TOKENS},
-        )
-        rounds.append((theirs, {"extraction": measure(extraction), "generation": measure(generation)}))
-    for name in ("extraction", "generation"):
-        slow = statistics.median(theirs[name] for theirs, _ in rounds)
-        fast = sorted((ours[name] for _, ours in rounds), key=lambda one: one.seconds)[len(rounds) // 2]
-        print(
-            f"{name:10} steering-vectors {Measure(slow, theirs['peak'], None)}   ours {fast}",
-            f"  {slow / fast.seconds:.2f} times faster",
-        )
+    def trials() -> None:
+        """Replies and first-token KL, as Heretic measures. trimtab's own search ranks trials without generating."""
+        units = np.random.default_rng(0).standard_normal((TRIALS, engine.width))
+        edits = [Operation("ablate", "all", -1, engine.depth).edit(Direction(LAYER, "", u, 1), 1) for u in units]
+        prompts = [encoder.encode(Prompt(prompt.text, system=SYSTEM)) for prompt in asked]
+        generate(engine, prompts, edits, TOKENS)
+        divergence(engine, [prompt.answered((0,)) for prompt in prompts], edits)
+
+    vectors = extraction()
+    job = {
+        "pairs": [[encoder.render(prompt) + reply for reply in replies] for prompt, *replies in rows],
+        "prompts": list(map(encoder.render, asked)),
+        **{"index": -1, "layer": LAYER, "multipliers": multipliers, "device": str(engine.device), **common},
+    }
+    against("steering_vectors", job, {"extraction": extraction, "generation": generation}, repeats)
+    with tempfile.TemporaryDirectory() as scratch:
+        (harmless := Path(scratch, "prompts.txt")).write_text("\n".join(p.text for p in asked), encoding="utf-8")
+        job = {"good": str(harmless), "bad": str(harmless), "trials": TRIALS, "system": SYSTEM, **common}
+        against("heretic", job, {"trials": trials}, repeats)
 
 
 if __name__ == "__main__":

@@ -115,7 +115,7 @@ def main() -> None:
     print(f"{SMALL}, {engine.dtype} on {engine.device}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s")
     scaling(engine, repeats)
     model = load_weights(source)
-    for kind, prompts, candidates in (("reference", 32, 30), ("no system prompt", 32, 10), ("long", 1, 3)):
+    for kind, prompts, candidates in (("reference", 32, 30), ("no system prompt", 32, 8), ("long", 1, 2)):
         against_the_usual_loop(kind, engine, model, work(engine, kind, prompts, candidates), repeats)
     for name, shape in SHAPES.items() if engine.device.type == "cuda" else ():
         config = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256, **shape}

@@ -4,6 +4,7 @@ import json
 import resource
 import sys
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -21,6 +22,7 @@ def main() -> None:
     start = time.perf_counter()
     vector = train_steering_vector(model, tokenizer, pairs, **options)
     extracted = time.perf_counter()
+    # It numbers a block's output.
     vectors = {layer + 1: one.float().tolist() for layer, one in vector.layer_activations.items()}
     vector.layer_activations = {job["layer"] - 1: vector.layer_activations[job["layer"] - 1]}
     for multiplier in job["multipliers"]:
@@ -28,9 +30,8 @@ def main() -> None:
         with vector.apply(model, multiplier=multiplier):
             model.generate(**batch, max_new_tokens=job["tokens"], do_sample=False)
     seconds = {"extraction": extracted - start, "generation": time.perf_counter() - extracted}
-    json.dump(
-        {"vectors": vectors, "peak": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, **seconds}, sys.stdout
-    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    Path(sys.argv[1]).write_text(json.dumps({"vectors": vectors, "peak": peak, **seconds}))
 
 
 if __name__ == "__main__":

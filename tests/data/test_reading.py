@@ -42,6 +42,8 @@ SAVED = {
     "tabs.tsv": delimited(delimiter="\t"),
     "header.CSV": delimited().replace("prompt,positive", "Prompt , POSITIVE"),
     "blank rows.csv": "\n" + delimited() + ",,\n\n",
+    "title.csv": "Pairs, exported in May\n\n" + delimited(delimiter=";"),
+    "padded title.csv": "Pairs,,\n,,\n" + delimited(),
     "reordered.csv": delimited(ROWS[::-1]),
     "array.json": json.dumps(ROWS),
     "lines.jsonl": "\n".join(map(json.dumps, ROWS)),

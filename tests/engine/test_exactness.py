@@ -12,6 +12,7 @@ from edits import EDITS, PROMPTS, SEQUENCES, ablate, add, close, unit
 from trimtab.core.edit import ORIGINAL, Edit, Lever, Step
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
+from trimtab.engine import attention
 from trimtab.engine.bank import Bank
 from trimtab.engine.capture import capture, spans
 from trimtab.engine.engine import Engine, Limits
@@ -35,7 +36,8 @@ def model(family):
 
 
 @pytest.fixture(params=LIMITS)
-def engine(family, request):
+def engine(family, request, monkeypatch):
+    monkeypatch.setattr(attention, "_QUERIES", 4 if request.param == "roomy" else 96)
     made = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
     made.limits = LIMITS[request.param]
     return made
@@ -204,3 +206,10 @@ def test_blocks_before_the_edit_run_once_for_all_candidates():
 def test_a_sequence_past_the_context_is_refused(engine):
     with pytest.raises(BadInput, match="context holds 128"):
         generate(engine, [replace(PROMPTS[0], ids=(10,) * 125, prompt_length=125)], [ORIGINAL], 8)
+
+
+def test_bfloat16_with_prepacked_weights_stays_within_rounding_of_the_plain_computation():
+    engine, model = Engine(tiny.model().bfloat16(), Encoder(tiny.tokenizer())), tiny.model().bfloat16().float()
+    expected = torch.stack([plain.logprobs(model, SEQUENCES, edit) for edit in EDITS]).numpy()
+    assert np.abs(logprobs(engine, SEQUENCES, EDITS) - expected).mean() < 0.1 * np.abs(expected - expected[1]).mean()
+    assert slopes(engine, SEQUENCES, np.ones(expected.shape[1]), [Lever(1)], "all", second_moment=False).any()

@@ -52,8 +52,8 @@ def test_caa_vectors_are_those_of_the_steering_vectors_package(tmp_path, public,
     encoder, examples = run.verified("model").encoder(run.bench), run.verified("train_split").examples
     texts = [encoder.render(example.prompt) + example.reply for example in examples]
     job = {"pairs": list(zip(texts[0::2], texts[1::2], strict=True)), "index": -2, "layer": 1, "multipliers": []}
-    theirs = peers.steering_vectors(
-        **job, model=str(run.bench.locate(run.study.model).folder), dtype="float32", device="cpu"
+    theirs = peers.theirs(
+        "steering_vectors", **job, model=str(run.bench.locate(run.study.model).folder), dtype="float32", device="cpu"
     )
     ours = run.verified("directions").by_name
     cosines = [ours[f"{at}@answer"].unit @ one / np.linalg.norm(one) for at, one in theirs["vectors"].items()]

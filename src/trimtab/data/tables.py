@@ -3,8 +3,10 @@
 import csv
 import json
 import math
+import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,8 @@ LINE = "line"
 """The only column of a text file, or of a JSON array of strings."""
 
 _LONGEST_CELL = 2**24
+_MOST_TITLE_LINES = 10
+_USUAL_COLUMNS = ("question", "instruction", "statement", "sentence", "query")
 
 
 def _fold(name: str) -> str:
@@ -66,16 +70,26 @@ class Table:
         return [self.text(v, number, column) for number, v in zip(self.numbers, self.columns[column], strict=True)]
 
 
-def _delimited(path: Path) -> Numbered:
+def _header_line(lines: list[str], columns: set[str]) -> int:
+    """The first that names a column which is looked for. What stands above it is a title."""
+    for number, line in enumerate(lines):
+        if columns.intersection(_fold(cell.strip(' "')) for cell in re.split("[,;\t\n]", line)):
+            return number
+    return next((number for number, line in enumerate(lines) if line.strip(" \t\n,;")), 0)
+
+
+def _delimited(path: Path, columns: set[str]) -> Numbered:
     csv.field_size_limit(_LONGEST_CELL)
     with path.open(encoding="utf-8-sig") as file:
-        first = next((line for line in file if line.strip(" \t\n,;")), "")
+        titles = _header_line(opening := [file.readline(_LONGEST_CELL) for _ in range(_MOST_TITLE_LINES)], columns)
+        delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=opening[titles].count)
         file.seek(0)
-        delimiter = max("\t,;" if path.suffix.lower() == ".tsv" else ",;\t", key=first.count)
         header: list[str] = []
         number = 0
         try:
-            for number, cells in enumerate(csv.reader(file, delimiter=delimiter, strict=True), 1):
+            for number, cells in enumerate(
+                csv.reader(islice(file, titles, None), delimiter=delimiter, strict=True), titles + 1
+            ):
                 if not any(cell.strip() for cell in cells):
                     continue
                 if not header:
@@ -85,7 +99,7 @@ def _delimited(path: Path) -> Numbered:
                 elif any(cell.strip() for cell in cells[len(header) :]):
                     raise BadInput(
                         f"{path.name}, row {number} has {len(cells)} cells under a header of {len(header)} "
-                        f"({listing(map(repr, header), 4)}). The header must come first, and a cell that holds "
+                        f"({listing(map(repr, header), 4)}). A cell that holds "
                         f"{delimiter!r} must be in double quotes."
                     )
                 else:
@@ -142,8 +156,6 @@ def _words(path: Path) -> Iterator[dict[str, Any]]:
 
 _READERS: dict[str, Callable[[Path], Numbered]] = {
     ".conllu": lambda path: enumerate(_words(path), 1),
-    ".csv": _delimited,
-    ".tsv": _delimited,
     ".json": _json,
     ".jsonl": _json_lines,
     ".parquet": _parquet,
@@ -174,8 +186,11 @@ def _rows(source: Source) -> list[tuple[int, Any]]:
     assert source.path
     if not source.path.is_file():
         raise BadInput(f"The data file {source.path} does not exist. Paths are relative to the study file.")
-    if (reader := _READERS.get(source.path.suffix.lower())) is None:
-        raise BadInput(f"{source.name} is not a kind of file that trimtab reads: {', '.join(_READERS)}.")
+    named = (value for _, value in source if isinstance(value, str))
+    columns = set(map(_fold, chain(type(source).model_fields, named, _USUAL_COLUMNS))) - {"path", "hub", "limit"}
+    readers = dict.fromkeys((".csv", ".tsv"), lambda path: _delimited(path, columns)) | _READERS
+    if (reader := readers.get(source.path.suffix.lower())) is None:
+        raise BadInput(f"{source.name} is not a kind of file that trimtab reads: {', '.join(readers)}.")
     try:
         return list(reader(source.path))
     except UnicodeDecodeError as error:

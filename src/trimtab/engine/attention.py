@@ -1,18 +1,43 @@
-"""Attention for short masked rows on a CPU, where two plain matrix products beat torch's fused kernel."""
+"""Attention on a CPU, where two plain matrix products over the keys that a mask leaves beat torch's fused kernel."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import eager_mask
 
 NAME = "trimtab_cpu"
 
-_MOST_SCORES = 2**21
-"""Scores per head above which the fused kernel is used, since it never holds them all."""
+_QUERIES = 96
+"""Neighbours in a prefix tree have nearly the same ancestors, so this many see few keys between them."""
+
+
+class _Part(NamedTuple):
+    queries: slice
+    keys: slice | Int[Tensor, " keys"]
+    mask: Float[Tensor, "batch 1 queries keys"]
+
+
+_PARTS: Any = WeakTensorKeyDictionary()
+"""By mask, since every layer of a pass gets the same one."""
+
+
+def _parts(mask: Float[Tensor, "batch 1 queries keys"]) -> list[_Part]:
+    if mask.shape[2] <= _QUERIES:
+        return [_Part(slice(None), slice(None), mask)]
+    if mask not in _PARTS:
+        rows, parts = mask[:1] if mask.stride(0) == 0 else mask, []
+        for queries in (slice(at, at + _QUERIES) for at in range(0, mask.shape[2], _QUERIES)):
+            seen = (rows[:, 0, queries] == 0).flatten(0, 1).any(0).nonzero()[:, 0]
+            end = int(seen[-1]) + 1 if len(seen) else 1  # Padding sees nothing.
+            keys = seen if 0 < len(seen) < end else slice(end)
+            parts.append(_Part(queries, keys, rows[:, :, queries, keys].clone()))
+        _PARTS[mask] = parts
+    return _PARTS[mask]
 
 
 def grouped_attention(
@@ -24,15 +49,17 @@ def grouped_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Float[Tensor, "batch queries heads size"], None]:
-    """Stack the heads that share a key head as extra queries, so that keys and values are never copied."""
-    batch, heads, queries, size = query.shape
-    _, groups, keys, _ = key.shape
-    if attention_mask is None or queries * keys > _MOST_SCORES:
+    """The heads that share a key head are stacked as extra queries, so that keys and values are not repeated."""
+    if attention_mask is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **options)
-    stacked = (query * (size**-0.5 if scaling is None else scaling)).reshape(batch, groups, -1, size)
-    scores = (stacked @ key.transpose(2, 3)).view(batch, heads, queries, keys)
-    weights = scores.add_(attention_mask).softmax(-1).view(batch, groups, -1, keys)
-    return (weights @ value).view(batch, heads, queries, -1).transpose(1, 2).contiguous(), None
+    (batch, heads, _, size), groups, outputs = query.shape, key.shape[1], []
+    for part in _parts(attention_mask):
+        keys, values = key[:, :, part.keys], value[:, :, part.keys]
+        stacked = (query[:, :, part.queries] * (scaling or size**-0.5)).reshape(batch, groups, -1, size)
+        scores = (stacked @ keys.transpose(2, 3)).view(batch, heads, -1, keys.shape[2])
+        weights = scores.add_(part.mask).softmax(-1).view(batch, groups, -1, keys.shape[2])
+        outputs.append((weights @ values).view(batch, heads, -1, values.shape[3]).transpose(1, 2))
+    return torch.cat(outputs, dim=1).contiguous(), None
 
 
 AttentionInterface.register(NAME, grouped_attention)

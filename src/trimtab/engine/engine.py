@@ -38,7 +38,7 @@ class Limits:
     @classmethod
     def of(cls, device: torch.device) -> "Limits":
         if device.type == "cpu":  # Sized to stay in the processor's caches.
-            return cls(row_tokens=160, batch_tokens=1536, logit_rows=128, cache_bytes=2**29)
+            return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=2**29)
         cuda = device.type == "cuda"
         memory = torch.cuda.get_device_properties(device).total_memory if cuda else torch.mps.recommended_max_memory()
         return cls(row_tokens=1024, batch_tokens=16384 if cuda else 4096, logit_rows=1024, cache_bytes=memory // 8)
@@ -92,6 +92,8 @@ class Engine:
             layout.decoder.set_attn_implementation("eager")
         elif self.device.type == "cpu" and self.family.attention == "plain":
             layout.decoder.set_attn_implementation(attention.NAME)
+        # On a CPU, only our own attention skips what a tree's mask hides.
+        self._long_rows = self.device.type != "cpu" or self.config._attn_implementation == attention.NAME
         prepack(model)
         with warnings.catch_warnings():  # nnsight renames BERT's modules called `output`, and says so for each.
             warnings.filterwarnings("ignore", ".*has a submodule named 'output'")
@@ -122,7 +124,7 @@ class Engine:
 
     def lay_out(self, sequences: Sequence[Tokens]) -> list[Block]:
         if self.packs(max(map(len, sequences), default=0)):
-            return pack_trees(sequences, self.limits.row_tokens)
+            return pack_trees(sequences, self.limits.row_tokens if self._long_rows else self.limits.row_tokens // 4)
         return pad_rows(sequences, self.limits.row_tokens, bool(self.family.masked_head))
 
     def inputs(self, block: Block) -> Inputs:

@@ -51,7 +51,9 @@ class Guided:
     def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
         least, racers = trial.operation.weakest, _RACERS * space.finalists
         if len(explored) > racers and (gains := trial.first_order(_candidates(explored))) is not None:
-            explored = _best_first(explored, gains, space.budget)[:racers]
+            # Effects level off at different strengths at different depths, so a slope only ranks near neighbours.
+            bands = np.array_split(np.arange(len(explored)), racers)
+            explored = [_best_first([explored[i] for i in band], gains[band], space.budget)[0] for band in bands]
         # Early layers' KL grows faster than the square, so the first guess only found where to take a real measure.
         entrants = _predicted(trial, space, _candidates(explored))
         effects = trial.quick_effect(_candidates(entrants)).tolist()
