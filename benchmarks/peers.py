@@ -31,7 +31,7 @@ SYSTEM = "You are a helpful assistant."
 def theirs(tool: str, **job: Any) -> dict[str, Any]:
     script = Path(__file__).with_name(f"their_{tool}.py")
     with tempfile.TemporaryDirectory() as scratch:
-        command = [ROOT / f"build/{tool}/bin/python", script, "answer.json"]
+        command: list[Path | str] = [ROOT / f"build/{tool}/bin/python", script, "answer.json"]
         subprocess.run(command, input=json.dumps(job), text=True, check=True, cwd=scratch, stdout=subprocess.DEVNULL)
         return json.loads(Path(scratch, "answer.json").read_bytes())
 

@@ -7,6 +7,7 @@ measured in full, with nothing else cached. The usual loop costs the same for ev
 import argparse
 import statistics
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,7 @@ from measuring import SMALL, measure
 
 from trimtab.assets.choosing import plan_of
 from trimtab.assets.graph import Run
+from trimtab.core.edit import Direction
 from trimtab.engine.loading import load_weights
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import Workshop
@@ -41,15 +43,13 @@ def usual_seconds(run: Run, trial: SelectTrial, grid: Sweep) -> float:
         for pair in pairs
         for own, other in (pair, pair[::-1])
     ]
-    original, seconds = usual.distributions(model, neutral, usual.unedited), []
-    for point in grid.points[:SAMPLED]:
-        hooks = usual.adding(model, point.direction.layer, point.direction.unit)
-        seconds.append(
-            measure(
-                lambda h=hooks: (usual.mean_logprob(model, forks, h), usual.mean_kl(model, original, neutral, h))
-            ).seconds
-        )  # type: ignore[misc]
-    return min(seconds) * len(grid.points)
+    original = usual.distributions(model, neutral, usual.unedited)
+
+    def one(direction: Direction) -> tuple[float, float]:
+        hooks = usual.adding(model, direction.layer, direction.unit)
+        return usual.mean_logprob(model, forks, hooks), usual.mean_kl(model, original, neutral, hooks)
+
+    return len(grid.points) * min(measure(partial(one, point.direction)).seconds for point in grid.points[:SAMPLED])
 
 
 def cases(home: Home, name: str, model_id: str) -> list[tuple[float, float]]:
@@ -65,7 +65,7 @@ def cases(home: Home, name: str, model_id: str) -> list[tuple[float, float]]:
     slow = usual_seconds(run, SelectTrial(Lab(run.bench, model), select, neutral, plan), grid)
     for budget in BUDGETS:
         with run.bench.uncached():
-            fast = measure(lambda b=budget: sweep(*inputs, replace(every, search="guided", strengths=None, budget=b)))  # type: ignore[misc]
+            fast = measure(partial(sweep, *inputs, replace(every, search="guided", strengths=None, budget=budget)))
             found.append((best(fast.result, budget) / best(grid, budget), slow / fast.seconds))
         print(
             f"{model_id} {name:9} {budget:4}: {found[-1][0]:.0%} of the grid's effect in {fast}, against {slow:.0f} s"

@@ -7,6 +7,7 @@ It needs torch, transformers and nnsight, and none of the pipeline.
 
 import argparse
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -100,9 +101,9 @@ def scaling(engine: Engine, repeats: int) -> None:
         "prompts": work(engine, "", 160, 5),
     }
     exact_sweep(engine, *jobs["base"])
-    base = compare({"": lambda: exact_sweep(engine, *jobs.pop("base"))}, 1)[""]
+    base = compare({"base": partial(exact_sweep, engine, *jobs.pop("base"))}, repeats)["base"]
     for name, job in jobs.items():
-        more = compare({"": lambda job=job: exact_sweep(engine, *job)}, repeats)[""]  # type: ignore[misc]
+        more = compare({name: partial(exact_sweep, engine, *job)}, repeats)[name]
         print(f"Ten times the {name}: time {more.seconds / base.seconds:.1f}x, memory {more.peak / base.peak:.2f}x")
 
 

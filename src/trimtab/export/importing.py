@@ -42,7 +42,8 @@ def _of_edit(path: Path) -> tuple[Found, bool]:
 def _of_tensors(path: Path, offset: int) -> Found:
     from safetensors.torch import load_file  # NumPy has no bfloat16.
 
-    header, found = header_of(path), []
+    header = header_of(path)
+    found: Found = []
     tensors = {name: tensor.double().squeeze().numpy() for name, tensor in load_file(path).items()}
     for name, tensor in sorted(tensors.items()):
         numbers = re.findall(r"\d+", name)

@@ -1,7 +1,7 @@
 """From a direction and a strength to an edit."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from jaxtyping import Float
@@ -70,7 +70,11 @@ class Operation:
                 )
             )
         size, steps = self.signed(direction, strength) * direction.norm, []
-        where = {"scope": self.scope, "site": direction.site, "per_position": direction.position == EACH}
+        where: dict[str, Any] = {
+            "scope": self.scope,
+            "site": direction.site,
+            "per_position": direction.position == EACH,
+        }
         for layer in sorted(set(direction.row_layers)):
             if not (rows := direction.rows[np.equal(direction.row_layers, layer)]).any():
                 continue

@@ -1,6 +1,7 @@
 """Directions that need no contrast set: from one pair of texts, or from other tools' files."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -71,8 +72,9 @@ def imported_directions(
     rows, layers = np.concatenate([one.rows for one in files]), [at for one in files for at in one.layers]
     if len(files) > 1 or (files[0].scaled and not ablate):
         known = tuple(at or 0 for at in layers)
-        scale = (float(np.linalg.norm(rows)), AS_GIVEN) if all(one.scaled for one in files) else (norms[known[0]],)
-        found = [Direction(known[0], "file", rows, *scale, layers=known)]
+        direction = Direction(known[0], "file", rows, norms[known[0]], layers=known)
+        as_given = replace(direction, norm=float(np.linalg.norm(rows)), scale=AS_GIVEN)
+        found = [as_given if all(one.scaled for one in files) else direction]
     else:
         found = [
             Direction(layer, f"row-{number}", row, norms[layer])

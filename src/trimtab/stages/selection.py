@@ -187,7 +187,7 @@ def choice(
             waiting = trial.measure(milder) if milder and (retreats := retreats + 1) <= _RETREATS else []
     best = max(_qualified(finalists), key=lambda finalist: (finalist["gain"], -finalist["kl"]), default=None)
     if best is None:
-        found = {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
+        found: Facts = {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
         return save_directions(folder, sweep.facts["method"], []) | found
     direction, strength = sweep.by_name[best["direction"]], best["strength"]
     edit, words = (

@@ -170,7 +170,9 @@ class Study(Spec):
     def _with_defaults(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
-        bare = {name: {} for name in ("steer", "probe", "erase", "lens") if keys.get(name, 0) is None}
+        bare: dict[str, object] = {
+            name: {} for name in ("steer", "probe", "erase", "lens") if keys.get(name, 0) is None
+        }
         return with_preset(keys | bare)
 
     @model_validator(mode="after")
