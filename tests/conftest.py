@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -7,6 +8,8 @@ import tiny
 import torch
 
 from trimtab.resources.home import Home
+
+gc.set_threshold(700, 10, 1000)  # As the command line does.
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another many times over.
     torch.set_num_threads(1)

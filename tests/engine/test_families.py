@@ -240,7 +240,10 @@ def test_sampling_follows_the_nucleus_whatever_shares_the_batch(tmp_path):
 def test_a_wrappers_edit_applies_to_its_text_model_alone_too(tmp_path):
     steering = Steering(add(1, 6), ABOUT, signature(wrapper := tiny.model("qwen3_5")))
     with steering.apply(transformers.AutoModelForCausalLM.from_pretrained(tiny.save(tmp_path, wrapper))) as model:
-        close(model(torch.tensor([PROMPTS[3].ids])).logits[0], plain.run(wrapper, PROMPTS[3].ids, 1, add(1, 6))[0])
+        close(
+            model(torch.tensor([PROMPTS[3].ids])).logits[0].detach(),
+            plain.run(wrapper, PROMPTS[3].ids, 1, add(1, 6))[0],
+        )
 
 
 def test_hooks_refuse_what_would_put_the_edit_on_other_tokens():

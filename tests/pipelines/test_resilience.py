@@ -148,7 +148,7 @@ def test_the_device_admits_one_run_at_a_time_and_a_dead_run_frees_it(home):
 def test_a_models_own_code_runs_only_if_the_study_asks(tmp_path, weights):
     folder = shutil.copytree(weights, tmp_path / "m")
     (folder / "custom.py").write_text(
-        f"open({str(tmp_path / 'ran')!r}, 'w')\nfrom transformers import LlamaConfig as Own\n"
+        f"open({str(tmp_path / 'ran')!r}, 'w')\nimport transformers\nclass Own(transformers.LlamaConfig): pass\n"
     )
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoConfig": "custom.Own"}}))

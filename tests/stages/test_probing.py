@@ -248,7 +248,7 @@ def test_a_quoted_span_is_read_at_its_own_tokens(tmp_path, weights, home):
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_neuron_that_writes_a_direction_is_named(family):
     engine = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
-    out = engine.blocks[1].get_submodule(engine.family.neurons_out)
+    out = engine.layout.blocks[1].get_submodule(engine.family.mlp_out)
     neuron = torch.eye(max(out.weight.shape))[7]
     written = out(neuron) - out(0 * neuron)
     assert aligned_neurons(engine, -written.numpy(), 3, 1) == [(1, 7, pytest.approx(-1, abs=1e-4))]

@@ -31,7 +31,7 @@ def verdicts(paths, home):
 
 
 @pytest.mark.parametrize("kind", ["text", "logprob", "real pairs to select on"])
-@pytest.mark.parametrize(("count", "most"), [(8, 2), pytest.param(100, 10, marks=pytest.mark.reproduce)])
+@pytest.mark.parametrize(("count", "most"), [(5, 1), pytest.param(100, 10, marks=pytest.mark.reproduce)])
 def test_null_studies_rarely_beat_their_placebos(tmp_path, weights, home, kind, count, most):
     found = verdicts((null_study(tmp_path / str(seed), weights, seed, kind) for seed in range(count)), home)
     ps = [one["placebo_p"] for one in found]
@@ -39,7 +39,7 @@ def test_null_studies_rarely_beat_their_placebos(tmp_path, weights, home, kind, 
     assert sum(p <= 0.05 for p in ps) <= most
 
 
-@pytest.mark.parametrize(("count", "fewest"), [(8, 7), pytest.param(100, 90, marks=pytest.mark.reproduce)])
+@pytest.mark.parametrize(("count", "fewest"), [(5, 5), pytest.param(100, 90, marks=pytest.mark.reproduce)])
 def test_planted_effects_are_supported(tmp_path, weights, home, count, fewest):
     paths = (planted.write_study(tmp_path / str(s), weights, planted.rows(seed=s), seed=s) for s in range(count))
     supported = sum(one["verdict"] == "supported" for one in verdicts(paths, home))
