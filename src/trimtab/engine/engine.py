@@ -78,6 +78,7 @@ class Engine:
     def __init__(
         self, model: Any, encoder: Encoder, family: Family | None = None, sampling: Sampling | None = None
     ) -> None:
+        prepack(model)
         layout = self.layout = Layout(model, family)
         self.model, self.encoder, self.sampling, self.meter = model, encoder, sampling, Meter()
         self.family, self.config, self.depth = layout.family, layout.config, layout.depth
@@ -94,7 +95,6 @@ class Engine:
             layout.decoder.set_attn_implementation(attention.NAME)
         # On a CPU, only our own attention skips what a tree's mask hides.
         self._long_rows = self.device.type != "cpu" or self.config._attn_implementation == attention.NAME
-        prepack(model)
         with warnings.catch_warnings():  # nnsight renames BERT's modules called `output`, and says so for each.
             warnings.filterwarnings("ignore", ".*has a submodule named 'output'")
             self._traced = nnsight.NNsight(layout.decoder)

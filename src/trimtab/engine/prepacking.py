@@ -1,4 +1,4 @@
-"""Keep a second copy of a small model's matrices in the order that a CPU's bfloat16 kernels read them."""
+"""Give a small bfloat16 model on a CPU the same operations in faster forms."""
 
 from typing import Any
 
@@ -6,25 +6,43 @@ import torch
 from torch import Tensor
 
 _LARGEST_MODEL = 2**31
-"""Bytes, above which the copy's memory matters more than its speed."""
+"""Bytes, above which a second copy of the matrices costs more in memory than it gains in speed."""
 _USUAL_ROWS = 256
+_LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
 class _Prepacked(torch.nn.Linear):
+    """Otherwise each product first reorders its matrix, which for a few rows takes as long as the product."""
+
     packed: Tensor
+    silu = False
 
     def forward(self, states: Tensor) -> Tensor:
         if states.requires_grad:  # The packed kernel has no backward pass.
-            return super().forward(states)
-        return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, "none", [], "")
+            return torch.nn.functional.silu(super().forward(states)) if self.silu else super().forward(states)
+        return torch.ops.mkldnn._linear_pointwise(
+            states, self.packed, self.bias, "swish" if self.silu else "none", [], ""
+        )
 
 
 def prepack(model: Any) -> None:
-    """Without it, each product first reorders its matrix, which for a few rows takes as long as the product."""
-    small = sum(parameter.nbytes for parameter in model.parameters()) <= _LARGEST_MODEL
-    if not (small and torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+    """Not a model that is spread over devices, whose modules carry hooks."""
+    parameters = list(model.parameters())
+    suited = not any(hasattr(one, "_hf_hook") for one in model.modules()) and all(
+        one.is_cpu and one.dtype == torch.bfloat16 for one in parameters
+    )
+    if not suited or sum(one.nbytes for one in parameters) > _LARGEST_MODEL:
         return
-    for module in model.modules():
-        if type(module) is torch.nn.Linear and module.weight.is_cpu and module.weight.dtype == torch.bfloat16:
+    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
+        return
+    for name, module in list(model.named_modules()):
+        kind = type(module).__name__
+        if type(module) is torch.nn.Linear:
             module.__class__ = _Prepacked
             module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
+        elif kind in (f"{family}MLP" for family in _LIKE_LLAMA) and module.config.hidden_act == "silu":
+            module.gate_proj.silu, module.act_fn = True, torch.nn.Identity()
+        elif kind in (f"{family}RMSNorm" for family in _LIKE_LLAMA):
+            fused = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
+            fused.weight = module.weight
+            model.set_submodule(name, fused)

@@ -103,9 +103,10 @@ class Examiner:
             self.add((dataset, case.id, case.group, arm, "kl", at, kl) for (case, at), kl in pairs)
 
     def compare(self, dataset: str, cases: Sequence[Case], edit: Edit, needs: Sequence[Margin | None]) -> None:
-        """The original's outputs are a call of their own, which other edits and studies find in the cache."""
-        self.examine(dataset, cases, {ORIGINAL_ARM: ORIGINAL}, needs)
-        self.examine(dataset, cases, {EDIT_ARM: edit}, needs)
+        """The original's replies are a call of their own, which other edits and studies find in the cache."""
+        for arm in ({ORIGINAL_ARM: ORIGINAL}, {EDIT_ARM: edit}) if None in needs else ():
+            self.examine(dataset, cases, arm, [None])
+        self.examine(dataset, cases, {ORIGINAL_ARM: ORIGINAL, EDIT_ARM: edit}, filter(None, needs))
 
     def save(self, folder: Path) -> Facts:
         pl.DataFrame(self._replies, schema=_REPLY_SCHEMA, orient="row").write_parquet(folder / "replies.parquet")
