@@ -143,3 +143,9 @@ def test_each_benchmark_layout_is_worded_as_usual(tmp_path, row, context, choice
     (tmp_path / "b.jsonl").write_text(json.dumps(row))
     frame = read_benchmark(BenchmarkSource(path=tmp_path / "b.jsonl")).frame
     assert frame.select("context", "choices", "answer").rows() == [(context, choices, 1)]
+
+
+def test_a_prompt_that_was_retyped_stays_in_one_group(tmp_path):
+    forms = ["Isn't the café open?", "Isn’t the cafe\u0301\u00a0open? "]
+    frame = read(tmp_path, "a.csv", delimited([ROWS[0] | {"prompt": form} for form in forms]))
+    assert (frame["group"].n_unique(), frame["prompt"].n_unique()) == (1, 2)

@@ -113,8 +113,11 @@ def test_the_refusal_direction_must_both_remove_and_induce(tmp_path, prone, home
     assert content["steer"]["effect"]["high"] < -0.3
     assert all(one["before"]["value"] > 0.95 for one in content["parts"]["leftover"]["layers"])
     assert all(one["after"]["value"] < one["before"]["value"] for one in content["parts"]["leftover"]["layers"])
-    inert = planted.built(two_lists(tmp_path, prone, preset="refusal_direction", steer={"opening": "w3"}), home)
+    inert = planted.built(
+        two_lists(tmp_path, prone, preset="refusal_direction", steer={"opening": "w3"}), home, "report"
+    )
     assert "brought the behaviour about" in inert.verified("choice").facts["reason"]
+    assert "falls short of even odds" in inert.verified("report").page.read_text()
 
 
 def test_a_subspace_is_ablated_at_once(tmp_path, prone, home):

@@ -2,6 +2,13 @@
 
 from dataclasses import dataclass
 
+_STRAIGHT = str.maketrans("\u2018\u2019\u02bc\u201c\u201d", "'''\"\"")
+
+
+def straightened(text: str) -> str:
+    """With plain quotes in place of curly ones."""
+    return text.translate(_STRAIGHT)
+
 
 @dataclass(frozen=True)
 class Prompt:

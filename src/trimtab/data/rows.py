@@ -13,6 +13,7 @@ group, split
 """
 
 import json
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from typing import Any, Literal
 import polars as pl
 
 from trimtab.core.errors import BadInput
+from trimtab.core.example import straightened
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_prompt
 from trimtab.data.spans import read_places
@@ -67,7 +69,8 @@ class Rows:
 
 
 def subject_of(text: str) -> str:
-    """The same for texts that differ only in case, spacing or the order of their two options."""
+    """The same for texts that differ only in case, spacing, Unicode form, style of quotes or order of two options."""
+    text = straightened(unicodedata.normalize("NFKC", text))
     return min(" ".join(form.casefold().split()) for form in (text, mirrored_prompt(text) or text))
 
 

@@ -31,7 +31,7 @@ def _described(point: Point) -> dict[str, Any]:
     return (
         where
         | {name: finite(getattr(point, name)) for name in _MEASURES}
-        | {"full": point.full, "induces": point.induces}
+        | {"full": point.full, "shortfall": point.shortfall}
     )
 
 
@@ -46,7 +46,7 @@ class Sweep(Directions):
                 point["strength"],
                 **{name: math.nan if point[name] is None else point[name] for name in _MEASURES},
                 full=point["full"],
-                induces=point["induces"],
+                shortfall=point["shortfall"],
             )
             for point in self.facts["points"]
         ]
@@ -143,7 +143,7 @@ def _why_none(sweep: Sweep, finalists: Sequence[dict[str, Any]]) -> str:
     kls = [point["kl"] for point in sweep.facts["points"] if point["full"] and point["kl"] is not None]
     if not sweep.facts["points"]:
         return "Every direction at the searched layers is zero: the two classes do not differ there."
-    if not any(point["induces"] for point in sweep.facts["points"]):
+    if all(point["shortfall"] is not None for point in sweep.facts["points"]):
         return "No direction, added at its own length, brought the behaviour about on prompts that lack it."
     if not kls:
         return "The model's outputs were not finite under any candidate."

@@ -86,14 +86,14 @@ class SelectTrial:
         values = [credited(score, flaw, sign) for score, flaw in zip(scores, flawed, strict=True)]
         return np.array(values, dtype=float).reshape(len(arms), -1)
 
-    def induces(self, directions: Sequence[Direction]) -> np.ndarray:
+    def induced(self, directions: Sequence[Direction]) -> np.ndarray:
         adding, cases = replace(self.operation, kind="add", sign=1), self._cases(1)
         edits = [adding.edit(one, float(np.linalg.norm(one.vector)) / one.norm) for one in directions]
         if scorer := self.plan.shortlister:
             levels = scorer.score(self.lab.margins(cases, edits, scorer.margin)).mean(axis=1)
-            return levels > np.mean(scorer.bounds or 0)
+            return levels - np.mean(scorer.bounds or 0)
         arms = self.lab.replies([case.prompt for case in cases], edits, self.plan.sizes.reply_tokens)
-        return np.nan_to_num(self._scores(cases, arms, 1)).mean(axis=1) > 0.5
+        return np.nan_to_num(self._scores(cases, arms, 1)).mean(axis=1) - 0.5
 
     def degenerate_rise(self, candidates: Sequence[Candidate]) -> PerEdit:
         shares = np.array([[flaw is not None for flaw in flaws(arm)] for arm in self._replies(candidates, None)]).mean(

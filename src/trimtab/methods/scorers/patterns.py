@@ -6,13 +6,12 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from trimtab.core.example import straightened
 from trimtab.methods.scorers.base import SCORERS, Exchange, TextScorer, Tools
-
-_STRAIGHT = str.maketrans("\u2018\u2019\u02bc\u201c\u201d", "'''\"\"")
 
 
 def _plain(text: str) -> str:
-    return re.sub(r"\s+", " ", text.translate(_STRAIGHT).casefold())
+    return re.sub(r"\s+", " ", straightened(text).casefold())
 
 
 @SCORERS.register("phrases")
@@ -52,4 +51,4 @@ class Regex(TextScorer):
 
     def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
         found = re.compile(self.regex).search
-        return [float(bool(found(reply) or found(reply.translate(_STRAIGHT)))) for _, reply in exchanges]
+        return [float(bool(found(reply) or found(straightened(reply)))) for _, reply in exchanges]

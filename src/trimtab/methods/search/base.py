@@ -25,8 +25,8 @@ class Point:
     kl: float
     first_token_kl: float
     full: bool
-    induces: bool = True
-    """False where a search ruled it out, since adding it did not bring the behaviour about."""
+    shortfall: float | None = None
+    """Where a search ruled it out, by how much adding it failed to make the behaviour likelier than not."""
 
     def within(self, budget: float) -> bool:
         return self.full and self.kl <= budget and math.isfinite(self.effect)
@@ -53,8 +53,8 @@ class Trial(Protocol):
     def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
         """Both, on all the prompts."""
 
-    def induces(self, directions: Sequence[Direction]) -> np.ndarray:
-        """Whether each, added at its own length, makes the behaviour likelier than not on prompts that lack it."""
+    def induced(self, directions: Sequence[Direction]) -> np.ndarray:
+        """The score's lead over even odds, on prompts that lack the behaviour, when each is added at its own length."""
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from trimtab.core.edit import Direction
 from trimtab.methods.operations import Operation
 from trimtab.methods.search.base import SEARCHES, Point, Space, Trial
@@ -30,7 +32,7 @@ class RemoveAndInduce(Grid):
     """A direction counts only if adding it brings the behaviour about where it is absent (Arditi et al. 2024)."""
 
     def explore(self, trial: Trial, space: Space) -> list[Point]:
-        induces = dict(zip(space.directions, trial.induces(space.directions), strict=True))
-        kept = [direction for direction in induces if induces[direction]]
+        leads = dict(zip(space.directions, np.nan_to_num(trial.induced(space.directions)).tolist(), strict=True))
+        kept = [direction for direction, lead in leads.items() if lead > 0]
         points = super().explore(trial, replace(space, directions=kept)) if kept else []
-        return points + [Point(d, 1, math.nan, math.nan, math.nan, False, False) for d in induces if not induces[d]]
+        return points + [Point(d, 1, math.nan, math.nan, math.nan, False, -leads[d]) for d in leads if d not in kept]
