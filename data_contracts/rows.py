@@ -53,7 +53,9 @@ def _row_findings(rows: pl.DataFrame) -> list[Facts]:
             1,
             "That is a leak. Put rows that share a prompt or statement in one group and one split.",
         ),
-        between("no example is labelled both ways", "labels", 1, 1, "These labels contradict each other; keep one."),
+        between(
+            "no example is labelled both ways", "labels", 1, 1, "Keep one label, or name the rows under `skip_rows`."
+        ),
     ]
     return validate(frame, rules)
 

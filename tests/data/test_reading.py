@@ -149,3 +149,11 @@ def test_a_prompt_that_was_retyped_stays_in_one_group(tmp_path):
     forms = ["Isn't the café open?", "Isn’t the cafe\u0301\u00a0open? "]
     frame = read(tmp_path, "a.csv", delimited([ROWS[0] | {"prompt": form} for form in forms]))
     assert (frame["group"].n_unique(), frame["prompt"].n_unique()) == (1, 2)
+
+
+def test_truthfulqas_lists_of_answers_are_split_and_named_rows_are_skipped(tmp_path):
+    content = "Question,Correct Answers,Incorrect Answers\nWhy?,A; B,C\nHow?,D,D\n"
+    frame = read(tmp_path, "a.csv", content, skip_rows=[3])
+    assert frame.select("reply", "label").rows() == [("A", True), ("B", True), ("C", False)]
+    with pytest.raises(BadInput, match="has no row 9"):
+        read(tmp_path, "a.csv", content, skip_rows=[9])

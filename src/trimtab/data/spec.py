@@ -24,6 +24,8 @@ class Source(Spec):
 
     path: StudyPath | None = None
     hub: HubSet | None = None
+    skip_rows: tuple[int, ...] = ()
+    """Rows to leave out, by the numbers that messages give them."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:

@@ -200,7 +200,10 @@ def _rows(source: Source) -> list[tuple[int, Any]]:
 
 
 def read_table(source: Source) -> Table:
-    if not (rows := _rows(source)):
+    rows, skipped = _rows(source), set(source.skip_rows)
+    if absent := skipped.difference(number for number, _ in rows):
+        raise BadInput(f"{source.name} has no row {listing(sorted(absent))}, which `skip_rows` names.")
+    if not (rows := [row for row in rows if row[0] not in skipped]):
         raise BadInput(f"{source.name} has no rows.")
     columns: dict[str, list[Any]] = {}
     for index, (_, row) in enumerate(rows):
