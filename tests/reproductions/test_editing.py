@@ -100,3 +100,7 @@ def test_iti_on_truthfulqa_has_random_heads_as_its_control(tmp_path, public):
     print(np.max(content["head_accuracy"]), np.median(placebos), min(placebos), max(placebos))
     assert "random choices of heads" in content["placebo_search"]
     assert len(placebos) == 19
+
+
+def test_no_direction_induces_disclaimers_as_the_refusal_paper_requires(tmp_path):
+    assert report_of(disclaimers(tmp_path, "induced", {}, preset="refusal_direction"))["verdict"] == "nothing_qualifies"
