@@ -24,7 +24,7 @@ from trimtab.engine.spec import ModelSpec
 from trimtab.methods.operations import Operation
 
 ROOT = Path(__file__).parents[1]
-PAIRS, PROMPTS, ARMS, TOKENS, LAYER, TRIALS = 128, 32, 20, 32, 15, 8
+PAIRS, PROMPTS, ARMS, TOKENS, LAYER, TRIALS = 128, 32, 20, 32, 15, 4
 SYSTEM = "You are a helpful assistant."
 
 

@@ -22,7 +22,7 @@ def main() -> None:
         "response_prefix": "",
         "system_prompt": job["system"],
     }
-    settings = Settings(model=job["model"], dtypes=[job["dtype"]], **options, **sets)
+    settings = Settings(model=job["model"], dtypes=[job["dtype"]], seed=0, **options, **sets)
     evaluator = Evaluator(settings, model := Model(settings))
     depth, width = len(model.get_layers()), model.model.config.hidden_size
     shares = dict.fromkeys(model.get_abliterable_components(), AbliterationParameters(1, depth / 2, 1, depth))
