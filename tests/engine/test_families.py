@@ -1,8 +1,10 @@
 """Every family against the plain computation. The table in docs/models.md is what these tests find."""
 
 import hashlib
+import sys
 from dataclasses import replace
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import plain
@@ -22,6 +24,7 @@ from trimtab.engine.families import FAMILIES
 from trimtab.engine.generation import generate
 from trimtab.engine.hooks import applied
 from trimtab.engine.layout import Layout
+from trimtab.engine.loading import import_bitsandbytes
 from trimtab.engine.scoring import divergence, logprobs
 from trimtab.engine.signature import signature
 from trimtab.engine.source import locate
@@ -252,3 +255,13 @@ def test_hooks_refuse_what_would_put_the_edit_on_other_tokens():
         model.generate(ids, max_new_tokens=3, use_cache=False)
     with applied(Layout(model), EDITS[7], first_token=1), pytest.raises(BadInput, match="bos_token"):
         model(ids)
+
+
+def test_bitsandbytes_is_imported_without_asking_the_hub_for_a_kernel(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("try:\n import kernels\nexcept ImportError:\n kernels = None\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    monkeypatch.setitem(sys.modules, "kernels", client := ModuleType("kernels"))
+    del sys.modules["bitsandbytes"]
+    import_bitsandbytes()
+    assert (sys.modules["bitsandbytes"].kernels, sys.modules["kernels"]) == (None, client)

@@ -1,11 +1,14 @@
 """Load a model's parts from its folder, on the best device at the fastest safe precision."""
 
 import logging
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, cast
 
 import torch
 import transformers
@@ -84,9 +87,25 @@ def initial_weights(source: ModelSource) -> Any:
     return model.eval().requires_grad_(False)
 
 
+def import_bitsandbytes() -> None:
+    """On a CPU its import would ask the hub for a kernel to run, so the client is hidden from it."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    client, hidden = sys.modules.pop("kernels", None), cast(Any, None)
+    sys.modules["kernels"] = hidden
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": client} if client else {})
+
+
 def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
     """Quantised and divided models are placed as they load, since they cannot be moved afterwards."""
     spec, options = source.spec, {}
+    if spec.quantise or "quantization_config" in source.config:
+        import_bitsandbytes()
     if spec.quantise:
         needs("bitsandbytes", "quantise", "`model.quantise`")
         bits = {f"load_in_{spec.quantise}": True, "bnb_4bit_compute_dtype": choose_dtype(spec, device)}

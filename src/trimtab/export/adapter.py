@@ -27,7 +27,10 @@ class Adapter:
         return None
 
     def write(self, folder: Path, shipment: Shipment) -> None:
+        from trimtab.engine.loading import import_bitsandbytes
+
         needs("peft", "lora", "A LoRA adapter")
+        import_bitsandbytes()  # Before peft does.
         from peft import LoraConfig
         from safetensors.torch import save_file
 
@@ -64,6 +67,9 @@ class Adapter:
         write_card(folder, shipment.about, "peft")
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
+        from trimtab.engine.loading import import_bitsandbytes
+
+        import_bitsandbytes()
         from peft import PeftModel
 
         from trimtab.engine.loading import load_weights
