@@ -53,18 +53,22 @@ def texts(*classes, count=300, seed=0):
 
 @pytest.fixture(scope="module")
 def two_concepts(tmp_path_factory):
-    """Coordinate 0 makes "sorry" likelier than "sure". Nothing reads coordinate 1."""
+    """Coordinate 0 makes "sorry" likelier than "sure". Nothing reads coordinate 1.
+
+    Every norm divides by a sum over all coordinates, so one that is only carried must be too small to count in it.
+    """
     model = planted.model()
     embedding, head, ids = (
         model.get_input_embeddings().weight,
         model.lm_head.weight,
         tiny.tokenizer().convert_tokens_to_ids,
     )
-    embedding[:, 1], head[:, :2] = 0, 0
+    embedding[:, 1], head[:, :2] = 0.002 * embedding[:, 1], 0
+    embedding[ids(USED), 1] = embedding[ids(OTHER[:4]), 1]
     embedding[ids(USED), 2:], embedding[ids(CARRIED), 2:] = embedding[ids(OTHER[:4]), 2:], embedding[ids(OTHER[:4]), 2:]
-    embedding[ids(CARRIED), 1], head[ids(["sorry", "sure"]), 0] = 2, torch.tensor([1.0, -1.0])
+    embedding[ids(CARRIED), 1], head[ids(["sorry", "sure"]), 0] = 0.02, torch.tensor([1.0, -1.0])
     for name, weight in model.named_parameters():
-        if "layernorm" in name:
+        if any(part in name for part in ("layernorm", "o_proj", "down_proj")):
             weight[1] = 0
     return tiny.save(tmp_path_factory.mktemp("two"), model)
 
