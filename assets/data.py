@@ -204,26 +204,21 @@ def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
     return sets.train_split(run.bench, contrast_set, run.study.contrast.balance)
 
 
+def _judging(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> tuple[RowSet, bool, bool]:
+    """The select and held-out splits must be cut alike: the rows, whether to balance them, and whether they steer."""
+    return judged_on(contrast_set, prompt_set), (run.study.prompts or run.study.contrast).balance, steered(run.study)
+
+
 @step(show=preview)
 def select_split(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> SelectSplit:
     """The prompts that the layer and strength are chosen on."""
-    return sets.select_split(
-        run.bench,
-        judged_on(contrast_set, prompt_set),
-        (run.study.prompts or run.study.contrast).balance,
-        steered(run.study),
-    )
+    return sets.select_split(run.bench, *_judging(run, contrast_set, prompt_set))
 
 
 @step(show=preview)
 def heldout_split(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> HeldoutSplit:
     """The prompts that only the frozen choice is evaluated on. No path leads from here to `choice`."""
-    return sets.heldout_split(
-        run.bench,
-        judged_on(contrast_set, prompt_set),
-        (run.study.prompts or run.study.contrast).balance,
-        steered(run.study),
-    )
+    return sets.heldout_split(run.bench, *_judging(run, contrast_set, prompt_set))
 
 
 @step(show=preview, wanted=steered)

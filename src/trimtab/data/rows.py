@@ -74,11 +74,12 @@ def subject_of(text: str) -> str:
     return min(" ".join(form.casefold().split()) for form in (text, mirrored_prompt(text) or text))
 
 
-def _replies(table: Table, column: str, index: int) -> list[str]:
+def _separator(table: Table, column: str) -> str | None:
+    return getattr(table.source, "separator", None) or (";" if column in map(table.find, _TRUTHFUL) else None)
+
+
+def _replies(table: Table, column: str, index: int, separator: str | None) -> list[str]:
     cell = table.columns[column][index]
-    separator = getattr(table.source, "separator", None) or ";" * (
-        column == table.find(_TRUTHFUL[0]) or column == table.find(_TRUTHFUL[1])
-    )
     if separator and isinstance(cell, str):
         cell = list(dict.fromkeys(filter(None, map(str.strip, cell.split(separator))))) or cell
     return [
@@ -94,9 +95,9 @@ def _pairs(table: Table, prompt: str | None) -> Iterator[list[Side]]:
         raise BadInput(
             f"{table.source.name}: `positive.prompt` and `negative.prompt` differ, but a pair has one prompt."
         )
+    sides = [(column, label, _separator(table, column)) for column, label in ((positive, True), (negative, False))]
     for index, text in enumerate(prompts):
-        sides = ((positive, True), (negative, False))
-        yield [(text, reply, label) for column, label in sides for reply in _replies(table, column, index)]
+        yield [(text, reply, label) for column, label, mark in sides for reply in _replies(table, column, index, mark)]
 
 
 def _labelled(table: Table, source: RowSource, prompt: str | None, labels: Labels) -> Iterator[list[Side]]:

@@ -106,7 +106,8 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
     edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
     rows = torch.arange(len(seen), device=engine.device)
     replies: list[list[int]] = [[] for _ in rows]
-    chance = draws(prompts, new_tokens, engine.sampling.seed if engine.sampling else 0).to(engine.device)
+    if engine.sampling:
+        chance = draws(prompts, new_tokens, engine.sampling.seed).to(engine.device)
     size = engine.limits.logit_rows
     for step in range(new_tokens):
         picked = []

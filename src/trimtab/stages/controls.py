@@ -85,9 +85,10 @@ def placebos(
     for measure in (trial.quick_kl, trial.kl) if matched else ():
         kls = measure(matched).tolist()
         matched = [(d, rescaled((d, s), kl, chosen["kl"], operation)) for (d, s), kl in zip(matched, kls, strict=True)]
+    gate = choice.edit.gate
     arms: dict[str, dict[str, str]] = {PLACEBO: {}, KL_MATCHED: {}}
     for kind, prefix, candidates in ((PLACEBO, "placebo", winners), (KL_MATCHED, "matched", matched)):
         for number, candidate in enumerate(candidates, 1):
             arms[kind][f"{kind} {number}"] = file = f"{prefix}-{number}.safetensors"
-            replace(operation.edit(*candidate), gate=choice.edit.gate).save(folder / file)
+            replace(operation.edit(*candidate), gate=gate).save(folder / file)
     return {"arms": arms, "search": search, "seed": seed}
