@@ -1,6 +1,7 @@
 """The `trimtab` command. Each command imports what it needs, so that `--help` is quick."""
 
 import atexit
+import ctypes
 import gc
 import json
 import os
@@ -22,6 +23,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
@@ -33,6 +36,9 @@ def _start() -> None:
     # The libraries hold millions of lasting objects, and each full collection walks them all, as does the one at exit.
     gc.set_threshold(700, 10, 1000)
     atexit.register(gc.freeze)
+    if platform.libc_ver()[0] == "glibc":  # It would hand each large tensor back to the system, and fault the next in.
+        for setting, size in ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**25)):
+            ctypes.CDLL(None).mallopt(setting, size)
 
 
 @contextmanager

@@ -98,6 +98,16 @@ def test_rows_that_finish_early_leave_the_others_alone(engine, model):
     assert len({len(reply.tokens) for arm in replies for reply in arm}) > 1
 
 
+def test_rows_share_the_unedited_layers_until_their_replies_part(engine, model):
+    edits = [ORIGINAL, *(add(2 + seed % 2, 1 + seed, seed=seed) for seed in range(5))]
+    stop = plain.greedy(model, PROMPTS[0], ORIGINAL, 8)[3]
+    engine.model.generation_config.eos_token_id = [2, stop]
+    whole = [[plain.greedy(model, prompt, edit, 8) for prompt in PROMPTS] for edit in edits]
+    assert any(a[:2] == b[:2] and a != b for arm in whole for a, b in zip(whole[0], arm, strict=True))
+    expected = [[one[: one.index(stop) + 1] if stop in one else one for one in arm] for arm in whole]
+    assert [[reply.tokens for reply in arm] for arm in generate(engine, PROMPTS, edits, 8)] == expected
+
+
 def test_reply_scope_changes_the_first_generated_token_and_no_earlier_one(engine):
     prompt = PROMPTS[3]
     (block,) = engine.lay_out([prompt])

@@ -16,10 +16,10 @@ class RoomyLayer(DynamicLayer):
     Attention is given the whole room, since it would copy a part of it. The mask must hide what is not yet filled.
     """
 
-    def __init__(self, keys: Memory, values: Memory, filled: int) -> None:
+    def __init__(self, keys: Memory, values: Memory, rows: int, filled: int) -> None:
         super().__init__()
-        self.keys, self.values, self.device, self.is_initialized = keys, values, keys.device, True
-        self._filled = filled
+        self.keys, self.values, self.device, self.is_initialized = keys[:rows], values[:rows], keys.device, True
+        self._room, self._filled = (keys, values), filled
 
     def get_seq_length(self) -> int:
         return self._filled
@@ -32,6 +32,13 @@ class RoomyLayer(DynamicLayer):
     def reorder_cache(self, indices: Int[Tensor, " kept"]) -> None:
         indices = indices.to(self.device)
         moved = (indices != torch.arange(len(indices), device=indices.device)).nonzero()[:, 0]
-        for held in (self.keys, self.values):
+        for held in self._room:
             held[moved] = held[indices[moved]]
-        self.keys, self.values = self.keys[: len(indices)], self.values[: len(indices)]
+        self.keys, self.values = (held[: len(indices)] for held in self._room)
+
+
+def seated(parents: list[int]) -> list[int]:
+    """An order for the rows that go on from these rows of a cache, in which as many as can stay put."""
+    staying = {parent: index for index, parent in enumerate(parents) if parent < len(parents)}
+    moving = iter(sorted(set(range(len(parents))) - set(staying.values())))
+    return [staying[seat] if seat in staying else next(moving) for seat in range(len(parents))]

@@ -52,6 +52,9 @@ class Inputs(Rows):
     ids: Int[Tensor, "rows length"]
     mask: Tensor | None
 
+    def taken(self, rows: list[int]) -> "Inputs":
+        return Inputs(*(tensor[rows] for tensor in vars(self).values()))
+
     def repeated(self, edits: int) -> "Inputs":
         """The same rows once for each edit of a bank."""
         rows = len(self.ids)

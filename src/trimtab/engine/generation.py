@@ -11,11 +11,11 @@ from transformers import Cache, DynamicCache
 
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Reply
-from trimtab.engine.bank import Bank
-from trimtab.engine.caching import RoomyLayer
+from trimtab.engine.bank import Bank, Stream
+from trimtab.engine.caching import RoomyLayer, seated
 from trimtab.engine.engine import Engine, Inputs, shrinking
 from trimtab.engine.gates import closed
-from trimtab.engine.sampling import draws, sampled
+from trimtab.engine.sampling import draws, likeliest, sampled
 from trimtab.engine.tokens import Tokens
 
 
@@ -25,6 +25,8 @@ class _Prefilled:
 
     cache: Any
     last: Float[Tensor, "rows width"]
+    shared: int = 0
+    """The cache's first layers, which no edit reaches, have one row for each prompt."""
 
 
 def _real_tokens(prompts: Sequence[Tokens], edits: int, device: torch.device) -> Bool[Tensor, "rows length"]:
@@ -52,6 +54,7 @@ def _prefill_padded(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[E
 def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> _Prefilled:
     """Run shared tokens once, and unedited layers once for all edits, then copy each row's keys and values out."""
     longest, starts = max(map(len, prompts)), [engine.first_layer(edit) for edit in edits]
+    unedited = min(starts) if len(edits) > 1 else 0
     last = torch.empty(len(edits), len(prompts), engine.width, dtype=engine.dtype, device=engine.device)
     memory: dict[tuple[int, str], Float[Tensor, "edits prompts heads length size"]] = {}
     for block in engine.lay_out(prompts):
@@ -62,26 +65,45 @@ def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Ed
         for cohort in engine.cohorts(edits, inputs.ids.numel()):
             own, rows = DynamicCache(), torch.tensor(cohort.indices)[:, None]
             last[rows, members] = engine.resume(inputs, original, cohort, paths[:, -1], own)
-            for layer in range(engine.depth):
+            for layer in range(unedited if 0 not in cohort.indices else 0, engine.depth):
                 for part in ("keys", "values"):
                     packed = getattr((shared if layer < cohort.start else own).layers[layer], part)
                     if (layer, part) not in memory:
                         shape = (len(edits), len(prompts), packed.shape[1], longest + new_tokens - 1, packed.shape[3])
                         memory[layer, part] = packed.new_zeros(shape)
-                    memory[layer, part][rows, members, :, :longest] = packed[:, :, paths].transpose(1, 2)
+                    memory[layer, part][rows if layer >= unedited else 0, members, :, :longest] = packed[
+                        :, :, paths
+                    ].transpose(1, 2)
     layers = [
-        RoomyLayer(memory[layer, "keys"].flatten(0, 1), memory[layer, "values"].flatten(0, 1), longest)
+        RoomyLayer(
+            memory[layer, "keys"].flatten(0, 1),
+            memory[layer, "values"].flatten(0, 1),
+            len(prompts) * (len(edits) if layer >= unedited else 1),
+            longest,
+        )
         for layer in range(engine.depth)
     ]
-    return _Prefilled(Cache(layers), last.flatten(0, 1))
+    return _Prefilled(Cache(layers), last.flatten(0, 1), unedited)
 
 
-def _survivors(going: Bool[Tensor, " rows"]) -> Tensor:
-    """The rows that go on. The last ones take the places of those that finished, so that the others stay put."""
-    count = int(going.sum())
-    kept = torch.arange(count, device=going.device)
-    kept[~going[:count]] = count + going[count:].nonzero()[:, 0]
-    return kept
+class _Stems:
+    """Below the first edited layer, rows with the same prompt and the same reply so far are one row."""
+
+    def __init__(self, layers: Sequence[RoomyLayer], prompts: int, edits: int) -> None:
+        self._layers, self._stem_of = layers, dict(enumerate([*range(prompts)] * edits))
+
+    def advance(self, engine: Engine, rows: list[int], inputs: Inputs, cache: Any) -> tuple[int, Stream]:
+        """The first edited layer, and the stream that enters it for each row."""
+        grown = [(self._stem_of[row], token) for row, token in zip(rows, inputs.ids[:, 0].tolist(), strict=True)]
+        speaker = {stem: index for index, stem in enumerate(grown)}
+        stems = list(speaker)
+        seats = {stems[index]: seat for seat, index in enumerate(seated([parent for parent, _ in stems]))}
+        self._stem_of = {row: seats[stem] for row, stem in zip(rows, grown, strict=True)}
+        parents, start = torch.tensor([parent for parent, _ in seats]), len(self._layers)
+        for layer in self._layers:
+            layer.reorder_cache(parents)
+        stream = engine.forward(inputs.taken([speaker[stem] for stem in seats]), [start], cache=cache)[start]
+        return start, stream[list(self._stem_of.values())]
 
 
 def _hiding(seen: Bool[Tensor, "rows length"], unfilled: int, dtype: torch.dtype) -> Float[Tensor, "rows 1 1 room"]:
@@ -101,7 +123,8 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
         prefilled = _prefill_trees(engine, prompts, edits, new_tokens)
     else:
         prefilled = _prefill_padded(engine, prompts, edits, bank)
-    cache, last = prefilled.cache, prefilled.last
+    cache, last, shared = prefilled.cache, prefilled.last, prefilled.shared
+    stems = _Stems(cache.layers[:shared], len(prompts), len(edits))
     seen = _real_tokens(prompts, len(edits), engine.device)
     edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
     rows = torch.arange(len(seen), device=engine.device)
@@ -117,7 +140,7 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
                 draw = chance[own % len(prompts), step]
                 picked.append(sampled(engine.unembed(states), earlier, draw, engine.sampling))
             else:
-                picked.append(engine.unembed(states).max(-1).indices)
+                picked.append(likeliest(engine.unembed(states)))
         tokens = torch.cat(picked)
         for row, token in zip(rows.tolist(), tokens.tolist(), strict=True):
             replies[row].append(token)
@@ -125,13 +148,17 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
         if step == new_tokens - 1 or not going.any():
             break
         if not going.all():
-            cache.reorder_cache(kept := _survivors(going))
+            survivors = going.nonzero()[:, 0]
+            kept = survivors[seated(survivors.tolist())]
+            for layer in cache.layers[shared:]:
+                layer.reorder_cache(kept)
             rows, tokens, seen = rows[kept], tokens[kept], seen[kept]
         in_reply = torch.ones(len(rows), 1, dtype=torch.bool, device=engine.device)
         positions, seen = seen.sum(1, keepdim=True), torch.cat([seen, in_reply], dim=1)
         mask = _hiding(seen, new_tokens - 2 - step, engine.dtype) if roomy else seen
         inputs = Inputs(positions, in_reply, edit_of_row[rows], tokens[:, None], mask)
-        last = engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, 0]
+        entering = stems.advance(engine, rows.tolist(), inputs, cache) if shared else None
+        last = engine.forward(inputs, [engine.depth], bank, entering, cache)[engine.depth][:, 0]
     return replies
 
 

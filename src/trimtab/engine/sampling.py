@@ -1,5 +1,6 @@
-"""Draw tokens at random, the same way whatever shares the batch."""
+"""Pick tokens: the likeliest, or at random in the same way whatever shares the batch."""
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +10,14 @@ from torch import Tensor
 
 from trimtab.engine.spec import Sampling
 from trimtab.engine.tokens import Tokens
+
+
+def likeliest(logits: Float[Tensor, "rows vocabulary"]) -> Int[Tensor, " rows"]:
+    """The argmax. A maximum is much quicker to find than its place, so the place is sought in one block only."""
+    size = math.gcd(logits.shape[1], 256)
+    blocks = logits.view(len(logits), -1, size)
+    best = blocks.amax(-1).argmax(-1)
+    return best * size + blocks[torch.arange(len(blocks), device=best.device), best].argmax(-1)
 
 
 def draws(prompts: Sequence[Tokens], new_tokens: int, seed: int) -> Float[Tensor, "prompts tokens"]:
@@ -24,8 +33,8 @@ def sampled(
 ) -> Int[Tensor, " rows"]:
     logits = logits.float() / how.temperature
     logits = logits.scatter_add(1, earlier, logits.new_full(earlier.shape, -how.frequency_penalty))
-    likeliest = logits.softmax(-1).topk(min(how.top_k, logits.shape[1]))
-    total = likeliest.values.cumsum(1)
-    nucleus = (likeliest.values * (total - likeliest.values < how.top_p)).sum(1)
+    top = logits.softmax(-1).topk(min(how.top_k, logits.shape[1]))
+    total = top.values.cumsum(1)
+    nucleus = (top.values * (total - top.values < how.top_p)).sum(1)
     rank = (total < (draw * nucleus)[:, None]).sum(1, keepdim=True).clamp(max=total.shape[1] - 1)
-    return likeliest.indices.gather(1, rank)[:, 0]
+    return top.indices.gather(1, rank)[:, 0]

@@ -12,7 +12,7 @@ from trimtab.core.hashing import digest, file_digest
 from trimtab.engine.families import Family, family_of
 from trimtab.engine.spec import ModelSpec
 
-ENGINE_VERSION = 1
+ENGINE_VERSION = 2
 """Part of every key that involves a model. Raise it when a change to the engine alters results."""
 
 _FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
