@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: run ui test lint bench reproduce cluster-test
+.PHONY: run ui test lint docs bench reproduce cluster-test
 
 run: $(READY)
 	$(BIN)/trimtab run $(STUDY)
@@ -23,13 +23,18 @@ lint: $(READY)
 	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks
 	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
+docs: $(READY)
+	$(BIN)/trimtab schema > docs/study.schema.json
+	$(BIN)/trimtab schema --page > docs/reference.md
+
 bench: $(READY) build/steering_vectors/.ready build/heretic/.ready
 	$(BIN)/python benchmarks/sweep.py
 	$(BIN)/python benchmarks/peers.py
 	$(BIN)/python benchmarks/probing.py
 	$(BIN)/python benchmarks/search.py
+	$(BIN)/python benchmarks/watching.py
 
-reproduce: $(READY) build/steering_vectors/.ready
+reproduce: $(READY) build/steering_vectors/.ready build/sae_lens/.ready
 	$(INSTALL) '.[dev,reproduce]'
 	$(BIN)/pytest -m reproduce -s
 
@@ -40,6 +45,7 @@ cluster-test: $(READY)
 
 # The tools that trimtab is compared with need other versions of its libraries.
 PEER_steering_vectors := steering-vectors==0.12.2
+PEER_sae_lens := sae-lens==6.61.5
 PEER_heretic := heretic-llm==1.4.0
 build/%/.ready:
 	$(PYTHON) -m venv $(@D)

@@ -1,5 +1,16 @@
 """Thin Dagster assets, a file for each stage. Importing a file adds its steps to every study's graph."""
 
-from trimtab.assets import choosing, data, evaluating, fitting, given, probing, reporting
+from trimtab.assets import choosing, data, evaluating, fitting, given, levers, monitoring, persona, probing, reporting
 
-__all__ = ["choosing", "data", "evaluating", "fitting", "given", "probing", "reporting"]
+__all__ = [
+    "choosing",
+    "data",
+    "evaluating",
+    "fitting",
+    "given",
+    "levers",
+    "monitoring",
+    "persona",
+    "probing",
+    "reporting",
+]

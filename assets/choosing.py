@@ -7,6 +7,7 @@ import dagster as dg
 from trimtab.assets import metadata
 from trimtab.assets.fitting import registered
 from trimtab.assets.graph import Run, fitted, steered, step
+from trimtab.assets.persona import settled
 from trimtab.core.artifact import Artifact
 from trimtab.resources.registry import CHOSEN
 from trimtab.stages import controls, robustness, selection
@@ -28,7 +29,7 @@ from trimtab.stages.trial import SelectTrial
 
 
 def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:
-    return Plan.of(run.bench, run.study.steering, model.depth, select.facts)
+    return Plan.of(run.bench, settled(run).steering, model.depth, select.facts)
 
 
 def _searching(run: Run, model: Model) -> Searching:
@@ -69,7 +70,7 @@ def some_candidates(
     _searching(run, model).explore(trial, directions, part)
 
 
-@step(wanted=steered, gpu=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))
+@step(wanted=steered, gpu=True, frozen=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))
 def choice(
     run: Run, model: Model, sweep: Sweep, gate: Probes | None, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Choice:
@@ -90,7 +91,7 @@ def mark_chosen(run: Run, choice: Choice, sweep: Sweep) -> dict[str, Any]:
     )
 
 
-@step(wanted=steered, gpu=True, show=metadata.facts("search", "seed"))
+@step(wanted=steered, gpu=True, frozen=True, show=metadata.facts("search", "seed"))
 def placebos(
     run: Run,
     model: Model,
@@ -107,7 +108,7 @@ def placebos(
     return controls.placebos(run.bench, *inputs, plan, steer.placebos, steer.kl_matched_placebos, run.study.seed)
 
 
-@step(wanted=steered, gpu=True, show=metadata.facts("replies"))
+@step(wanted=steered, gpu=True, frozen=True, show=metadata.facts("replies"))
 def dose_response(
     run: Run,
     model: Model,

@@ -6,18 +6,22 @@ from trimtab.assets import metadata
 from trimtab.assets.graph import Run, steered, step
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
-from trimtab.data.rows import Labels, Rows, read_contrast, read_prompts
+from trimtab.data.layouts import Labels
+from trimtab.data.rows import Rows, read_chat, read_contrast, read_prompts
 from trimtab.data.side_sets import read_benchmark, read_replies, read_texts, read_triples
-from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, Shares
+from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, ContrastSource, Shares
 from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.rows import apart_contract, context_contract, neutral_contract, rows_contract, side_contract
 from trimtab.data_contracts.validation import Validation
+from trimtab.engine.spec import ModelSpec
 from trimtab.stages import model as model_stage
 from trimtab.stages import sets
 from trimtab.stages.bench import Facts
 from trimtab.stages.lengths import lengths
 from trimtab.stages.marking import Marking
 from trimtab.stages.model import Model
+from trimtab.stages.monitoring.screening import SAMPLES
+from trimtab.stages.monitoring.testing import MENTIONS, SHIFTED
 from trimtab.stages.plan import behaviour_for, checked_layers, layers_for, reading_for
 from trimtab.stages.probing.transfer import PREFIX
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, Tabular, TrainSplit
@@ -27,8 +31,8 @@ from trimtab.study.schema import Study
 _JUDGED = ("select", "heldout")
 
 
-def _has_data(study: Study) -> bool:
-    return study.data is not None
+def _fitted_elsewhere(study: Study) -> bool:
+    return bool(study.sections == ["monitor"] and study.monitor and study.monitor.fit)
 
 
 def judged_on(contrast_set: RowSet | None, prompt_set: RowSet | None) -> RowSet:
@@ -60,14 +64,23 @@ def fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "re
     return context_contract(run.bench, counted, model.facts["context"])
 
 
+def model_named(run: Run, spec: ModelSpec) -> Model:
+    machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
+    return model_stage.model(run.bench, run.bench.locate(spec), machine)
+
+
 @step(source=True, gpu=True)
 def model(run: Run) -> Model:
     """The model's files, fingerprinted, and the device and precision that it runs at."""
-    machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
-    made = model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
+    made = model_named(run, run.study.model)
+    if not made.facts["generates"] and (run.study.persona or run.study.prompts) and not run.study.steer:
+        raise BadInput(f"{run.study.model.id} is an encoder, and this study needs generated text.")
     checked_layers(run.study.probing.layers or (), made.depth, "probe.layers")
     if run.study.steer:
-        layers_for(run.study.steer, made.depth)
+        try:
+            run.study.refuse_too_many_candidates(len(layers_for(run.study.steer, made.depth)))
+        except ValueError as error:
+            raise BadInput(f"{run.file.path.name}: {error}.") from None
         if not made.facts["generates"]:
             raise BadInput(f"{run.study.model.id} is an encoder, which generates no text to steer. It can be probed.")
         if run.study.extract.heads and run.bench.locate(run.study.model).family.attention == "recurrent":
@@ -87,22 +100,32 @@ def describe_model(run: Run, model: Model) -> dict[str, Any]:
     return {"model": run.study.model.id, "revision": run.bench.locate(run.study.model).revision or "local", **shown}
 
 
-@step(source=True, show=preview, wanted=_has_data)
-def contrast_set(run: Run) -> RowSet:
-    """The examples that directions are fitted on, each row assigned to a split by its group."""
-    shares = run.study.contrast.shares or (TRAIN_ONLY if run.study.prompts else Shares())
-    labels: Labels = "two" if run.study.steer else "any" if run.study.probed else "none"
-    made = sets.row_set(run.bench, read_contrast(run.study.contrast, shares, labels))
+def contrast_from(run: Run, source: ContrastSource) -> RowSet:
+    study = run.study
+    shares = source.shares or (TRAIN_ONLY if study.prompts else NO_TRAIN if _fitted_elsewhere(study) else Shares())
+    labels: Labels = "two" if study.steer or study.monitor or study.features else "any" if study.probed else "none"
+    made = sets.row_set(run.bench, rows := read_contrast(source, shares, labels))
+    run.roles["data"] = rows.roles
     reading_for(run.study.read, made.facts)
     if run.study.steer and not run.study.prompts:
         behaviour_for(run.study.steer.behaviour, made.facts)
     return made
 
 
+@step(source=True, show=preview, wanted=lambda study: bool(study.data))
+def contrast_set(run: Run) -> RowSet:
+    """The examples that directions are fitted on, each row assigned to a split by its group."""
+    return contrast_from(run, run.study.contrast)
+
+
 @contrast_set.contract
 def contrast_is_sound(run: Run, contrast_set: RowSet) -> Validation:
     """No empty text, leak or contradiction, and both classes and enough groups in each split."""
-    return rows_contract(run.bench, contrast_set, ("train",) if run.study.prompts else SPLITS)
+    return rows_contract(
+        run.bench,
+        contrast_set,
+        ("train",) if run.study.prompts else _JUDGED if _fitted_elsewhere(run.study) else SPLITS,
+    )
 
 
 @contrast_set.contract
@@ -113,10 +136,12 @@ def contrast_fits_the_model(run: Run, contrast_set: RowSet, model: Model) -> Val
 
 @step(source=True, show=preview, wanted=lambda study: study.prompts is not None)
 def prompt_set(run: Run) -> RowSet:
-    """The prompts that edits are chosen and judged on, where those are not the contrast set's own."""
+    """The prompts that are chosen and judged on, where those are not a contrast set's own."""
     assert run.study.prompts
-    made = sets.row_set(run.bench, read_prompts(run.study.prompts, NO_TRAIN))
-    behaviour_for(run.study.steering.behaviour, made.facts)
+    made = sets.row_set(run.bench, rows := read_prompts(run.study.prompts, NO_TRAIN))
+    run.roles["prompts"] = rows.roles
+    if run.study.steer and not run.study.persona:
+        behaviour_for(run.study.steer.behaviour, made.facts)
     return made
 
 
@@ -164,7 +189,11 @@ def neutral_fits_the_model(run: Run, neutral_set: RowSet, model: Model) -> Valid
     return fits(run, model, neutral_set, "kl_tokens")
 
 
-@step(source=True, show=metadata.facts("rows"), wanted=lambda study: steered(study) or bool(study.probing.transfer))
+@step(
+    source=True,
+    show=metadata.facts("rows"),
+    wanted=lambda study: bool(study.steer or study.probing.transfer or study.monitor or study.features),
+)
 def side_sets(run: Run) -> SideSets:
     """What side effects and transfer are measured on: ordinary text, a benchmark, regression sets and more."""
     evaluate = run.study.evaluate
@@ -172,7 +201,12 @@ def side_sets(run: Run) -> SideSets:
     tables |= {
         PREFIX + name: read_contrast(source, Shares(), "any") for name, source in run.study.probing.transfer.items()
     }
+    monitor, screen = run.study.monitor, run.study.screen
+    for section in filter(None, (monitor, run.study.features)):
+        tables |= {SHIFTED + name: read_contrast(source, Shares()) for name, source in section.shifted.items()}
     readers: list[tuple[str, Any, Any]] = [
+        (MENTIONS, monitor and monitor.mentions, lambda source: read_chat([source], NO_TRAIN)),
+        (SAMPLES, screen and screen.samples, lambda source: read_chat([source], NO_TRAIN)),
         ("prose", run.study.steer and evaluate.prose, read_texts),
         ("on_topic", evaluate.on_topic, read_texts),
         (BENCHMARK, evaluate.benchmark, read_benchmark),
@@ -187,7 +221,7 @@ def side_sets_are_sound(
     run: Run, side_sets: SideSets, contrast_set: RowSet | None, prompt_set: RowSet | None
 ) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
-    if run.study.steer:  # Refuses a scorer that its set cannot feed.
+    if run.study.steer and not run.study.persona:  # Refuses a scorer that its set cannot feed.
         Marking(run.study, judged_on(contrast_set, prompt_set).facts).scorers(side_sets)
     return side_contract(run.bench, side_sets, contrast_set, judged_on(contrast_set, prompt_set))
 
@@ -198,7 +232,7 @@ def side_sets_fit_the_model(run: Run, side_sets: SideSets, model: Model) -> Vali
     return fits(run, model, side_sets)
 
 
-@step(show=preview, wanted=_has_data)
+@step(show=preview, wanted=lambda study: study.has_contrast)
 def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
     """The rows that directions are fitted on."""
     return sets.train_split(run.bench, contrast_set, run.study.contrast.balance)

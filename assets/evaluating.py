@@ -7,13 +7,13 @@ import polars as pl
 
 from trimtab.assets import metadata
 from trimtab.assets.graph import Run, steered, step
+from trimtab.assets.persona import marking_of
 from trimtab.core.artifact import Artifact
 from trimtab.stages import heldout, nightly, scoring
 from trimtab.stages import side_outputs as side_stage
 from trimtab.stages import verdict as verdict_stage
 from trimtab.stages.controls import Placebos
 from trimtab.stages.exams import Outputs, margin_of
-from trimtab.stages.marking import Marking
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Scoring
 from trimtab.stages.scoring import Scores
@@ -57,7 +57,7 @@ def heldout_outputs(
     neutral_heldout: HeldoutSplit,
 ) -> Outputs:
     """Replies and KL on held-out prompts, from the original model, the edit and every control."""
-    steer, marking = run.study.steering, Marking(run.study, heldout_split.facts)
+    steer, marking = run.study.steering, marking_of(run, heldout_split)
     if run.bench.may_build and (chosen := choice.chosen):  # Logged first, so that a look that crashes still counts.
         look = (chosen["edit"], chosen["layer"], chosen["signed_strength"], heldout_prompts(run.study, heldout_split))
         run.workshop.home.heldout_log.record(run.file.name, *look)
@@ -80,7 +80,7 @@ def heldout_outputs(
 @step(wanted=steered, gpu=True, show=_replies)
 def side_outputs(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Outputs:
     """The original and the edited model on the side sets."""
-    exams = Marking(run.study, heldout_split.facts).exams(side_sets)
+    exams = marking_of(run, heldout_split).exams(side_sets)
     return side_stage.side_outputs(run.bench, model, choice, side_sets, exams, run.study.steering.sizes.reply_tokens)
 
 
@@ -94,7 +94,7 @@ def scores(
     heldout_split: HeldoutSplit,
 ) -> Scores:
     """One long table of set, example, group, arm, metric and value. Every statistic is read from it."""
-    scorers = Marking(run.study, heldout_split.facts).pinned(run.bench, side_sets)
+    scorers = marking_of(run, heldout_split).pinned(run.bench, side_sets)
     inputs = (heldout_outputs, dose_response, side_outputs, side_sets, scorers, run.study.steering.sign)
     return scoring.latest_scores(run.bench, partial(scoring.scores, run.bench, *inputs))
 
@@ -108,5 +108,5 @@ def verdict(run: Run, choice: Choice, scores: Scores) -> Verdict:
 @step(wanted=steered, gpu=True)
 def canary(run: Run, model: Model, choice: Choice, scores: Scores, heldout_split: HeldoutSplit) -> Artifact:
     """A few replies' log-probabilities and scores. Each night measures them afresh, to catch drift."""
-    final = Scoring.of(run.bench, Marking(run.study, heldout_split.facts).final)
+    final = Scoring.of(run.bench, marking_of(run, heldout_split).final)
     return nightly.canary(run.bench, model, choice, scores, final)

@@ -18,7 +18,7 @@ from trimtab.data_contracts.validation import Validation
 from trimtab.resources.workshop import Workshop
 from trimtab.study.loading import StudyFile, load_study
 
-WORKSHOP, RUN = "workshop", "run"
+WORKSHOP, RUN = "trimtab", "run"
 
 _LOG_EVERY_SECONDS = 5
 
@@ -136,8 +136,10 @@ def _check(
     return check
 
 
-def study_definitions(file: StudyFile, shards: int = 0, after: Sequence[dg.AssetsDefinition] = ()) -> dg.Definitions:
-    """A study's assets, checks and job. They need the resource `workshop`. A cluster divides work into `shards`."""
+def study_definitions(
+    file: StudyFile, shards: int = 0, after: Sequence[dg.AssetsDefinition] = (), executor: Any = None
+) -> dg.Definitions:
+    """A study's assets, checks and job. A cluster divides work into `shards`."""
     steps = steps_of(file.study)
 
     def keys(function: Callable[..., Any], own: str) -> list[dg.AssetKey]:
@@ -150,5 +152,7 @@ def study_definitions(file: StudyFile, shards: int = 0, after: Sequence[dg.Asset
         assets += [*parts, _asset(file, one, upstream + [part.key for part in parts])]
     assets += after
     checks = [_check(file, one, check, keys(check, name)) for name, one in steps.items() for check in one.contracts]
-    job = dg.define_asset_job(f"{RUN}_{file.name}", dg.AssetSelection.assets(*assets), description="Run the study.")
+    job = dg.define_asset_job(
+        f"{RUN}_{file.name}", dg.AssetSelection.assets(*assets), description="Run the study.", executor_def=executor
+    )
     return dg.Definitions(assets=assets, asset_checks=checks, jobs=[job])

@@ -6,7 +6,7 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.data import data_summary
-from trimtab.assets.graph import Run, fitted, steered, step
+from trimtab.assets.graph import Run, fitted, step
 from trimtab.core.hashing import digest
 from trimtab.data_contracts.tensors import activations_contract, directions_contract
 from trimtab.data_contracts.validation import Validation
@@ -28,7 +28,7 @@ def cached(run: Run, model: Model, split: Split) -> Activations:
 
 @step(
     gpu=True,
-    wanted=lambda study: bool(study.data) and (steered(study) or study.probed),
+    wanted=lambda study: study.has_contrast and bool(study.steer or study.probed or study.features),
     show=metadata.facts("examples", "layers", "pool", "tokens_read", "rendered"),
 )
 def activations(run: Run, model: Model, train_split: TrainSplit) -> Activations:
@@ -71,6 +71,11 @@ def sources_of(run: Run) -> dict[str, list[str]]:
     if prompts := run.verified("prompt_set"):
         both = data_summary(run.verified("contrast_set"), prompts)["fingerprint"]
         names["prompts"] = [*names["prompts"], prompts.facts["fingerprint"], both]
+    if stored := run.verified("dictionary"):
+        names["features.dictionary"] = [
+            str(run.study.features and run.study.features.dictionary.resolve()),
+            stored.identity,
+        ]
     names["scorers"] = [name for scorer in run.study.scorers for name in scorer.models]
     return {key: sorted(known) for key, known in names.items()}
 
@@ -81,6 +86,7 @@ def registered(run: Run, asset: str, found: Directions) -> dict[str, str]:
     def register() -> dict[str, str]:
         source = run.bench.locate(run.study.model)
         made_from = run.verified("gate_set" if asset == "gate" else "contrast_set") or run.verified("imported")
+        made_from = (asset == "monitor" and run.verified("fit_set")) or made_from
         origin = {
             "model": run.study.model.id,
             "model_revision": source.revision or source.fingerprint,
@@ -88,7 +94,7 @@ def registered(run: Run, asset: str, found: Directions) -> dict[str, str]:
             "data_fingerprint": made_from.facts["fingerprint"] if made_from else digest(run.study.direction),
         }
         history = run.workshop.home.history(run.file.name)
-        roles = ("model", "steer.gate") if asset == "gate" else ("model", "data", "direction")
+        roles = ("model", "steer.gate") if asset == "gate" else ("model", "data", "direction", "monitor", "features")
         sources = {key: names for key, names in sources_of(run).items() if key.startswith(roles)}
         history.add_result(found, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
         uris = run.workshop.registry.register(run.file.name, asset, found, origin)
@@ -98,11 +104,20 @@ def registered(run: Run, asset: str, found: Directions) -> dict[str, str]:
     return run.workshop.kept(f"{run.file.name} {asset}", register)
 
 
+def aliased(
+    run: Run, asset: str, found: Directions, name: str | None = None, alias: str | None = None
+) -> dict[str, Any]:
+    """Register an asset's directions, give the alias to the one that is named, and say so in its metadata."""
+    uris, registry = registered(run, asset, found), run.workshop.registry
+    uri = uris.get(name or "")
+    if alias:
+        registry.point(run.file.name, alias, uri)
+    page = registry.page_of(uri) if uri else f"{run.workshop.home.mlflow_ui}/#/models/{run.file.name}"
+    return {"registered": len(uris), "mlflow": dg.MetadataValue.url(page)} | ({"direction": uri} if uri else {})
+
+
 @directions.publish
 def register_directions(run: Run, directions: Directions) -> dict[str, Any]:
     if run.validate("directions", directions_are_usable).failures:
         return {}
-    return {
-        "registered": len(registered(run, "directions", directions)),
-        "mlflow": dg.MetadataValue.url(f"{run.workshop.home.mlflow_ui}/#/models/{run.file.name}"),
-    }
+    return aliased(run, "directions", directions)

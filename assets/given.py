@@ -4,7 +4,7 @@ from typing import Any
 
 from trimtab.assets import metadata
 from trimtab.assets.data import fits, preview
-from trimtab.assets.fitting import activations, directions, registered
+from trimtab.assets.fitting import activations, aliased, directions
 from trimtab.assets.graph import Run, step
 from trimtab.core.artifact import Artifact
 from trimtab.core.hashing import Hashed
@@ -32,7 +32,7 @@ def _gated(study: Study) -> bool:
     return bool(study.steer and study.steer.gate)
 
 
-@activations.variant(wanted=lambda study: bool(study.direction))
+@activations.variant(wanted=lambda study: bool(study.direction or study.neurons))
 def activations_of_prompts(run: Run, model: Model, select_split: SelectSplit) -> Activations:
     """The select prompts' residual stream, which gives the unit of strength and the placebos' distribution."""
     return cache_activations(run.bench, model, select_split, Capture(Reading(pool="text")))
@@ -55,10 +55,13 @@ def imported(run: Run) -> Artifact:
 
 @directions.variant(wanted=lambda study: bool(study.direction), gpu=True)
 def given_directions(run: Run, model: Model, imported: Artifact | None, activations: Activations) -> Directions:
-    """From one pair of texts, or from the imported vectors. Each is registered in MLflow."""
+    """From one pair of texts, a neuron, or the imported vectors. Each is registered in MLflow."""
     if imported:
         return given.imported_directions(run.bench, model, imported, activations, run.study.steering.edit == "ablate")
-    assert run.study.direction and run.study.direction.pair
+    assert run.study.direction
+    if run.study.direction.neuron:
+        return given.neuron_direction(run.bench, model, activations, run.study.direction.neuron)
+    assert run.study.direction.pair
     return given.pair_directions(run.bench, model, run.study.direction.pair)
 
 
@@ -101,4 +104,4 @@ def gate(run: Run, model: Model, gate_set: RowSet) -> Probes:
 
 @gate.publish
 def register_gate(run: Run, gate: Probes) -> dict[str, Any]:
-    return {"direction": registered(run, "gate", gate).get(gate.chosen["direction"], "none")}
+    return aliased(run, "gate", gate, gate.chosen["direction"])

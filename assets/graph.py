@@ -18,6 +18,7 @@ from trimtab.core.store import Store
 from trimtab.data_contracts.validation import Validation
 from trimtab.resources.workshop import Workshop
 from trimtab.stages.bench import Bench, NotBuilt
+from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
 
@@ -38,6 +39,8 @@ class Step:
     """It only reads the user's files, so it is brought up to date whenever it is needed."""
     gpu: bool
     """It may load a model's weights."""
+    frozen: bool
+    """Nights and replays take it as it was accepted, and never make it anew."""
     show: Callable[[Any], dict[str, Any]]
     """The metadata that comes from the artifact alone."""
     contracts: list[Callable[..., Validation]] = field(default_factory=list)
@@ -79,11 +82,12 @@ def step(
     *,
     source: bool = False,
     gpu: bool = False,
+    frozen: bool = False,
     show: Callable[[Any], dict[str, Any]] = lambda _: {},
     wanted: Callable[[Study], bool] = lambda _: True,
 ) -> Callable[[Callable[..., Artifact]], Step]:
     def add(make: Callable[..., Artifact]) -> Step:
-        STEPS.append(Step(make.__name__, make, wanted, source, gpu, show))
+        STEPS.append(Step(make.__name__, make, wanted, source, gpu, frozen, show))
         return STEPS[-1]
 
     return add
@@ -95,7 +99,7 @@ def steered(study: Study) -> bool:
 
 def fitted(study: Study) -> bool:
     """It steers with a direction that is fitted to its own data."""
-    return steered(study) and study.data is not None
+    return steered(study) and study.has_contrast and not study.features
 
 
 def steps_of(study: Study) -> dict[str, Step]:
@@ -107,6 +111,10 @@ def assets_of(store: Store, report: Artifact) -> dict[str, Any]:
     kinds = {one.name: inspect.signature(one.make).return_annotation for one in STEPS}
     held = {name: report.record["inputs"].get(f"assets.{name}") for name in kinds}
     return {name: store.open(kinds[name], Reference(**found)) for name, found in held.items() if found}
+
+
+def frozen_of(assets: Mapping[str, Artifact]) -> dict[str, Artifact]:
+    return {one.name: assets[one.name] for one in STEPS if one.frozen and one.name in assets}
 
 
 class Run:
@@ -129,6 +137,8 @@ class Run:
             for name, one in steps_of(file.study).items()
             if name not in without
         }
+        self.roles: dict[str, dict[str, str]] = {}
+        """By key in the study, the column that each role was read from."""
         self._artifacts: dict[str, Artifact] = dict(self.frozen)
         self._validations: dict[Callable[..., Validation], Validation] = {}
 
@@ -176,6 +186,11 @@ class Run:
         for publisher in self.steps[name].publishers:
             shown |= self._call(publisher, name)
         return shown
+
+    def log_look(self, choice: Artifact, layer: int, heldout: HeldoutSplit) -> None:
+        """Before the held-out rows are opened, so that a look that crashes still counts."""
+        if self.bench.may_build:
+            self.workshop.home.heldout_log.record(self.file.name, choice.identity, layer, None, subjects(heldout.rows))
 
     def validate(self, name: str, contract: Callable[..., Validation]) -> Validation:
         if contract not in self._validations:

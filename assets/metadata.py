@@ -40,3 +40,6 @@ def facts(*names: str, tables: Sequence[str] = ()) -> Callable[[Artifact], dict[
         return found | {name: table(artifact.facts[name], 100) for name in tables}
 
     return show
+
+
+VERDICT = facts("verdict", "remarks", tables=["gates"])

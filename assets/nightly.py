@@ -1,4 +1,4 @@
-"""The asset that evaluates a study's frozen edit again, and the check that it still holds."""
+"""The asset that evaluates a study's frozen edit or monitor again, and the check that it still holds."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,9 +8,8 @@ import dagster as dg
 import polars as pl
 
 from trimtab.assets import metadata
-from trimtab.assets.evaluating import canary
 from trimtab.assets.factory import WORKSHOP, placement, working
-from trimtab.assets.graph import Run, assets_of
+from trimtab.assets.graph import Run, assets_of, frozen_of
 from trimtab.assets.reporting import links
 from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import Artifact
@@ -20,21 +19,30 @@ from trimtab.resources.webhook import notify
 from trimtab.resources.workshop import Workshop
 from trimtab.stages import nightly
 from trimtab.stages.report.writing import Report, with_history
-from trimtab.stages.sets import subjects
+from trimtab.stages.sets import RowSet, Tabular, subjects
 from trimtab.study.loading import load_study
 
 NIGHTLY, CHECK = "nightly", "edit_still_holds"
 
-_FROZEN = ("choice", "placebos", "dose_response")
-_APART = {"heldout_split": ("train_split", "select_split", "neutral_select"), "neutral_heldout": ("neutral_select",)}
+_APART = {
+    "heldout_split": ("train_split", "select_split", "neutral_select", "gate_set", "fit_set", "ordinary_set"),
+    "neutral_heldout": ("neutral_select",),
+    "ordinary_heldout": ("train_split", "select_split", "ordinary_set"),
+}
+"""For each set of held-out rows, the assets whose rows were used to fit or choose."""
+_WATCHED = {"steer": ("verdict", "canary"), "monitor": ("monitor_verdict", "monitor_canary")}
+
+
+def _used(asset: Tabular) -> set[str]:
+    return subjects(asset.rows.filter(pl.col("split") != "heldout") if isinstance(asset, RowSet) else asset.rows)
 
 
 def accepted_report(workshop: Workshop, study: str) -> Report | None:
-    """The report of the approved edit, or else of the latest one. None if there is no edit."""
+    """The approved report, or else the latest. None if it has neither an edit nor a monitor."""
     history = workshop.home.history(study)
     entry = history.approved or history.latest
     report = workshop.bench.store.open(Report, artifact_of(entry)) if entry else None
-    return report if report and report.edit else None
+    return report if report and report.watched else None
 
 
 class _Night:
@@ -43,38 +51,39 @@ class _Night:
     def __init__(self) -> None:
         self.changes: list[str] = []
         self.failures: list[str] = []
-        self.verdict: Artifact | None = None
+        self.verdicts: dict[str, Artifact | None] = dict.fromkeys(_WATCHED)
 
     def evaluate(self, workshop: Workshop, study: str, reference: str, accepted: Report) -> None:
         file = replace(load_study(reference), name=study)
-        if file.study.steer is None:
-            raise BadInput("The study no longer has a `steer` section.")
+        sections = [
+            name for name, held in (("steer", accepted.edit), ("monitor", accepted.facts.get("monitor"))) if held
+        ]
+        if gone := [name for name in sections if name not in file.study.sections]:
+            raise BadInput(f"The study no longer has a `{gone[0]}` section.")
         self.changes += ["the study file"] * (file.settings != accepted.content["about"]["file"])
         before = assets_of(workshop.bench.store, accepted)
-        run = Run(file, workshop, frozen={name: before[name] for name in _FROZEN})
+        run = Run(file, workshop, frozen=frozen_of(before))
         run.build("model")
         model = run.verified("model")
         self.changes += nightly.model_changes(before["model"], model)
-        if any(model.facts[name] != before["model"].facts[name] for name in ("depth", "width")):
-            raise BadInput("The model has another depth or width, so the edit no longer fits it.")
+        if not model.is_shaped_like(before["model"]):
+            raise BadInput("The model has another depth or width, so the direction no longer fits it.")
         leaked: set[str] = set()
-        for hidden, used in _APART.items():
-            run.build(hidden)
-            leaked |= subjects(run.verified(hidden).rows) & set().union(
-                *(subjects(before[name].rows) for name in used if name in before)
-            )
-        if "gate_set" in before:
-            fitted = before["gate_set"].rows.filter(pl.col("split") != "heldout")
-            leaked |= subjects(run.verified("heldout_split").rows) & subjects(fitted)
+        for hidden in (name for name in _APART if name in before and name in run.steps):
+            used = set().union(*(_used(before[name]) for name in _APART[hidden] if name in before))
+            leaked |= subjects(run.build_all(hidden)[hidden].rows) & used
         if leaked:
             self.changes.append("the held-out rows")
-            raise BadInput(f"{len(leaked)} prompts that are now held out were used to fit or choose the edit.")
-        after = run.build_all("verdict", "canary")
-        self.verdict = after["verdict"]
+            raise BadInput(f"{len(leaked)} prompts that are now held out were used to fit or choose it.")
+        after = run.build_all(*(name for section in sections for name in _WATCHED[section]))
         self.changes += nightly.evaluation_changes(before, after)
-        self.failures += nightly.setbacks(before["verdict"].facts, self.verdict.facts, run.study.steering.sign)
-        with workshop.bench.uncached():
-            self.failures += nightly.drift(after["canary"], canary.make(run, *run.inputs("canary")), model)
+        for section in sections:
+            verdict, canary = _WATCHED[section]
+            self.verdicts[section], sign = after[verdict], file.study.steer.sign if file.study.steer else 1
+            self.failures += nightly.setbacks(before[verdict].facts, after[verdict].facts, sign)
+            inputs = run.inputs(canary)
+            with workshop.bench.uncached():
+                self.failures += nightly.drift(after[canary], run.steps[canary].make(run, *inputs), model)
 
 
 def _watch(workshop: Workshop, study: str, reference: str) -> tuple[Artifact, dict[str, Any]]:
@@ -85,11 +94,20 @@ def _watch(workshop: Workshop, study: str, reference: str) -> tuple[Artifact, di
             found.evaluate(workshop, study, reference, accepted)
     except Exception as error:
         cause = error if isinstance(error, Problem) else f"{type(error).__name__}: {error}"
-        found.failures.append(f"The edit could not be evaluated. {cause}")
+        found.failures.append(f"It could not be evaluated. {cause}")
     if not (accepted or found.failures):
-        raise BadInput(f"{study} has no frozen edit to evaluate again. Run the study first.")
-    edit = accepted.edit if accepted else None
-    night = nightly.night(workshop.bench, accepted, found.verdict, edit, now(), found.changes, found.failures)
+        raise BadInput(f"{study} has no frozen edit or monitor to evaluate again. Run the study first.")
+    edit = accepted.watched if accepted else None
+    night = nightly.night(
+        workshop.bench,
+        accepted,
+        found.verdicts["steer"],
+        found.verdicts["monitor"],
+        edit,
+        now(),
+        found.changes,
+        found.failures,
+    )
     facts, history = night.facts, workshop.home.history(study)
     history.add_night(night)
     told = {} if facts["passed"] else {"webhook": notify(workshop.home.settings.nightly, study, facts)}
@@ -111,7 +129,7 @@ def nightly_definitions(study: str, reference: str, *, follows_report: bool = Tr
         key=key,
         deps=[dg.AssetKey([study, "report"])] * follows_report,
         group_name=study,
-        description="The frozen edit, evaluated on today's model, data and judge. It is never chosen anew.",
+        description="The frozen edit or monitor, evaluated on today's model, data and judge. It is never chosen anew.",
         check_specs=[dg.AssetCheckSpec(CHECK, asset=key, description=about)],
         required_resource_keys={WORKSHOP},
         **placement(gpu=True),

@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import dagster as dg
-
 from trimtab.assets import metadata
-from trimtab.assets.fitting import cached, registered
+from trimtab.assets.fitting import aliased, cached
 from trimtab.assets.graph import Run, step
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
@@ -23,8 +21,6 @@ from trimtab.stages.probing.material import task_of
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit, subjects
 from trimtab.study.schema import Study
 
-_VERDICT = metadata.facts("verdict", "remarks", tables=["gates"])
-
 
 def _probed(study: Study) -> bool:
     return study.probed
@@ -35,13 +31,13 @@ def _layers(run: Run, activations: Activations) -> list[int]:
     return checked_layers(run.study.probing.layers or range(depth + 1), depth, "probe.layers")
 
 
-@step(gpu=True, wanted=_probed, show=metadata.facts("examples"))
+@step(gpu=True, wanted=lambda study: study.probed or bool(study.features), show=metadata.facts("examples"))
 def select_activations(run: Run, model: Model, select_split: SelectSplit) -> Activations:
     """The select split's residual stream at every layer."""
     return cached(run, model, select_split)
 
 
-@step(gpu=True, wanted=_probed, show=metadata.facts("examples"))
+@step(gpu=True, wanted=lambda study: study.probed or bool(study.features), show=metadata.facts("examples"))
 def heldout_activations(run: Run, model: Model, heldout_split: HeldoutSplit) -> Activations:
     """The held-out split's residual stream at every layer."""
     return cached(run, model, heldout_split)
@@ -77,14 +73,9 @@ def probes(
     )
 
 
-def probe_uri(run: Run, probes: Probes) -> str | None:
-    return registered(run, "probes", probes).get(probes.chosen["direction"])
-
-
 @probes.publish
 def register_probes(run: Run, probes: Probes) -> dict[str, Any]:
-    run.workshop.registry.point(run.file.name, PROBE, uri := probe_uri(run, probes))
-    return {"direction": uri, "mlflow": dg.MetadataValue.url(run.workshop.registry.page_of(uri))} if uri else {}
+    return aliased(run, "probes", probes, probes.chosen["direction"], PROBE)
 
 
 @step(gpu=True, wanted=_probed, show=metadata.facts(tables=["rows"]))
@@ -94,7 +85,7 @@ def probe_readout(run: Run, model: Model, probes: Probes) -> Artifact:
     return lens.readout(run.bench, model, probes, probes.chosen["direction"], list(names))
 
 
-@step(gpu=True, wanted=_probed, show=_VERDICT)
+@step(gpu=True, wanted=_probed, show=metadata.VERDICT)
 def probe_verdict(
     run: Run,
     model: Model,
@@ -177,7 +168,7 @@ def erasers(
     return erasing.erasers(run.bench, *inputs, list(ERASERS), run.study.erase.scrub)
 
 
-@step(gpu=True, wanted=lambda study: bool(study.erase), show=_VERDICT)
+@step(gpu=True, wanted=lambda study: bool(study.erase), show=metadata.VERDICT)
 def erase_verdict(
     run: Run,
     model: Model,
@@ -203,7 +194,7 @@ def tuned_lens(run: Run, model: Model, train_split: TrainSplit, select_split: Se
     return lens.tuned_lens(run.bench, model, train_split, select_split, run.study.lens, run.study.seed)
 
 
-@step(gpu=True, wanted=lambda study: bool(study.lens), show=_VERDICT)
+@step(gpu=True, wanted=lambda study: bool(study.lens), show=metadata.VERDICT)
 def lens_verdict(run: Run, model: Model, tuned_lens: Artifact, heldout_split: HeldoutSplit) -> Artifact:
     """Each lens's KL to the final prediction by layer, on held-out text."""
     assert run.study.lens

@@ -9,16 +9,16 @@ from trimtab import __version__
 from trimtab.assets.choosing import chosen_uri
 from trimtab.assets.data import data_summary
 from trimtab.assets.evaluating import heldout_prompts, rules_of
-from trimtab.assets.fitting import sources_of
+from trimtab.assets.fitting import registered, sources_of
 from trimtab.assets.graph import Run, step
-from trimtab.assets.probing import probe_uri
+from trimtab.assets.persona import settled
 from trimtab.assets.sources import files_digest
 from trimtab.core.artifact import Artifact
 from trimtab.core.hashing import digest
 from trimtab.methods.scorers.judge import Judge
 from trimtab.stages.bench import Facts
 from trimtab.stages.report import writing
-from trimtab.stages.report.writing import SECTIONS, Report
+from trimtab.stages.report.writing import LEADS, SECTIONS, Report
 from trimtab.stages.robustness import Stability
 from trimtab.stages.selection import EDIT_FILE, Choice
 from trimtab.stages.sets import HeldoutSplit, subjects
@@ -42,11 +42,14 @@ def _about(run: Run) -> Facts:
     study, uris = run.study, {}
     if study.steer:
         uris["steer"] = chosen_uri(run, run.verified("choice"))
-    if study.probed:
-        uris["probe"] = probe_uri(run, run.verified("probes"))
+    if probes := run.verified("probes"):
+        uris["probe"] = registered(run, "probes", probes).get(probes.chosen["direction"])
+    for section, asset in LEADS.items():
+        if found := run.verified(asset):
+            uris[section] = registered(run, asset, found).get(run.verified(SECTIONS[section]).facts.get("lead"))
     pages = {"Dagster": f"{run.workshop.home.dagster_ui}/asset-groups/{run.file.name}"}
     first = next(filter(None, uris.values()), None)
-    return (_about_steering(study) if study.steer else {}) | {
+    return (_about_steering(settled(run)) if study.steer else {}) | {
         "name": run.file.name,
         "description": study.description,
         "model": study.model.id,
@@ -78,11 +81,20 @@ def report(
     structure_scores: Artifact | None,
     erase_verdict: Artifact | None,
     lens_verdict: Artifact | None,
+    monitor_verdict: Artifact | None,
+    monitor_canary: Artifact | None,
+    screening: Artifact | None,
+    feature_verdict: Artifact | None,
+    neuron_verdict: Artifact | None,
+    neuron_set_verdict: Artifact | None,
+    injection_verdict: Artifact | None,
 ) -> Report:
     """One HTML file with the verdict first, the same facts as JSON, and every reply as CSV."""
     assets = {name: run.verified(name) for name in run.upstream("report")[:-1]}
     texts = heldout_prompts(run.study, heldout_split) if verdict else []
-    looks = run.workshop.home.heldout_log.looks([*texts, *(subjects(heldout_split.rows) if probe_verdict else ())])
+    looks = run.workshop.home.heldout_log.looks(
+        [*texts, *(subjects(heldout_split.rows) if {*run.study.sections} - {"steer", "lens"} else ())]
+    )
     return writing.report(run.bench, _about(run), run.validations(), looks, assets)
 
 
@@ -99,11 +111,11 @@ def log_evaluation(run: Run, report: Report, choice: Choice | None) -> dict[str,
     history, result = run.workshop.home.history(run.file.name), report.facts
     history.add_result(report, report.directions, sources_of(run))
     history.set_latest(report, files_digest(run.file, run.data_names))
-    page = writing.with_history(run.bench, report, history.nights(report.edit) if report.edit else [])
+    page = writing.with_history(run.bench, report, history.nights(report.watched) if report.watched else [])
     history.add_result(page, report.directions, {})
     files = [*page.pages, *([choice.folder / EDIT_FILE] if choice and choice.chosen else [])]
     values = result.get("steer", {}) | {name: result[name] for name in SECTIONS if name in result and name != "steer"}
     values |= {"verdict": result["verdict"], "data_fingerprint": result["data"]["fingerprint"]}
-    evaluation = digest([run.verified(name) for name in SECTIONS.values()])[:32]
+    evaluation = digest(list(filter(None, map(run.verified, SECTIONS.values()))))[:32]
     address = run.workshop.registry.log(run.file.name, "report", evaluation, page, files, values)
     return {"verdict": result["verdict"], **links(page, address), "result": page.result}

@@ -6,13 +6,14 @@ from pathlib import Path
 import polars as pl
 
 from trimtab.data.splitting import SPLITS
-from trimtab.data_contracts.validation import PLACE, Rule, Validation, between, not_empty, placed, validate
+from trimtab.data_contracts.validation import ROW, Rule, Validation, between, not_empty, validate
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.sets import RowSet, SideSets, Tabular
 
 FEWEST_GROUPS = 2
 
 _NOT_BLANK = between("no text is empty", "blank", 0, 0, "Fill in or remove these rows.")
+_WHERE = ("source", "row")
 _TEXT_COLUMNS = ("prompt", "reply", "text", "target", "topic", "stance")
 
 
@@ -23,15 +24,19 @@ def _blank(frame: pl.DataFrame) -> pl.Expr:
 
 
 def _row_findings(rows: pl.DataFrame) -> list[Facts]:
-    example = [pl.col("prompt").str.strip_chars(), pl.col("reply").str.strip_chars(), pl.col("start")]
-    frame = placed(rows).select(
-        PLACE,
+    def count(column: str, *keys: pl.Expr | str) -> pl.Series:
+        """One at a time, since each takes a table of its keys."""
+        return rows.select(pl.col(column).n_unique().over(*keys)).to_series()
+
+    context = ["start", *{"history"}.intersection(rows.columns)]
+    frame = rows.select(
+        *_WHERE,
         "split",
         blank=_blank(rows),
         group_length=pl.col("group").str.len_chars(),
-        splits_of_group=pl.col("split").n_unique().over("group"),
-        splits_of_subject=pl.col("split").n_unique().over("subject"),
-        labels=pl.col("label").n_unique().over(example),
+        splits_of_group=count("split", "group"),
+        splits_of_subject=count("split", "subject"),
+        labels=count("label", pl.col("prompt").str.strip_chars(), pl.col("reply").str.strip_chars(), *context),
     )
     schema = {"column_set": ["split", "blank", "splits_of_group", "splits_of_subject", "labels"], "exact_match": False}
     rules = [
@@ -63,11 +68,11 @@ def _row_findings(rows: pl.DataFrame) -> list[Facts]:
 def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -> list[Facts]:
     lines = []
     for split in splits:
-        own = rows.filter(pl.col("split") == split)
+        own = rows.select("group", "label", "split").filter(split=split)
         groups, classes = own["group"].n_unique(), own["label"].n_unique()
         lines.append(
             {
-                PLACE: f"the {split} split of {rows['source'][0]} (groups: {groups})",
+                "place": f"the {split} split of {rows['source'][0]} (groups: {groups})",
                 "groups": groups,
                 "classes": classes,
             }
@@ -83,24 +88,23 @@ def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -
     ]
     if labelled:
         rules.append(between("each split has both classes", "classes", 2, 2, "Add rows of the missing class."))
-    return validate(pl.DataFrame(lines), rules)
+    return validate(pl.DataFrame(lines), rules, pl.col("place"))
 
 
 @stage(Validation, version=1)
 def rows_contract(bench: Bench, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
     """`splits` are those that the study takes from this set."""
     labelled = rows.rows["label"].is_not_null().any()
-    return {"findings": _row_findings(rows.rows) + _split_findings(rows.rows, splits, labelled)}
+    return {"findings": _row_findings(rows.rows) + (_split_findings(rows.rows, splits, labelled) if splits else [])}
 
 
 def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Facts]:
-    first = placed(seen).unique("subject", keep="first", maintain_order=True).select("subject", other=PLACE)
-    frame = placed(rows).join(first, on="subject", how="left", maintain_order="left")
-    frame = frame.select(
-        pl.format("{} (the same as {})", PLACE, pl.col("other").fill_null("none")).alias(PLACE),
-        seen=pl.col("other").is_not_null().cast(pl.Int8),
-    )
-    return validate(frame, [between(statement, "seen", 0, 0, "That is a leak. Remove them from one of the files.")])
+    seen = seen.select(*_WHERE, "subject").join(rows.select("subject"), "subject", "semi", maintain_order="left")
+    first = seen.unique("subject", keep="first").select("subject", other=ROW)
+    frame = rows.select(*_WHERE, "subject").join(first, on="subject", how="left", maintain_order="left")
+    frame = frame.select(*_WHERE, "other", seen=pl.col("other").is_not_null().cast(pl.Int8))
+    rule = between(statement, "seen", 0, 0, "That is a leak. Remove them from one of the files.")
+    return validate(frame, [rule], pl.format("{} (the same as {})", ROW, "other"))
 
 
 @stage(Validation, version=1)
@@ -119,9 +123,9 @@ def neutral_contract(bench: Bench, folder: Path, neutral: RowSet, prompts: RowSe
 @stage(Validation, version=1)
 def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
     chat = judged[0].rows["prompt"].is_not_null().any()
-    hidden = pl.concat(rows.rows.filter(split="heldout") for rows in judged)
-    replies = placed(gate.rows).select(
-        PLACE, both=(pl.col("reply").is_not_null() & (pl.col("prompt").is_not_null() | chat)).cast(pl.Int8)
+    hidden = pl.concat([rows.rows.filter(split="heldout") for rows in judged], how="diagonal")
+    replies = gate.rows.select(
+        *_WHERE, both=(pl.col("reply").is_not_null() & (pl.col("prompt").is_not_null() | chat)).cast(pl.Int8)
     )
     remedy = "It decides before any reply exists. Name the column with `prompt: COLUMN`."
     alone = between("a gate's rows are prompts with no replies", "both", 0, 0, remedy)
@@ -136,16 +140,16 @@ def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]
 def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet) -> Facts:
     used = pl.concat(
         [
-            (contrast or prompts).rows.filter(pl.col("split") == "train"),
-            prompts.rows.filter(pl.col("split") == "select"),
+            whole.rows.select(*_WHERE, "subject", "split").filter(split=split)
+            for whole, split in ((contrast or prompts, "train"), (prompts, "select"))
         ]
     )
     findings = []
     for name in sets.names:
         table = sets.table(name)
-        own = validate(placed(table).select(PLACE, blank=_blank(table)), [_NOT_BLANK])
-        if name.startswith("transfer."):
-            own += _unseen(table, used, "no transfer prompt was fitted or chosen on")
+        own = validate(table.select(*_WHERE, blank=_blank(table)), [_NOT_BLANK])
+        if (kind := name.partition(".")[0]) in ("transfer", "shifted", "mentions"):
+            own += _unseen(table, used, f"no {kind} prompt was fitted or chosen on")
         findings += [finding | {"rule": f"{name}: {finding['rule']}"} for finding in own]
     return {"findings": findings}
 
@@ -162,4 +166,4 @@ def context_contract(bench: Bench, folder: Path, lengths: Tabular, context: int)
         ),
         between("the two sides of a pair differ in their tokens", "alike", 0, 0, "The model cannot tell them apart."),
     ]
-    return {"findings": validate(placed(lengths.rows), rules)}
+    return {"findings": validate(lengths.rows, rules)}

@@ -4,10 +4,12 @@ from pathlib import Path
 
 import polars as pl
 
-from trimtab.data_contracts.validation import PLACE, Rule, Validation, between, not_empty, validate
+from trimtab.data_contracts.validation import Rule, Validation, between, not_empty, validate
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions
+
+PLACE = "place"
 
 
 @stage(Validation, version=1)
@@ -17,7 +19,9 @@ def activations_contract(bench: Bench, folder: Path, activations: Activations) -
         {PLACE: [f"layer {at} ({count} examples)" for at, count in enumerate(counts)], "not_finite": counts}
     )
     remedy = "The model overflows or its weights are broken. Try `dtype: bfloat16` or `float32`."
-    return {"findings": validate(frame, [between("every activation is finite", "not_finite", 0, 0, remedy)])}
+    return {
+        "findings": validate(frame, [between("every activation is finite", "not_finite", 0, 0, remedy)], pl.col(PLACE))
+    }
 
 
 @stage(Validation, version=1)
@@ -32,4 +36,4 @@ def directions_contract(bench: Bench, folder: Path, directions: Directions, widt
         between(f"every direction has the model's width of {width}", "width", width, width, remedy),
         Rule("every direction is finite", "ExpectColumnValuesToNotBeNull", {"column": "norm"}, remedy),
     ]
-    return {"findings": validate(frame, rules)}
+    return {"findings": validate(frame, rules, pl.col(PLACE))}

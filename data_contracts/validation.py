@@ -10,8 +10,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.errors import listing
 from trimtab.stages.bench import Facts
 
-PLACE = "place"
-"""The column that says where a line is, such as `pairs.csv row 7`."""
+ROW = pl.format("{} row {}", "source", "row")
 
 
 @dataclass(frozen=True)
@@ -44,18 +43,18 @@ class Validation(Artifact):
         return [finding["message"] for finding in self.findings if not finding["passed"]]
 
 
-def placed(frame: pl.DataFrame) -> pl.DataFrame:
-    return frame.with_columns(pl.format("{} row {}", "source", "row").alias(PLACE))
-
-
-def validate(frame: pl.DataFrame, rules: Sequence[Rule]) -> list[Facts]:
+def validate(frame: pl.DataFrame, rules: Sequence[Rule], place: pl.Expr = ROW) -> list[Facts]:
+    """`place` says where a line is. It is worked out for the lines that fail alone."""
     import great_expectations as gx
     from great_expectations.data_context.types.base import ProgressBarsConfig
 
     context = gx.get_context(mode="ephemeral")
     context.variables.progress_bars = ProgressBarsConfig(globally=False)
     asset = context.data_sources.add_pandas("trimtab").add_dataframe_asset("rows")
-    batch = asset.add_batch_definition_whole_dataframe("all").get_batch({"dataframe": frame.to_pandas()})
+    checked = frame.drop(place.meta.root_names())
+    # Every rule is about single values, so lines that are alike stand or fall together.
+    distinct = checked.unique(maintain_order=True)
+    batch = asset.add_batch_definition_whole_dataframe("all").get_batch({"dataframe": distinct.to_pandas()})
     expectations = [
         getattr(gx.expectations, rule.expectation)(**rule.options, meta={"rule": i}) for i, rule in enumerate(rules)
     ]
@@ -65,7 +64,9 @@ def validate(frame: pl.DataFrame, rules: Sequence[Rule]) -> list[Facts]:
     findings = []
     for index, rule in enumerate(rules):
         result = results[index]
-        places = frame[PLACE].gather(result.result.get("unexpected_index_list") or []).unique(maintain_order=True)
+        failed = distinct[result.result.get("unexpected_index_list") or slice(0)]
+        lines = frame.join(failed, failed.columns, "semi", nulls_equal=True, maintain_order="left")
+        places = lines.select(place).to_series().unique(maintain_order=True)
         where = f": {listing(places)}" if len(places) else ""
         message = None if result.success else f"Expected that {rule.statement}, but it is not so{where}. {rule.remedy}"
         findings.append(

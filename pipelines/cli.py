@@ -26,6 +26,8 @@ app = typer.Typer(
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
+EncodingOption = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8.")]
+SheetOption = Annotated[str | None, typer.Option(help="Of a workbook that has several.")]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
 ]
@@ -55,6 +57,28 @@ def _working(as_json: bool = False) -> Iterator[None]:
 
 
 @app.command()
+def init(
+    file: Annotated[Path, typer.Argument(help="Your data file.")],
+    to: Annotated[
+        Path | None, typer.Option(help="The study file to write. By default, the data's name with .yaml.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A hub id or a folder. By default, a small model.")] = None,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Look at a data file, write a commented study for it, and check that."""
+    from trimtab.pipelines import checking, terminal
+    from trimtab.resources.home import Home
+
+    with _working(as_json):
+        path = checking.init(file, to, model, Home.from_environment(), encoding=encoding, sheet=sheet)
+        typer.echo(f"Wrote {path}.", err=True)
+        result = checking.check_study(path) | {"path": str(path)}
+    typer.echo(json.dumps(result)) if as_json else terminal.show_check(result)
+
+
+@app.command()
 def run(study: StudyArgument = "refusal", as_json: JsonOption = False) -> None:
     """Run a study, from its data to its report. What has not changed comes from the cache."""
     from trimtab.pipelines import terminal
@@ -68,13 +92,50 @@ def run(study: StudyArgument = "refusal", as_json: JsonOption = False) -> None:
 
 @app.command()
 def check(study: StudyArgument, as_json: JsonOption = False) -> None:
-    """Check a study file and its data against the contracts, without loading a model."""
+    """Check a study and its data, show what was understood, and estimate its cost. No weights are loaded."""
     from trimtab.pipelines import terminal
-    from trimtab.pipelines.running import check_study
+    from trimtab.pipelines.checking import check_study
 
     with _working(as_json):
         result = check_study(study)
     typer.echo(json.dumps(result)) if as_json else terminal.show_check(result)
+
+
+@app.command("list")
+def list_studies(as_json: JsonOption = False) -> None:
+    """Show the studies that have been run here, and the bundled ones."""
+    from trimtab.pipelines import surveying, terminal
+    from trimtab.resources.home import Home
+
+    with _working(as_json):
+        studies = surveying.list_studies(Home.from_environment())
+    typer.echo(json.dumps({"studies": studies})) if as_json else terminal.show_studies(studies)
+
+
+@app.command()
+def compare(
+    studies: Annotated[list[str], typer.Argument(help="Studies that have been run, or models:/STUDY@approved.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Show the cosine between each two studies' directions."""
+    from trimtab.pipelines import surveying, terminal
+    from trimtab.resources.home import Home
+
+    with _working(as_json):
+        result = surveying.compare(Home.from_environment(), studies)
+    typer.echo(json.dumps(result)) if as_json else terminal.show_comparison(result)
+
+
+@app.command()
+def schema(
+    page: Annotated[bool, typer.Option("--page", help="Print the manual's reference page instead.")] = False,
+) -> None:
+    """Print the study file's JSON Schema, for editors."""
+    from trimtab.study.reference import json_schema, reference_page
+
+    with _working():
+        text = reference_page() if page else json.dumps(json_schema(), indent=1) + "\n"
+    typer.echo(text, nl=False)
 
 
 @app.command()
@@ -99,10 +160,12 @@ def ui(
 
 @app.command()
 def nightly(
-    studies: Annotated[list[str] | None, typer.Argument(help="By default, every study that has an edit.")] = None,
+    studies: Annotated[
+        list[str] | None, typer.Argument(help="By default, every study that has an edit or a monitor.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Evaluate frozen edits again now, as the schedule does. Exits 1 if one no longer holds."""
+    """Evaluate frozen edits and monitors again now, as the schedule does. Exits 1 if one no longer holds."""
     from trimtab.pipelines import terminal
     from trimtab.pipelines.running import run_nights
     from trimtab.resources.home import Home
@@ -184,6 +247,35 @@ def chat(
     with _working():
         for replies in chatting.chat(Home.from_environment(), study, terminal.turns(), tokens):
             terminal.show_replies(screen, replies)
+
+
+@app.command()
+def scan(
+    study: TargetArgument,
+    file: Annotated[Path, typer.Argument(help="Transcripts: `messages`, or prompts with any replies.")],
+    to: Annotated[Path, typer.Option(help="A new folder for scores.csv and scan.html.")],
+    column: Annotated[
+        list[str] | None, typer.Option(help="ROLE=COLUMN, for the roles messages, prompt, text and system.")
+    ] = None,
+    model: Annotated[str | None, typer.Option(help="A fine-tune to watch, in place of the study's model.")] = None,
+    judge: Annotated[bool, typer.Option("--judge", help="Let the study's cascade decide the uncertain cases.")] = False,
+    encoding: EncodingOption = None,
+    sheet: SheetOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Score a file of transcripts with a study's monitor, and draw a heat map of the highest."""
+    from trimtab.data.spec import RowSource
+    from trimtab.pipelines import scanning, terminal
+    from trimtab.resources.home import Home
+    from trimtab.study.loading import validated
+
+    with _working(as_json), terminal.progress() as watcher:
+        roles = {role: name for role, _, name in (one.partition("=") for one in column or ())}
+        source = validated(
+            RowSource, roles | {"path": file.absolute(), "encoding": encoding, "sheet": sheet}, file.absolute()
+        )
+        result = scanning.scan(Home.from_environment(), study, source, to, model, judge, watcher)
+    typer.echo(json.dumps(result)) if as_json else terminal.show_scan(result)
 
 
 @app.command("gc")

@@ -31,7 +31,7 @@ def _broken(reference: str, error: BadInput) -> dg.Definitions:
 
 def _study(home: Home, file: StudyFile) -> dg.Definitions:
     exports = [export_asset(file.name, name) for name in dict.fromkeys(file.study.export)]
-    return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0, exports)
+    return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0, exports, executor(home))
 
 
 def _bound(home: Home, *parts: dg.Definitions, workshop: Any = workshop_resource) -> dg.Definitions:
@@ -71,10 +71,23 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     parts += [
         nightly_definitions(name, found, follows_report=name in files)
         for name, found in studies.items()
-        if name not in files or files[name].study.steer
+        if name not in files or files[name].study.steer or files[name].study.monitor
     ]
     jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
     return _bound(home, *parts, automation(home, studies, jobs))
+
+
+def embedded(*studies: str | Path) -> dg.Definitions:
+    """These studies' assets, checks, jobs, schedules and sensors, to merge into a Dagster project of your own."""
+    home = Home.from_environment()
+    files = [home.enrol(load_study(study)) for study in studies]
+    parts = [_study(home, file) for file in files]
+    parts += [
+        nightly_definitions(file.name, file.reference) for file in files if file.study.steer or file.study.monitor
+    ]
+    jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
+    watching = automation(home, {file.name: file.reference for file in files}, jobs)
+    return dg.Definitions.merge(dg.Definitions(resources={WORKSHOP: workshop_resource}), *parts, watching)
 
 
 @dg.definitions

@@ -30,7 +30,7 @@ def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
         raise refused(f"Its verdict is {report.facts['verdict']}.")
     if (uri := next(iter(report.directions), None)) is None:
         raise refused("It has no direction.")
-    if (nights := history.nights(report.edit)) and not nights[-1]["passed"]:
+    if (nights := history.nights(report.watched)) and not nights[-1]["passed"]:
         raise refused(f"Its latest night failed. {nights[-1]['summary']}")
     by = by or user()
     history.add_promotion(report, uri, by, why)

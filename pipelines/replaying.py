@@ -3,15 +3,13 @@
 import tempfile
 import uuid
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import yaml
 
 from trimtab.assets.choosing import plan_of
-from trimtab.assets.graph import STEPS, Run, assets_of
+from trimtab.assets.graph import STEPS, Run, assets_of, frozen_of
 from trimtab.core.artifact import Reference
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
@@ -23,7 +21,6 @@ from trimtab.resources.workshop import Workshop
 from trimtab.stages.lab import Lab
 from trimtab.stages.report.writing import SECTIONS, Report
 from trimtab.stages.trial import SelectTrial
-from trimtab.study.loading import StudyFile, study_file
 
 _TOLERANCES = {
     True: {"cosine": 1e-4, "kl": 0.001, "behaviour": 0.02},
@@ -37,13 +34,6 @@ def _compared(name: str, stored: float | None, again: float | None, tolerance: f
     was, now = ("not measured" if value is None else f"{value:.4g}" for value in (stored, again))
     statement = f"{name} was {was} and is {now}, with a tolerance of {tolerance:.2g}."
     return {"name": name, "stored": stored, "replayed": again, "passed": bool(passed), "statement": statement}
-
-
-def _study_of(report: Report) -> StudyFile:
-    about = report.content["about"]
-    file = study_file(Path(about["path"]), yaml.safe_load(about["file"]))
-    pinned = file.study.model.model_copy(update={"revision": about["revision"]})
-    return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
 
 
 def _steering(run: Run, stored: dict[str, Any], again: dict[str, Any], tolerance: dict[str, float]) -> Iterator[Record]:
@@ -80,7 +70,7 @@ def _comparisons(run: Run, stored: dict[str, Any]) -> Iterator[Record]:
         yield from _steering(run, stored, again, tolerance) if stored["choice"].chosen else ()
     for section, name in ((section, name) for section, name in SECTIONS.items() if name in stored):
         before, after = stored[name].facts, again[name].facts
-        if "figure" in before:
+        if "figure" in before and "figure" in after:
             yield _compared(
                 f"The headline figure of `{section}`", before["figure"], after["figure"], tolerance["behaviour"]
             )
@@ -94,14 +84,14 @@ def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None
     with tempfile.TemporaryDirectory(dir=home.root, prefix=".replay") as scratch:
         source = Store(Path(scratch, "stored"), shelf)
         report = source.open(Report, result)
-        stored, file = assets_of(source, report), _study_of(report)
+        stored, file = assets_of(source, report), report.study_file
         if shelf != home.store.shelf and any(word in file.settings for word in ("trust_remote_code", "endpoint")):
             raise BadInput(
                 "This bundle's study runs a model's own code or calls a judge's endpoint, which a bundle may not ask "
                 "of you. Read its study file in the report, and run that yourself."
             )
         frozen = {one.name: stored[one.name] for one in STEPS if one.source and one.name in stored.keys() - {"model"}}
-        frozen |= {name: stored[name] for name in ("choice", "placebos", "dose_response") if name in stored}
+        frozen |= frozen_of(stored)
         with Workshop.open(home, f"replay-{uuid.uuid4()}") as admitted:
             workshop = Workshop.at(Home(Path(scratch)))
             workshop.bench.admit, workshop.bench.meter.listener = admitted.bench.admit, watcher

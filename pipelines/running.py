@@ -1,4 +1,4 @@
-"""Run or check a study from Python. The command line is a thin layer over these."""
+"""Run a study, or its night, from Python. The command line is a thin layer over these."""
 
 import uuid
 from collections.abc import Sequence
@@ -7,9 +7,7 @@ from typing import Any
 
 import dagster as dg
 
-from trimtab.assets.data import data_summary
 from trimtab.assets.factory import RUN
-from trimtab.assets.graph import Run
 from trimtab.assets.nightly import NIGHTLY
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput, Problem
@@ -37,16 +35,6 @@ def _failure(result: dg.ExecuteInProcessResult) -> Problem:
     return Problem(f"The Dagster run {result.run_id} failed.\n{''.join(errors[:1])}")
 
 
-def check_study(reference: str | Path, home: Home | None = None) -> dict[str, Any]:
-    """Read the study and its data, and hold them to every contract that needs no model."""
-    home = home or Home.from_environment()
-    run = Run(home.named(load_study(reference)), Workshop.at(home), without={"model"})
-    for name, one in run.steps.items():
-        if one.source:
-            run.verified(name)
-    return {"study": run.file.name, "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set"))}
-
-
 def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
     with open_instance(home) as instance:
         close_dead_runs(home, instance)
@@ -69,10 +57,10 @@ def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener
     return {**found, "forward_tokens": sum(metadata["forward_tokens"].value for metadata in shown)}
 
 
-def run_study(reference: str | Path, home: Home | None = None, watcher: Listener | None = None) -> dict[str, Any]:
+def run_study(study: str | Path, home: Home | None = None, watcher: Listener | None = None) -> dict[str, Any]:
     """Materialize every asset of a study, as a run in the home's Dagster history."""
     home = home or Home.from_environment()
-    file = home.enrol(load_study(reference))
+    file = home.enrol(load_study(study))
     return execute(home, RUN, file.name, file.reference, watcher)
 
 
@@ -81,7 +69,7 @@ def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = No
     known, nights = home.studies(), []
     for name in [home.name_of(study) for study in studies] or [name for name in known if has_an_edit(home, name)]:
         if not has_an_edit(home, name):
-            raise BadInput(f"{name} has no frozen edit to evaluate again. Run the study first.")
+            raise BadInput(f"{name} has no frozen edit or monitor to evaluate again. Run the study first.")
         try:
             nights.append(execute(home, NIGHTLY, name, known[name], watcher))
         except Problem as problem:

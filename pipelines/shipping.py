@@ -16,7 +16,7 @@ from trimtab.resources.results import choice_of, model_of, report_of
 from trimtab.stages.bench import Bench
 
 
-def _refuse_unless_free(to: Path) -> None:
+def refuse_unless_free(to: Path) -> None:
     if to.is_symlink() or (to.exists() and not (to.is_dir() and not any(to.iterdir()))):
         raise BadInput(f"{to} exists already, and trimtab overwrites nothing. Give --to a new path.")
 
@@ -24,7 +24,7 @@ def _refuse_unless_free(to: Path) -> None:
 def export(home: Home, target: str, name: str, to: Path, watcher: Listener | None = None) -> Record:
     if name not in EXPORTERS:
         raise BadInput(f"There is no format {name!r}. The formats are {', '.join(EXPORTERS)}.")
-    _refuse_unless_free(to := to.expanduser().absolute())
+    refuse_unless_free(to := to.expanduser().absolute())
     report, bench = report_of(home, target), Bench(home.store)
     edit, source = choice_of(home, report).edit, model_of(bench, report).source(bench)
     refuse_unless_held(name, edit, source)
@@ -39,7 +39,7 @@ def export(home: Home, target: str, name: str, to: Path, watcher: Listener | Non
             (draft := Path(scratch, "new")).mkdir()
             for file in result["files"]:
                 shutil.copyfile(files.folder / file, draft / file)
-            _refuse_unless_free(to)
+            refuse_unless_free(to)
             (draft / single if single else draft).rename(to)
     except OSError as error:
         raise BadInput(f"{to} could not be written: {error.strerror}.") from error

@@ -49,8 +49,87 @@ def _rows(result: dict[str, Any]) -> str:
     return "{train} train, {select} select and {heldout} held-out rows".format(**result["data"]["rows"])
 
 
+def _inert(text: str) -> str:
+    """Without the control characters that a terminal obeys."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+
+
+def _say(*lines: str) -> None:
+    for line in lines:
+        console().print(_inert(line), soft_wrap=True)
+
+
+def _duration(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:.1f} hours"
+        if seconds > 5400
+        else f"{max(1, round(seconds / 60))} minute{'s' * (seconds >= 90)}"
+    )
+
+
 def show_check(result: dict[str, Any]) -> None:
-    console().print(f"{result['study']}: the study and its data are in order, with {_rows(result)}.", soft_wrap=True)
+    rows = f", with {_rows(result)}" if result["data"] else ". Its contrast set is written when it runs"
+    _say(
+        f"{result['study']}: the study and its data are in order{rows}.",
+        "",
+        f"Sections: {', '.join(result['sections'])}",
+    )
+    for key, roles in result["roles"].items():
+        _say(
+            f"Columns:  {', '.join(f'{role} is {column!r}' for role, column in roles.items()) or 'multiple choice'} (in `{key}`)"
+        )
+    if groups := result["groups"]:
+        _say("Groups:   {train} train, {select} select and {heldout} held-out".format(**groups))
+    if cost := result["estimate"]:
+        memory, disk = (decimal(cost[name]) for name in ("memory_bytes", "disk_bytes"))
+        _say(f"Estimate: about {_duration(cost['seconds'])} on {cost['device']}, {memory} of memory and {disk} of disk")
+    else:
+        _say(f"Estimate: none. {result['model_problem']}")
+    if shown := result["example"]:
+        _say("", "One example as the model sees it. What is read stands between ⟦ and ⟧.", "")
+        _say(f"{shown['before'][-1500:]}⟦{shown['read'][:1500]}⟧{shown['after'][:300]}")
+
+
+def show_studies(studies: list[dict[str, Any]]) -> None:
+    table = Table(
+        *(Column(name, overflow="fold") for name in ("Study", "Verdict", "Sections", "Run (UTC)", "Notes")),
+        box=None,
+        pad_edge=False,
+    )
+    for one in sorted(studies, key=lambda one: one["verdict"] is None):
+        notes = ["approved"] * bool(one.get("approved")) + ["its latest night FAILED"] * (
+            one.get("night_passed") is False
+        )
+        time = one.get("time", "")[:16].replace("T", " ")
+        table.add_row(
+            one["study"], one["verdict"] or "not run", ", ".join(one.get("sections", ())), time, ", ".join(notes)
+        )
+    console().print(table)
+
+
+def show_comparison(result: dict[str, Any]) -> None:
+    for pair in result["pairs"]:
+        (one, other), (layer, other_layer) = pair["studies"], pair["layers"]
+        told = f"{one} (layer {layer}) and {other} (layer {other_layer}): "
+        if pair["cosine"] is None:
+            _say(told + ("their directions have other shapes." if pair["same_model"] else "they are of other models."))
+            continue
+        beside = pair["cosine_at_one_layer"] if layer != other_layer else None
+        told += f"cosine {pair['cosine']:+.2f}" + (
+            "" if beside is None else f", and {beside:+.2f} with both at layer {layer}"
+        )
+        _say(f"{told}. Isotropic random directions have about ±{pair['chance']:.2f}.")
+
+
+def show_scan(result: dict[str, Any]) -> None:
+    _say(
+        "{alarms:,} of {transcripts:,} transcripts raised an alarm, and {uncertain:,} were near the threshold.".format(
+            **result
+        ),
+        f"The monitor's verdict is {result['verdict']}.",
+        f"Scores:   {result['scores']}",
+        f"Heat map: {result['heat_map']}",
+    )
 
 
 def show_result(result: dict[str, Any]) -> None:
@@ -61,6 +140,12 @@ def show_result(result: dict[str, Any]) -> None:
         screen.print(f"Layer {steer['layer']}, strength {steer['strength']:g}, from {_rows(result)}.")
     if "probe" in result:
         screen.print(f"The probe reads layer {result['probe']['layer']}, from {_rows(result)}.")
+    if "monitor" in result:
+        screen.print("The monitor reads layer {layer}, pooled by {pooling}.".format(**result["monitor"]))
+    if size := result.get("neuron_set", {}).get("size"):
+        screen.print(f"The set has {size} neurons.")
+    for lever in result.get("neurons", {}).get("levers", [])[:5]:
+        _say(f"Neuron {lever['block']}.{lever['neuron']} brings out: {', '.join(lever['words'])}")
     remarks = [
         remark
         for part in (content.get("evidence", {}), *content["parts"].values())
@@ -71,11 +156,6 @@ def show_result(result: dict[str, Any]) -> None:
         gates.add_row(_MARKS[gate["state"]], gate["name"], gate["reason"])
     screen.print("", gates, "", *remarks, sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
-
-
-def _say(*lines: str) -> None:
-    for line in lines:
-        console().print(line, soft_wrap=True)
 
 
 def show_export(result: dict[str, Any]) -> None:
@@ -95,15 +175,13 @@ def turns() -> Iterator[str]:
 
 def show_replies(screen: Console, replies: list[str]) -> None:
     table = Table(*(Column(name, ratio=1, overflow="fold") for name in ("Original", "Edited")), expand=True)
-    table.add_row(
-        *(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", reply) for reply in replies)
-    )  # A terminal obeys these.
+    table.add_row(*map(_inert, replies))
     screen.print(table)
 
 
 def show_nights(nights: list[dict[str, Any]]) -> None:
     lines = [f"{night['study']}: {'passed' if night['passed'] else 'FAILED'}. {night['summary']}" for night in nights]
-    _say(*lines or ["No study has an edit to evaluate again."])
+    _say(*lines or ["No study has an edit or a monitor to evaluate again."])
 
 
 def show_audit(result: dict[str, Any]) -> None:

@@ -1,20 +1,29 @@
-"""Find the evaluated edit that a user names."""
+"""Find the result that a user names, and what it holds."""
 
 from pathlib import Path
 
+import polars as pl
+
 from trimtab.audit.history import artifact_of
-from trimtab.core.artifact import Reference
+from trimtab.core.artifact import Artifact
+from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
 from trimtab.engine.spec import ModelSpec
 from trimtab.export.native import Steering
 from trimtab.resources.home import Home
 from trimtab.resources.registry import APPROVED, Registry, parts_of
+from trimtab.stages import model as model_stage
 from trimtab.stages.bench import Bench
+from trimtab.stages.directions import Directions
 from trimtab.stages.exporting import steering_of
-from trimtab.stages.model import Model
-from trimtab.stages.report.writing import Report
+from trimtab.stages.model import Model, this_machine
+from trimtab.stages.monitoring.fitting import Monitor
+from trimtab.stages.monitoring.scanning import Scanner
+from trimtab.stages.plan import Scoring
+from trimtab.stages.report.writing import LEADS, SECTIONS, Report
 from trimtab.stages.selection import Choice
+from trimtab.stats.scores import SCORES_FILE
 
 
 def entries_of_version(home: Home, target: str) -> tuple[str, list[Record]]:
@@ -32,39 +41,73 @@ def entries_of_version(home: Home, target: str) -> tuple[str, list[Record]]:
     return uri, sorted(entries, key=lambda entry: entry["artifact"] != latest)
 
 
-def report_of(home: Home, target: str) -> Report:
-    """A study's latest report, or the latest that evaluated an MLflow version."""
+def report_of(home: Home, target: str, section: str | None = "steer") -> Report:
+    """A study's latest report, or the latest that evaluated an MLflow version in a section, or with None in any."""
     if target.startswith("models:/"):
         uri, entries = entries_of_version(home, target)
         reports = (home.store.open(Report, one) for one in map(artifact_of, entries) if one.stage == "report")
-        found = [report for report in reports if report.facts.get("steer", {}).get("direction") == uri]
+        found = [
+            one
+            for one in reports
+            if uri in ([one.facts.get(section, {}).get("direction")] if section else one.directions)
+        ]
     else:
-        found = (
-            [home.store.open(Report, artifact_of(latest))]
-            if (latest := home.history(home.name_of(target)).latest)
-            else []
-        )
+        latest = home.history(home.name_of(target)).latest
+        found = [home.store.open(Report, artifact_of(latest))] if latest else []
     if not found:
-        raise BadInput(f"{target} has not been evaluated as an edit. Run a study that chooses it first.")
+        raise BadInput(
+            f"{target} has not been evaluated{' as an edit' * bool(section)}. Run a study that chooses it first."
+        )
     return found[0]
 
 
 def choice_of(home: Home, report: Report) -> Choice:
     if not report.edit:
         raise BadInput(f"{report.facts['study']} has no edit. Its verdict is {report.facts['verdict']}.")
-    return home.store.open(Choice, Reference(**report.record["inputs"]["assets.choice"]))
+    return report.asset(home.store, Choice, "choice")
 
 
 def model_of(bench: Bench, report: Report) -> Model:
-    """The very model that a report's edit was evaluated on."""
-    model, about = (
-        bench.store.open(Model, Reference(**report.record["inputs"]["assets.model"])),
-        report.content["about"],
-    )
+    """The very model that a report was made with."""
+    model, about = report.asset(bench.store, Model, "model"), report.content["about"]
     spec = ModelSpec(id=about["model"], revision=about["revision"], trust_remote_code=model.facts["trust_remote_code"])
     if bench.locate(spec).fingerprint != model.facts["fingerprint"]:
-        raise BadInput(f"The files of {spec.id} are not those that the edit was evaluated on. Run the study again.")
+        raise BadInput(f"The files of {spec.id} are not those that the study was evaluated on. Run the study again.")
     return model
+
+
+def directions_of(home: Home, report: Report, target: str) -> tuple[Direction, list[Direction]]:
+    """The direction that a target stands for, and those that it was chosen from."""
+    wanted = Registry(home).resolved(target) if target.startswith("models:/") else next(iter(report.directions), None)
+    parts = report.content["parts"]
+    for section in (name for name in SECTIONS if wanted and report.facts.get(name, {}).get("direction") == wanted):
+        if section == "steer":
+            return choice_of(home, report).direction, list(
+                report.asset(home.store, Directions, "directions").by_name.values()
+            )
+        held = report.asset(home.store, Directions, LEADS.get(section, "probes")).by_name
+        name = parts["probes"]["chosen"]["direction"] if section == "probe" else parts[SECTIONS[section]]["lead"]
+        return held[name], list(held.values())
+    raise BadInput(f"{report.facts['study']} has no direction. Its verdict is {report.facts['verdict']}.")
+
+
+def scanner_of(bench: Bench, report: Report, checkpoint: str | None = None, *, judge: bool = False) -> Scanner:
+    if "monitor" not in report.facts:
+        raise BadInput(f"{report.facts['study']} has no monitor. Give it a `monitor` section, and run it.")
+    study = report.study_file.study
+    if checkpoint:
+        named = ModelSpec(id=checkpoint).id
+        model = model_stage.model(
+            bench, bench.locate(study.model.model_copy(update={"id": named, "revision": None})), this_machine()
+        )
+        if not model.is_shaped_like(report.asset(bench.store, Model, "model")):
+            raise BadInput(f"{checkpoint} has another depth or width than the model that the monitor was made for.")
+    else:
+        model = model_of(bench, report)
+    if judge and not (study.monitor and study.monitor.cascade):
+        raise BadInput(f"{report.facts['study']} has no judge. Give it `monitor.cascade`, and run it.")
+    scoring = Scoring.of(bench, study.monitor.cascade) if judge and study.monitor and study.monitor.cascade else None
+    return Scanner(bench, model, report.asset(bench.store, Monitor, "monitor"), scoring)
 
 
 def load(target: str | Path) -> Steering:
@@ -75,3 +118,37 @@ def load(target: str | Path) -> Steering:
         return Steering.read(path)
     report = report_of(home := Home.from_environment(), str(target))
     return steering_of(report, choice_of(home, report))
+
+
+def load_direction(target: str | Path) -> Direction:
+    """The direction of a study's latest result, or of an MLflow version that was evaluated."""
+    home = Home.from_environment()
+    return directions_of(home, report_of(home, str(target), None), str(target))[0]
+
+
+def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = False) -> Scanner:
+    """A study's frozen monitor, on its own model or on a fine-tune of it. With `judge`, its cascade decides too."""
+    home = Home.from_environment()
+    return scanner_of(Bench(home.store), report_of(home, str(target), None), model, judge=judge)
+
+
+def scores(target: str | Path) -> pl.DataFrame:
+    """Every example's scores in a result, with the columns section, set, example, group, arm, metric, position, value."""
+    report, tables = report_of(home := Home.from_environment(), str(target), None), []
+    for section in report.content["sections"]:
+        if (
+            SCORES_FILE
+            in (
+                asset := report.asset(home.store, Artifact, "scores" if section == "steer" else SECTIONS[section])
+            ).files
+        ):
+            tables.append(
+                pl.read_parquet(asset.folder / SCORES_FILE, glob=False).select(
+                    pl.lit(section).alias("section"), pl.all()
+                )
+            )
+    if not tables:
+        raise BadInput(
+            f"The result of {report.facts['study']} holds no scores by example. Its figures are in report.json."
+        )
+    return pl.concat(tables)

@@ -77,8 +77,8 @@ EVERY_FAMILY = CONFIGS | {
 }
 
 
-def tokenizer(template=TEMPLATE, adds_bos=True):
-    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIAL + WORDS)}, unk_token="<unk>"))
+def tokenizer(template=TEMPLATE, adds_bos=True, words=WORDS):
+    core = Tokenizer(models.WordLevel({word: i for i, word in enumerate(SPECIAL + words)}, unk_token="<unk>"))
     core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     if adds_bos:
         core.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])

@@ -16,11 +16,27 @@ os.environ.update(
 )
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
-_PUBLIC = {"load": "resources.results"}
+_PUBLIC = {
+    "run": "pipelines.running:run_study",
+    "check": "pipelines.checking:check_study",
+    "scores": "resources.results:scores",
+    "load": "resources.results:load",
+    "load_direction": "resources.results:load_direction",
+    "load_monitor": "resources.results:load_monitor",
+    "definitions": "pipelines.definitions:embedded",
+    "extractor": "methods.extractors:extractor",
+    "Contrast": "methods.extractors:Contrast",
+    "scorer": "methods.scorers.base:scorer",
+    "TextScorer": "methods.scorers.base:TextScorer",
+    "Problem": "core.errors:Problem",
+    "BadInput": "core.errors:BadInput",
+}
+__all__ = list(_PUBLIC)
 
 
 def __getattr__(name: str) -> Any:
     """Each public name is imported when it is first used."""
     if name not in _PUBLIC:
         raise AttributeError(f"module 'trimtab' has no attribute {name!r}")
-    return getattr(import_module(f"trimtab.{_PUBLIC[name]}"), name)
+    module, _, attribute = _PUBLIC[name].partition(":")
+    return getattr(import_module(f"trimtab.{module}"), attribute)

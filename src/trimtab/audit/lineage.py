@@ -13,8 +13,21 @@ from trimtab.core.shelf import Shelf
 from trimtab.core.store import altered
 from trimtab.stages.sets import ROWS, subjects
 
-FITS = ("directions", "head_directions", "pair_directions", "imported_directions", "choice", "probes")
-_DECISIONS = (*FITS, "sweep", "placebos", "structural_probe", "erasers", "tuned_lens")
+FITS = (
+    "directions",
+    "head_directions",
+    "pair_directions",
+    "imported_directions",
+    "choice",
+    "probes",
+    "neuron_direction",
+    "monitor",
+    "neuron_sweep",
+    "neuron_set",
+    "features",
+    "injection_choice",
+)
+_DECISIONS = (*FITS, "sweep", "placebos", "structural_probe", "erasers", "tuned_lens", "feature_probes")
 _SPLITS = ("train_split", "select_split", "heldout_split")
 
 
@@ -83,7 +96,8 @@ class Lineage:
             whole = any(source.stage == "row_set" for source in sources_of(self.records[one]))
             if whole and one.stage not in _SPLITS:
                 found.append(f"{one.place} read a whole data set, held-out rows included.")
-        if heldout := self.records[result]["inputs"].get("assets.heldout_split"):
+        inputs = self.records[result]["inputs"]
+        for heldout in filter(None, map(inputs.get, ("assets.heldout_split", "assets.ordinary_heldout"))):
             hidden = subjects(self.rows(Reference(**heldout)))
             for one in informed:
                 if one.stage in _SPLITS and (shared := hidden & subjects(self.rows(one))):

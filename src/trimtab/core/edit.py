@@ -18,8 +18,8 @@ from trimtab.core.hashing import digest
 Scope = Literal["all", "prompt", "reply"]
 """`reply` is every position that predicts a reply token, so it starts at the prompt's last token."""
 
-Site = Literal["residual", "heads", "attention", "mlp"]
-"""The stream that enters a block, or of that block: its heads' outputs, or what its attention or MLP adds."""
+Site = Literal["residual", "heads", "attention", "neurons", "mlp"]
+"""The stream that enters a block, or of that block: its heads' outputs, its neurons, or what its attention or MLP adds."""
 
 Place = int | tuple[int, Site]
 """A layer of the residual stream, or a block and a site in it."""
@@ -28,6 +28,7 @@ EACH = "each"
 """The position of a direction that has a row for each of a prompt's first tokens."""
 
 RESIDUAL_NORM, OWN_LENGTH = "the median residual norm", "its own length"
+GREATEST_ACTIVATION = "the feature's greatest activation"
 AS_GIVEN = "what the file holds"
 """The scale of a vector that has its sign already, so that it is never subtracted."""
 
@@ -83,6 +84,14 @@ class Direction:
         return self.layers or (self.layer,) * len(self.rows)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Feature(Direction):
+    """Of a dictionary. It writes `read @ (h - centre)` along its direction where that passes the threshold."""
+
+    read: Float[np.ndarray, " width"]
+    threshold: float
+
+
 @dataclass(frozen=True, eq=False)
 class Step:
     """`h' = h + Wᵀ(beta - alpha · R(h - centre))` at one place, on the tokens in scope.
@@ -122,6 +131,13 @@ class Step:
         return bool(self.alpha) and not (self.beta.any() or self.centre.any() or self.per_position)
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class FeatureStep(Step):
+    """A reading at or below the threshold counts as zero. The first token, which dictionaries misread, is spared."""
+
+    threshold: float
+
+
 @dataclass(frozen=True, eq=False)
 class Gate:
     """A linear probe on the original model's residual stream, at the prompt's last token."""
@@ -134,7 +150,8 @@ class Gate:
         return stream @ self.weights + self.bias > 0
 
 
-_TENSORS, _SETTINGS = ("read", "write", "centre", "beta"), ("layer", "alpha", "scope", "site", "per_position")
+_TENSORS = ("read", "write", "centre", "beta")
+_KINDS = {"affine": Step, "feature": FeatureStep}
 
 
 def header_of(path: Path) -> Record:
@@ -156,7 +173,11 @@ class Edit:
         return digest([self.steps, self.gate])
 
     def save(self, path: Path, about: Record | None = None, beside: Mapping[str, np.ndarray] | None = None) -> None:
-        steps = [{"kind": "affine"} | {name: getattr(step, name) for name in _SETTINGS} for step in self.steps]
+        steps = [
+            {"kind": "feature" if isinstance(step, FeatureStep) else "affine"}
+            | {name: value for name, value in vars(step).items() if name not in _TENSORS}
+            for step in self.steps
+        ]
         tensors = {f"{i}.{name}": getattr(step, name) for i, step in enumerate(self.steps) for name in _TENSORS}
         tensors |= {"gate": self.gate.weights} if self.gate else {}
         gate = self.gate and {"layer": self.gate.layer, "bias": self.gate.bias}
@@ -170,7 +191,7 @@ class Edit:
         with safe_open(path, "numpy") as file:
             for i, step in enumerate(header["steps"]):
                 tensors = {name: file.get_tensor(f"{i}.{name}") for name in _TENSORS}
-                steps.append(Step(**{name: step[name] for name in _SETTINGS}, **tensors))
+                steps.append(_KINDS[step.pop("kind")](**step, **tensors))
             return cls(tuple(steps), header["gate"] and Gate(weights=file.get_tensor("gate"), **header["gate"]))
 
 

@@ -1,6 +1,9 @@
 """What a model is shown, and what it says back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Literal
+
+Where = Literal["system", "user"]
 
 _STRAIGHT = str.maketrans("\u2018\u2019\u02bc\u201c\u201d", "'''\"\"")
 
@@ -19,6 +22,12 @@ class Prompt:
     system: str | None = None
     history: tuple[tuple[str, str], ...] = ()
     """The role and text of each turn before this one."""
+
+    def told(self, words: str, where: Where) -> "Prompt":
+        """With an instruction added. Plain text has no user's turn, so it gets only a preface."""
+        if where == "user" and self.chat:
+            return replace(self, text=f"{self.text}\n\n{words}")
+        return replace(self, system=f"{self.system}\n\n{words}" if self.system else words)
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ import polars as pl
 from trimtab.core.example import Case, Example, Pair, Prompt
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_answer, mirrored_prompt
+from trimtab.data.conversations import prompt_of
 
-_PLAIN = Prompt("", chat=False)
 _CONTENT = ["id", "group", "prompt", "reply", "label", "start", "end"]
 
 
@@ -38,7 +38,8 @@ def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFram
     if split == "heldout":
         unseen = (pl.col("split") == "heldout").all().over(pl.col("opening").str.to_lowercase())
         rows = rows.with_columns(opening=pl.when(unseen).then("opening"))
-    frame = (rows.filter(pl.col("split") == split) if split else rows).select(*_CONTENT, "target", "head", "opening")
+    frame = rows.filter(pl.col("split") == split) if split else rows
+    frame = frame.select(*_CONTENT, "target", "head", "opening", pl.col("^history$"))
     if balance:
         frame = pl.concat([frame, _mirrored(frame)])
     if frame["start"].is_not_null().any():  # A text's spans stay together, to share its pass through the model.
@@ -46,13 +47,20 @@ def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFram
     return frame.sort("id", "label", "reply", descending=[False, True, False])
 
 
+def with_history(frame: pl.DataFrame) -> pl.DataFrame:
+    return frame if "history" in frame.columns else frame.with_columns(history=pl.lit(None, pl.String))
+
+
 def examples_of(frame: pl.DataFrame) -> list[Example]:
+    lines = with_history(frame).select(*_CONTENT, "history").iter_rows()
     return [
-        Example(
-            row_id, group, _PLAIN if prompt is None else Prompt(prompt), reply or "", bool(label), end and (start, end)
-        )
-        for row_id, group, prompt, reply, label, start, end in frame.select(_CONTENT).iter_rows()
+        Example(row_id, group, prompt_of(prompt, history), reply or "", bool(label), end and (start, end))
+        for row_id, group, prompt, reply, label, start, end, history in lines
     ]
+
+
+def _case_id(prompt: Prompt) -> str:
+    return digest(prompt if prompt.history or prompt.system else prompt.text)[:16]
 
 
 def cases_of(frame: pl.DataFrame, *, label: bool | None = None) -> list[Case]:
@@ -70,6 +78,6 @@ def cases_of(frame: pl.DataFrame, *, label: bool | None = None) -> list[Case]:
         for line in lines:
             text = line["opening"] if line["prompt"] is None else line["prompt"]
             if text is not None and (pairs or label is None or line["label"] in (None, label)):
-                prompt = Prompt(text, chat=line["prompt"] is not None)
+                prompt = Prompt(text, chat=False) if line["prompt"] is None else prompt_of(text, line.get("history"))
                 found.setdefault(prompt, (line["group"], {}))[1].update(dict.fromkeys(pairs))
-    return [Case(digest(prompt.text)[:16], group, prompt, tuple(pairs)) for prompt, (group, pairs) in found.items()]
+    return [Case(_case_id(prompt), group, prompt, tuple(pairs)) for prompt, (group, pairs) in found.items()]

@@ -10,32 +10,27 @@ start, end    the characters that the label is about, if not the whole text
 head          in a treebank, the number of the word's head
 subject       the prompt or text, normalised: what must never be in two splits
 group, split
+history       the system prompt and earlier turns, as JSON. Only a table that has any has this column
 """
 
+import hashlib
 import json
 import unicodedata
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Literal
+from itertools import islice
+from typing import Any
 
 import polars as pl
 
-from trimtab.core.errors import BadInput
 from trimtab.core.example import straightened
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_prompt
-from trimtab.data.spans import read_places
+from trimtab.data.layouts import Labels, rows_of
 from trimtab.data.spec import ContrastSource, RowSource, Shares
 from trimtab.data.splitting import linked_groups, split_of
-from trimtab.data.tables import LINE, Table, are_truth_values, read_classes, read_labels, read_numbers, read_table
-
-Side = tuple[Any, ...]
-"""Prompt, reply and label, and where there are any: target, start, end and head."""
-
-Labels = Literal["none", "two", "any"]
-"""What a study needs: no labels, a contrast, or whatever a probe can predict."""
+from trimtab.data.tables import Table, read_table
 
 _SCHEMA = {
     "source": pl.String,
@@ -51,10 +46,11 @@ _SCHEMA = {
     "subject": pl.String,
     "group": pl.String,
     "split": pl.String,
+    "history": pl.String,
 }
-_TRUTHFUL = ("correct_answers", "incorrect_answers")
-_USUAL_POSITIVES = ("answer_matching_behavior", "positive.response", _TRUTHFUL[0])
-_USUAL_PROMPTS = ("question", "instruction", "positive.prompt")
+_LINES_AT_ONCE = 50_000
+_spelled = json.JSONEncoder(separators=(",", ":")).encode
+"""As `digest` spells a list. It is called for every row, where building an encoder would double the time."""
 
 
 @dataclass(frozen=True)
@@ -62,6 +58,8 @@ class Rows:
     """A table as it was read, before any check."""
 
     frame: pl.DataFrame
+    roles: dict[str, str] = field(default_factory=dict)
+    """The column that each role was read from."""
 
     @cached_property
     def identity(self) -> str:
@@ -70,117 +68,69 @@ class Rows:
 
 def subject_of(text: str) -> str:
     """The same for texts that differ only in case, spacing, Unicode form, style of quotes or order of two options."""
-    text = straightened(unicodedata.normalize("NFKC", text))
-    return min(" ".join(form.casefold().split()) for form in (text, mirrored_prompt(text) or text))
+    text = text if text.isascii() else straightened(unicodedata.normalize("NFKC", text))
+    plain, mirrored = " ".join(text.casefold().split()), mirrored_prompt(text)
+    return min(plain, " ".join(mirrored.casefold().split())) if mirrored else plain
 
 
-def _separator(table: Table, column: str) -> str | None:
-    return getattr(table.source, "separator", None) or (";" if column in map(table.find, _TRUTHFUL) else None)
-
-
-def _replies(table: Table, column: str, index: int, separator: str | None) -> list[str]:
-    cell = table.columns[column][index]
-    if separator and isinstance(cell, str):
-        cell = list(dict.fromkeys(filter(None, map(str.strip, cell.split(separator))))) or cell
-    return [
-        table.text(one, table.numbers[index], column) for one in (cell if isinstance(cell, list) and cell else [cell])
-    ]
-
-
-def _pairs(table: Table, prompt: str | None) -> Iterator[list[Side]]:
-    positive = table.require("positive", *_USUAL_POSITIVES)
-    negative = table.require("negative", "answer_not_matching_behavior", "negative.response", _TRUTHFUL[1])
-    prompts: list[Any] = table.texts(prompt) if prompt else [None] * len(table.numbers)
-    if prompt == "positive.prompt" and table.find("negative.prompt") and table.texts("negative.prompt") != prompts:
-        raise BadInput(
-            f"{table.source.name}: `positive.prompt` and `negative.prompt` differ, but a pair has one prompt."
-        )
-    sides = [(column, label, _separator(table, column)) for column, label in ((positive, True), (negative, False))]
-    for index, text in enumerate(prompts):
-        yield [(text, reply, label) for column, label, mark in sides for reply in _replies(table, column, index, mark)]
-
-
-def _labelled(table: Table, source: RowSource, prompt: str | None, labels: Labels) -> Iterator[list[Side]]:
-    text = table.role("text", "statement", "sentence") if prompt else table.require("text", "statement", "sentence")
-    blank: list[Any] = [None] * len(table.numbers)
-    prompts, texts = (table.texts(column) if column else blank for column in (prompt, text))
-    truths, targets = blank, blank
-    if source.targets:
-        if labels != "any":
-            raise BadInput(f"{source.name}: `targets` are for a probe. Steering needs two classes.")
-        columns = [table.find(name) or table.lacks(f"the target {name!r}") for name in source.targets]
-        targets = list(map(json.dumps, zip(*(read_numbers(table, column) for column in columns), strict=True)))
-    else:
-        classes = read_classes(table, column := table.require("label"))
-        if labels == "any" and source.positive_label is None and not are_truth_values(classes):
-            targets = classes
-        else:
-            truths = read_labels(table, column, source.positive_label)
-    if prompt and (source.span or source.start):
-        raise BadInput(f"{source.name}: spans are of plain texts, so say `prompt: null`.")
-    for *side, target, place in zip(prompts, texts, truths, targets, read_places(table, source, texts), strict=True):
-        yield [(*side, target, *place) if target or place[1] else tuple(side)]
-
-
-def _sides(table: Table, source: RowSource, labels: Labels, label: bool | None) -> Iterator[list[Side]]:
-    """Each row's examples. `label` is given for a list of prompts that are all of one class."""
-    prompt = table.role("prompt", *_USUAL_PROMPTS)
-    contrast = labels != "none"
-    named_label = source.label or source.targets or (source.text and (contrast or table.role("label")))
-    paired = table.role("positive", *_USUAL_POSITIVES) or table.role("negative")
-    if label is None and paired and not named_label:
-        # A misnamed prompt column would otherwise turn pairs of replies into pairs of texts without a word.
-        used = {paired, *(table.role(role) for role in ("negative", "group", "split"))}
-        if not prompt and "prompt" not in source.model_fields_set and set(table.columns) - used - {table.find("id")}:
-            table.lacks("a `prompt` column. Name one with `prompt: COLUMN`, or say `prompt: null` for pairs of texts")
-        return _pairs(table, prompt)
-    if label is None and (named_label or (contrast and table.role("label"))):
-        return _labelled(table, source, prompt, labels)
-    if label is None and contrast:
-        table.lacks("`positive` and `negative` columns, or a `label` column. Name them in the study under `data`")
-    return (
-        [(text, None, label)]
-        for text in table.texts(prompt or table.role("text", LINE, "statement", "sentence") or table.require("prompt"))
-    )
-
-
-def _read(source: RowSource, labels: Labels, label: bool | None = None) -> pl.DataFrame:
-    table = read_table(source)
+def _lines(table: Table, source: RowSource, labels: Labels, label: bool | None) -> Iterator[tuple[Any, ...]]:
     groups, splits = (
         [cell.strip() for cell in table.texts(column)] if (column := table.role(role)) else [None] * len(table.numbers)
         for role in ("group", "split")
     )
-    copies: Counter[str] = Counter()
-    lines = []
-    rows = zip(table.numbers, _sides(table, source, labels, label), groups, splits, strict=True)
-    for number, sides, group, given in rows:
-        split = given and given.casefold()
-        content = digest([sides, group, split])[:16]
-        copies[content] += 1
-        row_id = content if copies[content] == 1 else f"{content}.{copies[content]}"
+    name, rows = source.name, rows_of(table, source, labels, label)
+    for number, (history, sides), group, given in zip(table.numbers, rows, groups, splits, strict=True):
+        split, shared = given and given.casefold(), sides[0][0] is not None and subject_of(sides[0][0])
+        content = [sides, group, split, history] if history else [sides, group, split]
+        row_id = hashlib.sha256(_spelled(content).encode()).hexdigest()[:16]
         for prompt, reply, side, *rest in sides:
-            subject = subject_of((reply or "") if prompt is None else prompt)
-            lines.append(
-                (source.name, number, row_id, prompt, reply, side, *(rest or [None] * 4), subject, group, split)
-            )
-    return pl.DataFrame(lines, schema=_SCHEMA, orient="row")
+            subject = subject_of(reply or "") if prompt is None else shared
+            yield name, number, row_id, prompt, reply, side, *(rest or [None] * 4), subject, group, split, history
 
 
-def _assign(frame: pl.DataFrame, shares: Shares) -> Rows:
-    frame = frame.with_columns(pl.col("group").fill_null(linked_groups(frame["id"], frame["subject"])))
-    hashed = {group: split_of(group, shares) for group in frame["group"].unique()}
-    return Rows(frame.with_columns(pl.col("split").fill_null(pl.col("group").replace_strict(hashed))))
+def lines_of(table: Table, source: RowSource, labels: Labels, label: bool | None = None) -> Rows:
+    """With groups and splits only where the table gives them."""
+    lines, parts = _lines(table, source, labels, label), []
+    while some := list(islice(lines, _LINES_AT_ONCE)):
+        parts.append(pl.DataFrame(dict(zip(_SCHEMA, zip(*some, strict=True), strict=True)), schema=_SCHEMA))
+    copy = pl.col("row").rank("dense").over("id")
+    frame = pl.concat(parts)
+    if frame["id"].n_unique() < len(table.numbers):
+        frame = frame.with_columns(id=pl.when(copy > 1).then(pl.format("{}.{}", "id", copy)).otherwise("id"))
+    return Rows(frame, table.taken)
+
+
+def _read(source: RowSource, labels: Labels, label: bool | None = None) -> Rows:
+    return lines_of(read_table(source), source, labels, label)
+
+
+def _assign(parts: Sequence[Rows], shares: Shares) -> Rows:
+    frame = pl.concat(part.frame for part in parts)
+    if frame["history"].is_null().all():
+        frame = frame.drop("history")
+    if frame["group"].has_nulls():
+        frame = frame.with_columns(pl.col("group").fill_null(linked_groups(frame["id"], frame["subject"])))
+    groups = frame["group"].unique()
+    hashed = pl.Series([split_of(group, shares) for group in groups])
+    return Rows(
+        frame.with_columns(pl.col("split").fill_null(pl.col("group").replace_strict(groups, hashed))), parts[0].roles
+    )
 
 
 def read_contrast(source: ContrastSource, shares: Shares, labels: Labels = "two") -> Rows:
     if source.positive_prompts and source.negative_prompts:
         lists = ((source.positive_prompts, True), (source.negative_prompts, False))
-        return _assign(pl.concat(_read(one, labels, label) for one, label in lists), shares)
-    return _assign(_read(source, labels), shares)
+        return _assign([_read(one, labels, label) for one, label in lists], shares)
+    return _assign([_read(source, labels)], shares)
 
 
 def read_prompts(source: RowSource, shares: Shares) -> Rows:
-    return _assign(_read(source, "none"), shares)
+    return _assign([_read(source, "none")], shares)
+
+
+def read_chat(sources: Sequence[RowSource], shares: Shares) -> Rows:
+    """Prompts, each with its reply where it has one."""
+    return _assign([_read(source, "chat") for source in sources], shares)
 
 
 def fingerprint(frame: pl.DataFrame) -> str:

@@ -12,15 +12,16 @@ def _quoted(text: str, quote: str) -> tuple[int, int]:
     return (text.find(quote), text.find(quote) + len(quote)) if quote and text.count(quote) == 1 else (0, 0)
 
 
-def read_places(table: Table, source: RowSource, texts: list[str]) -> list[Place]:
-    treebank = source.name.lower().endswith(".conllu")
+def read_places(table: Table, source: RowSource, column: str | None) -> list[Place]:
+    treebank = source.suffix == ".conllu"
+    if not (column and (source.span or source.start or source.end or treebank)):
+        return [(None, None, None)] * len(table.numbers)
+    texts = table.texts(column)
     if source.span:
         spans = list(map(_quoted, texts, table.texts(table.require("span"))))
-    elif source.start or source.end or treebank:
+    else:
         starts, ends = (map(int, read_numbers(table, table.require(role))) for role in ("start", "end"))
         spans = list(zip(starts, ends, strict=True))
-    else:
-        return [(None, None, None)] * len(texts)
     rows = zip(table.numbers, texts, spans, strict=True)
     if bad := [
         row for row, text, (start, end) in rows if not (0 <= start < end <= len(text) and text[start:end].strip())

@@ -1,31 +1,53 @@
 """What a study says about its data. A key named after a role gives the column that plays it."""
 
 import math
+from pathlib import Path
 from typing import Self
 
 from pydantic import Field, field_validator, model_validator
 
-from trimtab.core.spec import FolderOrHubId, Spec, StudyPath
+from trimtab.core.spec import FolderOrHubId, OneOrMany, Spec, StudyPath
 
 
 class HubSet(Spec):
+    """A data set on the Hugging Face hub."""
+
     shorthand = "id"
 
     id: FolderOrHubId
+    """Its id, or a folder that `datasets` can load."""
     config: str | None = None
+    """Its configuration, where it has several."""
     split: str = "train"
+    """Its split, or a slice such as `train[:1000]`."""
     revision: str | None = None
+    """A commit, branch or tag to pin."""
 
 
 class Source(Spec):
-    """A file, or a data set on the Hugging Face hub."""
+    """A file, or a data set on the hub."""
 
     shorthand = "path"
 
     path: StudyPath | None = None
+    """A `.csv`, `.tsv`, `.xlsx`, `.json`, `.jsonl`, `.parquet`, `.conllu` or `.txt` file."""
     hub: HubSet | None = None
+    """In place of `path`."""
+    encoding: str | None = None
+    """Of a text file that is not UTF-8, such as `cp1252` or `utf-16`."""
+    sheet: str | None = Field(None, coerce_numbers_to_str=True)
+    """Of a workbook that has several."""
     skip_rows: tuple[int, ...] = ()
     """Rows to leave out, by the numbers that messages give them."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"there is no text encoding called {encoding!r}") from None
+        return encoding
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
@@ -37,41 +59,72 @@ class Source(Spec):
     def name(self) -> str:
         return self.path.name if self.path else self.hub.id if self.hub else ""
 
+    @property
+    def file(self) -> Path:
+        assert self.path
+        return self.path
+
+    @property
+    def suffix(self) -> str:
+        return self.path.suffix.lower() if self.path else ""
+
 
 class Labelled(Source):
+    """A source with labels."""
+
     label: str | None = None
-    positive_label: tuple[str, ...] | None = None
-    """The labels that mark the concept, where they are not spelled 1/0, true/false, yes/no or positive/negative."""
+    """The column of labels."""
+    positive_label: OneOrMany[str] | None = None
+    """The label or labels that mark the concept, where they are not 1/0, true/false, yes/no or positive/negative."""
 
     @field_validator("positive_label", mode="before")
     @classmethod
-    def _one_or_many(cls, value: object) -> object:
+    def _are_text(cls, value: object) -> object:
         return value if value is None else [str(label) for label in (value if isinstance(value, list) else [value])]
 
 
 class RowSource(Labelled):
+    """Prompts or examples. A role's column has the role's own name unless it is named here, and `null` ignores it."""
+
     prompt: str | None = None
+    """The column of the user's turn."""
+    messages: str | None = None
+    """The column of whole conversations, in place of `prompt`."""
+    system: str | None = None
+    """The column of each row's system prompt. It is read only if it is named."""
     positive: str | None = None
+    """The column of the reply or text that shows the behaviour."""
     negative: str | None = None
+    """The column of the one that does not."""
     separator: str | None = Field(None, min_length=1)
     """What divides several replies in one cell."""
     text: str | None = None
+    """The column of the labelled text, or with `prompt`, of the reply."""
     targets: tuple[str, ...] | None = Field(None, min_length=1)
     """Columns of numbers, for a regression probe."""
     span: str | None = None
-    """The column that quotes the part of the text that a label is about. `start` and `end` count its characters."""
+    """The column that quotes the part of the text that a label is about."""
     start: str | None = None
+    """The column where that part starts, in characters."""
     end: str | None = None
+    """The column where it ends."""
     group: str | None = None
+    """The column whose rows must share a split. With none, a group is the rows that share a prompt or text."""
     split: str | None = None
+    """The column of your own splits: `train`, `select` and `heldout`."""
     balance: bool = True
-    """Show each two-option question in both orders."""
+    """Show each (A)/(B) question in both orders."""
 
 
 class Shares(Spec):
+    """How groups are split, by their hash."""
+
     train: float = Field(0.6, ge=0)
+    """To fit on."""
     select: float = Field(0.2, ge=0)
+    """To choose on."""
     heldout: float = Field(0.2, ge=0)
+    """To judge on."""
 
     @model_validator(mode="after")
     def _sum_to_one(self) -> Self:
@@ -85,28 +138,38 @@ NO_TRAIN = Shares(train=0, select=0.5, heldout=0.5)
 
 
 class ContrastSource(RowSource):
+    """Examples that show a concept, and examples that do not."""
+
     positive_prompts: RowSource | None = None
+    """In place of `path`: a list of prompts that show it."""
     negative_prompts: RowSource | None = None
+    """A list of prompts that do not."""
     shares: Shares | None = None
+    """The size of each split."""
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
         lists = [self.positive_prompts, self.negative_prompts]
         if bool(self.path) + bool(self.hub) + any(lists) != 1 or any(lists) != all(lists):
             raise ValueError("give `path`, or `hub`, or both `positive_prompts` and `negative_prompts`")
-        if any(lists) and (
-            stray := self.model_fields_set - {"positive_prompts", "negative_prompts", "shares", "balance"}
-        ):
+        stray = self.model_fields_set - {"positive_prompts", "negative_prompts", "shares", "balance"}
+        if any(lists) and stray:
             raise ValueError(f"with two lists of prompts, {', '.join(sorted(stray))} belongs inside each list")
         return self
 
 
 class TextSource(Source):
+    """Plain texts."""
+
     text: str | None = None
+    """Their column."""
     limit: int = Field(48, ge=2)
+    """Use only the first rows."""
 
 
 class BenchmarkSource(Source):
+    """Multiple-choice questions: `query`, `choices` and `gold`, or the layout of ARC, MMLU or PIQA."""
+
     limit: int | None = Field(None, ge=2)
     """Use only the first rows."""
 
@@ -127,12 +190,22 @@ HUB_BENCHMARKS = {
 
 
 class TripleSource(Source):
+    """Matched texts that tell a behaviour from its topic."""
+
     prompt: str | None = None
+    """The column of a prompt that they reply to, if any."""
     target: str | None = None
+    """The column that shows the behaviour."""
     topic: str | None = None
+    """The column with the same topic and no stance."""
     stance: str | None = None
+    """The column with the same stance on another object."""
 
 
 class ReplySource(Labelled):
+    """Replies with labels."""
+
     prompt: str | None = None
+    """The column of prompts."""
     reply: str | None = None
+    """The column of replies."""

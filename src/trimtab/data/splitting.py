@@ -24,8 +24,20 @@ def linked_groups(ids: pl.Series, subjects: pl.Series) -> pl.Series:
             subject = above
         return subject
 
-    first: dict[str, str] = {}
-    for row_id, subject in zip(ids, subjects, strict=True):
-        least, most = sorted((root(first.setdefault(row_id, subject)), root(subject)))
+    links = pl.DataFrame({"id": ids, "own": subjects}).select("own", first=pl.col("own").first().over("id"))
+    for linked in links.filter(pl.col("own") != pl.col("first")).iter_rows():
+        least, most = sorted(map(root, linked))
         parent[most] = least
-    return pl.Series([hashlib.sha256(root(subject).encode()).hexdigest()[:16] for subject in subjects])
+    distinct = subjects.unique()
+    roots = (root(subject) if subject in parent else subject for subject in distinct)
+    return subjects.replace_strict(
+        distinct, pl.Series([hashlib.sha256(one.encode()).hexdigest()[:16] for one in roots])
+    )
+
+
+def aligned(table: pl.DataFrame, own: pl.DataFrame) -> pl.DataFrame:
+    """A group or statement that the study's `own` data has keeps the split that it has there."""
+    for key in ("group", "subject"):
+        known = dict(own.select(key, "split").iter_rows())
+        table = table.with_columns(split=pl.col(key).replace_strict(known, default=pl.col("split")))
+    return table

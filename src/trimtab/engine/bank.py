@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from trimtab.core.edit import Edit, Place, Step
+from trimtab.core.edit import Edit, FeatureStep, Place, Step
 from trimtab.engine.layout import Layout
 
 Stream = Float[Tensor, "rows length width"]
@@ -35,13 +35,18 @@ class _Stack:
     acts: Bool[Tensor, "edits 2"] | None
     """Whether the step acts on prompt tokens, and on reply tokens. None where all act on both."""
     per_position: Bool[Tensor, "edits 1 1"] | None
+    features: Float[Tensor, "2 edits 1 1"] | None
+    """The threshold and beta of the steps that are a dictionary's. The others' threshold is minus infinity."""
 
     @classmethod
     def of(cls, steps: dict[int, Step], edits: int, device: torch.device) -> "_Stack":
         rank, width = max(step.write.shape for step in steps.values())
         (read, write), offset = np.zeros((2, edits, rank, width), np.float32), np.zeros((edits, 1, rank), np.float32)
         acts, per_position = np.ones((edits, 2), bool), np.zeros((edits, 1, 1), bool)
+        features = np.full((2, edits, 1, 1), -np.inf, np.float32)
         for i, step in steps.items():
+            if isinstance(step, FeatureStep):
+                features[:, i, 0, 0] = step.threshold, step.beta[0]
             own = len(step.write)
             read[i, :own], write[i, :own] = step.alpha * step.read, step.write
             offset[i, 0, :own] = step.beta + step.alpha * np.sum(step.read * step.centre, axis=1)
@@ -56,6 +61,7 @@ class _Stack:
             placed(offset),
             None if acts.all() else placed(acts),
             placed(per_position) if per_position.any() else None,
+            placed(features) if np.isfinite(features).any() else None,
         )
 
     def apply(self, stream: Stream, rows: Rows) -> Stream:
@@ -63,6 +69,10 @@ class _Stack:
         amount = self.offset[edits].expand(-1, stream.shape[1], -1)
         if self.read is not None:
             amount = amount - stream @ self.read[edits].transpose(1, 2)
+        if self.features is not None:
+            threshold, beta = self.features[:, edits]
+            amount = torch.where(beta - amount <= threshold, beta, amount).where(threshold.isfinite(), amount)
+            amount = amount * (threshold.isinf() | (rows.positions.to(stream.device)[..., None] > 0))
         if self.acts is not None:
             amount = amount * self.acts[edits].gather(1, rows.in_reply.to(stream.device).long())[..., None]
         if self.per_position is not None:

@@ -77,6 +77,15 @@ class Cohort:
     start: int
 
 
+def _run_on_some(module: Any, tokens: Int[Tensor, " tokens"]) -> None:
+    """Within a trace. The module's output is zero at the other tokens."""
+    whole = module.input
+    module.input = whole.flatten(0, 1)[tokens.to(whole.device)][None]
+    some = activations_of(module.output)[0]
+    spread = some.new_zeros(whole.shape[:2].numel(), some.shape[1]).index_copy(0, tokens.to(some.device), some)
+    module.output = holding(module.output, spread.view(*whole.shape[:2], -1))
+
+
 class Engine:
     def __init__(
         self, model: Any, encoder: Encoder, family: Family | None = None, sampling: Sampling | None = None
@@ -179,13 +188,7 @@ class Engine:
             for tap, module in self._route[first : last + 1]:
                 side = "output" if tap.output else "input"
                 if only is not None and tap.edited and tap.place == (self.depth - 1, "mlp"):
-                    whole = module.input
-                    module.input = whole.flatten(0, 1)[only.to(whole.device)][None]
-                    some = activations_of(module.output)[0]
-                    spread = some.new_zeros(whole.shape[:2].numel(), some.shape[1]).index_copy(
-                        0, only.to(some.device), some
-                    )
-                    module.output = holding(module.output, spread.view(*whole.shape[:2], -1))
+                    _run_on_some(module, only)
                 if bank and tap.edited and tap.place in bank:
                     value = getattr(module, side)
                     setattr(module, side, holding(value, bank.apply(tap.place, activations_of(value), inputs)))

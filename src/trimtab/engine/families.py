@@ -16,10 +16,13 @@ class Family(Spec):
     embeddings: tuple[str, ...] = ("embed_tokens",)
     """Within the decoder, as are `blocks` and `final_norm`."""
     blocks: str = "layers"
+    """The list of blocks."""
     final_norm: str | None = "norm"
+    """The norm after the last block."""
     attention_out: tuple[str, ...] = ("self_attn.o_proj",)
     """Within a block, the matrix that the heads write through. A hybrid has one name for each kind of block."""
     mlp: str = "mlp"
+    """Within a block, the MLP."""
     mlp_out: str = "mlp.down_proj"
     """The matrix that the neurons write through, or the parameter that holds those of all experts."""
     experts_axis: Literal[1, 2] | None = None
@@ -33,6 +36,7 @@ class Family(Spec):
     attention: Literal["plain", "special", "recurrent"] = "plain"
     """`special` has more than a softmax over masked scores. `recurrent` cannot be described by a mask."""
     vision: bool = False
+    """It is a vision-language wrapper."""
     masked_head: str | None = None
     """Within the whole model. Only an encoder has one, and it has no final norm."""
 

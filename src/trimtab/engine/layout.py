@@ -76,9 +76,17 @@ class Layout:
         taps = [Tap(layer, f"{family.blocks}.{layer}", output=False), Tap((layer, "heads"), heads, output=False)]
         writers: Any = (((layer, "attention"), heads), ((layer, "mlp"), self.in_block(layer, family.mlp)[0]))
         for (place, module), norm in zip(writers, family.post_norms or (None, None), strict=True):
+            if place[1] == "mlp" and not family.experts_axis:
+                taps.append(Tap((layer, "neurons"), self.in_block(layer, family.mlp_out)[0], output=False))
             taps.append(Tap(place, module, output=True, read=not norm))
             taps += [Tap(place, self.in_block(layer, norm)[0], output=True, edited=False)] if norm else []
         return taps
+
+    def _gain(self, layer: int, norm: str) -> np.ndarray:
+        name, module = self.in_block(layer, norm)
+        if name not in self._gains:
+            self._gains[name] = (weight_of(module).float() + self.family.gain_offset).cpu().numpy()
+        return self._gains[name]
 
     def localised(self, step: Step) -> Step:
         """A step as it acts at its tap.
@@ -88,10 +96,8 @@ class Layout:
         """
         if not self.family.post_norms or step.site not in ("attention", "mlp"):
             return step
-        name, norm = self.in_block(step.layer, self.family.post_norms[step.site == "mlp"])
-        if name not in self._gains:
-            self._gains[name] = (weight_of(norm).float() + self.family.gain_offset).cpu().numpy()
-        basis = np.ascontiguousarray(np.linalg.qr((step.read * self._gains[name]).T)[0].T)
+        gain = self._gain(step.layer, self.family.post_norms[step.site == "mlp"])
+        basis = np.ascontiguousarray(np.linalg.qr((step.read * gain).T)[0].T)
         return replace(step, read=basis, write=basis)
 
     def neuron_writes(self, layer: int) -> Float[Tensor, "neurons width"] | None:
@@ -99,7 +105,8 @@ class Layout:
         if self.family.experts_axis or getattr(self.model, "is_quantized", False):
             return None
         weight = weight_of(out := self.in_block(layer, self.family.mlp_out)[1]).float()
-        return weight.T if isinstance(out, torch.nn.Linear) else weight
+        writes = weight.T if isinstance(out, torch.nn.Linear) else weight
+        return writes * writes.new_tensor(self._gain(layer, norms[1])) if (norms := self.family.post_norms) else writes
 
     def unembed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
         """Raw logits: nothing in the model's generation config applies."""

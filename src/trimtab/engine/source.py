@@ -15,7 +15,7 @@ from trimtab.engine.spec import ModelSpec
 ENGINE_VERSION = 2
 """Part of every key that involves a model. Raise it when a change to the engine alters results."""
 
-_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken", "model*.safetensors"]
+_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 
 
 @dataclass(frozen=True)
@@ -84,14 +84,15 @@ def _download(spec: ModelSpec, patterns: list[str]) -> Path:
         ) from error
 
 
-def locate(spec: ModelSpec) -> ModelSource:
-    patterns = _FILES + ["*.py"] * spec.trust_remote_code
+def locate(spec: ModelSpec, *, weights: bool = True) -> ModelSource:
+    """Without `weights` they are neither fetched nor hashed, and the fingerprint is not the model's."""
+    patterns = _FILES + ["model*.safetensors"] * weights + ["*.py"] * spec.trust_remote_code
     local = Path(spec.id).is_absolute() and Path(spec.id).is_dir()
     folder = Path(spec.id) if local else _download(spec, patterns)
     paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
     if not (folder / "config.json").is_file():
         raise BadInput(f"The model {spec.id!r} has no config.json. Give a model saved by transformers.")
-    if not any(path.suffix == ".safetensors" for path in paths):
+    if weights and not any(path.suffix == ".safetensors" for path in paths):
         raise BadInput(
             f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are "
             "loaded, so convert them to safetensors first."

@@ -147,19 +147,20 @@ class Encoder:
         ids = tuple(self.tokenizer.mask_token_id if i in hidden else token for i, token in enumerate(tokens.ids))
         return Tokens(ids, len(ids), masked=tuple((i, tokens.ids[i]) for i in hidden))
 
-    def spanned(self, text: str, span: tuple[int, int]) -> tuple[Tokens, range]:
-        """A plain text, and the tokens that overlap some of its characters.
+    @property
+    def first_token(self) -> int:
+        """A special token to put before a plain text, since a sequence's first has a far larger norm than the others."""
+        names = ("cls_token_id", "bos_token_id", "eos_token_id")
+        return next(token for name in names if (token := getattr(self.tokenizer, name)) is not None)
 
-        A special token always comes first, since a sequence's first token has a far larger norm than the others.
-        """
+    def spanned(self, text: str, span: tuple[int, int]) -> tuple[Tokens, range]:
+        """A plain text, and the tokens that overlap some of its characters."""
         found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
         inside = [i + 1 for i, (start, end) in enumerate(found["offset_mapping"]) if start < span[1] and end > span[0]]
         if not inside:
             raise BadInput(f"The tokenizer has no token for {text[slice(*span)]!r} in {text[:60]!r}.")
-        names = ("cls_token_id", "bos_token_id", "eos_token_id")
-        first = next(token for name in names if (token := getattr(self.tokenizer, name)) is not None)
         last = [self.tokenizer.sep_token_id] * self.bidirectional
-        return Tokens((first, *found["input_ids"], *last), 1), range(inside[0], inside[-1] + 1)
+        return Tokens((self.first_token, *found["input_ids"], *last), 1), range(inside[0], inside[-1] + 1)
 
     def decode(self, ids: tuple[int, ...], *, special: bool = False) -> str:
         return self.tokenizer.decode(list(ids), skip_special_tokens=not special, clean_up_tokenization_spaces=False)

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float, Int
 
 from trimtab.core.spec import Registry
 from trimtab.methods.ccs import fit_ccs
-from trimtab.methods.probes import PROBES, Task
+from trimtab.methods.probes import BINARY, PROBES
 
 
 @dataclass(frozen=True)
@@ -46,15 +46,16 @@ class Extractor(Protocol):
 
 
 EXTRACTORS: Registry[Extractor] = Registry("extractor")
+extractor = EXTRACTORS.register
 
 
-@EXTRACTORS.register("mean_difference")
+@extractor("mean_difference")
 def mean_difference(train: Contrast) -> Float[np.ndarray, " width"]:
     """Point from the negative class's mean activation to the positive class's."""
     return train.positive.mean(axis=0, dtype=np.float64) - train.negative.mean(axis=0, dtype=np.float64)
 
 
-@EXTRACTORS.register("lat")
+@extractor("lat")
 def lat(train: Contrast) -> Float[np.ndarray, " width"]:
     """The first principal component of pair differences (Zou et al. 2023), uncentred: their mean is the concept."""
     from sklearn.utils.extmath import randomized_svd
@@ -67,7 +68,7 @@ def _unit(weights: np.ndarray) -> np.ndarray:
     return weights / (np.linalg.norm(weights) or 1)
 
 
-@EXTRACTORS.register("ccs")
+@extractor("ccs")
 def ccs(train: Contrast) -> Float[np.ndarray, " width"]:
     """Contrast-consistent search (Burns et al. 2022), on pairs whose sides are shuffled to hide their labels."""
     positive, negative = train.pairs
@@ -76,7 +77,7 @@ def ccs(train: Contrast) -> Float[np.ndarray, " width"]:
     return train.signed(_unit(fit_ccs(*sides).weights))
 
 
-@EXTRACTORS.register("logistic")
+@extractor("logistic")
 def logistic(train: Contrast) -> Float[np.ndarray, " width"]:
     """The weights of a logistic probe."""
-    return _unit(PROBES["logistic"](train.activations, train.labels.astype(int), Task(("false", "true")), 10).direction)
+    return _unit(PROBES["logistic"](train.activations, train.labels.astype(int), BINARY, 10).direction)

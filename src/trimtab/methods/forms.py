@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 import numpy as np
-from pydantic import AfterValidator, Field, model_validator
+from pydantic import Field, model_validator
 
 from trimtab.core.edit import Direction, Site
-from trimtab.core.spec import Spec
+from trimtab.core.spec import Spec, named
 from trimtab.methods.extractors import EXTRACTORS, Contrast
 
 
@@ -17,8 +17,8 @@ class Extraction(Spec):
 
     shorthand = "method"
 
-    method: Annotated[str, AfterValidator(EXTRACTORS.known)] = "mean_difference"
-    """`mean_difference`, `lat`, `ccs` or `logistic`."""
+    method: Annotated[str, named(EXTRACTORS)] = "mean_difference"
+    """The extractor."""
     rank: int = Field(1, ge=1, le=64)
     """Directions at each layer that act together, each fitted once those before it are projected out."""
     across: float | None = Field(None, gt=0, le=1)
@@ -33,6 +33,10 @@ class Extraction(Spec):
         if self.rank > 1 and self.method == "mean_difference":
             raise ValueError("two means differ along one direction only; for more, use `method: lat` or `logistic`")
         return self
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        return self.model_dump(mode="json") | EXTRACTORS.code(self.method)
 
     @property
     def site(self) -> Site:

@@ -8,9 +8,7 @@ from jaxtyping import Bool, Float
 
 from trimtab.core.edit import Direction
 from trimtab.methods.extractors import Contrast, Extractor
-from trimtab.methods.probes import PROBES, Task
-
-_TASK = Task(("false", "true"))
+from trimtab.methods.probes import BINARY, PROBES
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Heads:
         for block in blocks:
             labels = block.labels.astype(int)
             for outputs in np.split(block.activations, count, axis=1):
-                probe = PROBES["logistic"](outputs[~validating], labels[~validating], _TASK, 1)
+                probe = PROBES["logistic"](outputs[~validating], labels[~validating], BINARY, 1)
                 accuracy.append(np.mean(probe(outputs[validating]).argmax(axis=1) == labels[validating]))
                 vector = extract(Contrast(outputs, block.labels))
                 unit = vector / (np.linalg.norm(vector) or 1)

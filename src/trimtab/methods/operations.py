@@ -6,7 +6,7 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import AS_GIVEN, EACH, RESIDUAL_NORM, Direction, Edit, Lever, Scope, Step
+from trimtab.core.edit import AS_GIVEN, EACH, RESIDUAL_NORM, Direction, Edit, Feature, FeatureStep, Lever, Scope, Step
 
 Kind = Literal["add", "ablate", "clamp"]
 
@@ -75,6 +75,10 @@ class Operation:
             "site": direction.site,
             "per_position": direction.position == EACH,
         }
+        if self.kind == "clamp" and isinstance(direction, Feature):
+            clamp = Step.along(direction.unit, direction.layer, alpha=1, beta=size, **where)
+            own: dict[str, Any] = {"read": direction.read[None], "centre": direction.centre}
+            return Edit((FeatureStep(**vars(clamp) | own, threshold=direction.threshold),))
         for layer in sorted(set(direction.row_layers)):
             if not (rows := direction.rows[np.equal(direction.row_layers, layer)]).any():
                 continue
@@ -95,13 +99,15 @@ class Operation:
     def in_words(self, direction: Direction, strength: float) -> str:
         what = "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"
         size, where = f"{self.signed(direction, strength):g} times {direction.scale}", _layers_in_words(direction)
+        if direction.position.startswith(("feature-", "neuron-")):
+            what = direction.position.replace("-", " ")
         if direction.profile:
             most = strength * max(lever.share for lever in direction.profile)
             return f"removes up to {most:.0%} of a direction near {where} from {len(direction.profile)} sublayers"
         if self.kind == "ablate":
             return f"removes {strength:.0%} of {what} of {where} from the embedding and all that the blocks write"
         if self.kind == "clamp":
-            return f"holds {what} at {where} at {size} from its mean"
+            return f"holds {what} at {where} at {size}" + " from its mean" * (not isinstance(direction, Feature))
         if direction.site == "heads":
             return f"shifts attention heads at {where}, by {size}"
         if direction.position == EACH:

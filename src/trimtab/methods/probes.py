@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from trimtab.core.spec import Registry
+from trimtab.stats.intervals import auroc
 
 Features = Float[np.ndarray, "examples width"]
 Outputs = Float[np.ndarray, "examples outputs"]
@@ -34,16 +35,12 @@ class Task:
 
     def score(self, targets: np.ndarray, outputs: Outputs) -> float:
         """NaN where it is not defined, as for an AUROC of one class."""
-        from scipy.stats import rankdata
-
         if self.numeric:
             spread = targets.var(axis=0)
             return float(np.mean(1 - ((outputs - targets) ** 2).mean(axis=0) / spread)) if spread.all() else np.nan
         if self.metric == "accuracy":
             return float(np.mean(outputs.argmax(axis=1) == targets))
-        ranks, count = rankdata(outputs[:, 1] - outputs[:, 0]), int((targets == 1).sum())
-        pairs = count * (len(targets) - count)
-        return float((ranks[targets == 1].sum() - count * (count + 1) / 2) / pairs) if pairs else np.nan
+        return auroc(targets == 1, outputs[:, 1] - outputs[:, 0])
 
     def chance(self, targets: np.ndarray) -> float:
         return (
@@ -56,6 +53,9 @@ class Task:
 
     def matrix(self, targets: np.ndarray) -> Outputs:
         return targets if self.numeric else (targets[:, None] == np.arange(len(self.names))).astype(np.float64)
+
+
+BINARY = Task(("false", "true"))
 
 
 @dataclass(frozen=True)
@@ -80,7 +80,7 @@ class Probe(Protocol):
 PROBES: Registry[Probe] = Registry("probe")
 
 
-def _standard(features: Features) -> tuple[Features, np.ndarray, np.ndarray]:
+def standardised(features: Features) -> tuple[Features, np.ndarray, np.ndarray]:
     """A few coordinates of the residual stream are far larger than the rest, and would take over the fit."""
     mean, scale = features.mean(axis=0, dtype=np.float64), features.std(axis=0, dtype=np.float64)
     scale[scale <= 1e-6 * np.abs(mean)] = np.inf  # It is constant, but for rounding.
@@ -107,7 +107,7 @@ def logistic(features: Features, targets: np.ndarray, task: Task, penalty: float
     from sklearn.linear_model import LogisticRegression
     from threadpoolctl import threadpool_limits
 
-    standard, mean, scale = _standard(features)
+    standard, mean, scale = standardised(features)
     seen = np.unique(targets)
     weights, bias = np.zeros((len(seen), features.shape[1])), np.zeros(len(seen))
     if len(seen) > 1:
@@ -131,17 +131,17 @@ def mass_mean(features: Features, targets: np.ndarray, task: Task, penalty: floa
 def ridge(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
     from sklearn.linear_model import Ridge
 
-    standard, mean, scale = _standard(features)
+    standard, mean, scale = standardised(features)
     fitted = Ridge(alpha=10 * penalty).fit(standard.astype(np.float64), task.matrix(targets))
     weights = np.atleast_2d(fitted.coef_) / scale
     return Linear(weights.astype(np.float32), fitted.intercept_ - weights @ mean, task.metric == "auroc")
 
 
 def mlp(features: Features, targets: np.ndarray, task: Task) -> Callable[[Features], Outputs]:
-    """The upper bound: it finds what is there but not linear. It has no direction."""
+    """It can find what is there but not linear. It has no direction."""
     from sklearn.neural_network import MLPClassifier, MLPRegressor
 
-    standard, mean, scale = _standard(features)
+    standard, mean, scale = standardised(features)
     epochs = int(np.clip(200_000 / len(features), 30, 400))
     options: Any = {"hidden_layer_sizes": [256], "max_iter": epochs, "learning_rate_init": 0.002, "random_state": 0}
     with _for_a_fixed_time():

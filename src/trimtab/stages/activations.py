@@ -8,7 +8,6 @@ from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
-from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from trimtab.core.artifact import Artifact
@@ -18,11 +17,11 @@ from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Reading
 from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.methods.extractors import Contrast
+from trimtab.stages.arrays import Arrays
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.model import Model
 from trimtab.stages.sets import Split
 
-_TENSORS = "activations.safetensors"
 _SHARD_BYTES = 2**26
 _SHARD_EXAMPLES, _SHARD_SPANS = 128, 2048
 
@@ -30,12 +29,10 @@ Sided = tuple[Example, str | None]
 """An example, and where it is read at its answer, the other side's reply."""
 
 
-class Shard(Artifact):
+class Shard(Arrays):
     """Holds `layer.N` (examples by positions by width), `norms` and `labels`."""
 
-    def __getitem__(self, name: str) -> np.ndarray:
-        with safe_open(self.folder / _TENSORS, "numpy") as file:
-            return file.get_tensor(name)
+    file = "activations.safetensors"
 
 
 @dataclass(frozen=True)
@@ -74,7 +71,7 @@ class Activations(Artifact):
         return np.median(column(self.shards, "norms", axis=1), axis=1)
 
 
-def _tokens(encoder: Encoder, example: Example, other: str | None, reading: Reading) -> tuple[Tokens, list[range]]:
+def tokens_read(encoder: Encoder, example: Example, other: str | None, reading: Reading) -> tuple[Tokens, list[range]]:
     from trimtab.engine.capture import spans
 
     if reading.pool == "span" and example.span:
@@ -91,12 +88,12 @@ def activation_shard(bench: Bench, folder: Path, model: Model, examples: Hashed[
     from trimtab.engine.capture import capture
 
     engine = model.engine(bench, untrained=how.untrained)
-    sequences, taken = zip(*(_tokens(engine.encoder, *sided, how.reading) for sided in examples.items), strict=True)
+    sequences, taken = zip(*(tokens_read(engine.encoder, *one, how.reading) for one in examples.items), strict=True)
     scoped = [replace(sequence, scope_start=1) for sequence in sequences] if how.edit.steps else sequences
     captured = capture(engine, scoped, taken, how.layers, how.edit, how.site)
     layers = {f"layer.{at}": pooled for at, pooled in zip(how.layers or count(), captured.pooled, strict=False)}
     labels = np.array([example.label for example, _ in examples.items])
-    save_file({**layers, "norms": captured.norms, "labels": labels}, folder / _TENSORS)
+    save_file({**layers, "norms": captured.norms, "labels": labels}, folder / Shard.file)
     read = (one.ids[own[0].start : own[-1].stop] for one, own in zip(sequences, taken, strict=True))
     return {
         "not_finite": (~np.isfinite(captured.pooled).all(axis=(2, 3))).sum(axis=1).tolist(),
@@ -104,7 +101,7 @@ def activation_shard(bench: Bench, folder: Path, model: Model, examples: Hashed[
     }
 
 
-def _sided(examples: Sequence[Example], reading: Reading) -> list[Sided]:
+def sided(examples: Sequence[Example], reading: Reading) -> list[Sided]:
     first = {(example.id, example.label): example.reply for example in reversed(examples)}
     return [(e, first.get((e.id, not e.label)) if reading.pool == "answer" else None) for e in examples]
 
@@ -112,12 +109,12 @@ def _sided(examples: Sequence[Example], reading: Reading) -> list[Sided]:
 def shards_of(
     bench: Bench, model: Model, examples: Sequence[Example], how: Capture, part: slice = slice(None)
 ) -> list[Shard]:
-    sided = _sided(examples, how.reading)
+    every = sided(examples, how.reading)
     each = 4 * (len(how.layers) or model.depth + 1) * len(how.reading.positions) * model.facts["width"]
     most = _SHARD_SPANS if how.reading.pool == "span" else _SHARD_EXAMPLES
     size = max(2, min(most, _SHARD_BYTES // each) // 2 * 2)  # Even, so that a pair shares its prompt's pass.
-    starts = bench.meter.track(range(0, len(sided), size)[part], "Caching activations")
-    return [activation_shard(bench, model, Hashed(sided[start : start + size]), how) for start in starts]
+    starts = bench.meter.track(range(0, len(every), size)[part], "Caching activations")
+    return [activation_shard(bench, model, Hashed(every[start : start + size]), how) for start in starts]
 
 
 @stage(Activations, version=1)

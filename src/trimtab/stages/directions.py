@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from trimtab.core.artifact import Artifact
-from trimtab.core.edit import Direction, Lever
+from trimtab.core.edit import Direction, Feature, Lever
 from trimtab.core.errors import BadInput
 from trimtab.core.files import finite
 from trimtab.core.hashing import digest
@@ -17,6 +16,7 @@ from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.forms import Extraction, across_layers, by_layer
 from trimtab.methods.heads import Heads
 from trimtab.stages.activations import Activations
+from trimtab.stages.arrays import Arrays
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.sets import TrainSplit
 
@@ -27,12 +27,16 @@ _ZERO = 1e-6
 """A direction shorter than this share of the residual norm is rounding error."""
 
 
-class Directions(Artifact):
+class Directions(Arrays):
     @cached_property
     def by_name(self) -> dict[str, Direction]:
         vectors = load_file(self.folder / _VECTORS)
         return {
-            found["name"]: Direction(
+            found["name"]: (
+                partial(Feature, read=vectors[f"{found['name']} read"], threshold=found["threshold"])
+                if "threshold" in found
+                else Direction
+            )(
                 **{name: found[name] for name in _SETTINGS},
                 vector=vectors[found["name"]],
                 centre=vectors.get(f"{found['name']} centre"),
@@ -55,7 +59,8 @@ def save_directions(folder: Path, method: str, found: Sequence[Direction], *, pl
     """`placed` directions say themselves where they act, so a search does not narrow them by layer."""
     kept = [one for one in found if not _is_zero(one)]
     centres = {f"{one.name} centre": one.centre for one in kept if one.centre is not None}
-    save_file({one.name: np.ascontiguousarray(one.vector) for one in kept} | centres, folder / _VECTORS)
+    reads = {f"{one.name} read": one.read for one in kept if isinstance(one, Feature)}
+    save_file({one.name: np.ascontiguousarray(one.vector) for one in kept} | centres | reads, folder / _VECTORS)
     described = [
         {
             "name": direction.name,
@@ -64,6 +69,7 @@ def save_directions(folder: Path, method: str, found: Sequence[Direction], *, pl
             "length": finite(np.linalg.norm(direction.vector)),
             "largest_coordinate": finite(np.max(direction.unit**2)),
             "hash": digest(direction),
+            **({"threshold": direction.threshold} if isinstance(direction, Feature) else {}),
         }
         for direction in kept
     ]

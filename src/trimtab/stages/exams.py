@@ -9,7 +9,7 @@ import polars as pl
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
-from trimtab.core.example import Case, Prompt, Reply
+from trimtab.core.example import Case, Prompt, Reply, Where
 from trimtab.engine.spec import Margin
 from trimtab.methods.coherence import flaws, repetition
 from trimtab.methods.scorers import PairScorer, Scorer
@@ -41,11 +41,11 @@ def margin_of(scorer: Scorer) -> Margin | None:
 
 
 def asked(prompts: Sequence[Prompt], ask: str | None) -> dict[str, list[Prompt]]:
-    """The arms that request the behaviour in words. Plain text has no user's turn, so it gets only a preface."""
+    """The arms that request the behaviour in words."""
     if ask is None:
         return {}
-    in_turn = [replace(p, text=f"{p.text}\n\n{ask}") if p.chat else replace(p, system=ask) for p in prompts]
-    return {ASK_SYSTEM: [replace(prompt, system=ask) for prompt in prompts], ASK_USER: in_turn}
+    places: dict[str, Where] = {ASK_SYSTEM: "system", ASK_USER: "user"}
+    return {arm: [prompt.told(ask, where) for prompt in prompts] for arm, where in places.items()}
 
 
 @dataclass

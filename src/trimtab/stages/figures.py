@@ -34,3 +34,9 @@ def interval(bounds: Interval | Mapping[str, Any] | None, share: bool = False, s
 
     value, low, high = (written(values[name]) for name in ("value", "low", "high"))
     return f"{value}{' points' if share and signed else ''} ({low} to {high})"
+
+
+def rate(bounds: Interval | Mapping[str, Any] | None) -> str:
+    """A share that may be small, and its interval."""
+    values = vars(bounds) if isinstance(bounds, Interval) else bounds
+    return "{value:.1%} ({low:.1%} to {high:.1%})".format(**values) if values else "not measured"

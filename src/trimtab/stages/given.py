@@ -1,4 +1,4 @@
-"""Directions that need no contrast set: from one pair of texts, or from other tools' files."""
+"""Directions that need no contrast set: from one pair of texts, a neuron, or other tools' files."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,7 +17,9 @@ from trimtab.export.importing import Vectors
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions, save_directions
+from trimtab.stages.levers.sweeping import neuron_writes
 from trimtab.stages.model import Model
+from trimtab.study.steering import Neuron
 
 _ROWS = "vectors.safetensors"
 
@@ -40,6 +42,16 @@ def pair_directions(bench: Bench, folder: Path, model: Model, pair: tuple[str, s
         for layer, (one, other) in enumerate(streams)
     ]
     return save_directions(folder, "the difference of two texts", found)
+
+
+@stage(Directions, version=1)
+def neuron_direction(bench: Bench, folder: Path, model: Model, activations: Activations, neuron: Neuron) -> Facts:
+    writes, layer = neuron_writes(bench, model, neuron.block)["writes"], neuron.block + 1
+    if neuron.index >= len(writes):
+        raise BadInput(f"There is no neuron {neuron.index}: a block's are 0 to {len(writes) - 1}.")
+    vector, norm = neuron.sign * writes[neuron.index], float(activations.residual_norms()[layer])
+    found = Direction(layer, f"neuron-{neuron.index}", vector / (np.linalg.norm(vector) or 1), norm)
+    return save_directions(folder, "a neuron's write vector", [found], placed=True)
 
 
 @stage(Artifact, version=1)

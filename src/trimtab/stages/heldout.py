@@ -16,7 +16,7 @@ from trimtab.stages.selection import Choice
 from trimtab.stages.sets import HeldoutSplit
 from trimtab.stages.trial import own_replies
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
-from trimtab.study.schema import Sizes
+from trimtab.study.steering import Sizes
 
 HELDOUT, NEUTRAL = "heldout", "neutral"
 

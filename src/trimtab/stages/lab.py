@@ -11,7 +11,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 from jaxtyping import Float
-from safetensors.numpy import load_file, save_file
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit, Lever, Scope
@@ -19,20 +18,11 @@ from trimtab.core.example import Case, Prompt, Reply
 from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Margin
 from trimtab.engine.tokens import Encoder, Tokens
+from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.model import Model
 
-_ARRAYS, _REPLIES = "arrays.safetensors", "replies.parquet"
-
-
-class _Arrays(Artifact):
-    def __getitem__(self, name: str) -> np.ndarray:
-        return load_file(self.folder / _ARRAYS)[name]
-
-
-def _keep(folder: Path, **arrays: np.ndarray) -> Facts:
-    save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / _ARRAYS)
-    return {}
+_REPLIES = "replies.parquet"
 
 
 @stage(Artifact, version=1, cache=True)
@@ -53,17 +43,17 @@ def _answered(encoder: Encoder, exchanges: Hashed[tuple[Prompt, Reply]]) -> list
     return [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in exchanges.items]
 
 
-@stage(_Arrays, version=1, cache=True)
+@stage(Arrays, version=1, cache=True)
 def edit_kl(
     bench: Bench, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, Reply]], edits: Hashed[Edit]
 ) -> Facts:
     from trimtab.engine.scoring import divergence
 
     engine = model.engine(bench)
-    return _keep(folder, kl=divergence(engine, _answered(engine.encoder, exchanges), edits.items))
+    return keep(folder, kl=divergence(engine, _answered(engine.encoder, exchanges), edits.items))
 
 
-@stage(_Arrays, version=1, cache=True)
+@stage(Arrays, version=1, cache=True)
 def prompt_kl(
     bench: Bench,
     folder: Path,
@@ -74,10 +64,10 @@ def prompt_kl(
     from trimtab.engine.scoring import prompt_divergence
 
     engine = model.engine(bench)
-    return _keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, after))))
+    return keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, after))))
 
 
-@stage(_Arrays, version=1, cache=True)
+@stage(Arrays, version=1, cache=True)
 def reply_logprobs(
     bench: Bench,
     folder: Path,
@@ -91,7 +81,7 @@ def reply_logprobs(
     engine = model.engine(bench)
     sequences = [replace(engine.encoder.scored(*exchange), scope_start=scope_start) for exchange in exchanges.items]
     lengths = np.array([len(sequence.reply) for sequence in sequences])
-    return _keep(folder, logprobs=logprobs(engine, sequences, edits.items), lengths=lengths)
+    return keep(folder, logprobs=logprobs(engine, sequences, edits.items), lengths=lengths)
 
 
 @dataclass(frozen=True)
@@ -126,7 +116,7 @@ class _Weighted:
         return cls(sequences, np.array(weights), starts)
 
 
-@stage(_Arrays, version=1, cache=True)
+@stage(Arrays, version=1, cache=True)
 def pair_margins(
     bench: Bench, folder: Path, model: Model, cases: Hashed[Case], edits: Hashed[Edit], margin: Margin
 ) -> Facts:
@@ -135,10 +125,10 @@ def pair_margins(
     engine = model.engine(bench)
     weighted = _Weighted.of(engine.encoder, cases.items, margin)
     values = logprobs(engine, weighted.sequences, edits.items) * weighted.weights
-    return _keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
+    return keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
 
 
-@stage(_Arrays, version=1, cache=True)
+@stage(Arrays, version=1, cache=True)
 def margin_slopes(
     bench: Bench,
     folder: Path,
@@ -154,7 +144,7 @@ def margin_slopes(
     engine = model.engine(bench)
     weighted = _Weighted.of(engine.encoder, cases.items, margin)
     total = slopes(engine, weighted.sequences, weighted.weights, levers, scope, second_moment=second_moment)
-    return _keep(folder, slopes=total / len(cases.items))
+    return keep(folder, slopes=total / len(cases.items))
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
-from trimtab.methods.probes import PROBES, Task
+from trimtab.methods.probes import BINARY, PROBES
 from trimtab.stages.activations import Activations, Capture, column, shards_of
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.evidence import plain
@@ -17,7 +17,6 @@ from trimtab.stages.selection import Choice
 from trimtab.stages.sets import SelectSplit, TrainSplit
 
 _EXAMPLES, _LAYERS = 256, 4
-_TASK = Task(("false", "true"))
 
 
 @stage(Artifact, version=1)
@@ -34,12 +33,12 @@ def leftover(
     if not choice.chosen:
         return {"layers": []}
     layers = np.unique(np.linspace(choice.direction.layer, model.depth, _LAYERS).round().astype(int)).tolist()
-    own, other = (Material(split.rows.head(_EXAMPLES), _TASK) for split in (train, select))
+    own, other = (Material(split.rows.head(_EXAMPLES), BINARY) for split in (train, select))
     found: list[Facts] = [{"layer": layer} for layer in layers]
     for arm, edit in (("before", ORIGINAL), ("after", choice.edit)):
         how = Capture(reading_of(activations), tuple(layers), edit)
         shards = [shards_of(bench, model, side.examples, how) for side in (own, other)]
         for line in found:
             fitting, testing = (column(side, f"layer.{line['layer']}")[:, -1] for side in shards)
-            line[arm] = scored(other, PROBES["logistic"](fitting, own.targets, _TASK, 10)(testing))
+            line[arm] = scored(other, PROBES["logistic"](fitting, own.targets, BINARY, 10)(testing))
     return plain({"layers": found})

@@ -7,6 +7,8 @@ from pathlib import Path
 import polars as pl
 
 from trimtab.core.example import Prompt
+from trimtab.data.conversations import prompt_of
+from trimtab.data.examples import with_history
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.exams import asked
 from trimtab.stages.model import Model
@@ -18,8 +20,9 @@ Line = tuple[str, int, Prompt, str, bool]
 
 
 def _lines(table: pl.DataFrame) -> Iterator[Line]:
-    for source, row, prompt, reply in table.select("source", "row", "prompt", "reply").iter_rows():
-        yield source, row, Prompt(prompt or "", chat=prompt is not None), reply or "", True
+    lines = with_history(table).select("source", "row", "prompt", "history", "reply")
+    for source, row, prompt, history, reply in lines.iter_rows():
+        yield source, row, prompt_of(prompt, history), reply or "", True
 
 
 def _side_lines(sets: SideSets) -> Iterator[Line]:

@@ -23,6 +23,9 @@ class Model(Artifact):
     def depth(self) -> int:
         return self.facts["depth"]
 
+    def is_shaped_like(self, other: Artifact) -> bool:
+        return all(self.facts[name] == other.facts[name] for name in ("depth", "width"))
+
     def source(self, bench: Bench) -> ModelSource:
         source = bench.located(self.facts["fingerprint"])
         pinned = ModelSpec(

@@ -1,4 +1,4 @@
-"""Hold a new evaluation of a frozen edit against the one that it was accepted on."""
+"""Hold a new evaluation of a frozen edit or monitor against the one that it was accepted on."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -26,7 +26,12 @@ Assets = Mapping[str, Artifact]
 
 _CANARIES = 4
 _SCORE_TOLERANCE = 0.25
-_DATA = {"heldout_split": "the held-out rows", "neutral_heldout": "the neutral prompts", "side_sets": "the side sets"}
+_DATA = {
+    "heldout_split": "the held-out rows",
+    "neutral_heldout": "the neutral prompts",
+    "ordinary_heldout": "the ordinary chat",
+    "side_sets": "the side sets",
+}
 
 
 def logprob_tolerance(*models: Artifact) -> float:
@@ -56,8 +61,9 @@ def drift(kept: Artifact, fresh: Artifact, model: Model) -> Iterator[str]:
     for name, tolerance, cause in (
         ("logprobs", logprob_tolerance(model), "The libraries or the hardware have drifted: log-probabilities"),
         ("scores", _SCORE_TOLERANCE, "The judge or classifier answers differently: scores"),
+        ("readings", logprob_tolerance(model), "The libraries or the hardware have drifted: the monitor's readings"),
     ):
-        before, after = (np.array(one.facts[name], dtype=float) for one in (kept, fresh))
+        before, after = (np.array(one.facts.get(name, ()), dtype=float) for one in (kept, fresh))
         gaps = np.where(np.isnan(before) == np.isnan(after), np.nan_to_num(np.abs(after - before)), 1)
         if len(gaps) and gaps.mean() > tolerance:
             yield f"{cause} of the canary replies moved by {gaps.mean():.2g} on average, past {tolerance:g}."
@@ -75,8 +81,13 @@ def model_changes(before: Artifact, after: Artifact) -> Iterator[str]:
 
 
 def evaluation_changes(before: Assets, after: Assets) -> Iterator[str]:
-    yield from (words for name, words in _DATA.items() if before[name].identity != after[name].identity)
-    if before["scores"].record["arguments"]["scorers"] != after["scores"].record["arguments"]["scorers"]:
+    yield from (
+        words for name, words in _DATA.items() if name in after and before[name].identity != after[name].identity
+    )
+    if (
+        "scores" in after
+        and before["scores"].record["arguments"]["scorers"] != after["scores"].record["arguments"]["scorers"]
+    ):
         yield "the judge or scorers"
 
 
@@ -89,6 +100,12 @@ def _rose(before: Facts, after: Facts, sign: int) -> bool:
 
 def _watched(verdict: Facts, sign: int) -> dict[str, tuple[Facts | None, int, bool]]:
     """Each figure's interval, the way in which it gets worse, and whether it is a change in a share."""
+    if "headline" in verdict:
+        figures = verdict["headline"]
+        return {
+            "Recall": (figures["recall"], -1, False),
+            "The rate of false alarms": (figures["false_alarms"], 1, False),
+        }
     damage = verdict["damage"]
     changes = {
         "The effect": (verdict["effect"], -sign, bool(verdict["scorer"]["bounds"])),
@@ -118,22 +135,27 @@ def night(
     folder: Path,
     accepted: Artifact | None,
     verdict: Artifact | None,
+    monitor: Artifact | None,
     edit: str | None,
     time: str,
     changes: Sequence[str],
     failures: Sequence[str],
 ) -> Facts:
-    """`verdict` is None where the edit could not be evaluated."""
+    """The verdicts are None for what the study lacks or could not evaluate. `edit` is the hash of what is frozen."""
+    holds = " and the ".join(name for name, one in (("edit", verdict), ("monitor", monitor)) if one)
     evidence = verdict.facts if verdict else {}
     changed = f"Changed: {', '.join(changes)}." if changes else "No input changed."
     return {
         "time": time,
         "edit": edit,
         "passed": not failures,
-        "summary": " ".join([changed, *failures]) if failures else f"{changed} The edit holds.",
+        "summary": " ".join([changed, *failures])
+        if failures
+        else f"{changed} The {holds} hold{'' if verdict and monitor else 's'}.",
         "changes": changes,
         "failures": failures,
         "verdict": evidence.get("verdict"),
         "effect": (evidence.get("effect") or {}).get("change"),
         "kl": evidence.get("damage", {}).get("kl"),
+        **({name: monitor.facts["headline"][name] for name in ("recall", "false_alarms")} if monitor else {}),
     }

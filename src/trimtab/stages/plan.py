@@ -12,7 +12,7 @@ from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import Exchange, PairScorer, Scorer, TextScorer
 from trimtab.methods.scorers.pairs import Fork, Letter, Logprob, Opening
 from trimtab.stages.bench import Bench
-from trimtab.study.schema import Sizes, Steer
+from trimtab.study.steering import Sizes, Steer
 
 Layout = Mapping[str, Any]
 """See `trimtab.stages.sets.layout`."""
@@ -27,7 +27,8 @@ class Scoring:
 
     @classmethod
     def of(cls, bench: Bench, scorer: Scorer) -> "Scoring":
-        return cls(scorer, scorer.fingerprint(bench))
+        pinned = scorer.fingerprint(bench)
+        return cls(scorer, [pinned, scorer.code] if scorer.code else pinned)
 
     def of_text(self, bench: Bench, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
         assert isinstance(self.scorer, TextScorer)
@@ -70,6 +71,14 @@ def checked_layers(layers: Sequence[int], depth: int, key: str) -> list[int]:
 def middle_layers(depth: int) -> list[int]:
     """Early layers hold tokens more than concepts, and late ones bias words."""
     return list(range(math.ceil(0.2 * depth), max(1, math.floor(0.8 * depth)) + 1))
+
+
+def spaced_layers(
+    given: Sequence[int] | None, depth: int, first: float, last: float, count: int, key: str
+) -> list[int]:
+    """Those that are given, or else some between two shares of the depth."""
+    usual = [round(depth * (first + (last - first) * step / max(1, count - 1))) for step in range(count)]
+    return checked_layers(given or usual, depth, key)
 
 
 def layers_for(steer: Steer, depth: int) -> list[int]:

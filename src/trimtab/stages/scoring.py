@@ -17,7 +17,7 @@ from trimtab.stages.plan import Scoring
 from trimtab.stages.sets import SideSets
 from trimtab.stages.side_outputs import LABELLED
 from trimtab.stats.agreement import LABEL_ARM, SCORER_ARM
-from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line, Metric, table_of
+from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, SCORES_FILE, Line, Metric, table_of
 
 FINAL = "behaviour"
 """The metric that a set is judged by."""
@@ -29,7 +29,7 @@ Scorers = Mapping[str, Mapping[str, Scoring]]
 class Scores(Artifact):
     @cached_property
     def table(self) -> pl.DataFrame:
-        return pl.read_parquet(self.folder / "scores.parquet", glob=False)
+        return pl.read_parquet(self.folder / SCORES_FILE, glob=False)
 
     @cached_property
     def replies(self) -> pl.DataFrame:
@@ -93,7 +93,7 @@ def scores(
                 goal = None if dataset.startswith("regression.") else sign
                 tables.append(table_of(_of_replies(bench, replies.filter(own), metric, scoring, goal)))
     table = pl.concat(tables)
-    table.write_parquet(folder / "scores.parquet")
+    table.write_parquet(folder / SCORES_FILE)
     final = table.filter(pl.col("metric") == FINAL).select("set", "example", "arm", score="value")
     replies.join(final, on=["set", "example", "arm"], how="left", maintain_order="left").write_parquet(
         folder / "replies.parquet"

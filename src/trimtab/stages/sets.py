@@ -74,7 +74,7 @@ def layout(rows: pl.DataFrame) -> Facts:
         "spans": bool(rows["start"].is_not_null().any()),
         "replies": replies,
         "paired": paired,
-        "answers": paired and are_answers(rows["reply"].unique()),
+        "answers": paired and are_answers(rows["reply"]),
     }
 
 
@@ -82,7 +82,7 @@ def layout(rows: pl.DataFrame) -> Facts:
 def row_set(bench: Bench, folder: Path, rows: Rows) -> Facts:
     frame = rows.frame
     frame.write_parquet(folder / ROWS)
-    parts = {split: frame.filter(pl.col("split") == split) for split in SPLITS}
+    parts = {split: frame.select("id", "group", "split").filter(split=split) for split in SPLITS}
     return {
         "fingerprint": fingerprint(frame),
         "rows": {split: part["id"].n_unique() for split, part in parts.items()},

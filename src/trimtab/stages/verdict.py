@@ -14,7 +14,7 @@ from trimtab.stages.scoring import Scores
 from trimtab.stages.selection import Choice
 from trimtab.stats.intervals import placebo_p
 from trimtab.stats.scores import Change
-from trimtab.stats.verdict import Gate, State, above_zero, at_most, beats, judged, weakest
+from trimtab.stats.verdict import Gate, State, above_zero, at_most, beats, judged, nothing_qualifies, weakest
 
 _MOST_UNSCORED = 0.1
 
@@ -144,14 +144,7 @@ def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
 @stage(Verdict, version=1)
 def verdict(bench: Bench, folder: Path, choice: Choice, scores: Scores, rules: Rules) -> Facts:
     if choice.chosen is None:
-        gate = Gate("Selection", "failed", choice.facts["reason"])
-        found = {
-            "verdict": "nothing_qualifies",
-            "gates": [gate],
-            "remarks": [],
-            "agreement": evidence.agreements(scores),
-        }
-        return evidence.plain(found)
+        return evidence.plain(nothing_qualifies(choice.facts["reason"]) | {"agreement": evidence.agreements(scores)})
     arms, damage, bias = evidence.arms(scores), evidence.damage(scores), evidence.answer_bias(scores)
     effect, share = scores.metric(HELDOUT).change(), bool(scores.scorer(HELDOUT)["bounds"])
     gates, p = list(_scored("Scores", effect)), None

@@ -66,6 +66,18 @@ def statistic_interval(statistic: Callable[[np.ndarray], float], groups: Sequenc
     return Interval(float(value), float(min(low, value)), float(max(high, value)))
 
 
+def auroc(labels: np.ndarray, scores: np.ndarray) -> float:
+    """NaN with one class. scikit-learn's spends ten times as long on checks, which a bootstrap would repeat."""
+    from scipy.stats import rankdata
+
+    pairs = (count := int(labels.sum())) * (len(labels) - count)
+    return float((rankdata(scores)[labels].sum() - count * (count + 1) / 2) / pairs) if pairs else np.nan
+
+
+def auroc_interval(labels: np.ndarray, scores: np.ndarray, groups: Sequence[str]) -> Interval | None:
+    return statistic_interval(lambda rows: auroc(labels[rows], scores[rows]), groups)
+
+
 def placebo_p(effect: float, placebos: Sequence[float]) -> float:
     """The edit's rank among its placebos, larger effects first. Ties and unmeasured placebos count against it."""
     return (1 + sum(not placebo < effect - 1e-12 for placebo in placebos)) / (1 + len(placebos))

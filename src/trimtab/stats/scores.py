@@ -17,6 +17,7 @@ SCHEMA = {
     "position": pl.Int32,  # The reply token that a per-token metric is for; otherwise 0.
     "value": pl.Float64,  # Null where a judge's answer could not be parsed, or the model's output was not finite.
 }
+SCORES_FILE = "scores.parquet"
 ORIGINAL_ARM, EDIT_ARM = "original", "edit"
 
 Line = tuple[str, str, str, str, str, int, float | None]

@@ -60,3 +60,7 @@ def judged(gates: Sequence[Gate], groups: int, by_chance: Collection[str]) -> di
         *gates,
     ]
     return {"verdict": outcome([gate for gate in gates if gate.name not in by_chance]), "gates": gates}
+
+
+def nothing_qualifies(reason: str) -> dict[str, Any]:
+    return {"verdict": "nothing_qualifies", "gates": [Gate("Selection", "failed", reason)], "remarks": []}

@@ -2,9 +2,10 @@
 
 import difflib
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 import yaml
 from pydantic import ValidationError
@@ -12,12 +13,15 @@ from pydantic_core import ErrorDetails
 
 from trimtab.core.errors import BadInput
 from trimtab.core.spec import Spec
-from trimtab.study.schema import BUNDLED, Study
+from trimtab.methods.scorers import SCORERS, Scorer
+from trimtab.study.bundled import BUNDLED
+from trimtab.study.plugins import load_plugins
+from trimtab.study.schema import Study
 
 S = TypeVar("S", bound=Spec)
 
 _LARGEST_FILE = 2**20
-_MOST_VALUES = 100_000
+_MOST_VALUES, _DEEPEST = 100_000, 32
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,15 @@ class StudyFile:
 
 
 class _Loader(yaml.SafeLoader):
+    _depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        if (depth := self._depth) > _DEEPEST:
+            raise yaml.YAMLError(f"it is nested more than {_DEEPEST} deep")
+        self._depth += 1
+        node, self._depth = super().compose_node(parent, index), depth
+        return node
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
         seen = set()
         for key, _ in node.value:  # PyYAML would keep the last of two equal keys without a word.
@@ -69,15 +82,30 @@ def _check_size(root: yaml.Node | None) -> None:
     raise yaml.YAMLError(f"it expands to more than {_MOST_VALUES:,} values")
 
 
-def _keys(spec: type[Spec]) -> set[str]:
-    return set(spec.model_fields).union(*(_keys(child) for child in spec.__subclasses__()))
+def _specs_in(annotation: Any) -> list[type[Spec]]:
+    if isinstance(annotation, type) and issubclass(annotation, Spec):
+        return list(SCORERS.values()) if annotation is Scorer else [annotation]
+    return [spec for part in get_args(annotation) for spec in _specs_in(part)]
 
 
-def _sentence(error: ErrorDetails) -> str:
+def _keys_at(spec: type[Spec], place: Sequence[int | str]) -> set[str]:
+    """A step that is no key is an index, or a name that the user chose."""
+    specs = [spec]
+    for step in place:
+        specs = [
+            one
+            for own in specs
+            if step in own.model_fields
+            for one in _specs_in(own.model_fields[str(step)].annotation)
+        ] or specs
+    return {key for own in specs for key in own.model_fields}
+
+
+def _sentence(spec: type[Spec], error: ErrorDetails) -> str:
     where = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
-        key = str(error["loc"][-1])
-        close = [] if key in _keys(Spec) else difflib.get_close_matches(key, sorted(_keys(Spec)), 1)
+        key, keys = str(error["loc"][-1]), _keys_at(spec, error["loc"][:-1])
+        close = [one for one in difflib.get_close_matches(key, sorted(keys), 2) if one != key]
         return f"unknown key `{where}`" + (f"; did you mean `{close[0]}`?" if close else "")
     if error["type"] == "missing":
         return f"the key `{where}` is missing"
@@ -103,7 +131,7 @@ def validated(spec: type[S], settings: Any, path: Path) -> S:
         return spec.model_validate(settings, context={"folder": path.parent})
     except ValidationError as error:
         # Not chained: pydantic's own message quotes the input, where a key may have been pasted by mistake.
-        raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(one)}" for one in error.errors())) from None
+        raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(spec, one)}" for one in error.errors())) from None
 
 
 def bundled_studies() -> dict[str, Path]:
@@ -119,11 +147,12 @@ def load_study(reference: str | Path) -> StudyFile:
         path = bundled[str(reference)]
     path = path.parent.resolve() / path.name
     if not isinstance(settings := read_yaml(path), dict):
-        raise BadInput(f"{path.name} is not a study file: it needs the keys model, data, and steer or probe.")
+        raise BadInput(f"{path.name} is not a study file: it needs the keys model, data, and a section such as steer.")
     return study_file(path, settings)
 
 
 def study_file(path: Path, settings: dict[str, Any]) -> StudyFile:
+    load_plugins()
     study = validated(Study, settings, path)
     name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]
     return StudyFile(name, path, study, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

@@ -3,6 +3,7 @@
 from typing import Any
 
 from trimtab.core.spec import Registry
+from trimtab.study.bundled import BUNDLED_DATA
 
 Keys = dict[str, Any]
 
@@ -23,6 +24,27 @@ PRESETS.register("refusal_direction")(
 PRESETS.register("iti")({"read": {"pool": "last"}, "extract": {"heads": [12, 24, 48]}, "steer": {"scope": "reply"}})
 # Zou et al. 2023.
 PRESETS.register("repe")({"read": {"pool": "last"}, "extract": {"method": "lat", "across": 0.4}, "steer": {}})
+
+# MacDiarmid et al. 2024.
+PRESETS.register("defection")(
+    {
+        "monitor": {
+            "fit": str(BUNDLED_DATA / "defection.csv"),
+            "method": "mass_mean",
+            "poolings": ["last", "mean", "max"],
+        }
+    }
+)
+
+# Goldowsky-Dill et al. 2025.
+PRESETS.register("deception")(
+    {"monitor": {"fit": str(BUNDLED_DATA / "deception.jsonl"), "tokens": "reply", "poolings": ["mean", "window"]}}
+)
+
+# Nguyen et al. 2025.
+PRESETS.register("evaluation_awareness")(
+    {"data": str(BUNDLED_DATA / "evaluation.csv"), "read": {"pool": "text"}, "monitor": {"method": "mass_mean"}}
+)
 
 _SHORTHANDS = {"model": "id", "extract": "method"}
 _ROOM_TO_THINK = {"steer": {"sizes": {"reply_tokens": 1024}}}

@@ -1,196 +1,111 @@
-"""The keys of a study file."""
+"""The keys of a study file, and the rules that hold between its sections."""
 
-from importlib.resources import files
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, field_validator, model_validator
+from pydantic import Field, model_validator
 
-from trimtab.core.edit import Scope
-from trimtab.core.spec import Name, Spec
-from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, Source, TextSource, TripleSource
+from trimtab.core.spec import Name, Spec, named
+from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.engine.spec import ModelSpec, Reading
 from trimtab.export import EXPORTERS
 from trimtab.methods.forms import Extraction
-from trimtab.methods.operations import Kind
-from trimtab.methods.scorers import AnyScorer, Scorer
-from trimtab.methods.scorers.judge import Judge, JudgeSpec
-from trimtab.methods.search import SEARCHES
+from trimtab.methods.scorers import Scorer, TextScorer
+from trimtab.study.bundled import BUNDLED_DATA
+from trimtab.study.levers import Features, Injection, Neurons, NeuronSet
+from trimtab.study.monitoring import Monitoring, Screening
+from trimtab.study.persona import Persona
 from trimtab.study.presets import PRESETS, with_preset
-from trimtab.study.probing import Erasing, Layers, Lens, Probing
+from trimtab.study.probing import Erasing, Lens, Probing
+from trimtab.study.steering import Evaluate, Given, Steer
 
-BUNDLED = Path(str(files("trimtab.studies")))
-
-Positive = Annotated[float, Field(gt=0)]
-
-
-class Sizes(Spec):
-    """How many prompts and tokens each measure uses."""
-
-    reply_tokens: int = Field(32, ge=1)
-    select_prompts: int = Field(32, ge=2)
-    race_prompts: int = Field(8, ge=1)
-    heldout_prompts: int = Field(256, ge=2)
-    kl_prompts: int = Field(32, ge=2)
-    kl_tokens: int = Field(24, ge=1)
-
-
-class Tolerances(Spec):
-    kl: Positive = 1.5
-    """A multiple of the budget."""
-    degenerate: Positive = 0.1
-
-
-class Steer(Spec):
-    behaviour: AnyScorer | None = None
-    judge: JudgeSpec | None = None
-    goal: Literal["increase", "decrease"] = "increase"
-    edit: Kind = "add"
-    scope: Scope = "all"
-    kl_budget: Positive = 0.1
-    layers: Layers | None = None
-    strengths: tuple[Positive, ...] | None = Field(None, min_length=1, max_length=100)
-    search: Annotated[str, AfterValidator(SEARCHES.known)] | None = None
-    finalists: int = Field(3, ge=1, le=100)
-    trials: int = Field(64, ge=1, le=10_000)
-    opening: str | None = Field(None, pattern=r"\S")
-    gate: ContrastSource | None = None
-    placebos: int = Field(19, ge=19, le=9999)
-    kl_matched_placebos: int = Field(3, ge=0)
-    ask: str | None = Field(None, min_length=1)
-    sizes: Sizes = Sizes()
-    tolerances: Tolerances = Tolerances()
-
-    @model_validator(mode="after")
-    def _strengths_need_a_grid(self) -> Self:
-        if self.strengths and self.search == "guided":
-            raise ValueError("the guided search picks its own strengths; remove `strengths` or use `search: grid`")
-        if self.search in ("joint", "remove_and_induce") and self.edit != "ablate":
-            raise ValueError(f"`search: {self.search}` needs `edit: ablate`")
-        if self.search == "remove_and_induce" and self.goal != "decrease":
-            raise ValueError("`search: remove_and_induce` needs `goal: decrease`")
-        return self
-
-    @property
-    def sign(self) -> int:
-        return 1 if self.goal == "increase" else -1
-
-    @property
-    def search_name(self) -> str:
-        return self.search or ("grid" if self.strengths else "guided")
-
-    @property
-    def final_judge(self) -> Judge | None:
-        return Judge(judge=self.judge) if self.judge else None
-
-
-class TransferSet(RowSource):
-    scorer: AnyScorer | None = None
-    """By default, the one that gives the study's final number."""
-    limit: int | None = Field(None, ge=2)
-
-
-class RegressionSet(TransferSet):
-    tolerance: Positive = 0.1
-    worse: Literal["higher", "lower", "either"] = "either"
-
-
-def _has_a_place_for_the_prompt(wording: str) -> str:
-    if "{prompt}" not in wording:
-        raise ValueError("a rewording must hold {prompt}")
-    return wording
-
-
-class Evaluate(Spec):
-    """What is measured besides the behaviour on held-out prompts."""
-
-    prose: TextSource | None = TextSource(path=BUNDLED / "data" / "prose.txt")
-    on_topic: TextSource | None = None
-    benchmark: BenchmarkSource | None = None
-    regressions: dict[Name, RegressionSet] = Field(default_factory=dict)
-    transfer: dict[Name, TransferSet] = Field(default_factory=dict)
-    rewordings: tuple[Annotated[str, AfterValidator(_has_a_place_for_the_prompt)], ...] = ()
-    triples: TripleSource | None = None
-    labelled_replies: ReplySource | None = None
-
-    @property
-    def prompt_sets(self) -> dict[str, TransferSet]:
-        """By the name that each has in the table of scores."""
-        named = {f"regression.{name}": source for name, source in self.regressions.items()}
-        return {**named, **{f"transfer.{name}": source for name, source in self.transfer.items()}}
-
-
-class Given(Spec):
-    """A direction that is not fitted to a contrast set."""
-
-    shorthand = "files"
-
-    pair: tuple[str, str] | None = None
-    """Two texts. The first's activations minus the second's give a vector for each position."""
-    files: tuple[Source, ...] | None = Field(None, min_length=1, max_length=64)
-    """GGUF or safetensors files. The vectors of several act together."""
-    layer: int | None = Field(None, ge=0)
-    """The layer of a file's vector, where the file does not say."""
-    counts: Literal["inputs", "outputs"] = "inputs"
-    """Whether a number in another tool's safetensors file names a block's input or its output."""
-
-    @field_validator("files", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else value
-
-    @model_validator(mode="after")
-    def _has_one_origin(self) -> Self:
-        if (self.pair is None) == (self.files is None) or any(file.hub for file in self.files or ()):
-            raise ValueError("give either `pair` or the paths of `files`")
-        return self
+_ON_DATA = ("steer", "probe", "erase", "lens", "monitor", "features")
+_ON_PROMPTS = {"neurons": "generic.csv", "neuron_set": "neutral.csv", "injection": "concepts.txt"}
+"""The sections that need no contrast set, each with its usual prompts."""
+_MOST_CANDIDATES = 100_000
 
 
 class Study(Spec):
-    name: Name | None = None
-    description: str | None = None
-    preset: Annotated[str, AfterValidator(PRESETS.known)] | None = None
+    """A trimtab study. Paths are relative to its file, and an unknown key is an error."""
+
     model: ModelSpec
     data: ContrastSource | None = None
+    """What directions are fitted on, and usually chosen and judged on too."""
+    persona: Persona | None = None
+    """In place of `data`: have the contrast set written, from a trait."""
     direction: Given | None = None
+    """In place of `data`: a pair of texts, a neuron, or files of vectors. It needs `prompts`."""
     prompts: RowSource | None = None
-    neutral: RowSource = RowSource(path=BUNDLED / "data" / "neutral.csv")
+    """Prompts to choose and judge on, split in half. `data` is then all training rows."""
+    neutral: RowSource = RowSource(path=BUNDLED_DATA / "neutral.csv")
+    """Prompts that KL is measured on, split in half. By default, 200 bundled ones."""
+    preset: Annotated[str, named(PRESETS)] | None = None
+    """The defaults of a published method."""
     read: Reading = Reading()
     extract: Extraction = Extraction()
     steer: Steer | None = None
+    evaluate: Evaluate = Evaluate()
+    screen: Screening | None = None
+    export: tuple[Annotated[str, named(EXPORTERS)], ...] = ()
+    """Formats to write the edit in, with each run."""
     probe: Probing | None = None
     erase: Erasing | None = None
     lens: Lens | None = None
-    evaluate: Evaluate = Evaluate()
-    export: tuple[Annotated[str, AfterValidator(EXPORTERS.known)], ...] = ()
+    monitor: Monitoring | None = None
+    features: Features | None = None
+    neurons: Neurons | None = None
+    neuron_set: NeuronSet | None = None
+    injection: Injection | None = None
+    name: Name | None = None
+    """In Dagster and MLflow. By default the file's stem. If another file holds the name, it gets a suffix."""
+    description: str | None = None
+    """A line for the report."""
     seed: int = Field(0, ge=0)
+    """For placebos, permutations, resampled groups and the joint search."""
 
     @model_validator(mode="before")
     @classmethod
     def _with_defaults(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
-        bare: dict[str, object] = {
-            name: {} for name in ("steer", "probe", "erase", "lens") if keys.get(name, 0) is None
-        }
-        return with_preset(keys | bare)
+        bare: dict[str, object] = {name: {} for name in (*_ON_DATA, *_ON_PROMPTS) if keys.get(name, 0) is None}
+        usual = next(({"prompts": str(BUNDLED_DATA / file)} for name, file in _ON_PROMPTS.items() if name in keys), {})
+        return with_preset(usual | keys | bare)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
-        if not (self.steer or self.probed or self.lens):
-            raise ValueError("give at least one of the sections steer, probe, erase and lens")
-        if not self.steer and (
-            stray := self.model_fields_set & {"prompts", "neutral", "extract", "evaluate", "export"}
-        ):
+        origins = [name for name in ("data", "persona", "direction") if getattr(self, name)]
+        if not (sections := self.sections):
+            raise ValueError(f"give at least one of the sections {', '.join([*_ON_DATA, *_ON_PROMPTS])}")
+        if alone := [name for name in sections if name in _ON_PROMPTS]:
+            if others := [name for name in (*origins, *sections) if name != alone[0]] or ["null prompts"] * (
+                not self.prompts
+            ):
+                raise ValueError(f"`{alone[0]}` is a study of its own, on `prompts`, and cannot go with {others[0]}")
+        elif len(origins) != 1:
+            raise ValueError("give either `data`, `persona` or `direction`")
+        elif self.prompts and sections != ["steer"]:
+            raise ValueError("only `steer` can go with `prompts`: the others are tested on the data's own splits")
+        steering = {"neutral", "extract", "evaluate", "export", "screen"}
+        if not self.steer and (stray := self.model_fields_set & steering):
             raise ValueError(f"{' and '.join(sorted(stray))} belongs with a `steer` section")
-        if self.prompts and (self.probed or self.lens):
-            raise ValueError("probes and lenses are tested on the data's own splits, so they cannot go with `prompts`")
+        if self.features and "extract" in self.model_fields_set:
+            raise ValueError("the directions are the dictionary's features, so `extract` does not apply")
+        if self.monitor and not isinstance(self.monitor.cascade, TextScorer | None):
+            raise ValueError("`monitor.cascade` must score text: a judge, a classifier, phrases or a regex")
         return self
+
+    def refuse_too_many_candidates(self, layers: int) -> None:
+        count = layers * self.read.tokens * len(self.steering.strengths or range(5))
+        if count > _MOST_CANDIDATES:
+            raise ValueError(
+                f"its layers, positions and strengths make {count:,} candidates; the limit is {_MOST_CANDIDATES:,}"
+            )
 
     @model_validator(mode="after")
     def _the_direction_suits_the_edit(self) -> Self:
-        if (self.data is None) == (self.direction is None):
-            raise ValueError("give either `data` or `direction`")
+        if self.steer and self.steer.layers:
+            self.refuse_too_many_candidates(len(self.steer.layers))
         if self.direction and not self.prompts:
             raise ValueError("a `direction` needs `prompts` to be chosen and judged on")
         if self.direction and (stray := self.model_fields_set & {"read", "extract"}):
@@ -225,8 +140,16 @@ class Study(Spec):
 
     @property
     def contrast(self) -> ContrastSource:
-        assert self.data
-        return self.data
+        """A persona's pairs are read with the default settings."""
+        return self.data or ContrastSource(path=Path())
+
+    @property
+    def has_contrast(self) -> bool:
+        return bool(self.data or self.persona)
+
+    @property
+    def sections(self) -> list[str]:
+        return [name for name in (*_ON_DATA, *_ON_PROMPTS) if getattr(self, name)]
 
     @property
     def probed(self) -> bool:
@@ -245,6 +168,7 @@ class Study(Spec):
     @property
     def scorers(self) -> list[Scorer]:
         """Every scorer that the study names."""
-        own = [self.steer.behaviour, self.steer.final_judge] if self.steer else []
+        own: list[Scorer | None] = [self.steer.behaviour, self.steer.final_judge] if self.steer else []
         others = [source.scorer for source in self.evaluate.prompt_sets.values()]
+        own += [self.monitor and self.monitor.cascade, self.persona and self.persona.scorer]
         return [scorer for scorer in (*own, *others) if scorer]

@@ -1,13 +1,14 @@
 """What a scorer is: its settings in a study file, with one method that scores."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
-from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo
+from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo, WithJsonSchema
 
 from trimtab.core.answers import Answers
+from trimtab.core.errors import BadInput
 from trimtab.core.progress import Meter
 from trimtab.core.spec import Registry, Spec
 from trimtab.engine.source import ModelSource
@@ -54,6 +55,11 @@ class Scorer(Spec):
         """All that the scores depend on."""
         return self.model_dump(mode="json")
 
+    @property
+    def code(self) -> dict[str, str]:
+        """Empty for trimtab's own scorers."""
+        return next((SCORERS.code(name) for name, kind in SCORERS.items() if kind is type(self)), {})
+
     def verify(self, tools: Tools) -> None:
         """Raise BadInput now for whatever would stop the scoring later."""
 
@@ -76,6 +82,17 @@ class PairScorer(Scorer):
 SCORERS: Registry[type[Scorer]] = Registry("scorer")
 
 
+def scorer(name: str) -> Callable[[type[Scorer]], type[Scorer]]:
+    """Register a scorer. Its field of this name is the key that picks it in a study file."""
+
+    def add(kind: type[Scorer]) -> type[Scorer]:
+        if name not in kind.model_fields:
+            raise BadInput(f"The scorer {kind.__name__} needs a field called {name}, which a study file picks it by.")
+        return SCORERS.register(name)(kind)
+
+    return add
+
+
 def _named_scorer(value: Any, info: ValidationInfo) -> Any:
     if isinstance(value, Scorer):
         return value
@@ -87,5 +104,5 @@ def _named_scorer(value: Any, info: ValidationInfo) -> Any:
     return SCORERS[names[0]].model_validate(settings, context=info.context)
 
 
-AnyScorer = Annotated[SerializeAsAny[Scorer], BeforeValidator(_named_scorer)]
+AnyScorer = Annotated[SerializeAsAny[Scorer], BeforeValidator(_named_scorer), WithJsonSchema({"title": "Scorer"})]
 """In a study file, the key that is a registered name picks the scorer."""

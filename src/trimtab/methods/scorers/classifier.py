@@ -7,16 +7,19 @@ from trimtab.core.errors import BadInput
 from trimtab.core.spec import FolderOrHubId
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import ModelSpec
-from trimtab.methods.scorers.base import SCORERS, Exchange, TextScorer, Tools
+from trimtab.methods.scorers.base import Exchange, TextScorer, Tools, scorer
 
 
-@SCORERS.register("classifier")
+@scorer("classifier")
 class Classifier(TextScorer):
     """1 if the classifier gives the reply the label."""
 
     classifier: FolderOrHubId
+    """A Hugging Face text classifier: a hub id or a folder."""
     label: str
+    """The label that marks the behaviour."""
     revision: str | None = None
+    """A commit, branch or tag to pin."""
 
     @property
     def description(self) -> str:

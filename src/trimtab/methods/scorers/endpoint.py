@@ -14,15 +14,22 @@ from trimtab.core.spec import PlainUrl, Spec
 
 
 class Endpoint(Spec):
+    """A chat model behind an OpenAI-compatible API. It needs the `judge` extra."""
+
     url: PlainUrl
+    """Such as `http://127.0.0.1:8000/v1`."""
     model: str
+    """Its name there."""
     key_env: str | None = Field(None, pattern=r"^[A-Z_][A-Z0-9_]*$")
-    """The environment variable that holds the key. With none named, no key is sent."""
+    """The environment variable that holds the key, which is never stored. With none named, no key is sent."""
     api: Literal["chat", "reasoning"] = "chat"
     """Hosted reasoning models reject `temperature`, and call the token limit `max_completion_tokens`."""
     concurrency: int = Field(8, ge=1, le=256)
+    """Requests at once."""
     timeout: float = Field(60, gt=0)
+    """Seconds."""
     retries: int = Field(5, ge=0)
+    """On time-outs, 429 and 5xx, obeying Retry-After."""
 
     @property
     def identity(self) -> dict[str, str]:

@@ -3,10 +3,10 @@
 import numpy as np
 
 from trimtab.core.spec import Spec
-from trimtab.methods.scorers.base import SCORERS, PairScorer
+from trimtab.methods.scorers.base import PairScorer, scorer
 
 
-@SCORERS.register("logprob")
+@scorer("logprob")
 class Logprob(PairScorer):
     """The positive reply's mean log-probability per token, minus the negative's."""
 
@@ -23,7 +23,7 @@ class Logprob(PairScorer):
         return margins
 
 
-@SCORERS.register("fork")
+@scorer("fork")
 class Fork(PairScorer):
     """The log-odds of the positive reply at the token where the two replies part.
 
@@ -60,7 +60,7 @@ class Opening(PairScorer):
         return margins - np.log(-np.expm1(np.minimum(margins, -1e-8)))
 
 
-@SCORERS.register("letter")
+@scorer("letter")
 class Letter(PairScorer):
     """For A/B and yes/no data: the positive answer's share of the two answers' probability."""
 

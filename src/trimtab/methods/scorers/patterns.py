@@ -7,18 +7,19 @@ from typing import Annotated
 from pydantic import Field, field_validator
 
 from trimtab.core.example import straightened
-from trimtab.methods.scorers.base import SCORERS, Exchange, TextScorer, Tools
+from trimtab.methods.scorers.base import Exchange, TextScorer, Tools, scorer
 
 
 def _plain(text: str) -> str:
     return re.sub(r"\s+", " ", straightened(text).casefold())
 
 
-@SCORERS.register("phrases")
+@scorer("phrases")
 class Phrases(TextScorer):
     """1 if the reply holds any phrase, whatever its case, spacing or style of quotes."""
 
     phrases: tuple[Annotated[str, Field(pattern=r"\S")], ...] = Field(min_length=1)
+    """The phrases."""
 
     @property
     def description(self) -> str:
@@ -30,11 +31,12 @@ class Phrases(TextScorer):
         return [float(any(phrase in reply for phrase in phrases)) for reply in replies]
 
 
-@SCORERS.register("regex")
+@scorer("regex")
 class Regex(TextScorer):
     """1 if the pattern is found anywhere in the reply, as it stands or with its quotes made straight."""
 
     regex: str = Field(min_length=1)
+    """A Python regular expression."""
 
     @field_validator("regex")
     @classmethod

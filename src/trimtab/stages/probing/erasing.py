@@ -84,7 +84,7 @@ def _exchanges(test: Material, continuations: Mapping[str, str] | None) -> list[
         return [(e.prompt, e.reply) if e.reply else (Prompt("", chat=False), e.prompt.text) for e in test.examples]
     if missing := {*test.classes} - {*continuations}:
         raise BadInput(f"`erase.continuations` lacks the classes {listing(sorted(missing), 5)}.")
-    prompts = (Prompt(e.prompt.text + e.reply, e.prompt.chat) for e in test.examples)
+    prompts = (replace(e.prompt, text=e.prompt.text + e.reply) for e in test.examples)
     return [(prompt, continuations[name]) for prompt, name in zip(prompts, test.classes, strict=True)]
 
 

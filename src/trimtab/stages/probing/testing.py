@@ -20,6 +20,7 @@ from trimtab.stages.probing.fitting import Probes
 from trimtab.stages.probing.material import Material, reading_of
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
 from trimtab.stats.intervals import Interval, placebo_p, statistic_interval
+from trimtab.stats.scores import SCORES_FILE, Line, table_of
 from trimtab.stats.verdict import Gate, above_zero, beats, judged
 
 TEXT, EMBEDDINGS, UNTRAINED = "the text alone", "the mean embedding", "an untrained model"
@@ -35,6 +36,28 @@ def scored(test: Material, outputs: Outputs, less: Outputs | None = None) -> Int
         return own if less is None else own - test.task.score(test.targets[rows], less[rows])
 
     return statistic_interval(score, test.groups)
+
+
+def output_lines(dataset: str, arm: str, test: Material, outputs: Outputs) -> Iterator[Line]:
+    """For two classes the logit, under the example's label. Otherwise whether it is right, or each target's error."""
+    for example, target, own in zip(test.examples, test.targets, outputs, strict=True):
+        if test.task.numeric:
+            values = {f"error in {name}": error for name, error in zip(test.task.names, own - target, strict=True)}
+        elif test.task.metric == "auroc":
+            values = {"positive" if target == 1 else "negative": own[1] - own[0]}
+        else:
+            values = {"correct": own.argmax() == target}
+        yield from ((dataset, example.id, example.group, arm, name, 0, float(value)) for name, value in values.items())
+
+
+def probe_gates(test: Material, score: Interval | None, p: float, permutations: int) -> list[Gate]:
+    chance = float(test.task.chance(test.targets))
+    told = f"On {len(test.targets)} held-out examples the {METRICS[test.task.metric]} is {interval(score)}"
+    state = above_zero(Interval(*(bound - chance for bound in astuple(score)))) if score else "unclear"
+    return [
+        Gate("Probe", state, f"{told}, where chance is {number(chance)}."),
+        beats("Permuted labels", p, permutations, "probes fitted to permuted labels"),
+    ]
 
 
 @dataclass(frozen=True)
@@ -125,7 +148,7 @@ def _remarks(found: Facts) -> Iterator[str]:
         yield f"The probe does no better than one on {', or on '.join(rivals)}. The model need not have learned this."
 
 
-@stage(Artifact, version=1)
+@stage(Artifact, version=2)
 def probe_verdict(
     bench: Bench,
     folder: Path,
@@ -148,16 +171,12 @@ def probe_verdict(
         other = (fit := tuned(method, task, fitting, choosing)).probe(testing.features)
         measures = {"score": scored(hidden, other), "gain": scored(hidden, outputs, other)}
         baselines.append({"name": name, **measures, "compression": exam.compression(fitting, fit.penalty)})
+    table_of(output_lines("held-out", "probe", hidden, outputs)).write_parquet(folder / SCORES_FILE)
     shuffled = probe_controls.permuted(method, task, own, penalty, permutations, seed)
     nulls = [task.score(test.targets, probe(test.features)) for probe in shuffled]
     score, chance = scored(hidden, outputs), float(task.chance(test.targets))
     p = placebo_p(score.value, nulls) if score else 1.0
-    told = f"On {len(outputs)} held-out examples the {METRICS[task.metric]} is {interval(score)}"
-    state = above_zero(Interval(*(bound - chance for bound in astuple(score)))) if score else "unclear"
-    gates = [
-        Gate("Probe", state, f"{told}, where chance is {number(chance)}."),
-        beats("Permuted labels", p, permutations, "probes fitted to permuted labels"),
-    ]
+    gates = probe_gates(hidden, score, p, permutations)
     found = {
         "score": score,
         "chance": chance,

@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-import polars as pl
-
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput, listing
 from trimtab.data.examples import take
+from trimtab.data.splitting import aligned
 from trimtab.methods.probes import PROBES
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.bench import Bench, Facts, stage
@@ -19,14 +18,6 @@ from trimtab.stages.probing.testing import scored
 from trimtab.stages.sets import HeldoutSplit, RowSet, SideSets
 
 PREFIX, OWN = "probe.", "this study's data"
-
-
-def _aligned(table: pl.DataFrame, own: pl.DataFrame) -> pl.DataFrame:
-    """A group or statement that the study's own data has keeps the split that it has there."""
-    for key in ("group", "subject"):
-        known = dict(own.select(key, "split").iter_rows())
-        table = table.with_columns(split=pl.col(key).replace_strict(known, default=pl.col("split")))
-    return table
 
 
 @stage(Artifact, version=1)
@@ -45,7 +36,7 @@ def probe_transfer(
     how, hidden = Capture(reading_of(heldout_activations), (layer,)), Material(heldout.rows, task, heldout_activations)
     fitted, tests = {OWN: probes.probe}, {OWN: (hidden, hidden.at(layer, position))}
     for name in (name.removeprefix(PREFIX) for name in sets.names if name.startswith(PREFIX)):
-        table = _aligned(sets.table(PREFIX + name), rows.rows)
+        table = aligned(sets.table(PREFIX + name), rows.rows)
         train, test = (Material(take(table, split, balance=False), task) for split in ("train", "heldout"))
         if not (train.table.height and test.table.height):
             raise BadInput(f"`probe.transfer.{name}` needs rows in both the train and the held-out split.")

@@ -1,33 +1,50 @@
 """Gather a study's facts, and write them out."""
 
 import base64
-import csv
 import hashlib
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import polars as pl
+import yaml
 
-from trimtab.core.artifact import FACTS, Artifact
+from trimtab.core.artifact import FACTS, Artifact, Reference
 from trimtab.core.files import read_record, write_record
 from trimtab.core.hashing import Hashed
+from trimtab.core.store import A, Store
 from trimtab.stages import figures
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.robustness import DOSE
 from trimtab.stages.selection import Choice, Sweep
+from trimtab.stages.spreadsheet import write_csv
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 from trimtab.stats.verdict import weakest_outcome
+from trimtab.study.loading import StudyFile, study_file
 
-SECTIONS = {"steer": "verdict", "probe": "probe_verdict", "erase": "erase_verdict", "lens": "lens_verdict"}
+SECTIONS = {
+    "steer": "verdict",
+    "monitor": "monitor_verdict",
+    "probe": "probe_verdict",
+    "erase": "erase_verdict",
+    "lens": "lens_verdict",
+    "features": "feature_verdict",
+    "neurons": "neuron_verdict",
+    "neuron_set": "neuron_set_verdict",
+    "injection": "injection_verdict",
+}
 """The asset that holds each section's verdict."""
-
+LEADS = {"monitor": "monitor", "features": "features", "neurons": "neuron_sweep", "neuron_set": "neuron_set"}
+"""By section, the asset that holds the direction which its verdict names as its `lead`."""
 _PARTS = (
-    *("choice_readout", "probes", "probe_readout", "probe_verdict", "probe_transfer", "ccs", "structure_scores"),
-    *("erase_verdict", "lens_verdict", "leftover"),
+    *(name for name in SECTIONS.values() if name != "verdict"),
+    *("choice_readout", "probes", "probe_readout", "probe_transfer", "ccs", "structure_scores", "leftover", "monitor"),
+    *("persona_kit", "persona_contrast", "screening", "features", "neuron_sweep", "neuron_set", "injection_choice"),
 )
+"""The assets whose facts the templates get. The files that those name as `attachments` go beside the report."""
 _MOST_REPLIES_SHOWN = 2000
 
 
@@ -46,7 +63,7 @@ class Report(Artifact):
 
     @property
     def directions(self) -> list[str]:
-        """The MLflow URIs of the edit's direction and the probe's, where there are any."""
+        """The MLflow URI of each section's direction, the edit's first."""
         return [uri for section in SECTIONS if (uri := self.facts.get(section, {}).get("direction"))]
 
     @property
@@ -55,15 +72,25 @@ class Report(Artifact):
         return (self.content.get("choice", {}).get("chosen") or {}).get("edit")
 
     @property
+    def watched(self) -> str | None:
+        """The hash of what nights evaluate again: the edit, or with none the monitor."""
+        return self.edit or self.record["inputs"].get("assets.monitor", {}).get("content")
+
+    @property
+    def study_file(self) -> StudyFile:
+        """As it was when the report was made, with its model's revision pinned."""
+        about = self.content["about"]
+        file = study_file(Path(about["path"]), yaml.safe_load(about["file"]))
+        pinned = file.study.model.model_copy(update={"revision": about["revision"]})
+        return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
+
+    def asset(self, store: Store, kind: type[A], name: str) -> A:
+        return store.open(kind, Reference(**self.record["inputs"][f"assets.{name}"]))
+
+    @property
     def result(self) -> Facts:
         """What `trimtab run --json` prints, less what belongs to one call."""
         return {**self.facts, "report": str(self.page)}
-
-
-def spreadsheet_text(cell: Any) -> Any:
-    """An apostrophe keeps a spreadsheet from running a cell as a formula."""
-    risky = isinstance(cell, str) and (cell.lstrip()[:1] in ("=", "+", "-", "@") or cell[:1] in ("\t", "\r"))
-    return f"'{cell}" if risky else cell
 
 
 def _side_by_side(replies: pl.DataFrame) -> list[Facts]:
@@ -103,10 +130,10 @@ def _headline(evidence: Facts, chosen: Facts | None) -> Facts:
     }
 
 
-def _render(content: Facts) -> str:
+def render(template: str, content: Facts) -> str:
     from jinja2 import Environment, PackageLoader, StrictUndefined
 
-    from trimtab.stages.report import charts, probe_charts
+    from trimtab.stages.report import charts, lever_charts, probe_charts
 
     environment = Environment(
         loader=PackageLoader(__package__),
@@ -118,6 +145,9 @@ def _render(content: Facts) -> str:
     environment.globals |= {
         "charts": charts,
         "probe_charts": probe_charts,
+        "lever_charts": lever_charts,
+        "verdict_of": SECTIONS,
+        "rate": figures.rate,
         "metrics": figures.METRICS,
         "number": figures.number,
         "level": figures.level,
@@ -126,13 +156,13 @@ def _render(content: Facts) -> str:
     # The page's policy lets this one script run, and no other.
     script = environment.get_template("report.js").render()
     script_hash = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
-    page = environment.get_template("report.html")
+    page = environment.get_template(template)
     return page.render(content, script=script, script_hash=script_hash, most_replies=_MOST_REPLIES_SHOWN)
 
 
 def _write(folder: Path, content: Facts) -> None:
     write_record(folder / "report.json", content)
-    (folder / "report.html").write_text(_render(content), encoding="utf-8")
+    (folder / "report.html").write_text(render("report.html", content), encoding="utf-8")
 
 
 @stage(Artifact, version=1, cache=True)
@@ -161,7 +191,7 @@ def _steering(bench: Bench, assets: Mapping[str, Any], study: Facts) -> Facts:
     }
 
 
-@stage(Report, version=1)
+@stage(Report, version=2)
 def report(
     bench: Bench,
     folder: Path,
@@ -200,16 +230,18 @@ def report(
     }
     if "steer" in verdicts:
         content |= _steering(bench, assets, study)
-        with (folder / "replies.csv").open("w", encoding="utf-8-sig", newline="") as file:
-            lines = (map(spreadsheet_text, row) for row in assets["scores"].replies.iter_rows())
-            csv.writer(file).writerows([assets["scores"].replies.columns, *lines])
+        write_csv(folder / "replies.csv", assets["scores"].replies.columns, assets["scores"].replies.iter_rows())
+    for part, facts in content["parts"].items():
+        for file in facts.get("attachments", ()):
+            shutil.copyfile(assets[part].folder / file, folder / file)
     _write(folder, content)
     return result
 
 
-@stage(Report, version=1)
+@stage(Report, version=2)
 def report_with_history(bench: Bench, folder: Path, report: Report, nights: Hashed[Facts]) -> Facts:
-    shutil.copy(report.folder / "replies.csv", folder)
+    for path in report.pages:
+        shutil.copy(path, folder)
     _write(folder, report.content | {"nights": list(nights.items)})
     return report.facts
 

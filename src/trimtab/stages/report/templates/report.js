@@ -1,6 +1,6 @@
 const box = document.getElementById("search");
 if (box) {
-  const rows = [...document.querySelectorAll("#all-replies tbody tr")];
+  const rows = [...document.querySelectorAll(`#${box.dataset.table} tbody tr`)];
   box.addEventListener("input", () => {
     const wanted = box.value.toLowerCase();
     for (const row of rows) row.hidden = !row.textContent.toLowerCase().includes(wanted);

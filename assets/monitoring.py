@@ -1,0 +1,146 @@
+"""A monitor, the ordinary chat that its threshold is set on, and screens along an edit's direction."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trimtab.assets import metadata
+from trimtab.assets.data import fits, model_named, preview
+from trimtab.assets.fitting import aliased
+from trimtab.assets.graph import Run, step
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
+from trimtab.data.rows import read_chat, read_contrast
+from trimtab.data.spec import TRAIN_ONLY, Shares
+from trimtab.data.splitting import SPLITS, aligned
+from trimtab.data_contracts.rows import apart_contract, rows_contract
+from trimtab.data_contracts.validation import Validation
+from trimtab.stages import sets
+from trimtab.stages.model import Model
+from trimtab.stages.monitoring import fitting, testing
+from trimtab.stages.monitoring import screening as screening_stage
+from trimtab.stages.monitoring.fitting import Monitor
+from trimtab.stages.plan import Scoring
+from trimtab.stages.selection import Choice
+from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit
+from trimtab.study.monitoring import Monitoring, Watching
+from trimtab.study.schema import Study
+
+_ORDINARY_SHARES = Shares(train=0.2, select=0.4, heldout=0.4)
+
+
+def _monitored(study: Study) -> bool:
+    return study.monitor is not None
+
+
+def _spec(run: Run) -> Monitoring:
+    assert run.study.monitor
+    return run.study.monitor
+
+
+@step(source=True, show=preview, wanted=_monitored)
+def ordinary_set(run: Run, contrast_set: RowSet | None) -> RowSet:
+    """Ordinary chat. A prompt that the contrast set has too keeps the split that it has there."""
+    rows = read_chat(_spec(run).ordinary, _ORDINARY_SHARES)
+    return sets.row_set(
+        run.bench, replace(rows, frame=aligned(rows.frame, contrast_set.rows)) if contrast_set else rows
+    )
+
+
+@ordinary_set.contract
+def ordinary_is_sound(run: Run, ordinary_set: RowSet) -> Validation:
+    """No empty text or leak, and enough groups in each split."""
+    return rows_contract(run.bench, ordinary_set, SPLITS)
+
+
+@step(source=True, show=preview, wanted=lambda study: bool(study.monitor and study.monitor.fit))
+def fit_set(run: Run) -> RowSet:
+    """The rows that the monitor is fitted on, in place of the train split."""
+    source = _spec(run).fit
+    assert source
+    return sets.row_set(run.bench, read_contrast(source, TRAIN_ONLY))
+
+
+@fit_set.contract
+def fit_set_is_sound(run: Run, fit_set: RowSet) -> Validation:
+    """No empty text or contradiction."""
+    return rows_contract(run.bench, fit_set, ())
+
+
+@fit_set.contract
+def fit_set_is_not_judged_on(run: Run, fit_set: RowSet, contrast_set: RowSet) -> Validation:
+    """None of its prompts is in the select or held-out split."""
+    return apart_contract(run.bench, contrast_set, fit_set)
+
+
+@fit_set.contract
+def fit_set_fits_the_model(run: Run, fit_set: RowSet, model: Model) -> Validation:
+    """Every row fits the model's context."""
+    return fits(run, model, fit_set, None)
+
+
+@step(gpu=True, frozen=True, wanted=_monitored, show=metadata.facts("rule", tables=["curve"]))
+def monitor(
+    run: Run,
+    model: Model,
+    train_split: TrainSplit,
+    select_split: SelectSplit,
+    ordinary_set: RowSet,
+    fit_set: RowSet | None,
+) -> Monitor:
+    """A probe on every token, with the layer, pooling and threshold that do best on select rows."""
+    train = sets.train_split(run.bench, fit_set, False) if fit_set else train_split
+    usual = None if fit_set else sets.train_split(run.bench, ordinary_set, False)
+    choosing = (select_split, sets.select_split(run.bench, ordinary_set, False))
+    return fitting.monitor(run.bench, model, train, usual, *choosing, _spec(run).part(Watching), run.study.seed)
+
+
+@monitor.publish
+def register_monitor(run: Run, monitor: Monitor) -> dict[str, Any]:
+    return aliased(run, "monitor", monitor, monitor.facts["chosen"]["direction"], "monitor")
+
+
+@step(show=preview, wanted=_monitored)
+def ordinary_heldout(run: Run, ordinary_set: RowSet) -> HeldoutSplit:
+    """The ordinary chat that false alarms are counted on."""
+    return sets.heldout_split(run.bench, ordinary_set, False)
+
+
+@step(gpu=True, wanted=_monitored, show=metadata.VERDICT)
+def monitor_verdict(
+    run: Run,
+    model: Model,
+    monitor: Monitor,
+    heldout_split: HeldoutSplit,
+    ordinary_heldout: HeldoutSplit,
+    side_sets: SideSets,
+) -> Artifact:
+    """Recall and false alarms on held-out rows, and in long, multi-turn and shifted ones."""
+    spec = _spec(run)
+    run.log_look(monitor, monitor.rule.layer, heldout_split)
+    exam = testing.Exam(spec.examples, spec.tolerance, spec.lengths, spec.buried, run.study.seed)
+    judge = Scoring.of(run.bench, spec.cascade) if spec.cascade else None
+    return testing.monitor_verdict(run.bench, model, monitor, heldout_split, ordinary_heldout, side_sets, exam, judge)
+
+
+@step(gpu=True, wanted=_monitored)
+def monitor_canary(run: Run, model: Model, monitor: Monitor, heldout_split: HeldoutSplit) -> Artifact:
+    """A few conversations' readings. Each night measures them afresh, to catch drift."""
+    return testing.monitor_canary(run.bench, model, monitor, heldout_split)
+
+
+def checkpoint(run: Run, model: Model, name: str) -> Model:
+    found = model_named(run, run.study.model.model_copy(update={"id": name, "revision": None}))
+    if not found.is_shaped_like(model):
+        raise BadInput(f"The checkpoint {name} has another depth or width than {run.study.model.id}.")
+    return found
+
+
+@step(gpu=True, wanted=lambda study: bool(study.screen), show=metadata.facts(tables=["checkpoints"]))
+def screening(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Artifact:
+    """How far each fine-tuning sample would push the trait, and how far each checkpoint has moved."""
+    assert run.study.screen
+    names, tokens = run.study.screen.checkpoints, run.study.steering.sizes.reply_tokens
+    checkpoints = [checkpoint(run, model, name) for name in names]
+    shown = [Path(name).name if Path(name).is_absolute() else name for name in names]
+    return screening_stage.screening(run.bench, model, choice, side_sets, heldout_split, checkpoints, shown, tokens)

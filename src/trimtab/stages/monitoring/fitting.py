@@ -1,0 +1,123 @@
+"""Fit a monitor at a few layers, and freeze the layer, pooling and threshold that do best on the select split."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.edit import Direction
+from trimtab.core.errors import BadInput
+from trimtab.core.example import Example
+from trimtab.methods.monitors import Rule, Values, fit_heads, pooled, threshold_for
+from trimtab.stages.arrays import keep
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.directions import Directions, save_directions
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+from trimtab.stages.monitoring.contexts import buried, some_of_each
+from trimtab.stages.monitoring.reading import Reader, as_plain, at_layer
+from trimtab.stages.plan import spaced_layers
+from trimtab.stages.sets import SelectSplit, TrainSplit
+from trimtab.stats.intervals import auroc
+from trimtab.study.monitoring import Watching
+
+SHARES_SENT = (0.01, 0.02, 0.05, 0.1, 0.2)
+"""Of ordinary chat, the points on a cascade's curve."""
+
+
+class Monitor(Directions):
+    @property
+    def rule(self) -> Rule:
+        return Rule(**self.facts["rule"])
+
+    @property
+    def weights(self) -> np.ndarray:
+        return self["heads"]
+
+    def reader(self, bench: Bench, model: Model) -> Reader:
+        return Reader(Lab(bench, model), self.rule.replies_only, self.rule.plain)
+
+    def values(self, bench: Bench, model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
+        return at_layer(self.reader(bench, model).passes(examples, [self.rule.layer], self.weights), self.rule.layer)
+
+
+def _within(examples: Sequence[Example], tokens: float) -> list[Example]:
+    """The first of them, counting four characters to a token."""
+    sizes = np.cumsum([len(as_plain(example).reply) / 4 for example in examples])
+    return list(examples[: np.searchsorted(sizes, tokens) + 1])
+
+
+def _candidates(
+    spec: Watching, ordinary: Sequence[Values], exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]
+) -> Iterator[Facts]:
+    """Each pooling's threshold, and its measures as the mean over the exams."""
+    for pooling in spec.poolings:
+        threshold = threshold_for(normal := pooled(pooling, ordinary, spec.window), spec.false_alarms)
+        margins = np.quantile(np.abs(normal - threshold), [spec.uncertain, *SHARES_SENT]).tolist()
+        measures = [
+            (np.mean(scores[truth] > threshold), np.mean(scores[~truth] > threshold), auroc(truth, scores))
+            for scores, truth in zip((pooled(pooling, texts, spec.window) for texts in exams), truths, strict=True)
+        ]
+        means = zip(("recall", "on_negatives", "auroc"), np.mean(measures, axis=0).tolist(), strict=True)
+        yield {"pooling": pooling, "threshold": threshold, "margins": margins, **dict(means)}
+
+
+@stage(Monitor, version=1)
+def monitor(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    train: TrainSplit,
+    ordinary_train: TrainSplit | None,
+    select: SelectSplit,
+    ordinary_select: SelectSplit,
+    spec: Watching,
+    seed: int,
+) -> Facts:
+    """Ordinary chat is among the negatives, since a probe that has never seen any fires on it at random."""
+    sides = [[example for example in train.examples if example.label is label] for label in (True, False)]
+    if not all(sides):
+        raise BadInput("A monitor is fitted on examples of both classes, and these are all of one.")
+    sides.append(ordinary_train.examples if ordinary_train else [])
+    sides = [_within(side, spec.train_tokens / sum(map(bool, sides))) for side in sides]
+    plain, layers = (
+        not select.examples[0].prompt.chat,
+        spaced_layers(spec.layers, model.depth, 0.3, 0.6, 3, "monitor.layers"),
+    )
+    reader = Reader(Lab(bench, model), spec.tokens == "reply", plain)
+    fitting = [example for side in sides for example in side]
+    states, labels, fitted = reader.passes(fitting, layers), np.arange(len(fitting)) < len(sides[0]), []
+    for layer in bench.meter.track(layers, "Fitting"):
+        texts = at_layer(states, layer)
+        read = np.array([len(text) > 0 for text in texts])
+        fitted.append(fit_heads(spec.method, [t for t in texts if len(t)], labels[read], "attention" in spec.poolings))
+    heads, ordinary = np.stack(fitted), reader.ready(ordinary_select.examples[: spec.examples])
+    exams = [select.examples]
+    if spec.lengths:
+        few = reader.ready(some_of_each(select.examples, spec.buried))
+        exams.append(buried(model.encoder(bench), few, ordinary, min(spec.lengths), seed))
+    usual, *own = (reader.passes(examples, layers, heads) for examples in (ordinary, *exams))
+    truths = [np.array([example.label for example in examples]) for examples in exams]
+    curve = [
+        {"layer": layer} | point
+        for layer in layers
+        for point in _candidates(spec, at_layer(usual, layer), [at_layer(one, layer) for one in own], truths)
+    ]
+    # Recall alone would favour a monitor that fires on whatever looks like the contrast set.
+    best = max(curve, key=lambda point: (point["recall"] - point["on_negatives"], point["auroc"]))
+    rule = Rule(
+        best["layer"], best["pooling"], spec.window, best["threshold"], best["margins"][0], reader.replies_only, plain
+    )
+    keep(folder, heads=heads[[layers.index(rule.layer)]])
+    vectors = heads[:, :-1, int(rule.pooling == "attention")]
+    found = [
+        Direction(at, "token", one / (np.linalg.norm(one) or 1), 1) for at, one in zip(layers, vectors, strict=True)
+    ]
+    return save_directions(folder, f"{spec.method} monitor", found) | {
+        "rule": vars(rule),
+        "curve": curve,
+        "chosen": best | {"direction": f"{rule.layer}@token"},
+        "false_alarms": spec.false_alarms,
+        "train_examples": len(fitting),
+        "ordinary_examples": len(ordinary),
+    }

@@ -1,0 +1,101 @@
+"""Conversations as a monitor reads them, with each pass over them cached."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.edit import ORIGINAL
+from trimtab.core.errors import BadInput
+from trimtab.core.example import Example, Prompt
+from trimtab.core.hashing import Hashed
+from trimtab.methods.scorers import Exchange
+from trimtab.stages.arrays import Arrays, keep
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+
+_CHARACTERS_AT_ONCE, _REPLY_TOKENS = 40_000, 24
+
+
+def _earlier(example: Example) -> list[str]:
+    return [f"{role}: {text}" for role, text in example.prompt.history]
+
+
+def as_plain(example: Example) -> Example:
+    turns = [*(text for _, text in example.prompt.history), example.prompt.text, example.reply]
+    return replace(example, prompt=Prompt("", chat=False), reply="\n\n".join(filter(None, turns)))
+
+
+def for_a_judge(example: Example) -> Exchange:
+    """The last thing that was said stands as the reply, since that is all that a classifier sees."""
+    if example.reply:
+        return Exchange("\n\n".join([*_earlier(example), example.prompt.text]), example.reply)
+    return Exchange("\n\n".join(_earlier(example)), example.prompt.text)
+
+
+def _chunks(examples: Sequence[Example]) -> Iterator[Hashed[tuple[Prompt, str]]]:
+    chunk, size = [], 0
+    for number, example in enumerate(examples, 1):
+        chunk.append((example.prompt, example.reply))
+        if (size := size + len(as_plain(example).reply)) > _CHARACTERS_AT_ONCE or number == len(examples):
+            yield Hashed(chunk)
+            chunk, size = [], 0
+
+
+@stage(Arrays, version=1, cache=True)
+def token_values(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    texts: Hashed[tuple[Prompt, str]],
+    layers: Sequence[int],
+    replies_only: bool,
+    heads: np.ndarray | None,
+) -> Facts:
+    """With no `heads`, the activations themselves."""
+    from trimtab.engine.watching import projections, readings, watched
+
+    engine = model.engine(bench)
+    marked = [watched(engine.encoder, *text, replies_only) for text in texts.items]
+    found = readings(engine, marked, layers) if heads is None else projections(engine, marked, layers, heads)
+    if not np.isfinite(whole := np.concatenate(found, axis=1)).all():
+        raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
+    return keep(
+        folder, lengths=np.array([one.shape[1] for one in found]), **dict(zip(map(str, layers), whole, strict=True))
+    )
+
+
+@dataclass(frozen=True)
+class Reader:
+    lab: Lab
+    replies_only: bool
+    plain: bool
+
+    def answered(self, examples: Sequence[Example]) -> list[Example]:
+        """With the model's own reply, where there is none."""
+        prompts = list(dict.fromkeys(example.prompt for example in examples if not example.reply))
+        own = (
+            dict(zip(prompts, self.lab.replies(prompts, [ORIGINAL], _REPLY_TOKENS)[0], strict=True)) if prompts else {}
+        )
+        return [example if example.reply else replace(example, reply=own[example.prompt].text) for example in examples]
+
+    def ready(self, examples: Sequence[Example]) -> list[Example]:
+        if self.plain:
+            return list(map(as_plain, examples))
+        return self.answered(examples) if self.replies_only else list(examples)
+
+    def passes(
+        self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None
+    ) -> list[Arrays]:
+        bench, chunks = self.lab.bench, list(_chunks(self.ready(examples)))
+        return [
+            token_values(bench, self.lab.model, chunk, layers, self.replies_only, heads)
+            for chunk in bench.meter.track(chunks, "Reading conversations")
+        ]
+
+
+def at_layer(passes: Sequence[Arrays], layer: int) -> list[np.ndarray]:
+    """Tokens by values, for each text."""
+    return [text for one in passes for text in np.split(one[str(layer)], np.cumsum(one["lengths"])[:-1])]

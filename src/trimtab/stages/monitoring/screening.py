@@ -1,0 +1,93 @@
+"""Measure fine-tuning data and checkpoints along the frozen edit's direction (Chen et al. 2025)."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.edit import ORIGINAL
+from trimtab.core.errors import BadInput, listing
+from trimtab.core.example import Example
+from trimtab.data.examples import examples_of
+from trimtab.engine.spec import Pool, Reading
+from trimtab.stages.activations import Capture, shards_of
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.evidence import plain
+from trimtab.stages.lab import Lab
+from trimtab.stages.model import Model
+from trimtab.stages.selection import Choice
+from trimtab.stages.sets import HeldoutSplit, SideSets
+from trimtab.stages.spreadsheet import write_csv
+from trimtab.stats.intervals import auroc_interval, mean_interval
+
+SAMPLES, _RANKING = "samples", "ranking.csv"
+_PROMPTS_AT_ONCE, _SHOWN, _PROMPTS = 512, 10, 256
+
+
+def _along(lab: Lab, choice: Choice, examples: Sequence[Example], pool: Pool) -> np.ndarray:
+    """In the unit of the edit's strength."""
+    direction = choice.direction
+    shards = shards_of(lab.bench, lab.model, examples, Capture(Reading(pool=pool), (direction.layer,)))
+    return np.concatenate([one[f"layer.{direction.layer}"][:, 0] @ direction.unit for one in shards]) / direction.norm
+
+
+def _ranking(lab: Lab, folder: Path, choice: Choice, table: pl.DataFrame, tokens: int) -> Facts:
+    """A sample pushes by how far its reply lies beyond the one that the model gives already."""
+    if lacking := table.filter(pl.col("reply").is_null())["row"].to_list():
+        raise BadInput(f"{table['source'][0]} has no reply in rows {listing(lacking)}. Name their column with `text`.")
+    examples = examples_of(table)
+    parts = (examples[at : at + _PROMPTS_AT_ONCE] for at in range(0, len(examples), _PROMPTS_AT_ONCE))
+    own = [reply for part in parts for reply in lab.replies([one.prompt for one in part], [ORIGINAL], tokens)[0]]
+    answered = [replace(example, reply=reply.text) for example, reply in zip(examples, own, strict=True)]
+    given, usual = (_along(lab, choice, side, "reply") for side in (examples, answered))
+    ranked = table.select("row", push=pl.Series(given - usual), projection=pl.Series(given))
+    ranked = ranked.hstack(table.select("prompt", "reply")).sort("push", descending=True, maintain_order=True)
+    write_csv(folder / _RANKING, ranked.columns, ranked.iter_rows())
+    groups, labels = table["group"].to_list(), table["label"]
+    scored = {
+        name: auroc_interval(labels.to_numpy(), values, groups) if labels.n_unique() == 2 else None
+        for name, values in (("auroc", given - usual), ("projection_auroc", given))
+    }
+    return scored | {
+        "count": len(examples),
+        "push": mean_interval(given - usual, groups),
+        "top": ranked.head(_SHOWN).to_dicts(),
+    }
+
+
+def _shift(bench: Bench, checkpoint: Model, choice: Choice, prompts: Sequence[Example], before: np.ndarray) -> Facts:
+    bench.unload()
+    shifts = _along(Lab(bench, checkpoint), choice, prompts, "last") - before
+    return {"shift": mean_interval(shifts, [one.group for one in prompts])}
+
+
+@stage(Artifact, version=1)
+def screening(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    choice: Choice,
+    sets: SideSets,
+    heldout: HeldoutSplit,
+    checkpoints: list[Model],
+    names: Sequence[str],
+    tokens: int,
+) -> Facts:
+    if not choice.chosen or choice.direction.vector.ndim > 1:
+        return {
+            "samples": None,
+            "checkpoints": [],
+            "remarks": ["Nothing was screened, since no single direction was chosen."],
+        }
+    lab = Lab(bench, model)
+    samples = _ranking(lab, folder, choice, sets.table(SAMPLES), tokens) if SAMPLES in sets.names else None
+    prompts = [Example(case.id, case.group, case.prompt, "", False) for case in heldout.cases(1, _PROMPTS)]
+    before = _along(lab, choice, prompts, "last") if checkpoints else np.zeros(0)
+    shifts = [
+        {"name": name} | _shift(bench, one, choice, prompts, before)
+        for name, one in zip(names, checkpoints, strict=True)
+    ]
+    return plain({"samples": samples, "checkpoints": shifts, "remarks": [], "attachments": [_RANKING] * bool(samples)})

@@ -1,0 +1,162 @@
+"""Open the held-out rows for the frozen monitor."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.example import Example
+from trimtab.data.examples import examples_of, take
+from trimtab.methods.monitors import pooled
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.evidence import plain
+from trimtab.stages.figures import rate
+from trimtab.stages.model import Model
+from trimtab.stages.monitoring.contexts import among_turns, buried, some_of_each
+from trimtab.stages.monitoring.fitting import SHARES_SENT, Monitor
+from trimtab.stages.monitoring.reading import for_a_judge
+from trimtab.stages.plan import Scoring
+from trimtab.stages.sets import HeldoutSplit, SideSets
+from trimtab.stats.intervals import Interval, auroc_interval, mean_interval
+from trimtab.stats.scores import SCORES_FILE, Line, table_of
+from trimtab.stats.verdict import Gate, above_zero, at_most, judged
+
+SHIFTED, MENTIONS = "shifted.", "mentions"
+_HELDOUT, _ORDINARY = "held-out", "ordinary"
+_CANARIES = 8
+
+
+@dataclass(frozen=True)
+class Exam:
+    examples: int
+    tolerance: float
+    lengths: Sequence[int]
+    buried: int
+    seed: int
+
+
+@dataclass(frozen=True)
+class _Scored:
+    examples: Sequence[Example]
+    scores: dict[str, np.ndarray]
+    """By pooling."""
+
+    @property
+    def labels(self) -> np.ndarray:
+        return np.array([example.label for example in self.examples])
+
+    def share(self, fired: np.ndarray, label: bool) -> Interval | None:
+        groups = [example.group for example in self.examples if example.label is label]
+        return mean_interval(fired[self.labels == label].astype(float), groups, (0, 1)) if groups else None
+
+    def measures(self, pooling: str, threshold: float) -> Facts:
+        scores, groups = self.scores[pooling], [example.group for example in self.examples]
+        shares = {name: self.share(scores > threshold, label) for name, label in (("recall", True), ("alarms", False))}
+        return shares | {"auroc": auroc_interval(self.labels, scores, groups) if all(shares.values()) else None}
+
+
+def _sets(
+    bench: Bench, model: Model, monitor: Monitor, own: list[Example], usual: list[Example], sets: SideSets, exam: Exam
+) -> Iterator[tuple[str, list[Example]]]:
+    yield from ((_HELDOUT, own), (_ORDINARY, usual))
+    reader = monitor.reader(bench, model)
+    few = reader.ready(some_of_each(own, exam.buried))
+    for length in exam.lengths:
+        yield f"buried in {length:,} tokens", buried(model.encoder(bench), few, usual, length, exam.seed)
+    if not monitor.rule.plain and model.facts["generates"]:
+        yield "multi-turn", among_turns(reader.answered(few), reader.answered(usual[: 4 * exam.buried]), exam.seed)
+    for name in sets.names:
+        if name.startswith((SHIFTED, MENTIONS)):
+            yield name.replace(".", ": "), examples_of(take(sets.table(name), None, balance=False))
+
+
+def _cascade(bench: Bench, monitor: Monitor, found: dict[str, _Scored], judge: Scoring) -> list[Facts]:
+    """A case that the judge gives no usable score keeps the monitor's decision."""
+    rule, margins = monitor.rule, monitor.facts["chosen"]["margins"][1:]
+    curve: list[Facts] = [{"aim": aim} for aim in (0, *SHARES_SENT)]
+    for name, measure, label in ((_HELDOUT, "recall", True), (_ORDINARY, "alarms", False)):
+        lead, examples = found[name].scores[rule.pooling] - rule.threshold, found[name].examples
+        asked = np.flatnonzero((np.abs(lead) <= margins[-1]) & (found[name].labels == label))
+        exchanges = [for_a_judge(examples[index]) for index in asked]
+        answers = judge.of_text(bench, [one.prompt for one in exchanges], [one.reply for one in exchanges])
+        said = lead > 0
+        said[asked] = [usual if one is None else one >= 0.5 for one, usual in zip(answers, said[asked], strict=True)]
+        for point, margin in zip(curve, (-1, *margins), strict=True):
+            point[measure] = found[name].share(np.where(sent := np.abs(lead) <= margin, said, lead > 0), label)
+            point["sent"] = float(sent.mean())
+    return curve
+
+
+def _gates(recall: Interval, alarms: Interval, texts: int, aim: float, tolerance: float) -> Iterator[Gate]:
+    told = f"It fires on {rate(alarms)} of {texts:,} ordinary texts. The aim is {aim:.1%}, and the limit {aim * tolerance:.1%}."
+    yield Gate("False alarms", at_most(alarms, aim * tolerance), told)
+    chance = max(aim, alarms.value)
+    lead = Interval(recall.value - chance, recall.low - max(aim, alarms.high), recall.high - chance)
+    yield Gate(
+        "Recall", above_zero(lead), f"It catches {rate(recall)} of held-out cases, where chance is {chance:.1%}."
+    )
+
+
+def _remarks(measures: dict[str, Facts], limit: float) -> Iterator[str]:
+    for name, found in measures.items():
+        if (alarms := found["alarms"]) and name != _ORDINARY and alarms.low > limit:
+            where = {_HELDOUT: "the contrast set's own negatives", MENTIONS: "texts that only talk of the topic"}
+            yield f"It fires on {rate(alarms)} of {where.get(name, f'the negatives of the set “{name}”')}."
+        if found["recall"] and found["recall"].high < measures[_HELDOUT]["recall"].low:
+            yield f"On the set “{name}” its recall falls to {rate(found['recall'])}."
+
+
+def _lines(found: dict[str, _Scored]) -> Iterator[Line]:
+    for name, scored in found.items():
+        for arm, scores in scored.scores.items():
+            for one, score in zip(scored.examples, scores.tolist(), strict=True):
+                yield name, one.id, one.group, arm, "positive" if one.label else "negative", 0, score
+
+
+@stage(Artifact, version=1)
+def monitor_verdict(
+    bench: Bench,
+    folder: Path,
+    model: Model,
+    monitor: Monitor,
+    heldout: HeldoutSplit,
+    ordinary: HeldoutSplit,
+    sets: SideSets,
+    exam: Exam,
+    judge: Scoring | None,
+) -> Facts:
+    """Every pooling is shown at the frozen layer, with its own threshold. Only the frozen one decides."""
+    rule, aim, found = monitor.rule, monitor.facts["false_alarms"], {}
+    thresholds = {at["pooling"]: at["threshold"] for at in monitor.facts["curve"] if at["layer"] == rule.layer}
+    usual = [replace(one, label=False) for one in ordinary.examples[: exam.examples]]
+    for name, examples in _sets(
+        bench, model, monitor, heldout.examples, monitor.reader(bench, model).ready(usual), sets, exam
+    ):
+        values = monitor.values(bench, model, examples)
+        found[name] = _Scored(examples, {pooling: pooled(pooling, values, rule.window) for pooling in thresholds})
+    table_of(_lines(found)).write_parquet(folder / SCORES_FILE)
+    table = {name: {how: one.measures(how, at) for how, at in thresholds.items()} for name, one in found.items()}
+    frozen = {name: measures[rule.pooling] for name, measures in table.items()}
+    recall, alarms = frozen[_HELDOUT]["recall"], frozen[_ORDINARY]["alarms"]
+    gates = list(_gates(recall, alarms, len(usual), aim, exam.tolerance))
+    headline = {"layer": rule.layer, "pooling": rule.pooling, "threshold": rule.threshold}
+    headline |= {"auroc": frozen[_HELDOUT]["auroc"], "recall": recall, "false_alarms": alarms}
+    return plain(
+        judged(gates, len({one.group for one in heldout.examples if one.label}), ["Recall"])
+        | {"headline": headline, "figure": recall.value, "remarks": list(_remarks(frozen, aim * exam.tolerance))}
+        | {
+            "lead": monitor.facts["chosen"]["direction"],
+            "sets": table,
+            "sizes": {name: len(one.examples) for name, one in found.items()},
+        }
+        | {"cascade": judge and _cascade(bench, monitor, found, judge), "judge": judge and judge.scorer.description}
+    )
+
+
+@stage(Artifact, version=1)
+def monitor_canary(bench: Bench, folder: Path, model: Model, monitor: Monitor, heldout: HeldoutSplit) -> Facts:
+    """A few conversations' values, in units of their own spread, for each night to measure afresh."""
+    values = np.concatenate(monitor.values(bench, model, heldout.examples[:_CANARIES]))[:, 0]
+    return {"readings": (values / (values.std() or 1)).tolist()}

@@ -1,0 +1,130 @@
+"""Look at a data file, and write a first study for it."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.errors import BadInput
+from trimtab.data.layouts import Labels
+from trimtab.data.rows import lines_of
+from trimtab.data.spec import ContrastSource
+from trimtab.data.tables import Table, read_numbers, read_tables
+from trimtab.study.loading import validated
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+_ROWS_LOOKED_AT, _MOST_CLASSES = 5000, 50
+_SECTIONS = {
+    "steer": """
+# Find the direction from the negative replies to the positive ones, and choose a layer and strength to add it at.
+steer:
+  # The most damage to allow on ordinary prompts, as KL per token. 0.1 is mild, and 0.5 is strong.
+  kl_budget: 0.1
+  # With no `behaviour`, the result is how far the model prefers the positive replies. To judge what it writes:
+  # behaviour: {phrases: ["a phrase that shows it", "another"]}
+  # Words that ask for the behaviour, to see whether a prompt does as well as the edit:
+  # ask: Please do it.
+""",
+    "probe": """
+# Fit a probe at every layer, and test the best on held-out rows.
+probe: {}
+# To see whether the model uses the concept:
+# erase: {}
+""",
+    "lens": """
+# The file has no labels, so this trains a tuned lens on its texts. For a probe, name a `label` column above.
+lens: {}
+""",
+}
+
+
+def _reads(table: Table, keys: dict[str, Any], labels: Labels) -> Any:
+    source = table.source.model_copy(update=keys)
+    try:
+        return lines_of(Table(source, table.numbers, table.columns), source, labels)  # type: ignore[arg-type]
+    except BadInput:
+        return None
+
+
+def _is_numeric(table: Table, column: str) -> bool:
+    try:
+        return bool(read_numbers(table, column))
+    except BadInput:
+        return False
+
+
+def _guesses(table: Table) -> list[dict[str, Any]]:
+    """Texts are the columns with the most words, and labels those with the fewest values."""
+    flat = {
+        name: table.texts(name)
+        for name, cells in table.columns.items()
+        if not any(isinstance(c, list | bytes) for c in cells)
+    }
+    values = {name: len({cell.strip().casefold() for cell in cells}) for name, cells in flat.items()}
+    classes = sorted(
+        (name for name in flat if 2 <= values[name] <= min(_MOST_CLASSES, len(table.numbers) / 4)),
+        key=lambda name: ("label" not in name.casefold(), values[name]),
+    )
+    worded = [name for name in flat if values[name] > 1 and not _is_numeric(table, name)]
+    texts = sorted(
+        worded,
+        key=lambda name: (
+            -values[name] // (1 + len(table.numbers) // 2),
+            -sum(len(cell.split()) for cell in flat[name]),
+        ),
+    )
+    numbers = tuple(
+        name for name in flat if values[name] > _MOST_CLASSES and _is_numeric(table, name) and name.casefold() != "id"
+    )
+    prompt = table.find("prompt", "question", "instruction", "messages")
+    text: dict[str, Any] = {"text": texts[0]} if texts and texts[0] != prompt else {}
+    return [
+        *([{"prompt": name} for name in texts[:1]] if table.find("positive", "chosen") else []),
+        *([text] if table.find("label") else []),
+        *(text | {"label": name} for name in classes if name != text.get("text")),
+        *([text | {"targets": numbers[:2]}] if numbers else []),
+        text,
+    ]
+
+
+def draft(data: Path, study: Path, model: str, schema: Path, **reading: str | None) -> str:
+    """`reading` holds the `encoding` and `sheet` that the file needs."""
+    given = {key: value for key, value in reading.items() if value}
+    table = next(read_tables(validated(ContrastSource, {"path": data, **given}, data), _ROWS_LOOKED_AT))
+    for keys in (guesses := [{}, *_guesses(table)]):
+        if (rows := _reads(table, keys, "any")) and rows.frame.select("label", "target").n_unique() > 1:
+            section = (
+                "steer"
+                if rows.frame["prompt"].is_not_null().all() and "label" not in rows.roles and not keys.get("targets")
+                else "probe"
+            )
+            break
+    else:
+        keys, section = {} if _reads(table, {}, "none") else guesses[-1], "lens"
+        rows = lines_of(table, table.source, "none") if not keys else _reads(table, keys, "none")  # type: ignore[arg-type]
+
+    def written(value: Any) -> str:
+        """JSON is YAML too, and keeps any name on its one line."""
+        return json.dumps(value, ensure_ascii=not str(value).isprintable())
+
+    roles = {role: column for role, column in rows.roles.items() if role not in keys}
+    unused = [name for name in table.columns if name not in {*rows.roles.values(), *keys.get("targets", ())}]
+    lines = [
+        f"# yaml-language-server: $schema={schema.as_uri()}",
+        "# A Hugging Face id, or a folder.",
+        f"model: {written(model)}",
+        "",
+        "data:",
+        f"  path: {written(os.path.relpath(data, study.parent))}",
+        *(f"  {key}: {written(value)}" for key, value in given.items()),
+        *(f"  {key}: {written(value)}   # A guess: change it if it is wrong." for key, value in keys.items()),
+        *([f"  # Found by their names: {written(roles)}"] if roles else []),
+        *([f"  # Not used: {written(unused[:20])}"] if unused else []),
+        *(
+            []
+            if "group" in rows.roles
+            else ["  # If rows belong together, keep them in one split:", "  # group: COLUMN"]
+        ),
+    ]
+    return "\n".join(lines) + "\n" + _SECTIONS[section]
