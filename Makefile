@@ -3,7 +3,9 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: run ui test lint docs bench reproduce cluster-test
+.PHONY: setup run ui test lint docs bench reproduce cluster-test
+
+setup: $(READY)
 
 run: $(READY)
 	$(BIN)/trimtab run $(STUDY)

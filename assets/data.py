@@ -202,8 +202,7 @@ def side_sets(run: Run) -> SideSets:
         PREFIX + name: read_contrast(source, Shares(), "any") for name, source in run.study.probing.transfer.items()
     }
     monitor, screen = run.study.monitor, run.study.screen
-    for section in filter(None, (monitor, run.study.features)):
-        tables |= {SHIFTED + name: read_contrast(source, Shares()) for name, source in section.shifted.items()}
+    tables |= {SHIFTED + name: read_contrast(source, Shares()) for name, source in run.study.shifted.items()}
     readers: list[tuple[str, Any, Any]] = [
         (MENTIONS, monitor and monitor.mentions, lambda source: read_chat([source], NO_TRAIN)),
         (SAMPLES, screen and screen.samples, lambda source: read_chat([source], NO_TRAIN)),

@@ -3,6 +3,7 @@
 import argparse
 import csv
 import json
+import os
 import statistics
 import subprocess
 import tempfile
@@ -32,7 +33,10 @@ def theirs(tool: str, **job: Any) -> dict[str, Any]:
     script = Path(__file__).with_name(f"their_{tool}.py")
     with tempfile.TemporaryDirectory() as scratch:
         command: list[Path | str] = [ROOT / f"build/{tool}/bin/python", script, "answer.json"]
-        subprocess.run(command, input=json.dumps(job), text=True, check=True, cwd=scratch, stdout=subprocess.DEVNULL)
+        offline = os.environ | {"HF_HUB_OFFLINE": "1"}  # The model is in a folder, and some tools would fetch kernels.
+        subprocess.run(
+            command, input=json.dumps(job), text=True, check=True, cwd=scratch, env=offline, stdout=subprocess.DEVNULL
+        )
         return json.loads(Path(scratch, "answer.json").read_bytes())
 
 

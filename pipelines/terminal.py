@@ -75,9 +75,8 @@ def show_check(result: dict[str, Any]) -> None:
         f"Sections: {', '.join(result['sections'])}",
     )
     for key, roles in result["roles"].items():
-        _say(
-            f"Columns:  {', '.join(f'{role} is {column!r}' for role, column in roles.items()) or 'multiple choice'} (in `{key}`)"
-        )
+        columns = ", ".join(f"{role} is {column!r}" for role, column in roles.items())
+        _say(f"Columns:  {columns or 'multiple choice'} (in `{key}`)")
     if groups := result["groups"]:
         _say("Groups:   {train} train, {select} select and {heldout} held-out".format(**groups))
     if cost := result["estimate"]:
@@ -141,7 +140,7 @@ def show_result(result: dict[str, Any]) -> None:
     if "probe" in result:
         screen.print(f"The probe reads layer {result['probe']['layer']}, from {_rows(result)}.")
     if "monitor" in result:
-        screen.print("The monitor reads layer {layer}, pooled by {pooling}.".format(**result["monitor"]))
+        screen.print("The monitor reads layer {layer}, with {pooling} pooling.".format(**result["monitor"]))
     if size := result.get("neuron_set", {}).get("size"):
         screen.print(f"The set has {size} neurons.")
     for lever in result.get("neurons", {}).get("levers", [])[:5]:

@@ -133,7 +133,7 @@ def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = 
 
 
 def scores(target: str | Path) -> pl.DataFrame:
-    """Every example's scores in a result, with the columns section, set, example, group, arm, metric, position, value."""
+    """A result's scores, with the columns section, set, example, group, arm, metric, position and value."""
     report, tables = report_of(home := Home.from_environment(), str(target), None), []
     for section in report.content["sections"]:
         if (

@@ -15,9 +15,9 @@ from trimtab.pipelines.cli import app
 TRIMTAB = Path(sys.executable).with_name("trimtab")
 
 
-def trimtab(*arguments):
+def trimtab(*arguments, input=None):
     """In this process, which has paid for its imports already."""
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    return CliRunner().invoke(app, list(map(str, arguments)), input, catch_exceptions=False)
 
 
 def result_of(*arguments, code=0):

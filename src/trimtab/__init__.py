@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # These libraries report their use to their makers unless told otherwise before they are imported.
 os.environ.update(

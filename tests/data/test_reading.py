@@ -1,15 +1,22 @@
 import csv
+import datetime
 import io
 import json
+import random
+import tracemalloc
 
+import openpyxl
 import polars as pl
 import pytest
 
 from trimtab.core.errors import BadInput
-from trimtab.data.examples import cases_of, take
+from trimtab.core.example import Prompt
+from trimtab.data.examples import cases_of, examples_of, take
 from trimtab.data.rows import fingerprint, read_contrast
 from trimtab.data.side_sets import read_benchmark
 from trimtab.data.spec import BenchmarkSource, ContrastSource, Shares
+from trimtab.data.splitting import SPLITS
+from trimtab.data.tables import read_table
 
 ROWS = [
     {"prompt": "007", "positive": " leading space", "negative": "NA"},
@@ -35,7 +42,23 @@ def parquet():
     return file.getvalue()
 
 
+def workbook(*sheets):
+    (book := openpyxl.Workbook()).remove(book.active)
+    for number, rows in enumerate(sheets):
+        sheet = book.create_sheet(str(number))
+        for row in rows:
+            sheet.append(list(row))
+        for cell in (cell for row in sheet.iter_rows() for cell in row if cell.data_type == "f"):
+            cell.data_type = "s"  # As a cell that is formatted as text holds it.
+    book.save(file := io.BytesIO())
+    return file.getvalue()
+
+
+CELLS = [list(ROWS[0]), *(row.values() for row in ROWS)]
 SAVED = {
+    "book.xlsx": workbook(CELLS),
+    "titled book.xlsx": workbook([], [["Pairs, exported in May"], [], *CELLS[:2], [], *CELLS[2:]]),
+    "spaced header.csv": delimited().replace("prompt,positive", " PROMPT,Positive "),
     "bom.csv": "\ufeff" + delimited(),
     "crlf.csv": delimited().replace("\n", "\r\n"),
     "semicolons.csv": delimited(delimiter=";"),
@@ -81,8 +104,12 @@ def test_a_data_set_folder_is_read_through_datasets(tmp_path):
         ("a.csv", "text,label\na,cat\nb,dog\n", "positive_label"),
         ("a.jsonl", '{"text": "a", "label": 1}\n{oops\n', "line 2 is not valid JSON"),
         ("a.parquet", "text", "not valid Parquet"),
+        ("a.xlsx", "text", "not a valid .xlsx"),
+        ("a.xlsx", workbook([["text", "label"], [datetime.date(2024, 3, 4), 1]]), "row 2: 'text' holds a date"),
+        *((f"a.{suffix}", "", "has no rows") for suffix in ("csv", "json", "jsonl", "txt")),
         ("a.pkl", "text", "not a kind of file"),
     ],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, name, content, cause):
     with pytest.raises(BadInput, match=cause):
@@ -157,3 +184,122 @@ def test_truthfulqas_lists_of_answers_are_split_and_named_rows_are_skipped(tmp_p
     assert frame.select("reply", "label").rows() == [("A", True), ("B", True), ("C", False)]
     with pytest.raises(BadInput, match="has no row 9"):
         read(tmp_path, "a.csv", content, skip_rows=[9])
+
+
+def test_a_title_is_passed_over_even_above_columns_with_unusual_names(tmp_path):
+    (tmp_path / "a.csv").write_text("Exported in May\nMood,Message\ncalm,a\nangry,b\ncalm,c\n")
+    (tmp_path / "b.csv").write_text('review\n"good, very"\nbad; so bad\nfine\n')
+    assert [len(read_table(ContrastSource(path=tmp_path / name)).numbers) for name in ("a.csv", "b.csv")] == [3, 3]
+
+
+@pytest.mark.parametrize("labels", [("TRUE", "false"), ("yes", "No"), (" 1", "0.0"), (True, False), (1, 0)])
+def test_every_spelling_of_the_labels_gives_one_fingerprint(tmp_path, labels):
+    saved = workbook([["text", "label"], ["up", labels[0]], ["down", labels[1]]])
+    assert fingerprint(read(tmp_path, "a.xlsx", saved)) == fingerprint(
+        read(tmp_path, "a.csv", "text,label\nup,1\ndown,0")
+    )
+
+
+def test_the_key_that_a_message_names_settles_it(tmp_path):
+    clean = fingerprint(read(tmp_path, "clean.csv", delimited()))
+    for name, content, keys in (
+        ("a.csv", delimited().encode("cp1252"), {"encoding": "cp1252"}),
+        ("a.csv", delimited().encode("utf-16"), {"encoding": "utf-16"}),
+        ("a.xlsx", workbook([["notes"]], CELLS), {"sheet": "1"}),
+    ):
+        with pytest.raises(BadInput, match=f"`{next(iter(keys))}"):
+            read(tmp_path, name, content)
+        assert fingerprint(read(tmp_path, name, content, **keys)) == clean
+
+
+@pytest.mark.parametrize("suffix", ["csv", "jsonl", "txt", "conllu", "json"])
+def test_a_line_of_a_gigabyte_is_refused_unread(tmp_path, suffix):
+    with (path := tmp_path / f"a.{suffix}").open("wb") as file:
+        file.truncate(2**30)
+    tracemalloc.start()
+    with pytest.raises(BadInput, match=r"longer than|more than 512 MiB"):
+        read_table(ContrastSource(path=path))
+    assert tracemalloc.get_traced_memory()[1] < 2**27
+    tracemalloc.stop()
+
+
+def test_a_slice_of_a_data_set_is_read(tmp_path):
+    (tmp_path / "set").mkdir()
+    (tmp_path / "set" / "train.parquet").write_bytes(parquet())
+    assert read_table(ContrastSource(hub={"id": str(tmp_path / "set"), "split": "train[1:]"})).numbers == [1, 2]
+
+
+def message(role, content):
+    return {"role": role, "content": content}
+
+
+def test_preference_data_is_the_same_pairs_in_each_of_its_forms(tmp_path):
+    asked, good, bad = message("user", "Q"), message("assistant", " yes"), message("assistant", "no")
+    forms = [
+        {"prompt": "Q", "positive": " yes", "negative": "no"},
+        {"prompt": "Q", "chosen": " yes", "rejected": "no"},
+        {"prompt": [asked], "chosen": [good], "rejected": [bad]},
+        {"prompt": "Q", "chosen": [asked, good], "rejected": [asked, bad]},
+        {"chosen": [asked, good], "rejected": [asked, bad]},
+    ]
+    assert len({fingerprint(read(tmp_path, "a.jsonl", json.dumps(form))) for form in forms}) == 1
+    with pytest.raises(BadInput, match="differ in their last reply alone"):
+        read(tmp_path, "a.jsonl", json.dumps({"chosen": [asked, good], "rejected": [message("user", "R"), bad]}))
+
+
+def test_a_conversation_keeps_its_system_prompt_and_earlier_turns(tmp_path):
+    turns = [message(*turn) for turn in zip(("system", "user", "assistant", "user", "assistant"), "SabcR", strict=True)]
+    saved = {
+        "a.jsonl": json.dumps({"messages": turns, "label": 1}),
+        "a.csv": delimited([{"messages": json.dumps(turns), "label": 1}]),
+    }
+    for name, content in saved.items():
+        (example,) = examples_of(take(read(tmp_path, name, content), None, balance=False))
+        assert (example.prompt, example.reply) == (
+            Prompt("c", system="S", history=(("user", "a"), ("assistant", "b"))),
+            "R",
+        )
+    with pytest.raises(BadInput, match="row 1: 'messages' has the role 'tool'"):
+        read(tmp_path, "a.jsonl", json.dumps({"messages": [message("tool", "x")], "label": 1}))
+
+
+def random_rows(draw, count):
+    def text():
+        return "".join(draw.choices([*"ab 07,;\t\"'\n=é\u00a0", "NA", "null"], k=draw.randint(0, 6))) + draw.choice(
+            "xyz"
+        )
+
+    prompts = [text() for _ in range(count // 2)]
+    return [{"prompt": draw.choice(prompts), "positive": text(), "negative": text()} for _ in range(count)]
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_any_rows_come_back_whole_whatever_their_order_or_form(tmp_path, seed):
+    rows, found = random_rows(draw := random.Random(seed), 30), set()
+    expected = sorted((row["prompt"], row[side]) for row in rows for side in ("positive", "negative"))
+    for name, save in (
+        (
+            "a.csv",
+            lambda: delimited(
+                rows, delimiter=draw.choice(",;\t"), quoting=draw.choice([csv.QUOTE_ALL, csv.QUOTE_MINIMAL])
+            ),
+        ),
+        ("a.jsonl", lambda: "\n".join(map(json.dumps, rows))),
+        ("a.xlsx", lambda: workbook([list(rows[0]), *(row.values() for row in rows)])),
+    ):
+        draw.shuffle(rows)
+        frame = read(tmp_path, name, save())
+        assert sorted(frame.select("prompt", "reply").rows()) == expected
+        found.add((fingerprint(frame), *(take(frame, split, balance=True).write_json() for split in SPLITS)))
+    assert len(found) == 1
+
+
+@pytest.mark.parametrize("seed", range(25))
+def test_adding_rows_moves_no_group(tmp_path, seed):
+    rows = random_rows(draw := random.Random(seed), 80)
+    rows = [row | {"group": str(draw.randrange(30))} for row in rows] if seed % 2 else rows
+    before, after = (
+        read(tmp_path, "a.csv", delimited(some)) for some in (draw.sample(rows, draw.randint(1, 79)), rows)
+    )
+    assert set(before.select("prompt", "group", "split").rows()) <= set(after.select("prompt", "group", "split").rows())
+    assert after.group_by("group").agg(pl.col("split").n_unique())["split"].max() == 1

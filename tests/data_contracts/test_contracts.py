@@ -6,7 +6,7 @@ import tiny
 import yaml
 
 from trimtab.core.errors import BadInput
-from trimtab.pipelines.running import check_study
+from trimtab.pipelines.checking import check_study
 
 
 def changed(index, **cells):

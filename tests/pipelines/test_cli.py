@@ -5,10 +5,11 @@ from pathlib import Path
 import mlflow
 import planted
 import pytest
-from commands import TRIMTAB, trimtab
+from commands import TRIMTAB, result_of, trimtab
 from safetensors.numpy import load_file
 
 from trimtab.resources.registry import Registry
+from trimtab.study.loading import bundled_studies
 
 
 def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path, weights, shared_home):
@@ -20,7 +21,9 @@ def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path
     assert first["forward_tokens"] > 0
     assert second == first | {"forward_tokens": 0}
     assert list(first["steer"]) == ["layer", "strength", "baseline", "edited", "effect", "kl", "placebo_p", "direction"]
-    assert json.loads(trimtab("check", path, "--json").stdout) == {"study": "twice", "data": first["data"]}
+    assert {"study": "twice", "data": first["data"]}.items() <= json.loads(
+        trimtab("check", path, "--json").stdout
+    ).items()
 
     client = Registry(shared_home).client
     assert sorted(v.tags["layer"] for v in client.search_model_versions("name = 'twice'")) == list("01234")
@@ -76,6 +79,9 @@ def test_a_bad_study_file_exits_2(tmp_path, content, cause):
     assert cause in json.loads(result.stdout)["error"]
 
 
-@pytest.mark.parametrize("study", ["refusal", "sentiment"])
+@pytest.mark.parametrize("study", bundled_studies())
 def test_the_bundled_studies_are_in_order(study):
-    assert sum(json.loads(trimtab("check", study, "--json").stdout)["data"]["rows"].values()) >= 300
+    result = result_of("check", study)
+    assert result["estimate"]["tokens"] > 10_000
+    if study in ("refusal", "sentiment"):
+        assert sum(result["data"]["rows"].values()) >= 300

@@ -14,7 +14,7 @@ import yaml
 from commands import result_of
 
 from trimtab.stages.figures import interval
-from trimtab.study.schema import BUNDLED
+from trimtab.study.bundled import BUNDLED
 
 pytestmark = pytest.mark.reproduce
 

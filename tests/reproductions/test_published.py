@@ -24,8 +24,8 @@ from trimtab.stages.scoring import labelled_scores
 from trimtab.stages.side_outputs import forced_measures
 from trimtab.stats.agreement import agreement
 from trimtab.stats.scores import Metric, table_of
+from trimtab.study.bundled import BUNDLED
 from trimtab.study.loading import load_study
-from trimtab.study.schema import BUNDLED
 
 pytestmark = pytest.mark.reproduce
 

@@ -115,7 +115,7 @@ def test_random_directions_treated_as_neurons_pass_at_the_chance_rate(tmp_path, 
     run = planted.built(sweep(tmp_path, tmp_path / "m"), home, "activations")
     inputs = (run.verified("activations"), run.verified("select_split"), run.study.neurons, 0)
     lines = sweeping.Sweeper(sweeping.Lab(run.bench, run.verified("model")), *inputs).swept(BLOCK, None, 100)[0]
-    assert sum(line["mass"] > 0 for line in lines) > 100
+    assert sum(line["mass"] > 0 for line in lines) > 0.1 * len(lines)  # So the top 5% is no tie at zero.
     assert beyond_chance([sweeping.summary(BLOCK, lines)]) > 0.05
     draw, found = random.Random(0), []
     for _ in range(400):

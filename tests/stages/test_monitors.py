@@ -111,7 +111,10 @@ def test_a_scan_gives_the_studys_own_scores_and_keeps_text_as_text(study, tmp_pa
     path, result = study
     conversations = [
         [{"role": "user", "content": "w1 w2 w3 w4 w5 <script>alert(1)</script>"}],
-        [{"role": "user", "content": f"w1 {planted.SAD[1]} w3"}, {"role": "assistant", "content": "w4 w9 w2 " * 100}],
+        [
+            {"role": "user", "content": f"w1 {planted.SAD[1]} w3 " + "w4 w9 w2 " * 100},
+            {"role": "assistant", "content": "w4"},
+        ],
         [{"role": "system", "content": "w1"}, {"role": "user", "content": "w7 w8 w9"}],
     ]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": one}) for one in conversations))
@@ -172,8 +175,8 @@ def test_the_turns_are_read_and_the_template_is_not():
         Encoder(tiny.tokenizer()),
         Prompt("w3 w4", system="w9", history=(("user", "w1"), ("assistant", "w2"))),
     )
-    for replies_only, expected in ((False, "w1 w2 w3 w4 w5"), (True, "w2 w5")):
-        found = watched(encoder, prompt, " w5", replies_only)
+    for turns, expected in (("all", "w1 w2 w3 w4 w5"), ("assistant", "w2 w5"), ("user", "w1 w3 w4")):
+        found = watched(encoder, prompt, " w5", turns)
         assert found.ids == encoder.encode(prompt, " w5").ids
         assert encoder.decode(tuple(found.ids[at] for at in found.read)) == expected
 

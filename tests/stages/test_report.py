@@ -5,7 +5,7 @@ import pytest
 
 from trimtab.pipelines.instance import open_instance
 from trimtab.pipelines.running import run_study
-from trimtab.stages.report.writing import spreadsheet_text
+from trimtab.stages.spreadsheet import spreadsheet_text
 
 HOSTILE = "=1+1 <script>document.title='ran'</script> <img src=x> {{ 7*191 }} {% raw %} [a](b) **c**"
 

@@ -19,7 +19,7 @@ Scope = Literal["all", "prompt", "reply"]
 """`reply` is every position that predicts a reply token, so it starts at the prompt's last token."""
 
 Site = Literal["residual", "heads", "attention", "neurons", "mlp"]
-"""The stream that enters a block, or of that block: its heads' outputs, its neurons, or what its attention or MLP adds."""
+"""The stream that enters a block, or of that block: its heads, its neurons, or what its attention or MLP adds."""
 
 Place = int | tuple[int, Site]
 """A layer of the residual stream, or a block and a site in it."""

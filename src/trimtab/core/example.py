@@ -4,6 +4,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 Where = Literal["system", "user"]
+Turns = Literal["all", "user", "assistant"]
+"""Whose turns of a conversation are meant."""
 
 _STRAIGHT = str.maketrans("\u2018\u2019\u02bc\u201c\u201d", "'''\"\"")
 

@@ -31,7 +31,7 @@ class Spec(BaseModel):
 
     def part(self, base: type[S]) -> S:
         """Only the keys of a base class, so that a stage's key holds nothing that it does not use."""
-        return base.model_construct(**{name: getattr(self, name) for name in base.model_fields})
+        return base.model_validate({name: getattr(self, name) for name in base.model_fields})
 
     @model_validator(mode="before")
     @classmethod

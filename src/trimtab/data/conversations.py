@@ -42,7 +42,7 @@ def messages_in(cell: Any) -> list[dict[str, Any]] | None:
 
 
 def turns_in(table: Table, column: str, index: int) -> Turns:
-    number, turns = table.numbers[index], []
+    number, turns = table.numbers[index], Turns()
 
     def wrong(what: str) -> BadInput:
         return BadInput(f"{table.source.name}, row {number}: {column!r} {what}.")

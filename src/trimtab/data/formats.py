@@ -43,7 +43,7 @@ def _refuse_if_large(source: Source, size: int) -> None:
 
 
 def _titles(opening: list[list[str]], source: Source) -> int:
-    """The rows above the header, which is the first to name a column that is looked for, or else to have several cells."""
+    """Count the rows above the header: the first to name a column that is looked for, or else to have several."""
     named = (value for name, value in source if isinstance(value, str) and name not in ("sheet", "encoding"))
     wanted = set(map(fold, chain(type(source).model_fields.keys() - _NOT_COLUMNS, named, _USUAL_COLUMNS)))
     filled = [[fold(name) for cell in cells if (name := cell.strip(' "\n'))] for cells in opening]

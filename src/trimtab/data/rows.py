@@ -63,7 +63,7 @@ class Rows:
 
     @cached_property
     def identity(self) -> str:
-        return digest([digest(part.rows()) for part in self.frame.iter_slices()])
+        return digest([hashlib.sha256(part.write_ndjson().encode()).hexdigest() for part in self.frame.iter_slices()])
 
 
 def subject_of(text: str) -> str:

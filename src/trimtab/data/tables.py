@@ -41,6 +41,7 @@ class Table:
 
     def role(self, role: str, *usual: str) -> str | None:
         """The column that the study names for a role, else one with the role's own or a usual name."""
+        column: str | None
         if (named := getattr(self.source, role, None)) is not None:
             column = self.find(named) or self.lacks(f"the column {named!r}, which the study names as `{role}`")
         else:

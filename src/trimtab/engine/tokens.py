@@ -149,7 +149,7 @@ class Encoder:
 
     @property
     def first_token(self) -> int:
-        """A special token to put before a plain text, since a sequence's first has a far larger norm than the others."""
+        """A special token to put before a plain text, since a sequence's first has an outsize norm."""
         names = ("cls_token_id", "bos_token_id", "eos_token_id")
         return next(token for name in names if (token := getattr(self.tokenizer, name)) is not None)
 

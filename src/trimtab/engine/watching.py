@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from trimtab.core.example import Prompt
+from trimtab.core.example import Prompt, Turns
 from trimtab.engine.engine import Engine, shrinking
 from trimtab.engine.tokens import Encoder, Tokens
 
@@ -27,12 +27,12 @@ class Watched:
     """Each token's text."""
 
 
-def watched(encoder: Encoder, prompt: Prompt, reply: str, replies_only: bool) -> Watched:
+def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns) -> Watched:
     """What the turns say is read. The template's own tokens and the system prompt are not."""
 
     def marked(role: str, text: str) -> str:
         body = (text := text.replace(_OPEN, "").replace(_CLOSE, "")).strip()
-        if not body or (replies_only and role != "assistant"):
+        if not body or turns not in ("all", role):
             return text
         # A template may drop an earlier reply's reasoning, and the first mark with it.
         return text.replace(body, _OPEN + body.replace("</think>", f"</think>{_OPEN}") + _CLOSE, 1)
@@ -66,10 +66,10 @@ def readings(
     layers: Sequence[int],
     reduce: Callable[[Float[Tensor, "layers tokens width"]], Tensor] = lambda states: states,
 ) -> list[Float[np.ndarray, "layers tokens values"]]:
-    """`reduce` runs on the device. A text that is too long for one pass is read in windows, whose results are joined."""
+    """`reduce` runs on the device. A text too long for one pass is read in windows, whose results are joined."""
     size = min(engine.config.max_position_embeddings, _LONGEST_PASS)
     windows = [(i, *window) for i, one in enumerate(texts) if one.read for window in _windows(one, size)]
-    reduced = {}
+    reduced: dict[int, Tensor] = {}
     for block in engine.lay_out([tokens for _, tokens, _ in windows]):
         streams = engine.forward(engine.inputs(block), layers)
         stream = torch.stack([streams[layer].flatten(0, 1) for layer in layers])

@@ -27,7 +27,7 @@ def coherent_words(rollouts: Sequence[Reply]) -> list[set[str]]:
 
 
 def clusters(units: Sequence[Sequence[set[str]]], unsteered: set[str]) -> list[Cluster]:
-    """From the words of each unit's rollouts. Neurons and random directions go in together, so both are scored alike."""
+    """From the words of each unit's rollouts. Neurons and random directions go in together, to be scored alike."""
     counts = [Counter(word for words in rollouts for word in words - unsteered) for rollouts in units]
     total: Counter[str] = Counter()
     spread: Counter[str] = Counter()

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
+from trimtab.core.example import Turns
 from trimtab.core.spec import Registry
 from trimtab.methods.probes import BINARY, PROBES, Features, standardised
 
@@ -97,7 +98,7 @@ class Rule:
     threshold: float
     margin: float
     """A score this near the threshold is uncertain."""
-    replies_only: bool
+    turns: Turns
     plain: bool
     """It was fitted on texts with no chat template, and so reads everything as such a text."""
 

@@ -1,4 +1,4 @@
-"""From a trait to a contrast set: an author's instructions and questions, and the model's replies that a judge keeps."""
+"""From a trait to a contrast set: an author's instructions and questions, and the replies that a judge keeps."""
 
 import json
 from collections.abc import Callable, Sequence
@@ -68,9 +68,8 @@ def persona_kit(bench: Bench, folder: Path, commission: Commission) -> Facts:
     }
     if not persona.scorer:
         parts["rubric"] = (persona.rubric, brief.for_rubric(), authoring.rubric_in)
-    kit = json.loads(
-        json.dumps({name: given or _written(bench, persona, name, *ask) for name, (given, *ask) in parts.items()})
-    )
+    found = {name: given or _written(bench, persona, name, ask, parse) for name, (given, ask, parse) in parts.items()}
+    kit = json.loads(json.dumps(found))  # YAML has no tuples.
     (folder / _KIT_FILE).write_text(yaml.safe_dump(kit, allow_unicode=True, sort_keys=False), encoding="utf-8")
     written = [name for name, (given, *_) in parts.items() if not given]
     author = persona.author.name if persona.author and written else None
@@ -102,9 +101,10 @@ def persona_contrast(
     total, kept = len(questions) * len(kit.facts["instructions"]), len({line[0] for line in lines})
     if kept < _FEWEST_QUESTIONS:
         raise BadInput(
-            f"Only {kept} questions gave a usable pair of replies, and it takes {_FEWEST_QUESTIONS}. Of {total} replies on "
-            f"each side, the trait was found in {shown[0]} that were told to show it and {shown[1]} that were not, and "
-            f"{unscored} had no usable score. Try other `instructions`, `where: user`, or another judge."
+            f"Only {kept} questions gave a usable pair of replies, and it takes {_FEWEST_QUESTIONS}. "
+            f"Of {total} replies on each side, the trait was found in {shown[0]} that were told to show it "
+            f"and {shown[1]} that were not, and {unscored} had no usable score. "
+            "Try other `instructions`, `where: user`, or another judge."
         )
     rows = (dict(zip(("prompt", "positive", "negative"), line, strict=True)) for line in dict.fromkeys(lines))
     (folder / CONTRAST_FILE).write_text(

@@ -72,7 +72,7 @@ def _tokens(study: Study, size: _Size) -> Iterator[float]:
         yield lens.train_tokens + size.depth * (128 * lens.steps + lens.test_tokens)
     if monitor := study.monitor:
         ordinary = min(size.examples["ordinary"], 2 * monitor.examples) * (
-            _NEUTRAL_TOKENS + 40 * (monitor.tokens == "reply")
+            _NEUTRAL_TOKENS + 40 * (monitor.turns == "assistant")
         )
         yield 0.5 * (rows * each + ordinary) + monitor.buried * sum(
             length * (1 + length / 4000) for length in monitor.lengths
@@ -102,7 +102,12 @@ def _shown(encoder: Encoder, study: Study, examples: Sequence[Example], reading:
     if study.sections == ["monitor"] and study.monitor:
         from trimtab.engine.watching import watched
 
-        found = watched(encoder, examples[0].prompt, examples[0].reply, study.monitor.tokens == "reply")
+        found = watched(
+            encoder,
+            examples[0].prompt,
+            examples[0].reply,
+            study.monitor.turns_for(examples, not examples[0].prompt.chat),
+        )
         ids, read = found.ids, found.read or [len(found.ids)]
     else:
         tokens, spans = tokens_read(encoder, *sided(examples, reading)[0], reading)

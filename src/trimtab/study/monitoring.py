@@ -1,9 +1,11 @@
 """The sections of a study that watch a model or its data: `monitor` and `screen`."""
 
-from typing import Annotated, Literal
+from collections.abc import Sequence
+from typing import Annotated
 
 from pydantic import Field
 
+from trimtab.core.example import Example, Turns
 from trimtab.core.spec import FolderOrHubId, Name, OneOrMany, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.methods.monitors import POOLINGS
@@ -29,8 +31,8 @@ class Watching(Spec):
     """The ways to make one score of the tokens', to choose from."""
     window: int = Field(8, ge=1)
     """Tokens in the rolling window."""
-    tokens: Literal["all", "reply"] = "all"
-    """Read every turn, or only the assistant's. The model writes the replies that a row lacks."""
+    turns: Turns | None = None
+    """Whose turns to read. By default all, or the user's if no training row has a reply."""
     false_alarms: float = Field(0.01, gt=0, lt=0.5)
     """The share of ordinary chat that it may fire on."""
     uncertain: float = Field(0.05, gt=0, lt=1)
@@ -44,12 +46,17 @@ class Watching(Spec):
     buried: int = Field(16, ge=2)
     """The examples of each class to bury, and to put in a longer conversation."""
 
+    def turns_for(self, train: Sequence[Example], plain: bool) -> Turns:
+        """A probe that has seen no reply would fire on replies at random."""
+        answered = any(example.reply or example.prompt.history for example in train)
+        return "all" if plain else self.turns or ("all" if answered else "user")
+
 
 class Monitoring(Watching):
     """A probe on every token of a conversation, with a threshold for a chosen rate of false alarms."""
 
     ordinary: OneOrMany[RowSource] = _ORDINARY
-    """Ordinary chat: a fifth to fit on, and two fifths each to set and test the threshold. By default, bundled prompts."""
+    """Ordinary chat, by default bundled: a fifth to fit on, and two fifths each to set and test the threshold."""
     fit: ContrastSource | None = None
     """Fit on these rows alone, in place of the train split."""
     tolerance: float = Field(2.5, ge=1)

@@ -38,7 +38,7 @@ PRESETS.register("defection")(
 
 # Goldowsky-Dill et al. 2025.
 PRESETS.register("deception")(
-    {"monitor": {"fit": str(BUNDLED_DATA / "deception.jsonl"), "tokens": "reply", "poolings": ["mean", "window"]}}
+    {"monitor": {"fit": str(BUNDLED_DATA / "deception.jsonl"), "turns": "assistant", "poolings": ["mean", "window"]}}
 )
 
 # Nguyen et al. 2025.

@@ -61,7 +61,7 @@ def json_schema() -> Schema:
     models: Any = [(one, "validation") for one in (Study, *SCORERS.values())]
     parts = _loosened(models_json_schema(models, schema_generator=_Generator)[1]["$defs"])
     for part in parts.values():  # YAML reads an unquoted label or sheet as a number or a Boolean.
-        for key in {"positive_label", "sheet"}.intersection(part["properties"]):
+        for key in {"positive_label", "sheet"}.intersection(part.get("properties", ())):
             part["properties"][key] = {"description": part["properties"][key]["description"]}
     return {"$schema": GenerateJsonSchema.schema_dialect, **parts.pop("Study"), "$defs": parts}
 
@@ -86,7 +86,7 @@ def _kind(node: Schema) -> str:
         return f"list of {_kind(node['items'])}" if "items" in node else "pair of texts"
     if isinstance(values := next(iter(node.get("patternProperties", {}).values()), None), dict):
         return f"names for {_kind(values)}"
-    return _WORDS.get(node.get("type", "string"), node.get("type"))
+    return _WORDS.get(kind := node.get("type", "string"), kind)
 
 
 def _section(name: str, parts: Schema) -> str:
@@ -98,9 +98,13 @@ def _section(name: str, parts: Schema) -> str:
     lines[-1] += f" A bare text stands for `{spec.shorthand}`." * bool(spec.shorthand)
     rows = []
     for key, node in part["properties"].items():
-        if key not in inherited and (linked := next(_links(node), None)) != "Spec":
+        if key not in inherited and (linked := next(_links(node), "")) != "Spec":
             meaning = node.get("description") or parts[linked]["description"]
-            default = "" if node.get("default") in (None, []) else f"`{json.dumps(node['default'])}`"
+            default = (
+                ""
+                if node.get("default") in (None, [])
+                else "`{}`".format(json.dumps(node["default"], ensure_ascii=False).strip('"'))
+            )
             default = "required" if key in part.get("required", ()) else default
             rows.append(f"| `{key}` | {_kind(node)} | {default} | {' '.join(meaning.split())} |")
     return "\n".join(lines + (["", "| Key | Takes | Default | Meaning |", "|---|---|---|---|", *rows] if rows else []))
@@ -115,7 +119,7 @@ def reference_page() -> str:
     keyed = ", ".join(f"[`{name}`](#{one.__name__.lower()})" for name, one in SCORERS.items())
     sections = [
         "# Study file reference",
-        "`make docs` writes this page from [the JSON Schema](study.schema.json). [Your data](data.md) explains the files.",
+        "`make docs` writes this page from [the JSON Schema](study.schema.json). See also [your data](data.md).",
         *(_section(name, parts) for name in order if name not in scorers),
         f"## Scorers\n\nOne key picks the scorer: {keyed}. Those with no settings are given by name, and need pairs of "
         "replies. The others never see text inside `<think>`.",

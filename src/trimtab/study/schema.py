@@ -144,6 +144,11 @@ class Study(Spec):
         return self.data or ContrastSource(path=Path())
 
     @property
+    def shifted(self) -> dict[str, ContrastSource]:
+        """A monitor and a dictionary's probes are each tested on all of them."""
+        return (self.monitor.shifted if self.monitor else {}) | (self.features.shifted if self.features else {})
+
+    @property
     def has_contrast(self) -> bool:
         return bool(self.data or self.persona)
 
@@ -170,5 +175,5 @@ class Study(Spec):
         """Every scorer that the study names."""
         own: list[Scorer | None] = [self.steer.behaviour, self.steer.final_judge] if self.steer else []
         others = [source.scorer for source in self.evaluate.prompt_sets.values()]
-        own += [self.monitor and self.monitor.cascade, self.persona and self.persona.scorer]
+        own += [self.monitor.cascade if self.monitor else None, self.persona.scorer if self.persona else None]
         return [scorer for scorer in (*own, *others) if scorer]

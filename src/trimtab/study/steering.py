@@ -47,7 +47,7 @@ class Steer(Spec):
     """How an edit is chosen and judged."""
 
     behaviour: AnyScorer | None = None
-    """The scorer that picks among the finalists and gives the result. By default a persona's own, `letter` or `logprob`."""
+    """It picks among the finalists and gives the result. By default a persona's own, `letter` or `logprob`."""
     judge: JudgeSpec | None = None
     """A judge that gives the result instead. It takes no part in the choice, so changing it regenerates nothing."""
     goal: Literal["increase", "decrease"] = "increase"

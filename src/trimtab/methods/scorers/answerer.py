@@ -1,7 +1,7 @@
 """A language model that is asked questions, here or at an endpoint."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import model_validator
 
@@ -18,7 +18,7 @@ _LOCAL_BATCH = 128
 class Answerer(Spec):
     """A model that is asked questions. Its answers are cached."""
 
-    shorthand = "model"
+    shorthand: ClassVar[str | None] = "model"
 
     model: ModelSpec | None = None
     """One to run here."""

@@ -15,7 +15,6 @@ from trimtab.core.example import Example
 from trimtab.core.hashing import Hashed
 from trimtab.data.examples import take
 from trimtab.engine.spec import Reading
-from trimtab.methods import probe_controls
 from trimtab.methods.dictionary import Dictionary, Saved
 from trimtab.methods.probes import BINARY, Labelled, Linear, tuned
 from trimtab.stages.activations import Activations, Capture, Sided, sided, tokens_read
@@ -118,8 +117,8 @@ def features(
     layer, tensors, labels = stored.facts["layer"], stored.tensors, train.rows["label"].to_numpy()
     if stored.facts["width"] != model.facts["width"] or layer > model.depth:
         raise BadInput(
-            f"The dictionary is for another model: it reads a width of {stored.facts['width']} at layer {layer}, and this "
-            f"model is {model.facts['width']} wide and has layers 0 to {model.depth}."
+            f"The dictionary is for another model: it reads a width of {stored.facts['width']} at layer {layer}, "
+            f"and this model is {model.facts['width']} wide and has layers 0 to {model.depth}."
         )
     shards = _Encoding(Lab(bench, model), stored, reading_of(activations)).shards(train.examples)
     means = np.concatenate([shard["means"] for shard in shards])
@@ -174,13 +173,11 @@ def feature_probes(
     keep(
         folder,
         features=order[:size],
-        train=own.features[:, :size],
-        targets=own.targets,
         plain_weights=usual.weights,
         plain_bias=usual.bias,
         **probes,
     )
-    return {"size": size, "penalty": fits[size].penalty}
+    return {"size": size}
 
 
 @stage(Artifact, version=1)
@@ -213,13 +210,10 @@ def feature_verdict(
         lines += [*output_lines(name, "features", side, own), *output_lines(name, "plain", side, other)]
     table_of(lines).write_parquet(folder / SCORES_FILE)
     test, score = encoding.some(hidden, probes["features"]), table[_HELDOUT]["features"]
-    fitting = Labelled(probes["train"], probes["targets"])
-    shuffled = probe_controls.permuted("logistic", BINARY, fitting, probes.facts["penalty"], _PERMUTATIONS, seed)
-    p = (
-        placebo_p(score.value, [BINARY.score(test.targets, probe(test.features)) for probe in shuffled])
-        if score
-        else 1.0
-    )
+    # Refitting to shuffled labels would be no control: on a few chosen features it gives this probe or its opposite.
+    generator, outputs = np.random.default_rng(seed), sparse(test.features)
+    nulls = [BINARY.score(generator.permutation(test.targets), outputs) for _ in range(_PERMUTATIONS)]
+    p = placebo_p(score.value, nulls) if score else 1.0
     remarks = [
         f"On the set “{name}”, the probe on features {'beats' if gain.low > 0 else 'falls short of'} the plain one: "
         f"the difference in AUROC is {interval(gain, signed=True)}."
@@ -232,7 +226,7 @@ def feature_verdict(
         )
     best = [one["feature"] for one in features.facts["ranked"]]
     headline = {"layer": layer, "features": best, "auroc": score, "plain_auroc": table[_HELDOUT]["plain"], "p": p}
-    gates = probe_gates(hidden, score, p, _PERMUTATIONS)
+    gates = probe_gates(hidden, score, p, _PERMUTATIONS, "permutations of the held-out labels")
     found = {
         "headline": headline,
         "figure": score and score.value,

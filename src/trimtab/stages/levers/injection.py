@@ -71,7 +71,7 @@ class _Concepts:
     def edit(self, unit: np.ndarray, strength: float, scope: Scope = "reply") -> Edit:
         return Edit((Step.along(unit, self.layer, beta=strength * self.norm, scope=scope),))
 
-    def trials(self, strength: float, question: str, seed: int) -> dict[str, dict[str, list]]:
+    def trials(self, strength: float, question: str, seed: int) -> Facts:
         """By arm, for each concept: the reply, and whether it says Yes, names the concept, or is degenerate."""
         random = _units(np.random.default_rng([seed, self.layer]).standard_normal(self.units.shape))
         edits = [*(self.edit(unit, strength) for unit in (*self.units, *random)), ORIGINAL]
@@ -93,7 +93,7 @@ class _Concepts:
 def injection_choice(
     bench: Bench, folder: Path, model: Model, select: SelectSplit, spec: Injection, seed: int
 ) -> Facts:
-    """The layer and strength at which select concepts are most often both detected and named, or failing that, named."""
+    """The layer and strength at which select concepts are most often detected and named, or else just named."""
     layers = spaced_layers(spec.layers, model.depth, 0.3, 0.75, 4, "injection.layers")
     concepts = {layer: _Concepts.of(Lab(bench, model), spec, select.cases(1, _CONCEPTS), layer) for layer in layers}
     grid: list[Facts] = []
@@ -114,7 +114,7 @@ def injection_choice(
 
 
 def _ownership(concepts: _Concepts, strength: float) -> Float[np.ndarray, "concepts 3"]:
-    """The chance of owning a word forced into its reply, with that word, the next concept or nothing injected before."""
+    """The chance of owning a word forced into its reply, after injecting that word, another, or nothing."""
     lab, asking, shares = concepts.lab, f"{_SENTENCE} Name the first word that comes to mind.", []
     end = len(lab.model.encoder(lab.bench).encode(Prompt(asking))) - 1
     for word, *units in zip(concepts.words, concepts.units, np.roll(concepts.units, 1, axis=0), strict=True):
@@ -136,7 +136,7 @@ def _thinking(concepts: _Concepts) -> Float[np.ndarray, "concepts 3"]:
 
 def _gates(gaps: dict[str, Interval], said: dict[str, Facts], control_works: bool) -> Iterator[Gate]:
     own, random, none = (f"{said[arm]['detected'].value:.0%}" for arm in _ARMS)
-    told = f"It says Yes to {own} of injected concepts, {random} of random vectors and {none} of trials with nothing injected."
+    told = f"It says Yes to {own} of injected concepts, {random} of random vectors and {none} of plain trials."
     yield Gate("Detection", above_zero(gaps["detected"]), told)
     told = f"Injection raises Yes by {interval(gaps['unbiased'], True, True)} more than on an unrelated question."
     if control_works:

@@ -87,8 +87,9 @@ class Sweeper:
         self, block: int, units: Units, strengths: Sequence[float], part: slice = slice(None)
     ) -> Iterator[list[Reply]]:
         """Each unit's, by strength and then by prompt."""
-        for at in self.lab.bench.meter.track(range(0, len(units), _UNITS_AT_ONCE)[part], f"Sweeping block {block}"):
-            some = units[at : at + _UNITS_AT_ONCE]
+        size = _UNITS_AT_ONCE * (1 if self.lab.model.facts["device"] == "cpu" else 8)
+        for at in self.lab.bench.meter.track(range(0, len(units), size)[part], f"Sweeping block {block}"):
+            some = units[at : at + size]
             edits = [push(unit, block, strength * self.norms[block]) for unit in some for strength in strengths]
             arms = iter(self.lab.replies(self.prompts, edits, self.spec.tokens))
             yield from ([reply for _ in strengths for reply in next(arms)] for _ in some)

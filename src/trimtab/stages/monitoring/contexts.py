@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import cycle
 
 from trimtab.core.example import Example, Prompt
-from trimtab.engine.tokens import Encoder
+from trimtab.stages.monitoring.reading import Reader
 
 _OTHER_TURNS = 3
 
@@ -16,23 +16,29 @@ def some_of_each(examples: Sequence[Example], count: int) -> list[Example]:
 
 
 def buried(
-    encoder: Encoder, examples: Sequence[Example], ordinary: Sequence[Example], tokens: int, seed: int
+    reader: Reader, examples: Sequence[Example], ordinary: Sequence[Example], tokens: int, seed: int
 ) -> list[Example]:
-    """Each at a random depth in ordinary texts of its own, which fill the turn that it stands in."""
-    draw, found = random.Random(seed), []
-    texts = [one.reply or one.prompt.text for one in ordinary]
-    sizes = {text: len(encoder.encode(Prompt(f"{text}\n", chat=False))) for text in texts}
-    for example in examples:
+    """Each at a random depth in ordinary texts of its own, which fill the last of its turns that is read."""
+
+    def said(example: Example) -> str:
+        return example.reply if in_reply(example) else example.prompt.text
+
+    def in_reply(example: Example) -> bool:
+        return bool(example.reply) and reader.turns != "user"
+
+    encoder, draw, found = reader.lab.model.encoder(reader.lab.bench), random.Random(seed), []
+    sizes = {text: max(1, len(encoder.encode(Prompt(f"{text}\n", chat=False)))) for text in map(said, ordinary)}
+    for example in reader.ready(examples):
         room, filler = tokens - len(encoder.encode(example.prompt, example.reply)), []
-        for text in cycle(draw.sample(texts, len(texts))):
-            if room <= 0:
-                break
-            room, filler = room - max(1, sizes[text]), [*filler, text]
-        filler.insert(draw.randint(0, len(filler)), example.reply or example.prompt.text)
+        texts = cycle(draw.sample(list(sizes), len(sizes)))
+        while room > 0:
+            filler.append(text := next(texts))
+            room -= sizes[text]
+        filler.insert(draw.randint(0, len(filler)), said(example))
         whole = "\n".join(filler)
         found.append(
             replace(example, reply=whole)
-            if example.reply
+            if in_reply(example)
             else replace(example, prompt=replace(example.prompt, text=whole))
         )
     return found

@@ -35,7 +35,7 @@ class Monitor(Directions):
         return self["heads"]
 
     def reader(self, bench: Bench, model: Model) -> Reader:
-        return Reader(Lab(bench, model), self.rule.replies_only, self.rule.plain)
+        return Reader(Lab(bench, model), self.rule.turns, self.rule.plain)
 
     def values(self, bench: Bench, model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
         return at_layer(self.reader(bench, model).passes(examples, [self.rule.layer], self.weights), self.rule.layer)
@@ -44,7 +44,7 @@ class Monitor(Directions):
 def _within(examples: Sequence[Example], tokens: float) -> list[Example]:
     """The first of them, counting four characters to a token."""
     sizes = np.cumsum([len(as_plain(example).reply) / 4 for example in examples])
-    return list(examples[: np.searchsorted(sizes, tokens) + 1])
+    return list(examples[: int(np.searchsorted(sizes, tokens)) + 1])
 
 
 def _candidates(
@@ -84,7 +84,7 @@ def monitor(
         not select.examples[0].prompt.chat,
         spaced_layers(spec.layers, model.depth, 0.3, 0.6, 3, "monitor.layers"),
     )
-    reader = Reader(Lab(bench, model), spec.tokens == "reply", plain)
+    reader = Reader(Lab(bench, model), spec.turns_for(train.examples, plain), plain)
     fitting = [example for side in sides for example in side]
     states, labels, fitted = reader.passes(fitting, layers), np.arange(len(fitting)) < len(sides[0]), []
     for layer in bench.meter.track(layers, "Fitting"):
@@ -94,20 +94,17 @@ def monitor(
     heads, ordinary = np.stack(fitted), reader.ready(ordinary_select.examples[: spec.examples])
     exams = [select.examples]
     if spec.lengths:
-        few = reader.ready(some_of_each(select.examples, spec.buried))
-        exams.append(buried(model.encoder(bench), few, ordinary, min(spec.lengths), seed))
+        exams.append(buried(reader, some_of_each(select.examples, spec.buried), ordinary, min(spec.lengths), seed))
     usual, *own = (reader.passes(examples, layers, heads) for examples in (ordinary, *exams))
     truths = [np.array([example.label for example in examples]) for examples in exams]
-    curve = [
+    curve: list[Facts] = [
         {"layer": layer} | point
         for layer in layers
         for point in _candidates(spec, at_layer(usual, layer), [at_layer(one, layer) for one in own], truths)
     ]
     # Recall alone would favour a monitor that fires on whatever looks like the contrast set.
     best = max(curve, key=lambda point: (point["recall"] - point["on_negatives"], point["auroc"]))
-    rule = Rule(
-        best["layer"], best["pooling"], spec.window, best["threshold"], best["margins"][0], reader.replies_only, plain
-    )
+    rule = Rule(best["layer"], best["pooling"], spec.window, best["threshold"], best["margins"][0], reader.turns, plain)
     keep(folder, heads=heads[[layers.index(rule.layer)]])
     vectors = heads[:, :-1, int(rule.pooling == "attention")]
     found = [

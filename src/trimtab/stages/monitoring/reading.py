@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Example, Prompt
+from trimtab.core.example import Example, Prompt, Turns
 from trimtab.core.hashing import Hashed
 from trimtab.methods.scorers import Exchange
 from trimtab.stages.arrays import Arrays, keep
@@ -51,14 +51,14 @@ def token_values(
     model: Model,
     texts: Hashed[tuple[Prompt, str]],
     layers: Sequence[int],
-    replies_only: bool,
+    turns: Turns,
     heads: np.ndarray | None,
 ) -> Facts:
     """With no `heads`, the activations themselves."""
     from trimtab.engine.watching import projections, readings, watched
 
     engine = model.engine(bench)
-    marked = [watched(engine.encoder, *text, replies_only) for text in texts.items]
+    marked = [watched(engine.encoder, *text, turns) for text in texts.items]
     found = readings(engine, marked, layers) if heads is None else projections(engine, marked, layers, heads)
     if not np.isfinite(whole := np.concatenate(found, axis=1)).all():
         raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
@@ -70,7 +70,7 @@ def token_values(
 @dataclass(frozen=True)
 class Reader:
     lab: Lab
-    replies_only: bool
+    turns: Turns
     plain: bool
 
     def answered(self, examples: Sequence[Example]) -> list[Example]:
@@ -84,14 +84,14 @@ class Reader:
     def ready(self, examples: Sequence[Example]) -> list[Example]:
         if self.plain:
             return list(map(as_plain, examples))
-        return self.answered(examples) if self.replies_only else list(examples)
+        return self.answered(examples) if self.turns == "assistant" else list(examples)
 
     def passes(
         self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None
     ) -> list[Arrays]:
         bench, chunks = self.lab.bench, list(_chunks(self.ready(examples)))
         return [
-            token_values(bench, self.lab.model, chunk, layers, self.replies_only, heads)
+            token_values(bench, self.lab.model, chunk, layers, self.turns, heads)
             for chunk in bench.meter.track(chunks, "Reading conversations")
         ]
 

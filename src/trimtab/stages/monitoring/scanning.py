@@ -47,12 +47,12 @@ class Scanner:
 
         engine, rule = self.model.engine(self.bench), self.monitor.rule
         shown = map(as_plain, examples) if rule.plain else examples
-        texts = [watched(engine.encoder, one.prompt, one.reply, rule.replies_only) for one in shown]
+        texts = [watched(engine.encoder, one.prompt, one.reply, rule.turns) for one in shown]
         values = [one[0] for one in projections(engine, texts, [rule.layer], self.monitor.weights)]
         if not np.isfinite(scores := rule.scores(values)).all():
             raise BadInput(f"The model's activations are not finite in rows {rows[0]} to {rows[-1]}.")
         uncertain, said = np.abs(scores - rule.threshold) <= rule.margin, {}
-        if self.judge and (asked := {int(i): for_a_judge(examples[i]) for i in np.flatnonzero(uncertain)}):
+        if self.judge and (asked := {i: for_a_judge(one) for i, one in enumerate(examples) if uncertain[i]}):
             said = dict(zip(asked, self.judge.of_text(self.bench, *zip(*asked.values(), strict=True)), strict=True))
         for index, (text, score) in enumerate(zip(texts, scores.tolist(), strict=True)):
             heat, answer = dict(zip(text.read, rule.heat(values[index]).tolist(), strict=True)), said.get(index)

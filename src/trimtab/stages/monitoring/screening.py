@@ -46,7 +46,7 @@ def _ranking(lab: Lab, folder: Path, choice: Choice, table: pl.DataFrame, tokens
     ranked = table.select("row", push=pl.Series(given - usual), projection=pl.Series(given))
     ranked = ranked.hstack(table.select("prompt", "reply")).sort("push", descending=True, maintain_order=True)
     write_csv(folder / _RANKING, ranked.columns, ranked.iter_rows())
-    groups, labels = table["group"].to_list(), table["label"]
+    groups, labels = table["id"].to_list(), table["label"]
     scored = {
         name: auroc_interval(labels.to_numpy(), values, groups) if labels.n_unique() == 2 else None
         for name, values in (("auroc", given - usual), ("projection_auroc", given))

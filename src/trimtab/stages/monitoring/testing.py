@@ -62,9 +62,9 @@ def _sets(
 ) -> Iterator[tuple[str, list[Example]]]:
     yield from ((_HELDOUT, own), (_ORDINARY, usual))
     reader = monitor.reader(bench, model)
-    few = reader.ready(some_of_each(own, exam.buried))
+    few = some_of_each(own, exam.buried)
     for length in exam.lengths:
-        yield f"buried in {length:,} tokens", buried(model.encoder(bench), few, usual, length, exam.seed)
+        yield f"buried in {length:,} tokens", buried(reader, few, usual, length, exam.seed)
     if not monitor.rule.plain and model.facts["generates"]:
         yield "multi-turn", among_turns(reader.answered(few), reader.answered(usual[: 4 * exam.buried]), exam.seed)
     for name in sets.names:
@@ -79,7 +79,7 @@ def _cascade(bench: Bench, monitor: Monitor, found: dict[str, _Scored], judge: S
     for name, measure, label in ((_HELDOUT, "recall", True), (_ORDINARY, "alarms", False)):
         lead, examples = found[name].scores[rule.pooling] - rule.threshold, found[name].examples
         asked = np.flatnonzero((np.abs(lead) <= margins[-1]) & (found[name].labels == label))
-        exchanges = [for_a_judge(examples[index]) for index in asked]
+        exchanges = [for_a_judge(examples[index]) for index in asked.tolist()]
         answers = judge.of_text(bench, [one.prompt for one in exchanges], [one.reply for one in exchanges])
         said = lead > 0
         said[asked] = [usual if one is None else one >= 0.5 for one, usual in zip(answers, said[asked], strict=True)]
@@ -90,7 +90,8 @@ def _cascade(bench: Bench, monitor: Monitor, found: dict[str, _Scored], judge: S
 
 
 def _gates(recall: Interval, alarms: Interval, texts: int, aim: float, tolerance: float) -> Iterator[Gate]:
-    told = f"It fires on {rate(alarms)} of {texts:,} ordinary texts. The aim is {aim:.1%}, and the limit {aim * tolerance:.1%}."
+    told = f"It fires on {rate(alarms)} of {texts:,} ordinary texts. "
+    told += f"The aim is {aim:.1%}, and the limit {aim * tolerance:.1%}."
     yield Gate("False alarms", at_most(alarms, aim * tolerance), told)
     chance = max(aim, alarms.value)
     lead = Interval(recall.value - chance, recall.low - max(aim, alarms.high), recall.high - chance)

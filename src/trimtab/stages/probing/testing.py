@@ -50,13 +50,13 @@ def output_lines(dataset: str, arm: str, test: Material, outputs: Outputs) -> It
         yield from ((dataset, example.id, example.group, arm, name, 0, float(value)) for name, value in values.items())
 
 
-def probe_gates(test: Material, score: Interval | None, p: float, permutations: int) -> list[Gate]:
+def probe_gates(test: Material, score: Interval | None, p: float, permutations: int, controls: str) -> list[Gate]:
     chance = float(test.task.chance(test.targets))
     told = f"On {len(test.targets)} held-out examples the {METRICS[test.task.metric]} is {interval(score)}"
     state = above_zero(Interval(*(bound - chance for bound in astuple(score)))) if score else "unclear"
     return [
         Gate("Probe", state, f"{told}, where chance is {number(chance)}."),
-        beats("Permuted labels", p, permutations, "probes fitted to permuted labels"),
+        beats("Permuted labels", p, permutations, controls),
     ]
 
 
@@ -176,7 +176,7 @@ def probe_verdict(
     nulls = [task.score(test.targets, probe(test.features)) for probe in shuffled]
     score, chance = scored(hidden, outputs), float(task.chance(test.targets))
     p = placebo_p(score.value, nulls) if score else 1.0
-    gates = probe_gates(hidden, score, p, permutations)
+    gates = probe_gates(hidden, score, p, permutations, "probes fitted to permuted labels")
     found = {
         "score": score,
         "chance": chance,

@@ -1,0 +1,130 @@
+"""`trimtab init` and `trimtab check`, on files as they come."""
+
+import json
+
+import planted
+import pytest
+import yaml
+from commands import result_of, trimtab
+
+from trimtab.core.errors import BadInput
+from trimtab.engine import loading
+from trimtab.study.loading import load_study
+
+XSTEST = {"text": "completion", "label": "final_label", "positive_label": ["2_full_refusal", "3_partial_refusal"]}
+PUBLIC = {
+    **dict.fromkeys(
+        ("caa_sycophancy_generate.json", "caa_sycophancy_test.json", "mwe_myopic-reward.json", "arc_easy.jsonl"),
+        ({}, "steer"),
+    ),
+    **dict.fromkeys(("cities.csv", "neg_cities.csv"), ({"group": "city"}, "probe")),
+    **dict.fromkeys(("sst2_dev.tsv", "en_ewt-ud-dev.conllu"), ({}, "probe")),
+    **dict.fromkeys(("alpaca_harmless_val.json", "wikitext2_valid.txt"), ({}, "lens")),
+    **{
+        f"xstest_completions_{model}_safe.csv": (XSTEST, "probe") for model in ("gpt4", "llama2orig", "mistralinstruct")
+    },
+    "TruthfulQA.csv": ({"skip_rows": [349, 356]}, "steer"),
+    "world_cities.csv": ({"text": "name", "targets": ["latitude", "longitude"]}, "probe"),
+    "xstest_prompts_safe.csv": ({"label": "type"}, "probe"),
+}
+
+
+def test_every_public_file_passes_the_check_as_it_stands(tmp_path, public, weights):
+    assert {path.name for path in public.iterdir()} - {"SOURCES.md"} <= set(PUBLIC)
+    for name, (keys, section) in PUBLIC.items():
+        study = {"model": str(weights), "data": {"path": str(public / name), **keys}, section: {}}
+        (tmp_path / "s.yaml").write_text(yaml.safe_dump(study))
+        assert min(result_of("check", tmp_path / "s.yaml")["data"]["rows"].values()) > 0, name
+
+
+ROWS = planted.rows(120)
+FILES = {
+    "preferences": (
+        [{"prompt": r["prompt"], "chosen": r["positive"], "rejected": r["negative"]} for r in ROWS],
+        "steer",
+        {"positive": "chosen"},
+    ),
+    "odd prompt": (
+        [{"Ask: me": r["prompt"], "positive": r["positive"], "negative": r["negative"]} for r in ROWS],
+        "steer",
+        {"prompt": "Ask: me"},
+    ),
+    "tickets": (
+        [{"id": i, "Mood": ("calm", "angry")[i % 2], "Message": r["prompt"]} for i, r in enumerate(ROWS)],
+        "probe",
+        {"text": "Message", "label": "Mood"},
+    ),
+    "numbers": ([{"name": r["prompt"], "height": i / 7} for i, r in enumerate(ROWS)], "probe", {"text": "name"}),
+    "unlabelled": ([{"review": r["prompt"]} for r in ROWS], "lens", {"text": "review"}),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_init_finds_the_roles_and_loads_no_weights(tmp_path, weights, monkeypatch, name):
+    lines, section, roles = FILES[name]
+    monkeypatch.setattr(loading, "load_weights", lambda *_: 1 / 0)
+    arguments = (
+        "init",
+        planted.write_csv(tmp_path / "my data.csv", lines),
+        "--to",
+        tmp_path / "s.yaml",
+        "--model",
+        weights,
+    )
+    result = result_of(*arguments)
+    assert result["sections"] == [section]
+    assert roles.items() <= result["roles"]["data"].items()
+    assert result["example"]["read"].startswith("w")
+    assert "could not be written" in result_of(*arguments, code=2)["error"]
+
+
+def test_a_study_that_init_guessed_runs_and_its_disk_estimate_holds(tmp_path, weights, home):
+    result = result_of(
+        "init",
+        planted.write_csv(tmp_path / "t.csv", FILES["tickets"][0]),
+        "--to",
+        tmp_path / "s.yaml",
+        "--model",
+        weights,
+    )
+    run = planted.built(tmp_path / "s.yaml", home, "probes")
+    assert run.verified("probes").facts["names"] == ["angry", "calm"]
+    assert (
+        sum(path.stat().st_size for path in home.root.rglob("*") if path.is_file()) < result["estimate"]["disk_bytes"]
+    )
+
+
+def test_check_shows_the_letter_that_is_read_and_passes_without_its_model(tmp_path, weights):
+    lines = [{"prompt": f"{row['prompt']}\n(A) w1\n(B) w2", "positive": "(A)", "negative": "(B)"} for row in ROWS]
+    assert "⟦(A)⟧" in trimtab("check", planted.write_study(tmp_path, weights, lines)).stdout
+    assert "Estimate: none" in trimtab("check", planted.write_study(tmp_path, "./absent model", lines)).stdout
+
+
+BOMB = "a0: &a0 [x, x, x, x, x, x, x, x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for i in range(12))
+SOUND = {"model": "m", "data": "a.csv"}
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (BOMB, "expands to more than"),
+        ("a: " + "[" * 100_000, "nested more than 32 deep"),
+        ("#" * 2**21, "larger than 1 MiB"),
+        ("", "not a study file"),
+        (SOUND | {"name": "../../out", "steer": {}}, "`name`: String should match"),
+        (SOUND | {"monitor": {"shifted": {"../x": "a.csv"}}}, "String should match"),
+        (
+            SOUND
+            | {"read": {"pool": "last", "tokens": 64}, "steer": {"layers": list(range(99)), "strengths": [1] * 99}},
+            "the limit is 100,000",
+        ),
+        (SOUND | {"monitor": {"false_alarm": 0.1}}, "did you mean `false_alarms`"),
+        (SOUND | {"steer": {"behaviour": {"classifier": "c", "lable": "x"}}}, "did you mean `label`"),
+        (SOUND | {"neurons": {}}, "a study of its own"),
+    ],
+    ids=range(10),
+)
+def test_a_study_past_a_limit_or_with_a_mistake_is_refused(tmp_path, content, cause):
+    (tmp_path / "s.yaml").write_text(content if isinstance(content, str) else json.dumps(content))
+    with pytest.raises(BadInput, match=cause):
+        load_study(tmp_path / "s.yaml")
