@@ -9,6 +9,7 @@ from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.validation import ROW, Rule, Validation, between, not_empty, validate
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.sets import RowSet, SideSets, Tabular
+from trimtab.stats.verdict import FEWEST_GROUPS as _FOR_AN_INTERVAL
 
 FEWEST_GROUPS = 2
 
@@ -25,8 +26,13 @@ def _blank(frame: pl.DataFrame) -> pl.Expr:
 
 def _row_findings(rows: pl.DataFrame) -> list[Facts]:
     def count(column: str, *keys: pl.Expr | str) -> pl.Series:
-        """One at a time, since each takes a table of its keys."""
-        return rows.select(pl.col(column).n_unique().over(*keys)).to_series()
+        """One at a time and by the keys' hashes, since a table of the texts would double the memory."""
+        hashes = [rows.select(key).to_series().hash().alias(str(number)) for number, key in enumerate(keys)]
+        return (
+            pl.DataFrame([rows[column], *hashes])
+            .select(pl.col(column).n_unique().over(*(one.name for one in hashes)))
+            .to_series()
+        )
 
     context = ["start", *{"history"}.intersection(rows.columns)]
     frame = rows.select(
@@ -150,6 +156,14 @@ def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet |
         own = validate(table.select(*_WHERE, blank=_blank(table)), [_NOT_BLANK])
         if (kind := name.partition(".")[0]) in ("transfer", "shifted", "mentions"):
             own += _unseen(table, used, f"no {kind} prompt was fitted or chosen on")
+        if kind in ("shifted", "mentions"):
+            counted = table.select(pl.col("source").first(), groups=pl.col("group").n_unique())
+            remedy = "Its intervals resample groups, so add rows or name a finer `group`."
+            own += validate(
+                counted,
+                [between(f"it has {_FOR_AN_INTERVAL} groups or more", "groups", _FOR_AN_INTERVAL, None, remedy)],
+                pl.col("source"),
+            )
         findings += [finding | {"rule": f"{name}: {finding['rule']}"} for finding in own]
     return {"findings": findings}
 

@@ -49,7 +49,8 @@ def reader(tmp_path_factory, weights):
     ]
     (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
     planted.write_csv(folder / "neutral.csv", [{"prompt": row["prompt"]} for row in planted.rows(60, seed=10**6)])
-    tiny = f"{{phrases: {planted.SAD}}}\n  layers: [2, 3]\n  sizes: {{reply_tokens: 6, kl_tokens: 4}}\nneutral: neutral.csv\nevaluate: {{prose: null}}"
+    tiny = f"{{phrases: {planted.SAD}}}\n  layers: [2, 3]\n  sizes: {{reply_tokens: 6, kl_tokens: 4}}\n"
+    tiny += "neutral: neutral.csv\nevaluate: {prose: null}"
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(folder)
         patch.setattr(drafting, "DEFAULT_MODEL", str(weights))
@@ -149,7 +150,8 @@ def test_the_schema_and_reference_are_current_and_every_study_in_the_manual_meet
 def test_every_link_of_the_manual_leads_somewhere():
     for page in PAGES:
         for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-            assert (target := page.parent / file if file else page).exists(), (page.name, file)
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else []
             assert not anchor or anchor in [
                 re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings

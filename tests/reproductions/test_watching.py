@@ -144,7 +144,7 @@ def test_a_feature_steers(tmp_path, dictionaries, public):
     answers = reviews(public).select(
         prompt=pl.lit("Say something about a film."), text="sentence", label=1 - pl.col("label")
     )
-    answers.tail(200).write_csv(tmp_path / "films.csv")
+    answers.tail(200).with_row_index("group").write_csv(tmp_path / "films.csv")
     features = {"dictionary": str(dictionaries / "TopK"), "shifted": {"films": "films.csv"}}
     content = report_of(changed(tmp_path, "sentiment", features=features, steer={"edit": "clamp", "ask": None}))
     print(

@@ -13,11 +13,12 @@ from trimtab.engine.tokens import Encoder
 from trimtab.stages.activations import sided, tokens_read
 from trimtab.stages.bench import Facts
 from trimtab.stages.plan import layers_for
+from trimtab.stages.probing.material import to_predict
 from trimtab.study.schema import Study
 
 _EFFICIENCY = {"cpu": 0.55}
 """The share of the matrix-product rate that a study reaches. On a GPU it is a guess."""
-_START_SECONDS, _LIBRARY_BYTES, _NEUTRAL_TOKENS = 20, 2e9, 18
+_START_SECONDS, _LIBRARY_BYTES, _NEUTRAL_TOKENS = 20, 2.8e9, 18
 
 
 @dataclass(frozen=True)
@@ -109,6 +110,10 @@ def _shown(encoder: Encoder, study: Study, examples: Sequence[Example], reading:
             study.monitor.turns_for(examples, not examples[0].prompt.chat),
         )
         ids, read = found.ids, found.read or [len(found.ids)]
+    elif study.sections == ["lens"]:
+        prompt, reply = to_predict(examples[0])
+        ids = encoder.encode(prompt, reply).ids
+        read = range(min(1, len(ids) - 1), len(ids))
     else:
         tokens, spans = tokens_read(encoder, *sided(examples, reading)[0], reading)
         ids, read = tokens.ids, [index for span in spans for index in span]
@@ -134,6 +139,8 @@ def preview(
     reply = statistics.fmean(
         [len(one.reply) for one in encoded] or [study.persona.reply_tokens if study.persona else 0]
     )
+    if sample and sample[0].span:  # A text's spans share its pass.
+        reply *= len({example.reply for example in sample}) / len(sample)
     size = _Size(
         counts, prompt, reply, text.num_hidden_layers, getattr(text, "intermediate_size", None) or 4 * text.hidden_size
     )
@@ -143,7 +150,7 @@ def preview(
     cached += 3 * study.monitor.train_tokens if study.monitor else 0
     each = {"4bit": 0.6, "8bit": 1.1}.get(source.spec.quantise or "", dtype.itemsize)
     return {
-        "example": _shown(encoder, study, sample, reading) if sample else None,
+        "example": _shown(encoder, study, sample, reading) if sample and not study.injection else None,
         "estimate": {
             "device": str(device),
             "parameters": parameters,

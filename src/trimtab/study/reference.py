@@ -89,9 +89,9 @@ def _kind(node: Schema) -> str:
     return _WORDS.get(kind := node.get("type", "string"), kind)
 
 
-def _section(name: str, parts: Schema) -> str:
+def _section(name: str, parts: Schema, order: list[str]) -> str:
     part, spec = parts[name], _specs()[name]
-    base = next((one for one in spec.__mro__[1:] if one is not Spec and one.__name__ in parts), None)
+    base = next((one for one in spec.__mro__[1:] if one.__name__ in order), None)
     inherited = getattr(base, "model_fields", {})
     lines = [f"## {name}", "", " ".join(part.get("description", "").partition("\n\n")[0].split())]
     lines[-1] += f" It also takes the keys of [{base.__name__}](#{base.__name__.lower()})." if base else ""
@@ -115,14 +115,16 @@ def reference_page() -> str:
     parts, scorers = schema["$defs"] | {"Study": schema}, [one.__name__ for one in SCORERS.values()]
     order = ["Study"]
     for name in order:
-        order += [one for one in dict.fromkeys(_links(parts[name]["properties"])) if one not in (*order, "Spec")]
+        order += [
+            one for one in dict.fromkeys(_links(parts[name]["properties"])) if one not in (*order, "Spec", "Scorer")
+        ]
     keyed = ", ".join(f"[`{name}`](#{one.__name__.lower()})" for name, one in SCORERS.items())
     sections = [
         "# Study file reference",
         "`make docs` writes this page from [the JSON Schema](study.schema.json). See also [your data](data.md).",
-        *(_section(name, parts) for name in order if name not in scorers),
+        *(_section(name, parts, order) for name in order if name not in scorers),
         f"## Scorers\n\nOne key picks the scorer: {keyed}. Those with no settings are given by name, and need pairs of "
         "replies. The others never see text inside `<think>`.",
-        *("#" + _section(name, parts) for name in scorers),
+        *("#" + _section(name, parts, order) for name in scorers),
     ]
     return "\n\n".join(sections) + "\n"

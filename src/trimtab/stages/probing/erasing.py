@@ -19,7 +19,7 @@ from trimtab.stages.figures import METRICS, interval, number
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.probing.fitting import Probes
-from trimtab.stages.probing.material import Material, reading_of
+from trimtab.stages.probing.material import Material, reading_of, to_predict
 from trimtab.stages.probing.testing import scored
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
 from trimtab.stats.intervals import Interval, mean_interval, placebo_p
@@ -81,7 +81,7 @@ def erasers(
 
 def _exchanges(test: Material, continuations: Mapping[str, str] | None) -> list[tuple[Prompt, str]]:
     if continuations is None:
-        return [(e.prompt, e.reply) if e.reply else (Prompt("", chat=False), e.prompt.text) for e in test.examples]
+        return list(map(to_predict, test.examples))
     if missing := {*test.classes} - {*continuations}:
         raise BadInput(f"`erase.continuations` lacks the classes {listing(sorted(missing), 5)}.")
     prompts = (replace(e.prompt, text=e.prompt.text + e.reply) for e in test.examples)

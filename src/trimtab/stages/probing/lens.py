@@ -8,13 +8,13 @@ import numpy as np
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Prompt
 from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions
 from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.model import Model
+from trimtab.stages.probing.material import to_predict
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split, TrainSplit
 from trimtab.stats.intervals import mean_interval
 from trimtab.stats.verdict import Gate, above_zero, judged
@@ -35,8 +35,7 @@ def _states(bench: Bench, model: Model, split: Split, budget: int) -> tuple["Ten
     encoder: Encoder = model.encoder(bench)
     sequences: dict[Tokens, str] = {}
     for example in split.examples:
-        text = (example.prompt, example.reply) if example.reply else (Prompt("", chat=False), example.prompt.text)
-        tokens = encoder.scored(*text)
+        tokens = encoder.scored(*to_predict(example))
         if (tokens := replace(tokens, ids=tokens.ids[: _TOKENS_EACH + 1], masked=())) not in sequences:
             sequences[tokens] = example.group
             if (budget := budget - len(tokens) + 1) <= 0:

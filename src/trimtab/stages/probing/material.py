@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.errors import BadInput, listing
-from trimtab.core.example import Example
+from trimtab.core.example import Example, Prompt
 from trimtab.data.examples import examples_of
 from trimtab.engine.spec import Reading
 from trimtab.methods.probes import Labelled, Task
@@ -92,3 +92,8 @@ def read_layer(
 
 def reading_of(activations: Activations) -> Reading:
     return Reading(pool=activations.facts["pool"], tokens=len(activations.positions))
+
+
+def to_predict(example: Example) -> tuple[Prompt, str]:
+    """The prompt and the reply to predict. A bare prompt is taken as a plain text."""
+    return (example.prompt, example.reply) if example.reply else (Prompt("", chat=False), example.prompt.text)
