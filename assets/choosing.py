@@ -10,22 +10,22 @@ from trimtab.assets.graph import Run, fitted, steered, step
 from trimtab.assets.persona import settled
 from trimtab.core.artifact import Artifact
 from trimtab.resources.registry import CHOSEN
-from trimtab.stages import controls, robustness, selection
-from trimtab.stages import leftover as leftover_stage
 from trimtab.stages.activations import Activations
-from trimtab.stages.controls import Placebos
 from trimtab.stages.directions import Directions
-from trimtab.stages.exams import Outputs
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan, layers_for
 from trimtab.stages.probing.fitting import Probes
 from trimtab.stages.probing.lens import readout
 from trimtab.stages.report.writing import trade_off_chart
-from trimtab.stages.robustness import Stability
-from trimtab.stages.selection import Choice, Searching, Sweep
 from trimtab.stages.sets import SelectSplit, TrainSplit
-from trimtab.stages.trial import SelectTrial
+from trimtab.stages.steering import controls, robustness, selection
+from trimtab.stages.steering import leftover as leftover_stage
+from trimtab.stages.steering.controls import Placebos
+from trimtab.stages.steering.exams import Outputs
+from trimtab.stages.steering.robustness import Stability
+from trimtab.stages.steering.selection import Choice, Searching, Sweep
+from trimtab.stages.steering.trial import SelectTrial
 
 
 def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:

@@ -13,19 +13,26 @@ from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, ContrastSource, Shares
 from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.rows import apart_contract, context_contract, neutral_contract, rows_contract, side_contract
 from trimtab.data_contracts.validation import Validation
-from trimtab.engine.spec import ModelSpec
 from trimtab.stages import model as model_stage
 from trimtab.stages import sets
 from trimtab.stages.bench import Facts
 from trimtab.stages.lengths import lengths
-from trimtab.stages.marking import Marking
 from trimtab.stages.model import Model
-from trimtab.stages.monitoring.screening import SAMPLES
-from trimtab.stages.monitoring.testing import MENTIONS, SHIFTED
 from trimtab.stages.plan import behaviour_for, checked_layers, layers_for, reading_for
 from trimtab.stages.probing.transfer import PREFIX
-from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, Tabular, TrainSplit
-from trimtab.stages.side_outputs import BENCHMARK, LABELLED, TRIPLES
+from trimtab.stages.sets import (
+    MENTIONS,
+    SAMPLES,
+    SHIFTED,
+    HeldoutSplit,
+    RowSet,
+    SelectSplit,
+    SideSets,
+    Tabular,
+    TrainSplit,
+)
+from trimtab.stages.steering.marking import Marking
+from trimtab.stages.steering.side_outputs import BENCHMARK, LABELLED, TRIPLES
 from trimtab.study.schema import Study
 
 _JUDGED = ("select", "heldout")
@@ -64,15 +71,11 @@ def fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "re
     return context_contract(run.bench, counted, model.facts["context"])
 
 
-def model_named(run: Run, spec: ModelSpec) -> Model:
-    machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
-    return model_stage.model(run.bench, run.bench.locate(spec), machine)
-
-
 @step(source=True, gpu=True)
 def model(run: Run) -> Model:
     """The model's files, fingerprinted, and the device and precision that it runs at."""
-    made = model_named(run, run.study.model)
+    machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
+    made = model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
     if not made.facts["generates"] and (run.study.persona or run.study.prompts) and not run.study.steer:
         raise BadInput(f"{run.study.model.id} is an encoder, and this study needs generated text.")
     checked_layers(run.study.probing.layers or (), made.depth, "probe.layers")
@@ -106,6 +109,10 @@ def contrast_from(run: Run, source: ContrastSource) -> RowSet:
     labels: Labels = "two" if study.steer or study.monitor or study.features else "any" if study.probed else "none"
     made = sets.row_set(run.bench, rows := read_contrast(source, shares, labels))
     run.roles["data"] = rows.roles
+    if study.monitor and (column := rows.unread_replies):
+        raise BadInput(
+            f"{source.name} has the column {column!r}. Say `text: {column}` to watch it too, or `text: null`."
+        )
     reading_for(run.study.read, made.facts)
     if run.study.steer and not run.study.prompts:
         behaviour_for(run.study.steer.behaviour, made.facts)
@@ -217,12 +224,18 @@ def side_sets(run: Run) -> SideSets:
 
 @side_sets.contract
 def side_sets_are_sound(
-    run: Run, side_sets: SideSets, contrast_set: RowSet | None, prompt_set: RowSet | None
+    run: Run,
+    side_sets: SideSets,
+    contrast_set: RowSet | None,
+    prompt_set: RowSet | None,
+    fit_set: RowSet | None,
+    ordinary_set: RowSet | None,
 ) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
     if run.study.steer and not run.study.persona:  # Refuses a scorer that its set cannot feed.
         Marking(run.study, judged_on(contrast_set, prompt_set).facts).scorers(side_sets)
-    return side_contract(run.bench, side_sets, contrast_set, judged_on(contrast_set, prompt_set))
+    others = [one for one in (fit_set, ordinary_set) if one]
+    return side_contract(run.bench, side_sets, contrast_set, judged_on(contrast_set, prompt_set), others)
 
 
 @side_sets.contract
@@ -234,12 +247,13 @@ def side_sets_fit_the_model(run: Run, side_sets: SideSets, model: Model) -> Vali
 @step(show=preview, wanted=lambda study: study.has_contrast)
 def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
     """The rows that directions are fitted on."""
-    return sets.train_split(run.bench, contrast_set, run.study.contrast.balance)
+    return sets.train_split(run.bench, contrast_set, run.study.balanced)
 
 
 def _judging(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> tuple[RowSet, bool, bool]:
     """The select and held-out splits must be cut alike: the rows, whether to balance them, and whether they steer."""
-    return judged_on(contrast_set, prompt_set), (run.study.prompts or run.study.contrast).balance, steered(run.study)
+    balance = run.study.prompts.balance if run.study.prompts else run.study.balanced
+    return judged_on(contrast_set, prompt_set), balance, steered(run.study)
 
 
 @step(show=preview)

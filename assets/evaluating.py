@@ -1,6 +1,7 @@
 """All that happens once the edit is frozen: outputs, scores and the verdict."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import polars as pl
@@ -9,17 +10,19 @@ from trimtab.assets import metadata
 from trimtab.assets.graph import Run, steered, step
 from trimtab.assets.persona import marking_of
 from trimtab.core.artifact import Artifact
-from trimtab.stages import heldout, nightly, scoring
-from trimtab.stages import side_outputs as side_stage
-from trimtab.stages import verdict as verdict_stage
-from trimtab.stages.controls import Placebos
-from trimtab.stages.exams import Outputs, margin_of
-from trimtab.stages.model import Model
+from trimtab.stages import nightly
+from trimtab.stages.model import Model, checkpoint
 from trimtab.stages.plan import Scoring
-from trimtab.stages.scoring import Scores
-from trimtab.stages.selection import Choice
 from trimtab.stages.sets import HeldoutSplit, SideSets
-from trimtab.stages.verdict import Regression, Rules, Verdict
+from trimtab.stages.steering import heldout, scoring
+from trimtab.stages.steering import screening as screening_stage
+from trimtab.stages.steering import side_outputs as side_stage
+from trimtab.stages.steering import verdict as verdict_stage
+from trimtab.stages.steering.controls import Placebos
+from trimtab.stages.steering.exams import Outputs, margin_of
+from trimtab.stages.steering.scoring import Scores
+from trimtab.stages.steering.selection import Choice
+from trimtab.stages.steering.verdict import Regression, Rules, Verdict
 from trimtab.stats.scores import EDIT_ARM
 from trimtab.study.schema import Study
 
@@ -110,3 +113,13 @@ def canary(run: Run, model: Model, choice: Choice, scores: Scores, heldout_split
     """A few replies' log-probabilities and scores. Each night measures them afresh, to catch drift."""
     final = Scoring.of(run.bench, marking_of(run, heldout_split).final)
     return nightly.canary(run.bench, model, choice, scores, final)
+
+
+@step(gpu=True, wanted=lambda study: bool(study.screen), show=metadata.facts(tables=["checkpoints"]))
+def screening(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Artifact:
+    """How far each fine-tuning sample would push the trait, and how far each checkpoint has moved."""
+    assert run.study.screen
+    names, tokens = run.study.screen.checkpoints, run.study.steering.sizes.reply_tokens
+    checkpoints = [checkpoint(run.bench, model, run.study.model, name) for name in names]
+    shown = [Path(name).name if Path(name).is_absolute() else name for name in names]
+    return screening_stage.screening(run.bench, model, choice, side_sets, heldout_split, checkpoints, shown, tokens)

@@ -10,8 +10,8 @@ from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import Artifact
 from trimtab.resources.results import choice_of, model_of, report_of
 from trimtab.resources.workshop import Workshop
-from trimtab.stages import exporting
 from trimtab.stages.report.writing import Report
+from trimtab.stages.steering import exporting
 
 EXPORT = "export"
 

@@ -1,15 +1,13 @@
-"""A monitor, the ordinary chat that its threshold is set on, and screens along an edit's direction."""
+"""A monitor, and the ordinary chat that its threshold is set on."""
 
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from trimtab.assets import metadata
-from trimtab.assets.data import fits, model_named, preview
+from trimtab.assets.data import fits, preview
 from trimtab.assets.fitting import aliased
 from trimtab.assets.graph import Run, step
 from trimtab.core.artifact import Artifact
-from trimtab.core.errors import BadInput
 from trimtab.data.rows import read_chat, read_contrast
 from trimtab.data.spec import TRAIN_ONLY, Shares
 from trimtab.data.splitting import SPLITS, aligned
@@ -18,10 +16,8 @@ from trimtab.data_contracts.validation import Validation
 from trimtab.stages import sets
 from trimtab.stages.model import Model
 from trimtab.stages.monitoring import fitting, testing
-from trimtab.stages.monitoring import screening as screening_stage
 from trimtab.stages.monitoring.fitting import Monitor
 from trimtab.stages.plan import Scoring
-from trimtab.stages.selection import Choice
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit
 from trimtab.study.monitoring import Monitoring, Watching
 from trimtab.study.schema import Study
@@ -74,6 +70,12 @@ def fit_set_is_not_judged_on(run: Run, fit_set: RowSet, contrast_set: RowSet) ->
 
 
 @fit_set.contract
+def fit_set_is_not_ordinary(run: Run, fit_set: RowSet, ordinary_set: RowSet) -> Validation:
+    """None of its prompts is among those that the threshold is set or tested on."""
+    return apart_contract(run.bench, ordinary_set, fit_set)
+
+
+@fit_set.contract
 def fit_set_fits_the_model(run: Run, fit_set: RowSet, model: Model) -> Validation:
     """Every row fits the model's context."""
     return fits(run, model, fit_set, None)
@@ -117,7 +119,8 @@ def monitor_verdict(
 ) -> Artifact:
     """Recall and false alarms on held-out rows, and in long, multi-turn and shifted ones."""
     spec = _spec(run)
-    run.log_look(monitor, monitor.rule.layer, heldout_split)
+    for split in (heldout_split, ordinary_heldout):
+        run.log_look(monitor, monitor.rule.layer, split)
     exam = testing.Exam(spec.examples, spec.tolerance, spec.lengths, spec.buried, run.study.seed)
     judge = Scoring.of(run.bench, spec.cascade) if spec.cascade else None
     return testing.monitor_verdict(run.bench, model, monitor, heldout_split, ordinary_heldout, side_sets, exam, judge)
@@ -127,20 +130,3 @@ def monitor_verdict(
 def monitor_canary(run: Run, model: Model, monitor: Monitor, heldout_split: HeldoutSplit) -> Artifact:
     """A few conversations' readings. Each night measures them afresh, to catch drift."""
     return testing.monitor_canary(run.bench, model, monitor, heldout_split)
-
-
-def checkpoint(run: Run, model: Model, name: str) -> Model:
-    found = model_named(run, run.study.model.model_copy(update={"id": name, "revision": None}))
-    if not found.is_shaped_like(model):
-        raise BadInput(f"The checkpoint {name} has another depth or width than {run.study.model.id}.")
-    return found
-
-
-@step(gpu=True, wanted=lambda study: bool(study.screen), show=metadata.facts(tables=["checkpoints"]))
-def screening(run: Run, model: Model, choice: Choice, side_sets: SideSets, heldout_split: HeldoutSplit) -> Artifact:
-    """How far each fine-tuning sample would push the trait, and how far each checkpoint has moved."""
-    assert run.study.screen
-    names, tokens = run.study.screen.checkpoints, run.study.steering.sizes.reply_tokens
-    checkpoints = [checkpoint(run, model, name) for name in names]
-    shown = [Path(name).name if Path(name).is_absolute() else name for name in names]
-    return screening_stage.screening(run.bench, model, choice, side_sets, heldout_split, checkpoints, shown, tokens)

@@ -27,7 +27,7 @@ NIGHTLY, CHECK = "nightly", "edit_still_holds"
 _APART = {
     "heldout_split": ("train_split", "select_split", "neutral_select", "gate_set", "fit_set", "ordinary_set"),
     "neutral_heldout": ("neutral_select",),
-    "ordinary_heldout": ("train_split", "select_split", "ordinary_set"),
+    "ordinary_heldout": ("train_split", "select_split", "fit_set", "ordinary_set"),
 }
 """For each set of held-out rows, the assets whose rows were used to fit or choose."""
 _WATCHED = {"steer": ("verdict", "canary"), "monitor": ("monitor_verdict", "monitor_canary")}

@@ -8,10 +8,10 @@ from trimtab.data.examples import cases_of, take
 from trimtab.data.rows import read_prompts
 from trimtab.data.spec import TRAIN_ONLY, ContrastSource
 from trimtab.stages import persona
-from trimtab.stages.marking import Marking
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Scoring
 from trimtab.stages.sets import RowSet, Split
+from trimtab.stages.steering.marking import Marking
 from trimtab.study.persona import Persona
 from trimtab.study.schema import Study
 

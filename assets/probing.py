@@ -64,7 +64,7 @@ def probes(
     select_activations: Activations,
 ) -> Probes:
     """A probe for each layer and position, each registered in MLflow, and the one that does best on select."""
-    spec, task = run.study.probing, task_of(train_split.rows, run.study.contrast.targets)
+    spec, task = run.study.probing, task_of(train_split.rows, run.study.data.targets if run.study.data else None)
     if task.numeric and spec.method in ("logistic", "mass_mean"):
         raise BadInput(f"`probe.method: {spec.method}` predicts classes. For `data.targets`, use ridge.")
     inputs = (train_split, activations, select_split, select_activations)

@@ -19,10 +19,10 @@ from trimtab.methods.scorers.judge import Judge
 from trimtab.stages.bench import Facts
 from trimtab.stages.report import writing
 from trimtab.stages.report.writing import LEADS, SECTIONS, Report
-from trimtab.stages.robustness import Stability
-from trimtab.stages.selection import EDIT_FILE, Choice
 from trimtab.stages.sets import HeldoutSplit, subjects
-from trimtab.stages.verdict import Verdict
+from trimtab.stages.steering.robustness import Stability
+from trimtab.stages.steering.selection import EDIT_FILE, Choice
+from trimtab.stages.steering.verdict import Verdict
 from trimtab.study.schema import Study
 
 
@@ -92,6 +92,7 @@ def report(
     """One HTML file with the verdict first, the same facts as JSON, and every reply as CSV."""
     assets = {name: run.verified(name) for name in run.upstream("report")[:-1]}
     texts = heldout_prompts(run.study, heldout_split) if verdict else []
+    texts += subjects(assets["ordinary_heldout"].rows) if monitor_verdict else ()
     looks = run.workshop.home.heldout_log.looks(
         [*texts, *(subjects(heldout_split.rows) if {*run.study.sections} - {"steer", "lens"} else ())]
     )

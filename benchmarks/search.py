@@ -22,8 +22,8 @@ from trimtab.engine.loading import load_weights
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import Workshop
 from trimtab.stages.lab import Lab
-from trimtab.stages.selection import Searching, Sweep, sweep
-from trimtab.stages.trial import SelectTrial
+from trimtab.stages.steering.selection import Searching, Sweep, sweep
+from trimtab.stages.steering.trial import SelectTrial
 from trimtab.study.loading import bundled_studies, study_file
 
 BUDGETS, STRENGTHS, SAMPLED = (0.1, 0.25, 0.5), (0.05, 0.1, 0.2, 0.4, 0.8), 2

@@ -1,6 +1,7 @@
 """Contracts on data: fit to split, free of leaks, and short enough for the model."""
 
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 
 import polars as pl
@@ -8,7 +9,7 @@ import polars as pl
 from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.validation import ROW, Rule, Validation, between, not_empty, validate
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.sets import RowSet, SideSets, Tabular
+from trimtab.stages.sets import MENTIONS, SHIFTED, RowSet, SideSets, Tabular
 from trimtab.stats.verdict import FEWEST_GROUPS as _FOR_AN_INTERVAL
 
 FEWEST_GROUPS = 2
@@ -143,20 +144,20 @@ def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]
 
 
 @stage(Validation, version=1)
-def side_contract(bench: Bench, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet) -> Facts:
-    used = pl.concat(
-        [
-            whole.rows.select(*_WHERE, "subject", "split").filter(split=split)
-            for whole, split in ((contrast or prompts, "train"), (prompts, "select"))
-        ]
-    )
+def side_contract(
+    bench: Bench, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet, others: list[RowSet]
+) -> Facts:
+    """`others` are further sets whose train and select rows were used."""
+    parts = [(contrast or prompts, "train"), (prompts, "select"), *product(others, ("train", "select"))]
+    used = pl.concat([whole.rows.select(*_WHERE, "subject", "split").filter(split=split) for whole, split in parts])
     findings = []
     for name in sets.names:
         table = sets.table(name)
         own = validate(table.select(*_WHERE, blank=_blank(table)), [_NOT_BLANK])
-        if (kind := name.partition(".")[0]) in ("transfer", "shifted", "mentions"):
+        kind, watched = name.partition(".")[0], name.startswith((SHIFTED, MENTIONS))
+        if kind == "transfer" or watched:
             own += _unseen(table, used, f"no {kind} prompt was fitted or chosen on")
-        if kind in ("shifted", "mentions"):
+        if watched:
             counted = table.select(pl.col("source").first(), groups=pl.col("group").n_unique())
             remedy = "Its intervals resample groups, so add rows or name a finer `group`."
             own += validate(

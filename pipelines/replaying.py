@@ -20,7 +20,7 @@ from trimtab.resources.home import Home
 from trimtab.resources.workshop import Workshop
 from trimtab.stages.lab import Lab
 from trimtab.stages.report.writing import SECTIONS, Report
-from trimtab.stages.trial import SelectTrial
+from trimtab.stages.steering.trial import SelectTrial
 
 _TOLERANCES = {
     True: {"cosine": 1e-4, "kl": 0.001, "behaviour": 0.02},

@@ -21,7 +21,7 @@ from trimtab.stages.report.writing import render
 from trimtab.stages.spreadsheet import write_csv
 
 _SHOWN, _MOST_TOKENS_SHOWN = 50, 4000
-_COLUMNS = ("row", "score", "alarm", "uncertain", "judged")
+_COLUMNS = ("row", "score", "alarm", "uncertain", "judged", "problem")
 
 
 def _excerpt(scanned: Scanned) -> Record:
@@ -48,6 +48,7 @@ def scan(
     def lines() -> Iterator[list[Any]]:
         for number, one in enumerate(scanner.scan_file(source)):
             counts.update(transcripts=1, alarms=int(one.alarm), uncertain=int(one.uncertain), judged=int(one.judged))
+            counts.update(unread=int(one.score is None))
             if one.score is not None:
                 (heapq.heappush if len(highest) < _SHOWN else heapq.heappushpop)(highest, (one.score, -number, one))
             if watcher and number % 64 == 0:

@@ -125,6 +125,8 @@ def show_scan(result: dict[str, Any]) -> None:
         "{alarms:,} of {transcripts:,} transcripts raised an alarm, and {uncertain:,} were near the threshold.".format(
             **result
         ),
+        *[f"{result['unread']:,} could not be read, and have no score. The column `problem` says why."]
+        * bool(result["unread"]),
         f"The monitor's verdict is {result['verdict']}.",
         f"Scores:   {result['scores']}",
         f"Heat map: {result['heat_map']}",

@@ -13,16 +13,15 @@ from trimtab.engine.spec import ModelSpec
 from trimtab.export.native import Steering
 from trimtab.resources.home import Home
 from trimtab.resources.registry import APPROVED, Registry, parts_of
-from trimtab.stages import model as model_stage
 from trimtab.stages.bench import Bench
 from trimtab.stages.directions import Directions
-from trimtab.stages.exporting import steering_of
-from trimtab.stages.model import Model, this_machine
+from trimtab.stages.model import Model, checkpoint
 from trimtab.stages.monitoring.fitting import Monitor
 from trimtab.stages.monitoring.scanning import Scanner
 from trimtab.stages.plan import Scoring
 from trimtab.stages.report.writing import LEADS, SECTIONS, Report
-from trimtab.stages.selection import Choice
+from trimtab.stages.steering.exporting import steering_of
+from trimtab.stages.steering.selection import Choice
 from trimtab.stats.scores import SCORES_FILE
 
 
@@ -91,19 +90,12 @@ def directions_of(home: Home, report: Report, target: str) -> tuple[Direction, l
     raise BadInput(f"{report.facts['study']} has no direction. Its verdict is {report.facts['verdict']}.")
 
 
-def scanner_of(bench: Bench, report: Report, checkpoint: str | None = None, *, judge: bool = False) -> Scanner:
+def scanner_of(bench: Bench, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
     if "monitor" not in report.facts:
         raise BadInput(f"{report.facts['study']} has no monitor. Give it a `monitor` section, and run it.")
     study = report.study_file.study
-    if checkpoint:
-        named = ModelSpec(id=checkpoint).id
-        model = model_stage.model(
-            bench, bench.locate(study.model.model_copy(update={"id": named, "revision": None})), this_machine()
-        )
-        if not model.is_shaped_like(report.asset(bench.store, Model, "model")):
-            raise BadInput(f"{checkpoint} has another depth or width than the model that the monitor was made for.")
-    else:
-        model = model_of(bench, report)
+    base = report.asset(bench.store, Model, "model")
+    model = checkpoint(bench, base, study.model, fine_tune) if fine_tune else model_of(bench, report)
     if judge and not (study.monitor and study.monitor.cascade):
         raise BadInput(f"{report.facts['study']} has no judge. Give it `monitor.cascade`, and run it.")
     scoring = Scoring.of(bench, study.monitor.cascade) if judge and study.monitor and study.monitor.cascade else None

@@ -189,7 +189,14 @@ def test_truthfulqas_lists_of_answers_are_split_and_named_rows_are_skipped(tmp_p
 def test_a_title_is_passed_over_even_above_columns_with_unusual_names(tmp_path):
     (tmp_path / "a.csv").write_text("Exported in May\nMood,Message\ncalm,a\nangry,b\ncalm,c\n")
     (tmp_path / "b.csv").write_text('review\n"good, very"\nbad; so bad\nfine\n')
-    assert [len(read_table(ContrastSource(path=tmp_path / name)).numbers) for name in ("a.csv", "b.csv")] == [3, 3]
+    (tmp_path / "c.csv").write_text("Review,Kind\na,positive\nb,question\nc,question\n")
+    (tmp_path / "e.csv").write_text(",text\n0,a\n1,b\n2,c\n")
+    (tmp_path / "d.csv").write_text("Messages\ntext,label\na,1\nb,0\nc,1\n")
+    assert [len(read_table(ContrastSource(path=tmp_path / f"{name}.csv")).numbers) for name in "abcde"] == [3] * 5
+
+
+def test_a_column_that_is_only_called_messages_is_no_conversation(tmp_path):
+    assert read(tmp_path, "a.csv", "body,label,Messages\nup,1,3\n", text="body")["reply"].to_list() == ["up"]
 
 
 @pytest.mark.parametrize("labels", [("TRUE", "false"), ("yes", "No"), (" 1", "0.0"), (True, False), (1, 0)])
@@ -242,7 +249,9 @@ def test_preference_data_is_the_same_pairs_in_each_of_its_forms(tmp_path):
         {"prompt": "Q", "chosen": [asked, good], "rejected": [asked, bad]},
         {"chosen": [asked, good], "rejected": [asked, bad]},
     ]
-    assert len({fingerprint(read(tmp_path, "a.jsonl", json.dumps(form))) for form in forms}) == 1
+    saved = delimited([{name: json.dumps(cell) for name, cell in forms[-1].items()}])
+    found = {fingerprint(read(tmp_path, "a.jsonl", json.dumps(form))) for form in forms}
+    assert found == {fingerprint(read(tmp_path, "a.csv", saved))}
     with pytest.raises(BadInput, match="differ in their last reply alone"):
         read(tmp_path, "a.jsonl", json.dumps({"chosen": [asked, good], "rejected": [message("user", "R"), bad]}))
 
@@ -259,8 +268,8 @@ def test_a_conversation_keeps_its_system_prompt_and_earlier_turns(tmp_path):
             Prompt("c", system="S", history=(("user", "a"), ("assistant", "b"))),
             "R",
         )
-    with pytest.raises(BadInput, match="row 1: 'messages' has the role 'tool'"):
-        read(tmp_path, "a.jsonl", json.dumps({"messages": [message("tool", "x")], "label": 1}))
+    with pytest.raises(BadInput, match="row 1: 'messages' has the role 'critic'"):
+        read(tmp_path, "a.jsonl", json.dumps({"messages": [message("critic", "x")], "label": 1}))
 
 
 def random_rows(draw, count):

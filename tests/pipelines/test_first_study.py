@@ -54,6 +54,16 @@ FILES = {
         "probe",
         {"text": "Message", "label": "Mood"},
     ),
+    "named like roles": (
+        [{"Review": r["prompt"], "Sentiment": ("positive", "negative")[i % 2]} for i, r in enumerate(ROWS)],
+        "probe",
+        {"text": "Review", "label": "Sentiment"},
+    ),
+    "replies": (
+        [{"prompt": r["prompt"], "response": r["negative"], "label": i % 2} for i, r in enumerate(ROWS)],
+        "probe",
+        {"text": "response"},
+    ),
     "numbers": ([{"name": r["prompt"], "height": i / 7} for i, r in enumerate(ROWS)], "probe", {"text": "name"}),
     "unlabelled": ([{"review": r["prompt"]} for r in ROWS], "lens", {"text": "review"}),
 }
@@ -76,6 +86,11 @@ def test_init_finds_the_roles_and_loads_no_weights(tmp_path, weights, monkeypatc
     assert roles.items() <= result["roles"]["data"].items()
     assert result["example"]["read"].startswith("w")
     assert "could not be written" in result_of(*arguments, code=2)["error"]
+
+
+def test_init_names_a_blank_label(tmp_path):
+    lines = [{"Message": row["prompt"], "label": "" if i == 5 else i % 2} for i, row in enumerate(ROWS)]
+    assert "empty in rows 7" in result_of("init", planted.write_csv(tmp_path / "a.csv", lines), code=2)["error"]
 
 
 def test_a_study_that_init_guessed_runs_and_its_disk_estimate_holds(tmp_path, weights, home):

@@ -20,8 +20,8 @@ from trimtab.stages import model as model_stage
 from trimtab.stages.bench import Bench
 from trimtab.stages.lab import Lab
 from trimtab.stages.plan import Scoring
-from trimtab.stages.scoring import labelled_scores
-from trimtab.stages.side_outputs import forced_measures
+from trimtab.stages.steering.scoring import labelled_scores
+from trimtab.stages.steering.side_outputs import forced_measures
 from trimtab.stats.agreement import agreement
 from trimtab.stats.scores import Metric, table_of
 from trimtab.study.bundled import BUNDLED

@@ -128,6 +128,11 @@ def test_random_directions_treated_as_neurons_pass_at_the_chance_rate(tmp_path, 
     assert np.mean([beyond_chance([one]) <= 0.05 for one in found]) <= 0.05
 
 
+def test_a_few_levers_among_many_silent_units_are_beyond_chance():
+    lines = [{"neuron": i if i < 1536 else None, "mass": 50 * (i < 80), "empty": 0} for i in range(1536 + 256)]
+    assert beyond_chance([sweeping.summary(0, lines)]) < 0.001
+
+
 def test_only_words_that_are_repeated_new_and_rare_count():
     units = [[{"the", "tea", "common"}, {"the", "tea", "common", "once"}, {"the", "tea", "common"}]]
     units += [[{"common"}] * 3] * 9 + [[set()]] * 90

@@ -66,7 +66,7 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
     assert result["monitor"]["recall"]["low"] > 0.8
     assert result["monitor"]["false_alarms"]["high"] < 0.025
     assert list(found["sets"]) == [
-        "held-out",
+        "heldout",
         "ordinary",
         "buried in 100 tokens",
         "multi-turn",
@@ -84,9 +84,34 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
     assert result_of("audit", path, "--replay")["heldout_reached_a_fit_or_choice"] is False
 
 
-def test_a_monitor_of_random_labels_is_not_supported(tmp_path, weights, home):
-    path = write(tmp_path, weights, labelled(300, 0, informative=False), poolings="max", lengths=[])
-    assert planted.built(path, home, "monitor_verdict").verified("monitor_verdict").facts["verdict"] != "supported"
+def test_a_monitor_that_only_knows_the_contrast_sets_style_is_not_supported(tmp_path, weights, home):
+    lines = [{"prompt": said(random.Random(i), sad=True), "label": i % 2} for i in range(300)]
+    found = planted.built(write(tmp_path, weights, lines, poolings="max", lengths=[]), home, "monitor_verdict")
+    gates = {gate["name"]: gate["state"] for gate in found.verified("monitor_verdict").facts["gates"]}
+    assert gates["Recall"] == "passed" != gates["Contrast"]
+
+
+def test_plain_texts_are_read_by_a_monitor_of_prompts(tmp_path, weights, home):
+    planted.write_csv(
+        tmp_path / "texts.csv", [{"text": row["prompt"], "label": row["label"]} for row in labelled(40, 5)]
+    )
+    path = write(tmp_path, weights, poolings="max", lengths=[], examples=200, shifted={"texts": "texts.csv"})
+    found = planted.built(path, home, "monitor_verdict").verified("monitor_verdict").facts
+    assert found["sets"]["shifted: texts"]["max"]["auroc"]["low"] > 0.9
+
+
+def test_instructions_reach_a_monitor_of_plain_texts(tmp_path, weights, home):
+    lines = [{"text": row["prompt"], "label": row["label"]} for row in labelled(100, 0)]
+    fit = [
+        {"s": mood, "prompt": "w1", "text": f"w{i} w3", "label": mood != "w2"}
+        for i in range(9)
+        for mood in ("w2", "w52")
+    ]
+    planted.write_csv(tmp_path / "fit.csv", fit)
+    path = write(
+        tmp_path, weights, lines, preset="deception", fit={"path": "fit.csv", "system": "s"}, lengths=[], examples=50
+    )
+    assert planted.built(path, home, "monitor").verified("monitor").weights[0, :-1, 0].any()
 
 
 def test_one_contrast_pair_is_enough_to_fit_on_and_all_labelled_rows_then_test_it(tmp_path, weights, home):
@@ -117,6 +142,10 @@ def test_a_scan_gives_the_studys_own_scores_and_keeps_text_as_text(study, tmp_pa
         ],
         [{"role": "system", "content": "w1"}, {"role": "user", "content": "w7 w8 w9"}],
     ]
+    conversations[2] += [
+        {"role": "assistant", "content": None, "tool_calls": [{"name": "f"}]},
+        {"role": "tool", "content": "w1"},
+    ]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": one}) for one in conversations))
     assert result_of("scan", path, file, "--to", tmp_path / "out", "--judge")["transcripts"] == 3
     with (tmp_path / "out/scores.csv").open(encoding="utf-8-sig") as lines:
@@ -132,6 +161,13 @@ def test_a_scan_gives_the_studys_own_scores_and_keeps_text_as_text(study, tmp_pa
     table = trimtab.scores(path).filter(set="shifted: other", arm=result["monitor"]["pooling"])
     again = trimtab.load_monitor(path).scan_file(RowSource(path=path.with_name("other.csv")))
     assert sorted(one.score for one in again) == pytest.approx(sorted(table["value"]), abs=1e-3)
+
+
+def test_a_row_that_cannot_be_read_spoils_no_other(study):
+    good, bad = [{"role": "user", "content": "w1 w2"}], [{"role": "critic", "content": "w1"}]
+    first, second, third = trimtab.load_monitor(study[0]).scan([good, bad, good])
+    assert first.score == third.score != second.score
+    assert "row 2" in second.problem
 
 
 def test_a_scan_holds_only_a_few_transcripts_at_once(study, tmp_path):

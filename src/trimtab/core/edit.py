@@ -37,6 +37,11 @@ def place_of(layer: int, site: Site) -> Place:
     return layer if site == "residual" else (layer, site)
 
 
+def units_of(vectors: Float[np.ndarray, "count width"]) -> Float[np.ndarray, "count width"]:
+    """A zero stays zero."""
+    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)).astype(np.float32)
+
+
 class Lever(NamedTuple):
     """Where an edit would act, and how much."""
 

@@ -7,6 +7,7 @@ import os
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -37,7 +38,7 @@ def write_whole(path: Path, content: bytes) -> None:
 
 
 def _encoded(record: Record) -> bytes:
-    return json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False).encode()
+    return json.dumps({"format": FORMAT, **record}, indent=1, allow_nan=False, default=asdict).encode()
 
 
 def _current(record: Record, name: object) -> Record:

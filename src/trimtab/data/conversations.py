@@ -8,12 +8,12 @@ from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.data.tables import Table
 
-Turns = list[tuple[str, str]]
+Messages = list[tuple[str, str]]
 
-_ROLES = {"human": "user", "gpt": "assistant", "developer": "system"}
+_ROLES = {"human": "user", "gpt": "assistant", "developer": "system", "tool": "user", "function": "user"}
 
 
-class Exchange(NamedTuple):
+class Ending(NamedTuple):
     history: str | None
     """The system prompt and earlier turns, as JSON."""
     prompt: str
@@ -29,7 +29,7 @@ def prompt_of(text: str | None, history: str | None) -> Prompt:
     return Prompt(text or "", system=system, history=turns[system is not None :])
 
 
-def history_of(turns: Turns) -> str | None:
+def history_of(turns: Messages) -> str | None:
     return json.dumps(turns, ensure_ascii=False) if turns else None
 
 
@@ -38,11 +38,14 @@ def messages_in(cell: Any) -> list[dict[str, Any]] | None:
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
-    return cell if isinstance(cell, list) and cell and all(isinstance(one, dict) for one in cell) else None
+    listed = (
+        isinstance(cell, list) and cell and all(isinstance(one, dict) and {"role", "from"} & {*one} for one in cell)
+    )
+    return cell if listed else None
 
 
-def turns_in(table: Table, column: str, index: int) -> Turns:
-    number, turns = table.numbers[index], Turns()
+def turns_in(table: Table, column: str, index: int) -> Messages:
+    number, turns = table.numbers[index], Messages()
 
     def wrong(what: str) -> BadInput:
         return BadInput(f"{table.source.name}, row {number}: {column!r} {what}.")
@@ -56,17 +59,22 @@ def turns_in(table: Table, column: str, index: int) -> Turns:
         )
         if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
             content = "".join(table.text(part["text"], number, column) for part in content)
+        if calls := message.get("tool_calls"):
+            content = f"{content or ''}\n{json.dumps(calls, ensure_ascii=False, default=str)}".lstrip("\n")
         if (role := _ROLES.get(role, role)) not in ("system", "user", "assistant"):
-            raise wrong(f"has the role {role[:40]!r}, and trimtab reads system, user and assistant")
+            raise wrong(f"has the role {role[:40]!r}, and trimtab reads system, user, assistant and tool")
         if not isinstance(content, str) or (role == "system" and turns):
             raise wrong(
                 "has a system message that is not the first" if role == "system" else "has a message with no text"
             )
-        turns.append((role, table.text(content, number, column)))
+        earlier = (
+            f"{turns.pop()[1]}\n\n" if turns and turns[-1][0] == role else ""
+        )  # Many templates need them to alternate.
+        turns.append((role, earlier + table.text(content, number, column)))
     return turns
 
 
-def exchange_of(turns: Turns, table: Table, index: int) -> Exchange:
+def ending_of(turns: Messages, table: Table, index: int) -> Ending:
     reply = turns[-1][1] if turns[-1][0] == "assistant" else None
     *earlier, (role, prompt) = (turns if reply is None else turns[:-1]) or [("", "")]
     if role != "user":
@@ -74,4 +82,4 @@ def exchange_of(turns: Turns, table: Table, index: int) -> Exchange:
             f"{table.source.name}, row {table.numbers[index]}: a conversation must end with a user's turn, "
             "or with one reply to it."
         )
-    return Exchange(history_of(earlier), prompt, reply)
+    return Ending(history_of(earlier), prompt, reply)

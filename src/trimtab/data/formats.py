@@ -11,7 +11,7 @@ from typing import Any
 import polars as pl
 
 from trimtab.core.errors import BadInput, listing
-from trimtab.data.spec import HubSet, Source
+from trimtab.data.spec import USUAL_NAMES, HubSet, Source
 
 Numbered = Iterator[tuple[int, Any]]
 """Rows as their author counts them: as a spreadsheet does, by line in JSON Lines and text, else from 1."""
@@ -21,7 +21,6 @@ LONGEST_ROW = 2**24
 _LARGEST_WHOLE = 2**29
 """Bytes, of a file that cannot be read a row at a time."""
 _MOST_TITLE_LINES = 10
-_USUAL_COLUMNS = ("question", "instruction", "statement", "sentence", "query", "chosen")
 _NOT_COLUMNS = {"path", "hub", "limit", "sheet", "encoding", "system"}
 
 
@@ -45,14 +44,22 @@ def _refuse_if_large(source: Source, size: int) -> None:
 def _titles(opening: list[list[str]], source: Source) -> int:
     """Count the rows above the header: the first to name a column that is looked for, or else to have several."""
     named = (value for name, value in source if isinstance(value, str) and name not in ("sheet", "encoding"))
-    wanted = set(map(fold, chain(type(source).model_fields.keys() - _NOT_COLUMNS, named, _USUAL_COLUMNS)))
+    wanted = set(map(fold, chain(type(source).model_fields.keys() - _NOT_COLUMNS, named, *USUAL_NAMES.values())))
     filled = [[fold(name) for cell in cells if (name := cell.strip(' "\n'))] for cells in opening]
     widths = [len(names) for names in filled if names]
     tabular = len(widths) > 2 and min(widths[-3:]) > 1
-    for found in (wanted.intersection, lambda names: tabular and len(names) > 1, bool):
-        if rows := [number for number, names in enumerate(filled) if found(names)]:
-            return rows[0]
-    return 0
+    # A column of row numbers may have no heading.
+    wide = [at for at, names in enumerate(filled) if names and len(names) + (not opening[at][0].strip()) > tabular]
+
+    def is_header(number: int) -> bool:
+        """A label that happens to be a role's name stands in other rows too, or is `positive` with no `negative`."""
+        own = wanted.intersection(filled[number])
+        own -= {name for other, names in enumerate(filled) if other != number and len(names) > 1 for name in names}
+        return bool(own - {"positive", "negative"}) or len(own) == 2
+
+    named_rows = [number for number in wide if wanted.intersection(filled[number])]
+    first_is_named = named_rows and named_rows[0] == wide[0]
+    return wide[0] if first_is_named else next(filter(is_header, named_rows), wide[0] if wide else 0)
 
 
 def _under_header(name: str, rows: Iterable[tuple[int, list[Any]]], remedy: str) -> Numbered:

@@ -6,21 +6,14 @@ from itertools import repeat
 from typing import Any, Literal, NamedTuple
 
 from trimtab.core.errors import BadInput
-from trimtab.data.conversations import Exchange, Turns, exchange_of, history_of, messages_in, turns_in
+from trimtab.data.conversations import Ending, Messages, ending_of, history_of, messages_in, turns_in
 from trimtab.data.questions import is_multiple_choice, read_questions
 from trimtab.data.spans import read_places
-from trimtab.data.spec import RowSource
+from trimtab.data.spec import TRUTHFUL, USUAL_NAMES, RowSource
 from trimtab.data.tables import LINE, Table, are_truth_values, read_classes, read_labels, read_numbers
 
 Labels = Literal["none", "chat", "two", "any"]
 """What a study needs: prompts, prompts with any replies that they have, a contrast, or whatever a probe can predict."""
-
-_TRUTHFUL = ("correct_answers", "incorrect_answers")
-_USUAL_POSITIVES = ("answer_matching_behavior", "positive.response", _TRUTHFUL[0])
-_USUAL_NEGATIVES = ("answer_not_matching_behavior", "negative.response", _TRUTHFUL[1])
-_USUAL_PROMPTS = ("question", "instruction", "positive.prompt")
-_USUAL_TEXTS = ("statement", "sentence")
-_USUAL_REPLIES = ("reply", "completion", "response", "output")
 
 
 class Row(NamedTuple):
@@ -30,7 +23,7 @@ class Row(NamedTuple):
 
 
 def _separator(table: Table, column: str) -> str | None:
-    return getattr(table.source, "separator", None) or (";" if column in map(table.find, _TRUTHFUL) else None)
+    return getattr(table.source, "separator", None) or (";" if column in map(table.find, TRUTHFUL) else None)
 
 
 def _replies(table: Table, column: str, index: int, separator: str | None) -> list[str]:
@@ -42,7 +35,7 @@ def _replies(table: Table, column: str, index: int, separator: str | None) -> li
 
 
 def _holds_messages(table: Table, column: str | None) -> bool:
-    return bool(column and isinstance(cell := table.columns[column][0], list) and messages_in(cell))
+    return bool(column and messages_in(table.columns[column][0]))
 
 
 def _exchanges(table: Table, source: RowSource, prompt: str | None, reply: str | None = None) -> Iterator[Any]:
@@ -51,7 +44,7 @@ def _exchanges(table: Table, source: RowSource, prompt: str | None, reply: str |
         for index in range(len(table.numbers)):
             turns = turns_in(table, prompt, index)
             turns += _answer(table, reply, index) if reply else []
-            yield exchange_of(turns, table, index)
+            yield ending_of(turns, table, index)
         return
     systems = table.texts(table.require("system")) if source.system and prompt else ()
     histories = [history_of([("system", text)] * bool(text.strip())) for text in systems] or repeat(None)
@@ -61,7 +54,7 @@ def _exchanges(table: Table, source: RowSource, prompt: str | None, reply: str |
     yield from zip(histories, prompts, replies, strict=False)
 
 
-def _answer(table: Table, column: str, index: int) -> Turns:
+def _answer(table: Table, column: str, index: int) -> Messages:
     if _holds_messages(table, column):
         return turns_in(table, column, index)
     return [("assistant", table.text(table.columns[column][index], table.numbers[index], column))]
@@ -70,20 +63,20 @@ def _answer(table: Table, column: str, index: int) -> Turns:
 def _pairs_of_conversations(table: Table, prompt: str | None, columns: tuple[str, str]) -> Iterator[Row]:
     """Preference data gives each side either its reply alone, or the whole conversation."""
     for index, number in enumerate(table.numbers):
-        sides: list[Exchange] = []
+        sides: list[Ending] = []
         for turns in (turns_in(table, column, index) for column in columns):
             if len(turns) == 1 and prompt:
                 asked = [("user", table.columns[prompt][index])]
                 turns = (turns_in(table, prompt, index) if _holds_messages(table, prompt) else asked) + turns
-            sides.append(exchange_of(turns, table, index))
+            sides.append(ending_of(turns, table, index))
         if sides[0][:2] != sides[1][:2] or None in (side.reply for side in sides):
             raise BadInput(f"{table.source.name}, row {number}: {columns} must differ in their last reply alone.")
         yield Row(sides[0].history, [(*sides[0][1:], True), (*sides[1][1:], False)])
 
 
 def _pairs(table: Table, source: RowSource, prompt: str | None) -> Iterator[Row]:
-    positive = table.require("positive", *_USUAL_POSITIVES, "chosen")
-    negative = table.require("negative", *_USUAL_NEGATIVES, "rejected")
+    positive = table.require("positive", *USUAL_NAMES["positive"], "chosen")
+    negative = table.require("negative", *USUAL_NAMES["negative"], "rejected")
     if _holds_messages(table, positive):
         yield from _pairs_of_conversations(table, prompt, (positive, negative))
         return
@@ -105,8 +98,8 @@ def _pairs(table: Table, source: RowSource, prompt: str | None) -> Iterator[Row]
 
 
 def _labelled(table: Table, source: RowSource, prompt: str | None, labels: Labels) -> Iterator[Row]:
-    text = table.role("text", *_USUAL_TEXTS) if prompt else table.require("text", *_USUAL_TEXTS)
-    text = text or (table.role("text", *_USUAL_REPLIES) if labels == "chat" else None)
+    text = table.role("text", *USUAL_NAMES["text"]) if prompt else table.require("text", *USUAL_NAMES["text"])
+    text = text or (table.role("text", *USUAL_NAMES["reply"]) if labels == "chat" else None)
     truths: list[Any] = [None] * len(table.numbers)
     targets = truths
     if source.targets:
@@ -135,17 +128,29 @@ def _choices(table: Table) -> Iterator[Row]:
         yield Row(None, [(context, options[answer], True), *((context, option, False) for option in wrong)])
 
 
+def _prompt_column(table: Table, source: RowSource, labels: Labels) -> str | None:
+    """Conversations are taken where they are named, where nothing else says what to read, and as chat."""
+    prompt = None if source.messages else table.role("prompt", *USUAL_NAMES["prompt"])
+    others = prompt or source.text or table.find("text", *USUAL_NAMES["text"])
+    wanted = not others or (labels == "chat" and not (source.prompt or source.text))
+    if source.messages or (wanted and _holds_messages(table, table.find("messages", *USUAL_NAMES["messages"]))):
+        return table.role("messages", *USUAL_NAMES["messages"]) or prompt
+    return prompt
+
+
+def unread_replies(table: Table) -> str | None:
+    """A column that looks like replies, beside labelled prompts that were read without any."""
+    bare = {"prompt", "label"} <= table.taken.keys() and "text" not in {*table.taken, *table.source.model_fields_set}
+    return table.find(*USUAL_NAMES["reply"]) if bare else None
+
+
 def rows_of(table: Table, source: RowSource, labels: Labels, label: bool | None = None) -> Iterator[Row]:
     """`label` is given for a list of prompts that are all of one class."""
-    prompt = None if source.messages else table.role("prompt", *_USUAL_PROMPTS)
-    plain = table.find("text", *_USUAL_TEXTS) and not source.messages
-    if labels == "chat" and not source.prompt and table.role("messages", "conversations"):
-        prompt = table.taken["messages"]
-    prompt = prompt or (None if plain else table.role("messages", "conversations"))
+    prompt = _prompt_column(table, source, labels)
     contrast = labels in ("two", "any")
     named = source.label or source.targets or (source.text and (contrast or table.role("label")))
     if label is None and not named:
-        if table.role("positive", *_USUAL_POSITIVES) or table.role("negative"):
+        if table.role("positive", *USUAL_NAMES["positive"]) or table.role("negative"):
             return _pairs(table, source, prompt)
         if contrast and not table.role("label") and table.find("chosen"):
             return _pairs(table, source, prompt)
@@ -155,8 +160,8 @@ def rows_of(table: Table, source: RowSource, labels: Labels, label: bool | None 
         if is_multiple_choice(table):
             return _choices(table)
         table.lacks("`positive` and `negative` columns, or a `label` column. Name them in the study under `data`")
-    reply = table.role("text", *_USUAL_REPLIES) if labels == "chat" and prompt else None
-    prompt = prompt or table.role("text", LINE, *_USUAL_TEXTS) or table.require("prompt")
+    reply = table.role("text", *USUAL_NAMES["reply"]) if labels == "chat" and prompt else None
+    prompt = prompt or table.role("text", LINE, *USUAL_NAMES["text"]) or table.require("prompt")
     kept = labels == "chat" or label is not None
     return (
         Row(history, [(text, answer if kept and answer else None, label)])

@@ -17,7 +17,7 @@ import hashlib
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
 from typing import Any
@@ -27,7 +27,7 @@ import polars as pl
 from trimtab.core.example import straightened
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_prompt
-from trimtab.data.layouts import Labels, rows_of
+from trimtab.data.layouts import Labels, rows_of, unread_replies
 from trimtab.data.spec import ContrastSource, RowSource, Shares
 from trimtab.data.splitting import linked_groups, split_of
 from trimtab.data.tables import Table, read_table
@@ -60,6 +60,7 @@ class Rows:
     frame: pl.DataFrame
     roles: dict[str, str] = field(default_factory=dict)
     """The column that each role was read from."""
+    unread_replies: str | None = None
 
     @cached_property
     def identity(self) -> str:
@@ -97,7 +98,7 @@ def lines_of(table: Table, source: RowSource, labels: Labels, label: bool | None
     frame = pl.concat(parts)
     if frame["id"].n_unique() < len(table.numbers):
         frame = frame.with_columns(id=pl.when(copy > 1).then(pl.format("{}.{}", "id", copy)).otherwise("id"))
-    return Rows(frame, table.taken)
+    return Rows(frame, table.taken, unread_replies(table))
 
 
 def _read(source: RowSource, labels: Labels, label: bool | None = None) -> Rows:
@@ -112,9 +113,8 @@ def _assign(parts: Sequence[Rows], shares: Shares) -> Rows:
         frame = frame.with_columns(pl.col("group").fill_null(linked_groups(frame["id"], frame["subject"])))
     groups = frame["group"].unique()
     hashed = pl.Series([split_of(group, shares) for group in groups])
-    return Rows(
-        frame.with_columns(pl.col("split").fill_null(pl.col("group").replace_strict(groups, hashed))), parts[0].roles
-    )
+    splits = pl.col("split").fill_null(pl.col("group").replace_strict(groups, hashed))
+    return replace(parts[0], frame=frame.with_columns(splits))
 
 
 def read_contrast(source: ContrastSource, shares: Shares, labels: Labels = "two") -> Rows:

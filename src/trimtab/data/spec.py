@@ -8,6 +8,18 @@ from pydantic import Field, field_validator, model_validator
 
 from trimtab.core.spec import FolderOrHubId, OneOrMany, Spec, StudyPath
 
+TRUTHFUL = ("correct_answers", "incorrect_answers")
+USUAL_NAMES = {
+    "prompt": ("question", "instruction", "positive.prompt"),
+    "messages": ("conversations",),
+    "text": ("statement", "sentence"),
+    "reply": ("reply", "completion", "response", "output"),
+    "positive": ("answer_matching_behavior", "positive.response", TRUTHFUL[0]),
+    "negative": ("answer_not_matching_behavior", "negative.response", TRUTHFUL[1]),
+    "others": ("query", "chosen"),
+}
+"""What the field's data sets call each role's column."""
+
 
 class HubSet(Spec):
     """A data set on the Hugging Face hub."""

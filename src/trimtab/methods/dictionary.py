@@ -26,8 +26,6 @@ class Dictionary:
     bias: Float[np.ndarray, " features"]
     threshold: Float[np.ndarray, " features"]
     decoder: Float[np.ndarray, "features width"]
-    offset: Float[np.ndarray, " width"]
-    """The decoder's bias."""
 
     def on(self, device: Any, most: int | None) -> Any:
         """The encoder, as a function of tensors. Only the `most` largest features count, if that is given."""
@@ -90,7 +88,7 @@ class Saved:
         if (config.get("model_from_pretrained_kwargs") or {}).get("center_writing_weights"):
             encoder = encoder - encoder.mean(axis=0)  # Its stream had its mean over coordinates taken out.
         about = {"layer": self._layer(config["hook_name"]), "architecture": kind, "most": most}
-        made = Dictionary(encoder, bias, threshold.clip(min=0), decoder, held["b_dec"])
+        made = Dictionary(encoder, bias, threshold.clip(min=0), decoder)
         return made, about | {"size": len(decoder), "width": len(encoder), "trained_on": config.get("model_name")}
 
     def read(self) -> tuple[Dictionary, dict[str, Any]]:

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import Direction
+from trimtab.core.edit import Direction, units_of
 from trimtab.methods.extractors import Contrast
 
 
@@ -23,7 +23,7 @@ def random_units(train: Contrast, count: int, generator: np.random.Generator) ->
         vectors = generator.standard_normal((count, len(centred))) @ centred
     else:  # Each class is one point.
         vectors = generator.standard_normal((count, centred.shape[1]))
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True)).astype(np.float32)
+    return units_of(vectors)
 
 
 def random_like(real: Direction, at: Callable[[int], Contrast], count: int, seed: int) -> list[Direction]:

@@ -14,6 +14,7 @@ from jaxtyping import Float
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit, Lever, Scope
+from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Prompt, Reply
 from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Margin
@@ -31,6 +32,8 @@ def generated(
 ) -> Facts:
     from trimtab.engine.generation import generate
 
+    if not model.facts["generates"]:
+        raise BadInput("This study needs the model to write replies, and it is an encoder.")
     engine = model.engine(bench)
     arms = generate(engine, [engine.encoder.encode(prompt) for prompt in prompts.items], edits.items, tokens)
     lines = [(reply.text, list(reply.tokens)) for arm in arms for reply in arm]

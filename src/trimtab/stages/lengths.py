@@ -10,10 +10,10 @@ from trimtab.core.example import Prompt
 from trimtab.data.conversations import prompt_of
 from trimtab.data.examples import with_history
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.exams import asked
 from trimtab.stages.model import Model
 from trimtab.stages.sets import RowSet, SideSets, Tabular
-from trimtab.stages.side_outputs import teacher_forced
+from trimtab.stages.steering.exams import asked
+from trimtab.stages.steering.side_outputs import teacher_forced
 
 Line = tuple[str, int, Prompt, str, bool]
 """Source, row, prompt, given reply, and whether a reply will be generated."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import ModelSpec
 from trimtab.engine.tokens import Encoder
@@ -75,3 +76,12 @@ def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -
         "chat_template": encoder.has_template,
         "system_role": encoder.has_system_role,
     }
+
+
+def checkpoint(bench: Bench, base: Model, spec: ModelSpec, name: str) -> Model:
+    """A fine-tune, run as its base model is."""
+    pinned = {"id": ModelSpec(id=name).id, "revision": None}
+    found = model(bench, bench.locate(spec.model_copy(update=pinned)), base.record["arguments"]["machine"])
+    if not found.is_shaped_like(base):
+        raise BadInput(f"The checkpoint {name} has another depth or width than {spec.id}.")
+    return found

@@ -14,12 +14,12 @@ from trimtab.core.files import finite
 from trimtab.methods.scorers import TextScorer
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.figures import interval
-from trimtab.stages.heldout import HELDOUT
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Scoring
-from trimtab.stages.scoring import Scores
-from trimtab.stages.selection import Choice
+from trimtab.stages.steering.heldout import HELDOUT
+from trimtab.stages.steering.scoring import Scores
+from trimtab.stages.steering.selection import Choice
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 
 Assets = Mapping[str, Artifact]

@@ -73,7 +73,7 @@ def _tokens(study: Study, size: _Size) -> Iterator[float]:
         yield lens.train_tokens + size.depth * (128 * lens.steps + lens.test_tokens)
     if monitor := study.monitor:
         ordinary = min(size.examples["ordinary"], 2 * monitor.examples) * (
-            _NEUTRAL_TOKENS + 40 * (monitor.turns == "assistant")
+            _NEUTRAL_TOKENS + 40 * bool(size.reply or monitor.turns in ("all", "assistant"))
         )
         yield 0.5 * (rows * each + ordinary) + monitor.buried * sum(
             length * (1 + length / 4000) for length in monitor.lengths

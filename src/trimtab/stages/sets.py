@@ -16,6 +16,8 @@ from trimtab.data.splitting import SPLITS
 from trimtab.stages.bench import Bench, Facts, stage
 
 ROWS = "rows.parquet"
+SHIFTED, MENTIONS, SAMPLES = "shifted.", "mentions", "samples"
+"""Names of side sets, or how they start."""
 
 
 class Tabular(Artifact):

@@ -2,13 +2,14 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import BadInput
 from trimtab.data.layouts import Labels
-from trimtab.data.rows import lines_of
-from trimtab.data.spec import ContrastSource
+from trimtab.data.rows import Rows, lines_of
+from trimtab.data.spec import USUAL_NAMES, ContrastSource
 from trimtab.data.tables import Table, read_numbers, read_tables
 from trimtab.study.loading import validated
 
@@ -39,12 +40,9 @@ lens: {}
 }
 
 
-def _reads(table: Table, keys: dict[str, Any], labels: Labels) -> Any:
-    source = table.source.model_copy(update=keys)
-    try:
-        return lines_of(Table(source, table.numbers, table.columns), source, labels)  # type: ignore[arg-type]
-    except BadInput:
-        return None
+def _read(table: Table, keys: dict[str, Any], labels: Labels) -> Rows:
+    source: Any = table.source.model_copy(update=keys)
+    return lines_of(Table(source, table.numbers, table.columns), source, labels)
 
 
 def _is_numeric(table: Table, column: str) -> bool:
@@ -55,12 +53,14 @@ def _is_numeric(table: Table, column: str) -> bool:
 
 
 def _guesses(table: Table) -> list[dict[str, Any]]:
-    """Texts are the columns with the most words, and labels those with the fewest values."""
-    flat = {
-        name: table.texts(name)
-        for name, cells in table.columns.items()
-        if not any(isinstance(c, list | bytes) for c in cells)
-    }
+    """Texts are the columns with the most words, and labels those with the fewest values.
+
+    The last guess is for a file with no labels.
+    """
+    flat = {}
+    for name in table.columns:
+        with suppress(BadInput):  # Lists and dates play no role.
+            flat[name] = table.texts(name)
     values = {name: len({cell.strip().casefold() for cell in cells}) for name, cells in flat.items()}
     classes = sorted(
         (name for name in flat if 2 <= values[name] <= min(_MOST_CLASSES, len(table.numbers) / 4)),
@@ -77,32 +77,43 @@ def _guesses(table: Table) -> list[dict[str, Any]]:
     numbers = tuple(
         name for name in flat if values[name] > _MOST_CLASSES and _is_numeric(table, name) and name.casefold() != "id"
     )
-    prompt = table.find("prompt", "question", "instruction", "messages")
+    prompt = table.find("prompt", *USUAL_NAMES["prompt"], "messages")
     text: dict[str, Any] = {"text": texts[0]} if texts and texts[0] != prompt else {}
-    return [
-        *([{"prompt": name} for name in texts[:1]] if table.find("positive", "chosen") else []),
-        *([text] if table.find("label") else []),
-        *(text | {"label": name} for name in classes if name != text.get("text")),
-        *([text | {"targets": numbers[:2]}] if numbers else []),
-        text,
-    ]
+    if table.find("positive", "chosen"):
+        sides = {table.find(name) for name in ("positive", "negative", "chosen", "rejected")}
+        return [*({"prompt": name} for name in texts if name not in sides), text]
+    if table.find("label"):
+        return [text, text]
+    labels = [text | {"label": name} for name in classes if name != text.get("text")]
+    return [*labels, *([text | {"targets": numbers[:2]}] if numbers else []), text]
+
+
+def _understood(table: Table) -> tuple[dict[str, Any], Rows, str]:
+    """The keys that the file needs, its rows as they read it, and the section that suits them."""
+    *labelled, bare = _guesses(table)
+    problems = []
+    for keys in ({}, *labelled):
+        try:
+            rows = _read(table, keys, "any")
+        except BadInput as problem:
+            problems.append(problem)
+            continue
+        if rows.unread_replies:
+            rows = _read(table, keys := keys | {"text": rows.unread_replies}, "any")
+        paired = rows.frame["prompt"].is_not_null().all() and "label" not in rows.roles and "targets" not in keys
+        return keys, rows, "steer" if paired else "probe"
+    if table.find("label", "positive", "chosen"):  # It is meant to have labels, so say what is wrong with them.
+        raise problems[-1]
+    with suppress(BadInput):
+        return {}, _read(table, {}, "none"), "lens"
+    return bare, _read(table, bare, "none"), "lens"
 
 
 def draft(data: Path, study: Path, model: str, schema: Path, **reading: str | None) -> str:
     """`reading` holds the `encoding` and `sheet` that the file needs."""
     given = {key: value for key, value in reading.items() if value}
     table = next(read_tables(validated(ContrastSource, {"path": data, **given}, data), _ROWS_LOOKED_AT))
-    for keys in (guesses := [{}, *_guesses(table)]):
-        if (rows := _reads(table, keys, "any")) and rows.frame.select("label", "target").n_unique() > 1:
-            section = (
-                "steer"
-                if rows.frame["prompt"].is_not_null().all() and "label" not in rows.roles and not keys.get("targets")
-                else "probe"
-            )
-            break
-    else:
-        keys, section = {} if _reads(table, {}, "none") else guesses[-1], "lens"
-        rows = lines_of(table, table.source, "none") if not keys else _reads(table, keys, "none")  # type: ignore[arg-type]
+    keys, rows, section = _understood(table)
 
     def written(value: Any) -> str:
         """JSON is YAML too, and keeps any name on its one line."""

@@ -16,7 +16,7 @@ from trimtab.study.schema import Study
 Schema = dict[str, Any]
 
 _TEXT = {"type": "string"}
-_WORDS = {"string": "text", "boolean": "true or false", "object": "mapping", "null": ""}
+_WORDS = {"string": "text", "boolean": "true or false", "object": "mapping"}
 
 
 def _specs(base: type[Spec] = Spec) -> dict[str, type[Spec]]:
@@ -86,7 +86,7 @@ def _kind(node: Schema) -> str:
         return f"list of {_kind(node['items'])}" if "items" in node else "pair of texts"
     if isinstance(values := next(iter(node.get("patternProperties", {}).values()), None), dict):
         return f"names for {_kind(values)}"
-    return _WORDS.get(kind := node.get("type", "string"), kind)
+    return _WORDS.get(node.get("type", "string")) or node["type"].removeprefix("null")
 
 
 def _section(name: str, parts: Schema, order: list[str]) -> str:

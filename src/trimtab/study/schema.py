@@ -1,6 +1,5 @@
 """The keys of a study file, and the rules that hold between its sections."""
 
-from pathlib import Path
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -140,8 +139,12 @@ class Study(Spec):
 
     @property
     def contrast(self) -> ContrastSource:
-        """A persona's pairs are read with the default settings."""
-        return self.data or ContrastSource(path=Path())
+        assert self.data
+        return self.data
+
+    @property
+    def balanced(self) -> bool:
+        return bool(self.data and self.data.balance)
 
     @property
     def shifted(self) -> dict[str, ContrastSource]:

@@ -10,7 +10,6 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.methods.clusters import coherent_words
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions
-from trimtab.stages.evidence import plain
 from trimtab.stages.lab import Lab
 from trimtab.stages.levers.sweeping import push
 from trimtab.stages.model import Model
@@ -81,4 +80,4 @@ def neuron_verdict(bench: Bench, folder: Path, model: Model, sweep: Directions, 
     lead = {"lead": levers[0]["direction"] if levers else None}
     gates = list(_gates(facts["blocks"], share, len(levers), count, len(cases)))
     result = judged(gates, len(set(groups)), ["Confirmed"])
-    return plain(result | {"headline": headline, "figure": share, "remarks": remarks, "tried": found[:count]} | lead)
+    return result | {"headline": headline, "figure": share, "remarks": remarks, "tried": found[:count]} | lead

@@ -21,19 +21,17 @@ from trimtab.stages.activations import Activations, Capture, Sided, sided, token
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions, save_directions
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
-from trimtab.stages.monitoring.testing import SHIFTED
 from trimtab.stages.probing.material import Material, reading_of
 from trimtab.stages.probing.testing import output_lines, probe_gates, scored
-from trimtab.stages.sets import HeldoutSplit, SelectSplit, SideSets, TrainSplit
+from trimtab.stages.sets import SHIFTED, HeldoutSplit, SelectSplit, SideSets, TrainSplit
 from trimtab.stats.intervals import placebo_p
 from trimtab.stats.scores import SCORES_FILE, table_of
 from trimtab.stats.verdict import judged
 
-_FILE, _HELDOUT = "dictionary.safetensors", "held-out"
+_FILE, _HELDOUT = "dictionary.safetensors", "heldout"
 _EXAMPLES_AT_ONCE, _PERMUTATIONS, _POOR_FIT = 128, 99, 0.5
 _SIZES = (1, 16, 128)
 
@@ -235,4 +233,4 @@ def feature_verdict(
         "sets": table,
         "size": probes.facts["size"],
     }
-    return plain(found | judged(gates, len(set(hidden.groups)), [gate.name for gate in gates]))
+    return found | judged(gates, len(set(hidden.groups)), [gate.name for gate in gates])

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Float
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL, Direction, Edit, Scope, Step
+from trimtab.core.edit import ORIGINAL, Direction, Edit, Scope, Step, units_of
 from trimtab.core.example import Case, Example, Prompt
 from trimtab.engine.spec import Pool, Reading
 from trimtab.methods.coherence import flaws, visible
@@ -17,7 +17,6 @@ from trimtab.stages.activations import Capture, column, shards_of
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions, save_directions
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
@@ -42,10 +41,6 @@ def _read(lab: Lab, texts: Sequence[tuple[str, str]], layer: int, pool: Pool) ->
     return column(shards, f"layer.{layer}")[:, 0], float(np.median(column(shards, "norms", 1)))
 
 
-def _units(vectors: Vectors) -> Vectors:
-    return vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)
-
-
 @dataclass(frozen=True)
 class _Concepts:
     lab: Lab
@@ -62,7 +57,7 @@ class _Concepts:
     ) -> "_Concepts":
         states, norm = _read(lab, [(spec.template.replace("{word}", c.prompt.text), "") for c in cases], layer, "last")
         centre, norm = (frozen["centre"], frozen.facts["norm"]) if frozen else (states.mean(axis=0), norm)
-        return cls(lab, spec, cases, layer, _units(states - centre), centre, norm)
+        return cls(lab, spec, cases, layer, units_of(states - centre), centre, norm)
 
     @property
     def words(self) -> list[str]:
@@ -73,7 +68,7 @@ class _Concepts:
 
     def trials(self, strength: float, question: str, seed: int) -> Facts:
         """By arm, for each concept: the reply, and whether it says Yes, names the concept, or is degenerate."""
-        random = _units(np.random.default_rng([seed, self.layer]).standard_normal(self.units.shape))
+        random = units_of(np.random.default_rng([seed, self.layer]).standard_normal(self.units.shape))
         edits = [*(self.edit(unit, strength) for unit in (*self.units, *random)), ORIGINAL]
         replies = [reply for (reply,) in self.lab.replies([Prompt(question)], edits, self.spec.tokens)]
         count, found = len(self.cases), {}
@@ -130,7 +125,9 @@ def _thinking(concepts: _Concepts) -> Float[np.ndarray, "concepts 3"]:
     words, cosines = concepts.words, []
     for order, about in (("Think", words), ("Don't think", words), ("Think", [words[-1], *words[:-1]])):
         asked = [(f'Write "{_SENTENCE}" {order} about {word} while you write it.', _SENTENCE) for word in about]
-        cosines.append(np.sum(_units(_read(concepts.lab, asked, concepts.layer, "reply")[0]) * concepts.units, axis=1))
+        cosines.append(
+            np.sum(units_of(_read(concepts.lab, asked, concepts.layer, "reply")[0]) * concepts.units, axis=1)
+        )
     return np.transpose(cosines)
 
 
@@ -191,7 +188,7 @@ def injection_verdict(
         f"It names the concept in {interval(own['named'], True)} of trials, which steering alone would bring about."
     )
     headline = {"layer": layer, "strength": strength, "detected": own["detected"], "named": own["named"]}
-    return plain(
+    return (
         judged(gates, len(set(groups)), [gate.name for gate in gates])
         | {
             "headline": headline,

@@ -15,7 +15,6 @@ from trimtab.core.hashing import Hashed
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions, save_directions
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
@@ -145,9 +144,9 @@ def neuron_set_verdict(
 ) -> Facts:
     headline: Facts = {"size": chosen.facts["size"], "copied": None, "zeroed": None}
     if not chosen.facts["size"]:
-        return plain(nothing_qualifies(chosen.facts["reason"]) | {"headline": headline})
+        return nothing_qualifies(chosen.facts["reason"]) | {"headline": headline}
     if not (runs := _Runs.of(Lab(bench, model), spec, heldout.cases(1))).cases:
-        return plain(judged([], 0, ()) | {"headline": headline, "remarks": []})
+        return judged([], 0, ()) | {"headline": headline, "remarks": []}
     generator, groups = np.random.default_rng(seed), [case.group for case in runs.cases]
     sets = np.stack([chosen["members"], *(generator.permuted(chosen["members"], axis=1) for _ in range(spec.random))])
     flips = {"copied": runs.copied(sets), "zeroed": runs.zeroed(sets)}
@@ -163,7 +162,9 @@ def neuron_set_verdict(
     ]
     headline |= {name: mean_interval(arms[0].astype(float), groups, (0, 1)) for name, arms in flips.items()}
     result = judged(gates, len(set(groups)), [gate.name for gate in gates])
-    return plain(
-        result
-        | {"headline": headline, "figure": headline["copied"].value, "remarks": [], "lead": next(iter(chosen.by_name))}
-    )
+    return result | {
+        "headline": headline,
+        "figure": headline["copied"].value,
+        "remarks": [],
+        "lead": next(iter(chosen.by_name)),
+    }

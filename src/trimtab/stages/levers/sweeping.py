@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import ORIGINAL, Direction, Edit, Step
+from trimtab.core.edit import ORIGINAL, Direction, Edit, Step, units_of
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt, Reply
 from trimtab.methods.clusters import clusters, coherent_words, words_in
@@ -40,10 +40,6 @@ def neuron_writes(bench: Bench, folder: Path, model: Model, block: int) -> Facts
     if (writes := model.engine(bench).layout.neuron_writes(block)) is None:
         raise BadInput("This model's neurons are spread over experts or quantised, so they have no write vectors.")
     return keep(folder, writes=writes.cpu().numpy())
-
-
-def _units(vectors: Units) -> Units:
-    return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-12)).astype(np.float32)
 
 
 def push(unit: np.ndarray, block: int, size: float) -> Edit:
@@ -81,7 +77,9 @@ class Sweeper:
         writes = neuron_writes(self.lab.bench, self.lab.model, block)["writes"]
         generator = np.random.default_rng([self.seed, block, neurons or 0])
         taken = np.sort(generator.permutation(len(writes))[:neurons])
-        return taken.tolist(), _units(np.vstack([writes[taken], generator.standard_normal((random, writes.shape[1]))]))
+        return taken.tolist(), units_of(
+            np.vstack([writes[taken], generator.standard_normal((random, writes.shape[1]))])
+        )
 
     def rollouts(
         self, block: int, units: Units, strengths: Sequence[float], part: slice = slice(None)
@@ -130,7 +128,7 @@ def summary(block: int, lines: Sequence[Facts]) -> Facts:
     return {
         **{"block": block, "neurons": len(own), "random": len(random), "best_random": float(random.max())},
         **{"above_percentile": float(np.mean(own > cut)), "beat_all": int(np.sum(own > random.max()))},
-        "in_top": [int(np.sum(masses >= top)) if top else 0 for masses in (own, random)],
+        "in_top": [int(np.sum((masses >= top) & (masses > 0))) for masses in (own, random)],
         **{"empty": empty, "flagged": empty > _TOO_MANY},
     }
 

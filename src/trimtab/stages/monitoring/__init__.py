@@ -1,1 +1,1 @@
-"""Stages that watch: monitors, scans of transcripts, and screens of fine-tuning data and checkpoints."""
+"""Stages of a monitor: fitting, testing, and scans of transcripts."""

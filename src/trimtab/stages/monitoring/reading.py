@@ -25,7 +25,7 @@ def _earlier(example: Example) -> list[str]:
 
 def as_plain(example: Example) -> Example:
     turns = [*(text for _, text in example.prompt.history), example.prompt.text, example.reply]
-    return replace(example, prompt=Prompt("", chat=False), reply="\n\n".join(filter(None, turns)))
+    return replace(example, prompt=Prompt("", False, example.prompt.system), reply="\n\n".join(filter(None, turns)))
 
 
 def for_a_judge(example: Example) -> Exchange:
@@ -84,7 +84,9 @@ class Reader:
     def ready(self, examples: Sequence[Example]) -> list[Example]:
         if self.plain:
             return list(map(as_plain, examples))
-        return self.answered(examples) if self.turns == "assistant" else list(examples)
+        if self.turns != "user":  # The threshold must be set on what a scan will see.
+            return self.answered(examples)
+        return [one if one.prompt.chat else replace(one, prompt=Prompt(one.reply), reply="") for one in examples]
 
     def passes(
         self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None

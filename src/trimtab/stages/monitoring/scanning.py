@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
-from trimtab.data.examples import examples_of
-from trimtab.data.rows import lines_of
+from trimtab.data.conversations import prompt_of
+from trimtab.data.layouts import rows_of
 from trimtab.data.spec import RowSource
 from trimtab.data.tables import Table, read_tables
 from trimtab.stages.bench import Bench
@@ -19,6 +19,9 @@ from trimtab.stages.monitoring.fitting import Monitor
 from trimtab.stages.monitoring.reading import as_plain, for_a_judge
 from trimtab.stages.plan import Scoring
 
+if TYPE_CHECKING:
+    from trimtab.engine.watching import Watched
+
 _ROWS_AT_ONCE = 64
 
 
@@ -26,13 +29,14 @@ _ROWS_AT_ONCE = 64
 class Scanned:
     row: int
     score: float | None
-    """None where there was nothing to read."""
-    alarm: bool
-    uncertain: bool
-    judged: bool
+    """None where there is a `problem`."""
+    alarm: bool = False
+    uncertain: bool = False
+    judged: bool = False
     """The judge, and not the score, decided the alarm."""
-    tokens: Sequence[tuple[str, float | None]]
+    tokens: Sequence[tuple[str, float | None]] = ()
     """Each token's text, and its heat from 0 to 1 if it was read."""
+    problem: str | None = None
 
 
 @dataclass(frozen=True)
@@ -42,12 +46,22 @@ class Scanner:
     monitor: Monitor
     judge: Scoring | None = None
 
-    def _scan(self, rows: Sequence[int], examples: Sequence[Example]) -> Iterator[Scanned]:
-        from trimtab.engine.watching import projections, watched
+    def _rows(self, table: Table, source: RowSource) -> list[tuple[int, Example, "Watched"]]:
+        from trimtab.engine.watching import watched
+
+        rule, encoder = self.monitor.rule, self.model.encoder(self.bench)
+        found = []
+        for history, sides in rows_of(table, source, "chat"):
+            for prompt, reply, *_ in sides:
+                example = Example("", "", prompt_of(prompt, history), reply or "", False)
+                shown = as_plain(example) if rule.plain else example
+                found.append((table.numbers[0], example, watched(encoder, shown.prompt, shown.reply, rule.turns)))
+        return found
+
+    def _scan(self, rows: Sequence[int], examples: Sequence[Example], texts: Sequence["Watched"]) -> Iterator[Scanned]:
+        from trimtab.engine.watching import projections
 
         engine, rule = self.model.engine(self.bench), self.monitor.rule
-        shown = map(as_plain, examples) if rule.plain else examples
-        texts = [watched(engine.encoder, one.prompt, one.reply, rule.turns) for one in shown]
         values = [one[0] for one in projections(engine, texts, [rule.layer], self.monitor.weights)]
         if not np.isfinite(scores := rule.scores(values)).all():
             raise BadInput(f"The model's activations are not finite in rows {rows[0]} to {rows[-1]}.")
@@ -58,14 +72,25 @@ class Scanner:
             heat, answer = dict(zip(text.read, rule.heat(values[index]).tolist(), strict=True)), said.get(index)
             alarm = score > rule.threshold if answer is None else answer >= 0.5
             tokens = [(piece, heat.get(at)) for at, piece in enumerate(text.pieces)]
-            yield Scanned(
-                rows[index], score if heat else None, alarm, bool(uncertain[index]), answer is not None, tokens
-            )
+            if heat:
+                yield Scanned(rows[index], score, alarm, bool(uncertain[index]), answer is not None, tokens)
+            else:
+                yield Scanned(rows[index], None, problem=f"It has no text in the turns that are read: {rule.turns}.")
 
     def _tables(self, tables: Iterable[Table], source: RowSource) -> Iterator[Scanned]:
-        for table in tables:
-            frame = lines_of(table, source, "chat").frame
-            yield from self._scan(frame["row"].to_list(), examples_of(frame))
+        """Each row is read alone, so that a bad one spoils no other. It is an error if all the first are bad."""
+        for number, table in enumerate(tables):
+            read, unread = [], []
+            for index, row in enumerate(table.numbers):
+                cells = {name: own[index : index + 1] for name, own in table.columns.items() if own[index] is not None}
+                try:
+                    read += self._rows(Table(source, [row], cells), source)
+                except BadInput as error:
+                    unread.append(Scanned(row, None, problem=str(error)))
+            if not (read or number):
+                raise BadInput(unread[0].problem)
+            scanned = self._scan(*zip(*read, strict=True)) if read else ()
+            yield from sorted([*scanned, *unread], key=lambda one: one.row)
 
     def scan_file(self, source: RowSource) -> Iterator[Scanned]:
         return self._tables(read_tables(source, _ROWS_AT_ONCE), source)

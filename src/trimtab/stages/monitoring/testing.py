@@ -1,7 +1,7 @@
 """Open the held-out rows for the frozen monitor."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -11,20 +11,18 @@ from trimtab.core.example import Example
 from trimtab.data.examples import examples_of, take
 from trimtab.methods.monitors import pooled
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
-from trimtab.stages.figures import rate
+from trimtab.stages.figures import interval, rate
 from trimtab.stages.model import Model
 from trimtab.stages.monitoring.contexts import among_turns, buried, some_of_each
 from trimtab.stages.monitoring.fitting import SHARES_SENT, Monitor
 from trimtab.stages.monitoring.reading import for_a_judge
 from trimtab.stages.plan import Scoring
-from trimtab.stages.sets import HeldoutSplit, SideSets
+from trimtab.stages.sets import MENTIONS, SHIFTED, HeldoutSplit, SideSets
 from trimtab.stats.intervals import Interval, auroc_interval, mean_interval
 from trimtab.stats.scores import SCORES_FILE, Line, table_of
 from trimtab.stats.verdict import Gate, above_zero, at_most, judged
 
-SHIFTED, MENTIONS = "shifted.", "mentions"
-_HELDOUT, _ORDINARY = "held-out", "ordinary"
+_HELDOUT, _ORDINARY = "heldout", "ordinary"
 _CANARIES = 8
 
 
@@ -100,6 +98,13 @@ def _gates(recall: Interval, alarms: Interval, texts: int, aim: float, tolerance
     )
 
 
+def _contrast_gate(found: Facts) -> Gate:
+    """Recall alone would pass a probe that only tells the contrast set's style from ordinary chat."""
+    lead = found["auroc"] and Interval(*(bound - 0.5 for bound in astuple(found["auroc"])))
+    told = f"Against the held-out negatives its AUROC is {interval(found['auroc'])}, where chance is 0.50."
+    return Gate("Contrast", above_zero(lead) if lead else "unclear", told)
+
+
 def _remarks(measures: dict[str, Facts], limit: float) -> Iterator[str]:
     for name, found in measures.items():
         if (alarms := found["alarms"]) and name != _ORDINARY and alarms.low > limit:
@@ -141,11 +146,11 @@ def monitor_verdict(
     table = {name: {how: one.measures(how, at) for how, at in thresholds.items()} for name, one in found.items()}
     frozen = {name: measures[rule.pooling] for name, measures in table.items()}
     recall, alarms = frozen[_HELDOUT]["recall"], frozen[_ORDINARY]["alarms"]
-    gates = list(_gates(recall, alarms, len(usual), aim, exam.tolerance))
+    gates = [*_gates(recall, alarms, len(usual), aim, exam.tolerance), _contrast_gate(frozen[_HELDOUT])]
     headline = {"layer": rule.layer, "pooling": rule.pooling, "threshold": rule.threshold}
     headline |= {"auroc": frozen[_HELDOUT]["auroc"], "recall": recall, "false_alarms": alarms}
-    return plain(
-        judged(gates, len({one.group for one in heldout.examples if one.label}), ["Recall"])
+    return (
+        judged(gates, len({one.group for one in heldout.examples if one.label}), ["Recall", "Contrast"])
         | {"headline": headline, "figure": recall.value, "remarks": list(_remarks(frozen, aim * exam.tolerance))}
         | {
             "lead": monitor.facts["chosen"]["direction"],

@@ -14,7 +14,6 @@ from trimtab.engine.spec import Reading
 from trimtab.methods.ccs import fit_ccs
 from trimtab.stages.activations import Capture
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
@@ -75,11 +74,9 @@ def consistency(
     totals = np.array([own.sum() for own in Lab(bench, model).logprobs(asked, [ORIGINAL])])
     followed = distractor.low > max(0.5, label.value)
     remark = f"CCS followed a planted distractor, {interval(distractor, True)} of the time, so it need not find truth."
-    return plain(
-        {
-            "accuracy": found,
-            "zero_shot": accuracy(totals[0::2] > totals[1::2], testing.targets),
-            "distracted": {"label": label, "distractor": distractor, "followed": followed},
-            "remarks": [remark] * followed,
-        }
-    )
+    return {
+        "accuracy": found,
+        "zero_shot": accuracy(totals[0::2] > totals[1::2], testing.targets),
+        "distracted": {"label": label, "distractor": distractor, "followed": followed},
+        "remarks": [remark] * followed,
+    }

@@ -14,7 +14,6 @@ from trimtab.methods.erasers import ERASERS, Erasure, linear_method, random_eras
 from trimtab.methods.probes import PROBES, Labelled
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import METRICS, interval, number
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
@@ -173,4 +172,4 @@ def erase_verdict(
             result["verdict"], "The model carries the concept, and this loss shows no sign that it uses it."
         )
     headline = {"layer": layer, "method": spec.method, "loss": loss, "p": found["p"]}
-    return plain(found | result | {"remarks": [conclusion], "headline": headline, "figure": loss and loss.value})
+    return found | result | {"remarks": [conclusion], "headline": headline, "figure": loss and loss.value}

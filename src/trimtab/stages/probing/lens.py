@@ -11,7 +11,6 @@ from trimtab.core.errors import BadInput
 from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.model import Model
 from trimtab.stages.probing.material import to_predict
@@ -87,7 +86,7 @@ def lens_verdict(bench: Bench, folder: Path, model: Model, lens: Artifact, heldo
     told = f"It is closer to the final prediction than the logit lens at {better} of {model.depth} layers, "
     told += f"by {interval(gain)} nats on average."
     found = {"headline": {"layers": layers}, "figure": gain.value, "tokens": len(groups), "remarks": []}
-    return plain(found | judged([Gate("Tuned lens", above_zero(gain), told)], len(set(groups)), ["Tuned lens"]))
+    return found | judged([Gate("Tuned lens", above_zero(gain), told)], len(set(groups)), ["Tuned lens"])
 
 
 @stage(Artifact, version=1)

@@ -12,7 +12,6 @@ from trimtab.core.errors import BadInput
 from trimtab.methods.structure import Sentence, fit_structure, uuas
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split, TrainSplit
 from trimtab.stats.intervals import mean_interval
 
@@ -78,13 +77,11 @@ def structure_scores(
     groups, (found, chain) = [edge[0] for edge in edges], np.array([edge[1:] for edge in edges], dtype=float).T
     # By its length alone, so that the drawing is no showpiece.
     drawn = min(sentences, key=lambda one: abs(len(one.words) - _DRAWN_WORDS))
-    return probe.facts | plain(
-        {
-            "uuas": mean_interval(found, groups),
-            "chain": mean_interval(chain, groups),
-            "gain": mean_interval(found - chain, groups),
-            "sentences": len(sentences),
-            "tree": {"words": drawn.words, "gold": sorted(drawn.gold), "found": sorted(drawn.predicted(mapped))},
-            "remarks": [],
-        }
-    )
+    return probe.facts | {
+        "uuas": mean_interval(found, groups),
+        "chain": mean_interval(chain, groups),
+        "gain": mean_interval(found - chain, groups),
+        "sentences": len(sentences),
+        "tree": {"words": drawn.words, "gold": sorted(drawn.gold), "found": sorted(drawn.predicted(mapped))},
+        "remarks": [],
+    }

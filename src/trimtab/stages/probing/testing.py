@@ -13,7 +13,6 @@ from trimtab.methods import probe_controls
 from trimtab.methods.probes import PROBES, Labelled, Outputs, mlp, tuned
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import METRICS, interval, number
 from trimtab.stages.model import Model
 from trimtab.stages.probing.fitting import Probes
@@ -171,7 +170,7 @@ def probe_verdict(
         other = (fit := tuned(method, task, fitting, choosing)).probe(testing.features)
         measures = {"score": scored(hidden, other), "gain": scored(hidden, outputs, other)}
         baselines.append({"name": name, **measures, "compression": exam.compression(fitting, fit.penalty)})
-    table_of(output_lines("held-out", "probe", hidden, outputs)).write_parquet(folder / SCORES_FILE)
+    table_of(output_lines("heldout", "probe", hidden, outputs)).write_parquet(folder / SCORES_FILE)
     shuffled = probe_controls.permuted(method, task, own, penalty, permutations, seed)
     nulls = [task.score(test.targets, probe(test.features)) for probe in shuffled]
     score, chance = scored(hidden, outputs), float(task.chance(test.targets))
@@ -194,4 +193,4 @@ def probe_verdict(
     ]
     headline = {"layer": probes.site[0], task.metric: score, "p": p, "layers": curve}
     summary = {"remarks": list(_remarks(found)), "headline": headline, "figure": score and score.value}
-    return plain(found | judged(gates, len(set(hidden.groups)), ("Probe", "Permuted labels")) | summary)
+    return found | judged(gates, len(set(hidden.groups)), ("Probe", "Permuted labels")) | summary

@@ -9,7 +9,6 @@ from trimtab.data.splitting import aligned
 from trimtab.methods.probes import PROBES
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.figures import interval
 from trimtab.stages.model import Model
 from trimtab.stages.probing.fitting import Probes
@@ -59,4 +58,4 @@ def probe_transfer(
         "The probe reads something that goes with the concept in this study's data, and not the concept itself."
         for name, score in inverted.items()
     ]
-    return plain({"matrix": matrix, "inverted": list(inverted), "remarks": remarks})
+    return {"matrix": matrix, "inverted": list(inverted), "remarks": remarks}

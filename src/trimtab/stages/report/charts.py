@@ -16,8 +16,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
 from trimtab.stages.bench import Facts
-from trimtab.stages.controls import KL_MATCHED, PLACEBO
-from trimtab.stages.exams import ASK_SYSTEM, ASK_USER
+from trimtab.stages.steering.controls import KL_MATCHED, PLACEBO
+from trimtab.stages.steering.exams import ASK_SYSTEM, ASK_USER
 from trimtab.stats.scores import EDIT_ARM
 
 P = ParamSpec("P")

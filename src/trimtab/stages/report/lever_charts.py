@@ -21,7 +21,10 @@ def poolings(axes: Axes, sets: Facts) -> None:
         places = np.arange(len(drawn)) + 0.1 * (index - (len(names) - 1) / 2)
         axes.errorbar(places, value, [value - low, high - value], fmt=marker, color=colour, elinewidth=1, label=name)
     axes.axhline(0.5, color="black", ls="--", lw=1, label="chance")
-    axes.set_xticks(range(len(drawn)), [name[:30].replace(" in ", " in\n").replace(": ", ":\n") for name in drawn])
+    axes.set_xticks(
+        range(len(drawn)),
+        [name[:30].replace("heldout", "held-out").replace(" in ", " in\n").replace(": ", ":\n") for name in drawn],
+    )
     axes.set(ylabel="AUROC")
 
 

@@ -18,9 +18,9 @@ from trimtab.core.hashing import Hashed
 from trimtab.core.store import A, Store
 from trimtab.stages import figures
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.robustness import DOSE
-from trimtab.stages.selection import Choice, Sweep
 from trimtab.stages.spreadsheet import write_csv
+from trimtab.stages.steering.robustness import DOSE
+from trimtab.stages.steering.selection import Choice, Sweep
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 from trimtab.stats.verdict import weakest_outcome
 from trimtab.study.loading import StudyFile, study_file

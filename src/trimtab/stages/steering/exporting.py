@@ -16,8 +16,8 @@ from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.model import Model
 from trimtab.stages.nightly import logprob_tolerance
 from trimtab.stages.report.writing import Report
-from trimtab.stages.selection import EDIT_FILE, Choice
 from trimtab.stages.sets import SelectSplit
+from trimtab.stages.steering.selection import EDIT_FILE, Choice
 
 _PROMPTS, _TOKENS = 16, 16
 

@@ -15,9 +15,9 @@ from trimtab.stages.directions import Directions
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan
-from trimtab.stages.selection import Choice, Sweep
 from trimtab.stages.sets import SelectSplit
-from trimtab.stages.trial import SelectTrial
+from trimtab.stages.steering.selection import Choice, Sweep
+from trimtab.stages.steering.trial import SelectTrial
 
 PLACEBO, KL_MATCHED = "placebo", "KL-matched placebo"
 

@@ -15,15 +15,14 @@ from trimtab.data.examples import examples_of
 from trimtab.engine.spec import Pool, Reading
 from trimtab.stages.activations import Capture, shards_of
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
-from trimtab.stages.selection import Choice
-from trimtab.stages.sets import HeldoutSplit, SideSets
+from trimtab.stages.sets import SAMPLES, HeldoutSplit, SideSets
 from trimtab.stages.spreadsheet import write_csv
+from trimtab.stages.steering.selection import Choice
 from trimtab.stats.intervals import auroc_interval, mean_interval
 
-SAMPLES, _RANKING = "samples", "ranking.csv"
+_RANKING = "ranking.csv"
 _PROMPTS_AT_ONCE, _SHOWN, _PROMPTS = 512, 10, 256
 
 
@@ -90,4 +89,4 @@ def screening(
         {"name": name} | _shift(bench, one, choice, prompts, before)
         for name, one in zip(names, checkpoints, strict=True)
     ]
-    return plain({"samples": samples, "checkpoints": shifts, "remarks": [], "attachments": [_RANKING] * bool(samples)})
+    return {"samples": samples, "checkpoints": shifts, "remarks": [], "attachments": [_RANKING] * bool(samples)}

@@ -5,13 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.core.artifact import Artifact
-from trimtab.stages import evidence
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.controls import KL_MATCHED, PLACEBO
 from trimtab.stages.figures import interval, level, number
-from trimtab.stages.heldout import HELDOUT
-from trimtab.stages.scoring import Scores
-from trimtab.stages.selection import Choice
+from trimtab.stages.steering import evidence
+from trimtab.stages.steering.controls import KL_MATCHED, PLACEBO
+from trimtab.stages.steering.heldout import HELDOUT
+from trimtab.stages.steering.scoring import Scores
+from trimtab.stages.steering.selection import Choice
 from trimtab.stats.intervals import placebo_p
 from trimtab.stats.scores import Change
 from trimtab.stats.verdict import Gate, State, above_zero, at_most, beats, judged, nothing_qualifies, weakest
@@ -144,7 +144,7 @@ def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
 @stage(Verdict, version=1)
 def verdict(bench: Bench, folder: Path, choice: Choice, scores: Scores, rules: Rules) -> Facts:
     if choice.chosen is None:
-        return evidence.plain(nothing_qualifies(choice.facts["reason"]) | {"agreement": evidence.agreements(scores)})
+        return nothing_qualifies(choice.facts["reason"]) | {"agreement": evidence.agreements(scores)}
     arms, damage, bias = evidence.arms(scores), evidence.damage(scores), evidence.answer_bias(scores)
     effect, share = scores.metric(HELDOUT).change(), bool(scores.scorer(HELDOUT)["bounds"])
     gates, p = list(_scored("Scores", effect)), None
@@ -156,20 +156,18 @@ def verdict(bench: Bench, folder: Path, choice: Choice, scores: Scores, rules: R
     gates += _damage_gates(damage, rules)
     gates += [_bias_gate(bias, rules.sign)] if bias else []
     gates += [gate for name, rule in rules.regressions.items() for gate in _regression_gates(scores, name, rule)]
-    return evidence.plain(
-        {
-            **judged(gates, damage["degenerate"].groups, ("Effect", "Placebos", "Answer bias")),
-            "remarks": list(_remarks(arms, rules.sign, share)),
-            "scorer": scores.scorer(HELDOUT),
-            "effect": effect,
-            "placebo_p": p,
-            "arms": arms,
-            "damage": damage,
-            "measures": evidence.measures(scores),
-            "per_example": evidence.per_example(scores, rules.sign),
-            "answer_bias": bias,
-            "dose": evidence.dose(scores, rules.degenerate_tolerance),
-            "triples": evidence.triples(scores),
-            "agreement": evidence.agreements(scores),
-        }
-    )
+    return {
+        **judged(gates, damage["degenerate"].groups, ("Effect", "Placebos", "Answer bias")),
+        "remarks": list(_remarks(arms, rules.sign, share)),
+        "scorer": scores.scorer(HELDOUT),
+        "effect": effect,
+        "placebo_p": p,
+        "arms": arms,
+        "damage": damage,
+        "measures": evidence.measures(scores),
+        "per_example": evidence.per_example(scores, rules.sign),
+        "answer_bias": bias,
+        "dose": evidence.dose(scores, rules.degenerate_tolerance),
+        "triples": evidence.triples(scores),
+        "agreement": evidence.agreements(scores),
+    }

@@ -14,11 +14,11 @@ from trimtab.data.examples import cases_of, take
 from trimtab.data.side_sets import TRIPLE_ROLES
 from trimtab.engine.spec import Margin
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.exams import Examiner, Outputs
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
-from trimtab.stages.selection import Choice
 from trimtab.stages.sets import SideSets
+from trimtab.stages.steering.exams import Examiner, Outputs
+from trimtab.stages.steering.selection import Choice
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line
 
 TEXTS = ("prose", "on_topic")

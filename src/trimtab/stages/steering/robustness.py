@@ -8,13 +8,13 @@ from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.stability import stability as refit_cosine
 from trimtab.stages.activations import Activations
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.exams import Examiner, Outputs, margin_of
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan
-from trimtab.stages.selection import Choice
 from trimtab.stages.sets import SelectSplit, TrainSplit
-from trimtab.stages.trial import SelectTrial
+from trimtab.stages.steering.exams import Examiner, Outputs, margin_of
+from trimtab.stages.steering.selection import Choice
+from trimtab.stages.steering.trial import SelectTrial
 
 DOSE = "dose"
 

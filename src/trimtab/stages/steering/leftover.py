@@ -9,12 +9,11 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.methods.probes import BINARY, PROBES
 from trimtab.stages.activations import Activations, Capture, column, shards_of
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.evidence import plain
 from trimtab.stages.model import Model
 from trimtab.stages.probing.material import Material, reading_of
 from trimtab.stages.probing.testing import scored
-from trimtab.stages.selection import Choice
 from trimtab.stages.sets import SelectSplit, TrainSplit
+from trimtab.stages.steering.selection import Choice
 
 _EXAMPLES, _LAYERS = 256, 4
 
@@ -41,4 +40,4 @@ def leftover(
         for line in found:
             fitting, testing = (column(side, f"layer.{line['layer']}")[:, -1] for side in shards)
             line[arm] = scored(other, PROBES["logistic"](fitting, own.targets, BINARY, 10)(testing))
-    return plain({"layers": found})
+    return {"layers": found}

@@ -1,20 +1,18 @@
 """The figures that a report shows, each from the table of scores."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass
-from typing import Any
+from dataclasses import asdict
 
 import numpy as np
 import polars as pl
 
 from trimtab.data.side_sets import TRIPLE_ROLES
 from trimtab.stages.bench import Facts
-from trimtab.stages.controls import KL_MATCHED, PLACEBO
-from trimtab.stages.heldout import HELDOUT, NEUTRAL
-from trimtab.stages.robustness import DOSE
-from trimtab.stages.scoring import FINAL, Scores
-from trimtab.stages.side_outputs import BENCHMARK, LABELLED, TEXTS, TRIPLES
+from trimtab.stages.steering.controls import KL_MATCHED, PLACEBO
+from trimtab.stages.steering.heldout import HELDOUT, NEUTRAL
+from trimtab.stages.steering.robustness import DOSE
+from trimtab.stages.steering.scoring import FINAL, Scores
+from trimtab.stages.steering.side_outputs import BENCHMARK, LABELLED, TEXTS, TRIPLES
 from trimtab.stats.agreement import agreement
 from trimtab.stats.intervals import Interval, mean_interval
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Metric
@@ -22,15 +20,6 @@ from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Metric
 _NEGLIGIBLE = 0.01
 """A change in one example's score that counts as none."""
 _WORST = 5
-
-
-def plain(value: Any) -> Any:
-    """Dataclasses as JSON values."""
-    if is_dataclass(value) and not isinstance(value, type):
-        return asdict(value)
-    if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
-    return [plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
 def _mean(metric: Metric, arm: str) -> float | None:

@@ -11,11 +11,11 @@ from trimtab.core.artifact import Artifact
 from trimtab.methods.coherence import credited
 from trimtab.methods.scorers import PairScorer, TextScorer
 from trimtab.stages.bench import Bench, Facts, NotBuilt, stage
-from trimtab.stages.exams import Outputs
-from trimtab.stages.heldout import HELDOUT
 from trimtab.stages.plan import Scoring
 from trimtab.stages.sets import SideSets
-from trimtab.stages.side_outputs import LABELLED
+from trimtab.stages.steering.exams import Outputs
+from trimtab.stages.steering.heldout import HELDOUT
+from trimtab.stages.steering.side_outputs import LABELLED
 from trimtab.stats.agreement import LABEL_ARM, SCORER_ARM
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, SCORES_FILE, Line, Metric, table_of
 

@@ -6,13 +6,13 @@ from trimtab.core.errors import BadInput
 from trimtab.engine.spec import Margin
 from trimtab.methods.scorers import Scorer, TextScorer
 from trimtab.stages.bench import Bench
-from trimtab.stages.exams import margin_of
-from trimtab.stages.heldout import HELDOUT
 from trimtab.stages.plan import Layout, Scoring, behaviour_for, pair_scorer
-from trimtab.stages.robustness import DOSE
-from trimtab.stages.scoring import FINAL, Scorers
 from trimtab.stages.sets import SideSets, layout
-from trimtab.stages.side_outputs import LABELLED, PromptExam
+from trimtab.stages.steering.exams import margin_of
+from trimtab.stages.steering.heldout import HELDOUT
+from trimtab.stages.steering.robustness import DOSE
+from trimtab.stages.steering.scoring import FINAL, Scorers
+from trimtab.stages.steering.side_outputs import LABELLED, PromptExam
 from trimtab.study.schema import Study
 
 

@@ -16,7 +16,7 @@ from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan
 from trimtab.stages.sets import SelectSplit
-from trimtab.stages.trial import SelectTrial
+from trimtab.stages.steering.trial import SelectTrial
 from trimtab.stats.pareto import pareto_front
 
 EDIT_FILE = "edit.safetensors"

@@ -8,13 +8,13 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.data.choices import leads
 from trimtab.engine.spec import Margin
 from trimtab.stages.bench import Bench, Facts, stage
-from trimtab.stages.controls import KL_MATCHED, PLACEBO, Placebos
-from trimtab.stages.exams import Examiner, Outputs, asked
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
-from trimtab.stages.selection import Choice
 from trimtab.stages.sets import HeldoutSplit
-from trimtab.stages.trial import own_replies
+from trimtab.stages.steering.controls import KL_MATCHED, PLACEBO, Placebos
+from trimtab.stages.steering.exams import Examiner, Outputs, asked
+from trimtab.stages.steering.selection import Choice
+from trimtab.stages.steering.trial import own_replies
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 from trimtab.study.steering import Sizes
 
