@@ -1,9 +1,11 @@
 import gc
 import os
+import sqlite3
 from pathlib import Path
 
 import planted
 import pytest
+import sqlalchemy
 import tiny
 import torch
 
@@ -14,6 +16,19 @@ gc.set_threshold(700, 10, 1000)  # As the command line does.
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another many times over.
     torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+
+
+@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+def without_waiting_for_the_disk(connection, _):
+    """For Dagster's and MLflow's databases in this process. The tests of crashes run others."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("PRAGMA synchronous = OFF")
+
+
+@pytest.fixture(autouse=True)
+def libraries_out_of_the_collectors_way():
+    """Each run collects garbage to free its model, and would walk the libraries' millions of objects to do so."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
