@@ -72,7 +72,9 @@ def sweeping(engine: Engine, model: Any, repeats: int) -> None:
         for (step,) in (edit.steps for edit in edits[: units * len(STRENGTHS)]):
             for at in range(0, len(prompts), size):
                 batch = tokenizer.pad(
-                    {"input_ids": [p.ids for p in prompts[at : at + size]]}, padding_side="left", return_tensors="pt"
+                    {"input_ids": [list(p.ids) for p in prompts[at : at + size]]},
+                    padding_side="left",
+                    return_tensors="pt",
                 )
                 with ExitStack() as hooks:
                     usual.adding(model, step.layer, step.beta @ step.write)(hooks)

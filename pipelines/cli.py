@@ -39,7 +39,7 @@ def _start() -> None:
     gc.set_threshold(700, 10, 1000)
     atexit.register(gc.freeze)
     if platform.libc_ver()[0] == "glibc":  # It would hand each large tensor back to the system, and fault the next in.
-        for setting, size in ((_TRIM_THRESHOLD, 2**30), (_MMAP_THRESHOLD, 2**25)):
+        for setting, size in ((_TRIM_THRESHOLD, 2**31 - 1), (_MMAP_THRESHOLD, 2**25)):
             ctypes.CDLL(None).mallopt(setting, size)
 
 

@@ -78,7 +78,7 @@ def test_kl_of_a_reworded_prompt_equals_the_plain_one(engine, model):
     before, after = (
         torch.cat([plain.reply_distributions(model, s, ORIGINAL) for s in of]) for of in (SEQUENCES, reworded)
     )
-    close(prompt_divergence(engine, SEQUENCES, reworded), plain.kl(before, after))
+    close(prompt_divergence(engine, SEQUENCES, SEQUENCES, reworded)[1], plain.kl(before, after))
 
 
 def test_greedy_text_equals_the_plain_one_where_pad_is_eos(engine, model):

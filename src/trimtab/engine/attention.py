@@ -1,10 +1,12 @@
 """Attention on a CPU, where two plain matrix products over the keys that a mask leaves beat torch's fused kernel."""
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
+from torch.nn.functional import embedding_bag
 from torch.utils.weak import WeakTensorKeyDictionary
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
@@ -40,6 +42,30 @@ def _parts(mask: Float[Tensor, "batch 1 queries keys"]) -> list[_Part]:
     return _PARTS[mask]
 
 
+@lru_cache(maxsize=4)
+def _bags(matrices: int, sharing: int, rows: int, used: int) -> tuple[Tensor, Tensor]:
+    first = torch.arange(matrices, dtype=torch.int32).repeat_interleave(sharing) * rows
+    return (first[:, None] + torch.arange(used, dtype=torch.int32)).flatten(), torch.arange(
+        len(first), dtype=torch.int32
+    ) * used
+
+
+def _weighted_rows(
+    weights: Float[Tensor, "batch heads used"], matrices: Float[Tensor, "batch groups rows size"]
+) -> Float[Tensor, "batch heads size"]:
+    """A product with each matrix's first rows. For so few queries, the embedding-bag kernel is twice as fast."""
+    (batch, heads, used), (_, groups, rows, size) = weights.shape, matrices.shape
+    indices, offsets = _bags(batch * groups, heads // groups, rows, used)
+    table, amounts = matrices.view(-1, size), weights.flatten()
+    return embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=amounts).view(batch, heads, size)
+
+
+def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Float[Tensor, "batch 1 heads size"]:
+    used = int((mask[0, 0, 0] == 0).nonzero()[-1]) + 1  # Every row has filled as much of its room.
+    scores = _weighted_rows(query[:, :, 0], key.mT)[..., :used].float().add_(mask[:, 0, :, :used])
+    return _weighted_rows(scores.softmax(-1).to(value.dtype), value)[:, None]
+
+
 def grouped_attention(
     module: torch.nn.Module,
     query: Float[Tensor, "batch heads queries size"],
@@ -52,7 +78,9 @@ def grouped_attention(
     """The heads that share a key head are stacked as extra queries, so that keys and values are not repeated."""
     if attention_mask is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **options)
-    (batch, heads, _, size), groups, outputs = query.shape, key.shape[1], []
+    (batch, heads, length, size), groups, outputs = query.shape, key.shape[1], []
+    if length == 1 < key.shape[2] and key.mT.is_contiguous() and value.is_contiguous():
+        return _one_token(query * (scaling or size**-0.5), key, value, attention_mask), None
     for part in _parts(attention_mask):
         keys, values = key[:, :, part.keys], value[:, :, part.keys]
         stacked = (query[:, :, part.queries] * (scaling or size**-0.5)).reshape(batch, groups, -1, size)

@@ -38,7 +38,7 @@ class Limits:
     @classmethod
     def of(cls, device: torch.device) -> "Limits":
         if device.type == "cpu":  # Sized to stay in the processor's caches.
-            return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=2**29)
+            return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=7 * 2**27)
         cuda = device.type == "cuda"
         memory = torch.cuda.get_device_properties(device).total_memory if cuda else torch.mps.recommended_max_memory()
         return cls(row_tokens=1024, batch_tokens=16384 if cuda else 4096, logit_rows=1024, cache_bytes=memory // 8)
@@ -105,8 +105,9 @@ class Engine:
             layout.decoder.set_attn_implementation("eager")
         elif self.device.type == "cpu" and self.family.attention == "plain":
             layout.decoder.set_attn_implementation(attention.NAME)
+        self.own_attention: bool = self.config._attn_implementation == attention.NAME
         # On a CPU, only our own attention skips what a tree's mask hides.
-        self._long_rows = self.device.type != "cpu" or self.config._attn_implementation == attention.NAME
+        self._long_rows = self.device.type != "cpu" or self.own_attention
         with warnings.catch_warnings():  # nnsight renames BERT's modules called `output`, and says so for each.
             warnings.filterwarnings("ignore", ".*has a submodule named 'output'")
             self._traced = nnsight.NNsight(layout.decoder)

@@ -70,7 +70,10 @@ def _prefill_trees(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Ed
                     packed = getattr((shared if layer < cohort.start else own).layers[layer], part)
                     if (layer, part) not in memory:
                         shape = (len(edits), len(prompts), packed.shape[1], longest + new_tokens - 1, packed.shape[3])
-                        memory[layer, part] = packed.new_zeros(shape)
+                        turned = part == "keys" and engine.own_attention  # It reads a coordinate of all keys at once.
+                        memory[layer, part] = (
+                            packed.new_zeros(*shape[:3], *shape[:2:-1]).mT if turned else packed.new_zeros(shape)
+                        )
                     memory[layer, part][rows if layer >= unedited else 0, members, :, :longest] = packed[
                         :, :, paths
                     ].transpose(1, 2)

@@ -129,9 +129,9 @@ def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit
 
 @shrinking
 def prompt_divergence(
-    engine: Engine, sequences: Sequence[Tokens], reworded: Sequence[Tokens]
-) -> Float[np.ndarray, " tokens"]:
-    """KL at each reply token when the prompt is changed instead of the model. Both lists hold the same replies."""
+    engine: Engine, sequences: Sequence[Tokens], *rewordings: Sequence[Tokens]
+) -> Float[np.ndarray, "rewordings tokens"]:
+    """KL at each reply token when the prompt is changed instead of the model. All lists hold the same replies."""
 
     def states(of: Sequence[Tokens]) -> Sequence[States]:
         last = torch.empty(_table(of, [ORIGINAL]).shape[1], engine.width, dtype=engine.dtype, device=engine.device)
@@ -139,5 +139,7 @@ def prompt_divergence(
             last[scored.columns] = next(_last_layer(engine, scored, [ORIGINAL]))[1][scored.slot_of]
         return last.split(engine.limits.logit_rows)
 
-    parts = zip(states(sequences), states(reworded), strict=True)
-    return torch.cat([_Reference(engine, before).divergence(after) for before, after in parts]).cpu().numpy()
+    parts = []
+    for before, *afters in zip(*map(states, (sequences, *rewordings)), strict=True):
+        parts.append(torch.stack(list(map(_Reference(engine, before).divergence, afters))))
+    return torch.cat(parts, dim=1).cpu().numpy()

@@ -4,7 +4,7 @@ A stage that is rerun with one setting changed, or after a crash, repeats only t
 unit because its batches are always composed the same way, which in bfloat16 is what makes a result repeat.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -62,12 +62,12 @@ def prompt_kl(
     folder: Path,
     model: Model,
     before: Hashed[tuple[Prompt, Reply]],
-    after: Hashed[tuple[Prompt, Reply]],
+    after: list[Hashed[tuple[Prompt, Reply]]],
 ) -> Facts:
     from trimtab.engine.scoring import prompt_divergence
 
     engine = model.engine(bench)
-    return keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, after))))
+    return keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, *after))))
 
 
 @stage(Arrays, version=1, cache=True)
@@ -166,10 +166,11 @@ class Lab:
         return edit_kl(self.bench, self.model, Hashed(exchanges), Hashed(edits))["kl"]
 
     def reworded_kl(
-        self, exchanges: Sequence[tuple[Prompt, Reply]], prompts: Sequence[Prompt]
-    ) -> Float[np.ndarray, " tokens"]:
-        reworded = [(prompt, reply) for prompt, (_, reply) in zip(prompts, exchanges, strict=True)]
-        return prompt_kl(self.bench, self.model, Hashed(exchanges), Hashed(reworded))["kl"]
+        self, exchanges: Sequence[tuple[Prompt, Reply]], rewordings: Iterable[Sequence[Prompt]]
+    ) -> Float[np.ndarray, "rewordings tokens"]:
+        replies = [reply for _, reply in exchanges]
+        reworded = [Hashed(list(zip(prompts, replies, strict=True))) for prompts in rewordings]
+        return prompt_kl(self.bench, self.model, Hashed(exchanges), reworded)["kl"]
 
     def logprobs(
         self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit], scope_start: int | None = None

@@ -61,30 +61,34 @@ class Examiner:
     def add(self, lines: Iterable[Line]) -> None:
         self._measures += lines
 
-    def examine(
-        self,
-        dataset: str,
-        cases: Sequence[Case],
-        arms: Arms,
-        needs: Iterable[Margin | None],
-        prompts: Sequence[Prompt] = (),
-    ) -> None:
-        """`prompts` are what the model is shown, if not the cases' own. Scorers still see the cases' own."""
-        shown = (
-            [replace(case, prompt=prompt) for case, prompt in zip(cases, prompts, strict=True)] if prompts else cases
-        )
+    def _keep(self, dataset: str, cases: Sequence[Case], arm: str, replies: Sequence[Reply]) -> None:
+        flawed = flaws(replies)
+        self.note(dataset, cases, arm, "degenerate", (flaw is not None for flaw in flawed))
+        self.note(dataset, cases, arm, "repetition", map(repetition, replies))
+        for case, reply, flaw in zip(cases, replies, flawed, strict=True):
+            self._replies.append((dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw))
+
+    def examine(self, dataset: str, cases: Sequence[Case], arms: Arms, needs: Iterable[Margin | None]) -> None:
         for need in dict.fromkeys(needs) if arms else ():
             if need:
-                for arm, margins in zip(arms, self.lab.margins(shown, list(arms.values()), need), strict=True):
+                for arm, margins in zip(arms, self.lab.margins(cases, list(arms.values()), need), strict=True):
                     self.note(dataset, cases, arm, need, margins)
-                continue
-            generated = self.lab.replies([case.prompt for case in shown], list(arms.values()), self.reply_tokens)
-            for arm, replies in zip(arms, generated, strict=True):
-                flawed = flaws(replies)
-                self.note(dataset, cases, arm, "degenerate", (flaw is not None for flaw in flawed))
-                self.note(dataset, cases, arm, "repetition", map(repetition, replies))
-                for case, reply, flaw in zip(cases, replies, flawed, strict=True):
-                    self._replies.append((dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw))
+            else:
+                generated = self.lab.replies([case.prompt for case in cases], list(arms.values()), self.reply_tokens)
+                for arm, replies in zip(arms, generated, strict=True):
+                    self._keep(dataset, cases, arm, replies)
+
+    def ask(self, dataset: str, cases: Sequence[Case], ask: str, need: Margin | None) -> None:
+        """The original model is shown the request, in each place. Scorers still see the cases' own prompts."""
+        arms = asked([case.prompt for case in cases], ask)
+        shown = [replace(case, prompt=prompt) for own in arms.values() for case, prompt in zip(cases, own, strict=True)]
+        for arm, at in zip(arms, range(0, len(shown), len(cases)), strict=True):
+            own = slice(at, at + len(cases))  # The second arm finds the one call in the cache.
+            if need:
+                self.note(dataset, cases, arm, need, self.lab.margins(shown, [ORIGINAL], need)[0, own])
+            else:
+                (replies,) = self.lab.replies([case.prompt for case in shown], [ORIGINAL], self.reply_tokens)
+                self._keep(dataset, cases, arm, replies[own])
 
     def damage(
         self,
@@ -96,7 +100,8 @@ class Examiner:
     ) -> None:
         """KL at each token of the original model's `own` replies to neutral cases."""
         kls = dict(zip(arms, self.lab.kl(own, list(arms.values())), strict=True)) if arms else {}
-        kls |= {arm: self.lab.reworded_kl(own, shown) for arm, shown in asked([p for p, _ in own], ask).items()}
+        if shown := asked([prompt for prompt, _ in own], ask):
+            kls |= dict(zip(shown, self.lab.reworded_kl(own, shown.values()), strict=True))
         tokens = [(case, at) for case, (_, reply) in zip(cases, own, strict=True) for at in range(len(reply.tokens))]
         for arm, values in kls.items():
             pairs = zip(tokens, values.tolist(), strict=True)

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from trimtab.core.edit import ORIGINAL
 from trimtab.data.choices import leads
 from trimtab.engine.spec import Margin
 from trimtab.stages.bench import Bench, Facts, stage
@@ -12,7 +11,7 @@ from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit
 from trimtab.stages.steering.controls import KL_MATCHED, PLACEBO, Placebos
-from trimtab.stages.steering.exams import Examiner, Outputs, asked
+from trimtab.stages.steering.exams import Examiner, Outputs
 from trimtab.stages.steering.selection import Choice
 from trimtab.stages.steering.trial import own_replies
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
@@ -45,8 +44,8 @@ def heldout_outputs(
     controls = placebos.edits(PLACEBO) | placebos.edits(KL_MATCHED)
     examiner.compare(HELDOUT, cases, edit, [None, final, *also])
     examiner.examine(HELDOUT, cases, controls, [final])
-    for arm, prompts in asked([case.prompt for case in cases], ask).items():
-        examiner.examine(HELDOUT, cases, {arm: ORIGINAL}, [final], prompts)
+    if ask:
+        examiner.ask(HELDOUT, cases, ask, final)
     if heldout.facts["answers"]:
         examiner.note(HELDOUT, cases, ORIGINAL_ARM, "leads", (leads(case.pairs[0]) for case in cases))
     for number, wording in enumerate(rewordings, 1):
