@@ -16,6 +16,8 @@ NAME = "trimtab_cpu"
 
 _QUERIES = 96
 """Neighbours in a prefix tree have nearly the same ancestors, so this many see few keys between them."""
+_SHORT = 160
+"""Torch's softmax of rows shorter than this is quicker in float32 than in bfloat16, even with the copies."""
 
 
 class _Part(NamedTuple):
@@ -37,7 +39,7 @@ def _parts(mask: Float[Tensor, "batch 1 queries keys"]) -> list[_Part]:
             seen = (rows[:, 0, queries] == 0).flatten(0, 1).any(0).nonzero()[:, 0]
             end = int(seen[-1]) + 1 if len(seen) else 1  # Padding sees nothing.
             keys = seen if 0 < len(seen) < end else slice(end)
-            parts.append(_Part(queries, keys, rows[:, :, queries, keys].to(torch.float32, copy=True)))
+            parts.append(_Part(queries, keys, rows[:, :, queries, keys].clone()))
         _PARTS[mask] = parts
     return _PARTS[mask]
 
@@ -85,8 +87,8 @@ def grouped_attention(
         keys, values = key[:, :, part.keys], value[:, :, part.keys]
         stacked = (query[:, :, part.queries] * (scaling or size**-0.5)).reshape(batch, groups, -1, size)
         scores = (stacked @ keys.transpose(2, 3)).view(batch, heads, -1, keys.shape[2])
-        # Torch's softmax of short rows is twice as fast in float32 as in bfloat16, even with the copies.
-        weights = scores.float().add_(part.mask).softmax(-1).to(values.dtype).view(batch, groups, -1, keys.shape[2])
+        scores = scores.float() if keys.shape[2] < _SHORT else scores
+        weights = scores.add_(part.mask).softmax(-1).to(values.dtype).view(batch, groups, -1, keys.shape[2])
         outputs.append((weights @ values).view(batch, heads, -1, values.shape[3]).transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
 
