@@ -58,6 +58,7 @@ def scan(
     with Workshop.open(home, "scan") as workshop:
         scanner = scanner_of(workshop.bench, report, model, judge=judge)
         result = {"study": report.facts["study"], "verdict": report.content["sections"]["monitor"]["verdict"]}
+        result["false_alarms"] = scanner.monitor.facts["false_alarms"]
         try:
             to.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=to.parent, prefix=".trimtab") as scratch:

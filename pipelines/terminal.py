@@ -127,7 +127,8 @@ def show_scan(result: dict[str, Any]) -> None:
         ),
         *[f"{result['unread']:,} could not be read, and have no score. The column `problem` says why."]
         * bool(result["unread"]),
-        f"The monitor's verdict is {result['verdict']}.",
+        f"The monitor's verdict is {result['verdict']}. Its threshold was set to fire on {result['false_alarms']:.1%} "
+        "of the study's ordinary chat, and holds only for transcripts like that.",
         f"Scores:   {result['scores']}",
         f"Heat map: {result['heat_map']}",
     )

@@ -57,6 +57,7 @@ def workbook(*sheets):
 CELLS = [list(ROWS[0]), *(row.values() for row in ROWS)]
 SAVED = {
     "book.xlsx": workbook(CELLS),
+    "book with notes.xlsx": workbook([["Read me"]], CELLS),
     "titled book.xlsx": workbook([], [["Pairs, exported in May"], [], *CELLS[:2], [], *CELLS[2:]]),
     "spaced header.csv": delimited().replace("prompt,positive", " PROMPT,Positive "),
     "bom.csv": "\ufeff" + delimited(),
@@ -212,7 +213,7 @@ def test_the_key_that_a_message_names_settles_it(tmp_path):
     for name, content, keys in (
         ("a.csv", delimited().encode("cp1252"), {"encoding": "cp1252"}),
         ("a.csv", delimited().encode("utf-16"), {"encoding": "utf-16"}),
-        ("a.xlsx", workbook([["notes"]], CELLS), {"sheet": "1"}),
+        ("a.xlsx", workbook([["other", "table"]], CELLS), {"sheet": "1"}),
     ):
         with pytest.raises(BadInput, match=f"`{next(iter(keys))}"):
             read(tmp_path, name, content)

@@ -41,10 +41,14 @@ def _refuse_if_large(source: Source, size: int) -> None:
         raise BadInput(f"{source.name} holds more than 512 MiB. Save it as JSON Lines, CSV or Parquet.")
 
 
+def _looked_for(source: Source) -> set[str]:
+    named = (value for name, value in source if isinstance(value, str) and name not in ("sheet", "encoding"))
+    return set(map(fold, chain(type(source).model_fields.keys() - _NOT_COLUMNS, named, *USUAL_NAMES.values())))
+
+
 def _titles(opening: list[list[str]], source: Source) -> int:
     """Count the rows above the header: the first to name a column that is looked for, or else to have several."""
-    named = (value for name, value in source if isinstance(value, str) and name not in ("sheet", "encoding"))
-    wanted = set(map(fold, chain(type(source).model_fields.keys() - _NOT_COLUMNS, named, *USUAL_NAMES.values())))
+    wanted = _looked_for(source)
     filled = [[fold(name) for cell in cells if (name := cell.strip(' "\n'))] for cells in opening]
     widths = [len(names) for names in filled if names]
     tabular = len(widths) > 2 and min(widths[-3:]) > 1
@@ -105,6 +109,18 @@ def _as_shown(cell: Any) -> Any:
     return "" if cell is None else cell
 
 
+def _sheet(book: Any, source: Source) -> Iterable[tuple[Any, ...]]:
+    """Sheets of notes, with one column and no heading that is looked for, are passed over."""
+    openings = {one.title: list(islice(filter(any, one.values), _MOST_TITLE_LINES)) for one in book.worksheets}
+    filled, wanted = [name for name, rows in openings.items() if rows], _looked_for(source)
+    likely = [name for name in filled if any(fold(str(cell)) in wanted for row in openings[name] for cell in row)]
+    tables = [name for name in filled if any(sum(map(bool, row)) > 1 for row in openings[name])]
+    chosen = [source.sheet] if source.sheet else likely if likely and {*tables} <= {*likely} else filled
+    if len(chosen) > 1 or not {*chosen} <= {*filled}:
+        raise BadInput(f"{source.name} has the sheets {listing(map(repr, filled))}. Name one with `sheet`.")
+    return book[chosen[0]].values if chosen else ()
+
+
 def _workbook(source: Source) -> Numbered:
     import openpyxl
 
@@ -114,10 +130,7 @@ def _workbook(source: Source) -> Numbered:
         with closing(openpyxl.load_workbook(source.file, read_only=True, data_only=True)) as book:
             for sheet in book.worksheets:  # Some writers state a wrong size, past which rows would be dropped.
                 sheet.reset_dimensions()
-            filled = [sheet.title for sheet in book.worksheets if any(any(row) for row in sheet.values)]
-            if source.sheet not in filled and (source.sheet or len(filled) > 1):
-                raise BadInput(f"{source.name} has the sheets {listing(map(repr, filled))}. Name one with `sheet`.")
-            values = book[source.sheet or filled[0]].values if filled else ()
+            values = _sheet(book, source)
             opening = list(islice(rows := (list(map(_as_shown, row)) for row in values), _MOST_TITLE_LINES))
             titles = _titles([list(map(str, row)) for row in opening], source)
             below = enumerate(chain(opening[titles:], rows), titles + 1)
