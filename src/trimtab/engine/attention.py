@@ -25,6 +25,9 @@ class _Part(NamedTuple):
     keys: slice | Int[Tensor, " keys"]
     mask: Float[Tensor, "batch 1 queries keys"]
 
+    def of(self, states: Float[Tensor, "batch groups tokens size"]) -> Float[Tensor, "batch groups keys size"]:
+        return states[:, :, self.keys] if isinstance(self.keys, slice) else states.index_select(2, self.keys)
+
 
 _PARTS: Any = WeakTensorKeyDictionary()
 """By mask, since every layer of a pass gets the same one."""
@@ -84,7 +87,7 @@ def grouped_attention(
     if length == 1 < key.shape[2] and key.mT.is_contiguous() and value.is_contiguous():
         return _one_token(query * (scaling or size**-0.5), key, value, attention_mask), None
     for part in _parts(attention_mask):
-        keys, values = key[:, :, part.keys], value[:, :, part.keys]
+        keys, values = part.of(key), part.of(value)
         stacked = (query[:, :, part.queries] * (scaling or size**-0.5)).reshape(batch, groups, -1, size)
         scores = (stacked @ keys.transpose(2, 3)).view(batch, heads, -1, keys.shape[2])
         scores = scores.float() if keys.shape[2] < _SHORT else scores

@@ -65,6 +65,7 @@ class _Stack:
         )
 
     def apply(self, stream: Stream, rows: Rows) -> Stream:
+        """In place, unless a gradient needs the stream as it was."""
         edits = rows.edit_of_row.to(stream.device)
         amount = self.offset[edits].expand(-1, stream.shape[1], -1)
         if self.read is not None:
@@ -78,7 +79,7 @@ class _Stack:
         if self.per_position is not None:
             own = rows.positions.to(stream.device)[..., None] == torch.arange(amount.shape[2], device=stream.device)
             amount = amount * (own | ~self.per_position[edits])
-        return torch.baddbmm(stream, amount, self.write[edits])
+        return (stream.baddbmm if stream.requires_grad else stream.baddbmm_)(amount, self.write[edits])
 
 
 class Bank:
@@ -102,7 +103,7 @@ class Bank:
         """A new tensor: the stream may be a cached one that other candidates share."""
         if place not in self._stacks:  # Only now is it known which device this part of the model is on.
             self._stacks[place] = [_Stack.of(slot, self._edits, stream.device) for slot in self._slots[place]]
-        edited = stream.float()
+        edited = stream.to(torch.float32, copy=True)
         for stack in self._stacks[place]:
             edited = stack.apply(edited, rows)
         return edited.to(stream.dtype)

@@ -1,5 +1,6 @@
 """Give a small bfloat16 model on a CPU the same operations in faster forms."""
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -25,6 +26,23 @@ class _Prepacked(torch.nn.Linear):
         )
 
 
+class _Norm(torch.nn.RMSNorm):
+    """Torch's own makes a new tensor at each of its steps."""
+
+    eps: float
+
+    def forward(self, states: Tensor) -> Tensor:
+        if states.requires_grad:
+            return super().forward(states)
+        wide = states.to(torch.float32, copy=True)
+        wide *= wide.square().mean(-1, keepdim=True).add_(self.eps).rsqrt_()
+        return wide.mul_(self.weight.float()).to(states.dtype)
+
+
+def _gated(mlp: Any, states: Tensor) -> Tensor:
+    return mlp.down_proj(mlp.gate_proj(states).mul_(mlp.up_proj(states)))
+
+
 def prepack(model: Any) -> None:
     """Not a model that is spread over devices, whose modules carry hooks."""
     parameters = list(model.parameters())
@@ -41,8 +59,8 @@ def prepack(model: Any) -> None:
             module.__class__ = _Prepacked
             module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
         elif kind in (f"{family}MLP" for family in _LIKE_LLAMA) and module.config.hidden_act == "silu":
-            module.gate_proj.silu, module.act_fn = True, torch.nn.Identity()
+            module.gate_proj.silu, module.forward = True, MethodType(_gated, module)
         elif kind in (f"{family}RMSNorm" for family in _LIKE_LLAMA):
-            fused = torch.nn.RMSNorm(module.weight.shape, module.variance_epsilon)
+            fused = _Norm(module.weight.shape, module.variance_epsilon)
             fused.weight = module.weight
             model.set_submodule(name, fused)
