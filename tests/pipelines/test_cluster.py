@@ -122,6 +122,17 @@ def test_two_workers_reach_the_embedded_result(cluster, tmp_path, weights, home)
         assert audit.wait() == 0
 
 
+def test_two_workers_divide_a_neuron_sweep(cluster, tmp_path, weights, home):
+    planted.write_csv(tmp_path / "prompts.csv", [{"prompt": row["prompt"]} for row in planted.rows(40)])
+    neurons = {"blocks": [1], "tokens": 6, "random": 96, "survey": None}
+    study = {"model": {"id": str(weights), "dtype": "float32"}, "prompts": "prompts.csv", "neurons": neurons}
+    (path := tmp_path / "swept.yaml").write_text(yaml.safe_dump(study))
+    with running(path, cluster.home, environment=cluster.environment) as run:
+        assert finished(run) == embedded(path, home)
+    placed = dict(placements(cluster.instance, "swept"))
+    assert {placed["neuron_sweep_shard_1"], placed["neuron_sweep_shard_2"]} == {"one", "two"}
+
+
 def test_the_run_gets_there_after_a_worker_is_killed_mid_step(cluster, tmp_path, weights, home):
     path = planted.write_study(tmp_path, weights, planted.rows(seed=1), name="hurt")
     with running(path, cluster.home, environment=cluster.environment) as run:
