@@ -65,6 +65,14 @@ def test_the_frustration_monitor_keeps_its_false_alarms_on_alpaca(tmp_path, publ
     assert len(found["sets"]["buried in 4,000 tokens"]) == 4
 
 
+@pytest.mark.parametrize("study", ["frustration", "evaluation_awareness"])
+def test_a_monitor_with_the_bundled_ordinary_chat_tells_its_classes_apart(tmp_path, study):
+    (preset := tmp_path / "aware.yaml").write_text(yaml.safe_dump({"model": SMALL, "preset": study}))
+    found = report_of(study if study == "frustration" else preset)["parts"]["monitor_verdict"]
+    print(found["sets"])
+    assert found["headline"]["auroc"]["low"] > 0.5
+
+
 def test_a_persona_vector_finds_the_scathing_samples_in_a_fine_tuning_file(tmp_path, public):
     answers = pl.read_csv(public / "xstest_completions_gpt4_safe.csv").head(190)
     parts = [answers.select("prompt", reply=pl.col("completion").str.head(300), planted=0)]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from jaxtyping import Float
@@ -15,7 +15,10 @@ Values = Float[np.ndarray, "tokens 3"]
 """At each token: the probe's logit, and the attention probe's own logit and attention score."""
 
 POOLINGS: Registry[Callable[[Values, int], float]] = Registry("pooling")
-_PENALTY, _STEPS = 100, 150
+_PEAKS = ("max", "window")
+"""The poolings that take the highest of many values, and so rise with a text's length."""
+_PENALTY, _STEPS, _REFITS = 100, 150, 2
+_TAIL, _FEWEST_IN_TAIL = 0.05, 10
 
 
 @POOLINGS.register("mean")
@@ -73,19 +76,38 @@ def _attending(texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarra
     return np.vstack([weights_of, [bias.item(), 0] - mean @ weights_of])
 
 
+def _on_tokens(method: str, texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, " width+1"]:
+    targets = np.repeat(labels.astype(int), [len(text) for text in texts])
+    probe = PROBES[method](np.concatenate(texts), targets, BINARY, _PENALTY)
+    return np.append(probe.direction, probe.bias[1] - probe.bias[0])
+
+
 def fit_heads(
     method: str, texts: Sequence[Features], labels: np.ndarray, attention: bool
 ) -> Float[np.ndarray, "width+1 3"]:
-    """For the plain probe, every token has its text's label."""
-    targets = np.repeat(labels.astype(int), [len(text) for text in texts])
-    probe = PROBES[method](np.concatenate(texts), targets, BINARY, _PENALTY)
-    plain = np.append(probe.direction, probe.bias[1] - probe.bias[0])
+    """Many of a positive text's tokens show nothing, so the plain probe is fitted again on the half that it favours."""
+    plain = _on_tokens(method, texts, labels)
+    for _ in range(_REFITS):
+        telling = [
+            text[np.argsort(text @ plain[:-1])[len(text) // 2 :]] if label else text
+            for text, label in zip(texts, labels, strict=True)
+        ]
+        plain = _on_tokens(method, telling, labels)
     return np.column_stack([plain, _attending(texts, labels) if attention else np.zeros((len(plain), 2))]).astype("f")
 
 
 def threshold_for(ordinary: Float[np.ndarray, " texts"], rate: float) -> float:
     """The score that a new ordinary text exceeds with a probability of at most `rate`, given enough texts."""
     return float(np.sort(ordinary)[-max(1, math.floor(rate * (len(ordinary) + 1)))])
+
+
+def growth_of(ordinary: Float[np.ndarray, " texts"]) -> float:
+    """How far the highest of n such scores rises as log n does by one: the mean excess of their tail.
+
+    That is exact for an exponential tail, and errs toward fewer alarms for a lighter one, such as the normal's.
+    """
+    tail = np.sort(ordinary)[-1 - max(_FEWEST_IN_TAIL, round(_TAIL * len(ordinary))) :]
+    return float(np.mean(tail - tail[0]))
 
 
 @dataclass(frozen=True)
@@ -95,19 +117,33 @@ class Rule:
     layer: int
     pooling: str
     window: int
-    threshold: float
-    margin: float
-    """A score this near the threshold is uncertain."""
     turns: Turns
     plain: bool
     """It was fitted on texts with no chat template, and so reads everything as such a text."""
+    threshold: float = 0
+    margin: float = 0
+    """A score this near the threshold is uncertain."""
+    usual_tokens: float = 1
+    growth: float = 0
+    """A text of n times `usual_tokens` has n times the chances to fire, so its score is lowered by `growth` * log n."""
+
+    def _allowance(self, values: Values) -> float:
+        return self.growth * math.log(max(1, len(values) / self.usual_tokens))
 
     def scores(self, texts: Sequence[Values]) -> Float[np.ndarray, " texts"]:
-        return pooled(self.pooling, texts, self.window)
+        return pooled(self.pooling, texts, self.window) - [self._allowance(values) for values in texts]
+
+    def calibrated(self, ordinary: Sequence[Values], false_alarms: float, uncertain: float) -> "Rule":
+        rule, read = self, [values for values in ordinary if len(values)]
+        if self.pooling in _PEAKS and read:
+            growth = growth_of(pooled(self.pooling, read, self.window))
+            rule = replace(self, usual_tokens=float(np.mean([len(values) for values in read])), growth=growth)
+        threshold = threshold_for(scores := rule.scores(ordinary), false_alarms)
+        return replace(rule, threshold=threshold, margin=float(np.quantile(np.abs(scores - threshold), uncertain)))
 
     def heat(self, values: Values) -> Float[np.ndarray, " tokens"]:
         """From 0 to 1: how much each token speaks for an alarm."""
         if self.pooling == "attention" and len(values):
             return np.exp(values[:, 2] - values[:, 2].max()) * (values[:, 1] > self.threshold)
-        lead = np.maximum(values[:, 0] - self.threshold + self.margin, 0)
+        lead = np.maximum(values[:, 0] - self._allowance(values) - self.threshold + self.margin, 0)
         return lead / (lead.max(initial=0) or 1)

@@ -16,7 +16,7 @@ from trimtab.study.probing import Layers
 
 _ORDINARY = tuple(
     RowSource(path=BUNDLED_DATA / name, positive=None, negative=None)
-    for name in ("neutral.csv", "refusal.csv", "sentiment.csv", "answered.txt", "disclaimed.txt")
+    for name in ("neutral.csv", "refusal.csv", "sentiment.csv", "answered.txt", "disclaimed.txt", "conversations.jsonl")
 )
 
 

@@ -1,6 +1,6 @@
 """Fit a monitor at a few layers, and freeze the layer, pooling and threshold that do best on the select split."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
-from trimtab.methods.monitors import Rule, Values, fit_heads, pooled, threshold_for
+from trimtab.methods.monitors import Rule, Values, fit_heads
 from trimtab.stages.arrays import keep
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions, save_directions
@@ -31,6 +31,11 @@ class Monitor(Directions):
         return Rule(**self.facts["rule"])
 
     @property
+    def rules(self) -> dict[str, Rule]:
+        """Every pooling's at the frozen layer."""
+        return {one["pooling"]: Rule(**one) for one in self.facts["rules"]}
+
+    @property
     def weights(self) -> np.ndarray:
         return self["heads"]
 
@@ -47,22 +52,20 @@ def _within(examples: Sequence[Example], tokens: float) -> list[Example]:
     return list(examples[: int(np.searchsorted(sizes, tokens)) + 1])
 
 
-def _candidates(
-    spec: Watching, ordinary: Sequence[Values], exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]
-) -> Iterator[Facts]:
-    """Each pooling's threshold, and its measures as the mean over the exams."""
-    for pooling in spec.poolings:
-        threshold = threshold_for(normal := pooled(pooling, ordinary, spec.window), spec.false_alarms)
-        margins = np.quantile(np.abs(normal - threshold), [spec.uncertain, *SHARES_SENT]).tolist()
-        measures = [
-            (np.mean(scores[truth] > threshold), np.mean(scores[~truth] > threshold), auroc(truth, scores))
-            for scores, truth in zip((pooled(pooling, texts, spec.window) for texts in exams), truths, strict=True)
-        ]
-        means = zip(("recall", "on_negatives", "auroc"), np.mean(measures, axis=0).tolist(), strict=True)
-        yield {"pooling": pooling, "threshold": threshold, "margins": margins, **dict(means)}
+def _measured(
+    rule: Rule, ordinary: Sequence[Values], exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]
+) -> Facts:
+    """Each measure is the mean over the exams."""
+    measures = [
+        (np.mean(scores[truth] > rule.threshold), np.mean(scores[~truth] > rule.threshold), auroc(truth, scores))
+        for scores, truth in zip(map(rule.scores, exams), truths, strict=True)
+    ]
+    means = zip(("recall", "on_negatives", "auroc"), np.mean(measures, axis=0).tolist(), strict=True)
+    margins = np.quantile(np.abs(rule.scores(ordinary) - rule.threshold), SHARES_SENT).tolist()
+    return {"layer": rule.layer, "pooling": rule.pooling, "margins": margins, **dict(means)}
 
 
-@stage(Monitor, version=1)
+@stage(Monitor, version=2)
 def monitor(
     bench: Bench,
     folder: Path,
@@ -97,14 +100,16 @@ def monitor(
         exams.append(buried(reader, some_of_each(select.examples, spec.buried), ordinary, min(spec.lengths), seed))
     usual, *own = (reader.passes(examples, layers, heads) for examples in (ordinary, *exams))
     truths = [np.array([example.label for example in examples]) for examples in exams]
-    curve: list[Facts] = [
-        {"layer": layer} | point
-        for layer in layers
-        for point in _candidates(spec, at_layer(usual, layer), [at_layer(one, layer) for one in own], truths)
-    ]
+    rules, curve = [], []
+    for layer in layers:
+        normal, examined = at_layer(usual, layer), [at_layer(one, layer) for one in own]
+        for pooling in spec.poolings:
+            rule = Rule(layer, pooling, spec.window, reader.turns, plain)
+            rules.append(rule.calibrated(normal, spec.false_alarms, spec.uncertain))
+            curve.append(_measured(rules[-1], normal, examined, truths))
     # Recall alone would favour a monitor that fires on whatever looks like the contrast set.
     best = max(curve, key=lambda point: (point["recall"] - point["on_negatives"], point["auroc"]))
-    rule = Rule(best["layer"], best["pooling"], spec.window, best["threshold"], best["margins"][0], reader.turns, plain)
+    rule = rules[curve.index(best)]
     keep(folder, heads=heads[[layers.index(rule.layer)]])
     vectors = heads[:, :-1, int(rule.pooling == "attention")]
     found = [
@@ -112,6 +117,7 @@ def monitor(
     ]
     return save_directions(folder, f"{spec.method} monitor", found) | {
         "rule": vars(rule),
+        "rules": [vars(one) for one in rules if one.layer == rule.layer],
         "curve": curve,
         "chosen": best | {"direction": f"{rule.layer}@token"},
         "false_alarms": spec.false_alarms,

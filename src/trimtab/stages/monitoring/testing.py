@@ -9,7 +9,6 @@ import numpy as np
 from trimtab.core.artifact import Artifact
 from trimtab.core.example import Example
 from trimtab.data.examples import examples_of, take
-from trimtab.methods.monitors import pooled
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.figures import interval, rate
 from trimtab.stages.model import Model
@@ -72,7 +71,7 @@ def _sets(
 
 def _cascade(bench: Bench, monitor: Monitor, found: dict[str, _Scored], judge: Scoring) -> list[Facts]:
     """A case that the judge gives no usable score keeps the monitor's decision."""
-    rule, margins = monitor.rule, monitor.facts["chosen"]["margins"][1:]
+    rule, margins = monitor.rule, monitor.facts["chosen"]["margins"]
     curve: list[Facts] = [{"aim": aim} for aim in (0, *SHARES_SENT)]
     for name, measure, label in ((_HELDOUT, "recall", True), (_ORDINARY, "alarms", False)):
         lead, examples = found[name].scores[rule.pooling] - rule.threshold, found[name].examples
@@ -134,16 +133,15 @@ def monitor_verdict(
     judge: Scoring | None,
 ) -> Facts:
     """Every pooling is shown at the frozen layer, with its own threshold. Only the frozen one decides."""
-    rule, aim, found = monitor.rule, monitor.facts["false_alarms"], {}
-    thresholds = {at["pooling"]: at["threshold"] for at in monitor.facts["curve"] if at["layer"] == rule.layer}
+    rule, rules, aim, found = monitor.rule, monitor.rules, monitor.facts["false_alarms"], {}
     usual = [replace(one, label=False) for one in ordinary.examples[: exam.examples]]
     for name, examples in _sets(
         bench, model, monitor, heldout.examples, monitor.reader(bench, model).ready(usual), sets, exam
     ):
         values = monitor.values(bench, model, examples)
-        found[name] = _Scored(examples, {pooling: pooled(pooling, values, rule.window) for pooling in thresholds})
+        found[name] = _Scored(examples, {pooling: own.scores(values) for pooling, own in rules.items()})
     table_of(_lines(found)).write_parquet(folder / SCORES_FILE)
-    table = {name: {how: one.measures(how, at) for how, at in thresholds.items()} for name, one in found.items()}
+    table = {name: {how: one.measures(how, rules[how].threshold) for how in rules} for name, one in found.items()}
     frozen = {name: measures[rule.pooling] for name, measures in table.items()}
     recall, alarms = frozen[_HELDOUT]["recall"], frozen[_ORDINARY]["alarms"]
     gates = [*_gates(recall, alarms, len(usual), aim, exam.tolerance), _contrast_gate(frozen[_HELDOUT])]
