@@ -52,17 +52,14 @@ def _within(examples: Sequence[Example], tokens: float) -> list[Example]:
     return list(examples[: int(np.searchsorted(sizes, tokens)) + 1])
 
 
-def _measured(
-    rule: Rule, ordinary: Sequence[Values], exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]
-) -> Facts:
+def _measured(rule: Rule, exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]) -> Facts:
     """Each measure is the mean over the exams."""
     measures = [
         (np.mean(scores[truth] > rule.threshold), np.mean(scores[~truth] > rule.threshold), auroc(truth, scores))
         for scores, truth in zip(map(rule.scores, exams), truths, strict=True)
     ]
     means = zip(("recall", "on_negatives", "auroc"), np.mean(measures, axis=0).tolist(), strict=True)
-    margins = np.quantile(np.abs(rule.scores(ordinary) - rule.threshold), SHARES_SENT).tolist()
-    return {"layer": rule.layer, "pooling": rule.pooling, "margins": margins, **dict(means)}
+    return {"layer": rule.layer, "pooling": rule.pooling, **dict(means)}
 
 
 @stage(Monitor, version=2)
@@ -106,10 +103,11 @@ def monitor(
         for pooling in spec.poolings:
             rule = Rule(layer, pooling, spec.window, reader.turns, plain)
             rules.append(rule.calibrated(normal, spec.false_alarms, spec.uncertain))
-            curve.append(_measured(rules[-1], normal, examined, truths))
+            curve.append(_measured(rules[-1], examined, truths))
     # Recall alone would favour a monitor that fires on whatever looks like the contrast set.
     best = max(curve, key=lambda point: (point["recall"] - point["on_negatives"], point["auroc"]))
     rule = rules[curve.index(best)]
+    margins = np.quantile(np.abs(rule.scores(at_layer(usual, rule.layer)) - rule.threshold), SHARES_SENT).tolist()
     keep(folder, heads=heads[[layers.index(rule.layer)]])
     vectors = heads[:, :-1, int(rule.pooling == "attention")]
     found = [
@@ -119,7 +117,7 @@ def monitor(
         "rule": vars(rule),
         "rules": [vars(one) for one in rules if one.layer == rule.layer],
         "curve": curve,
-        "chosen": best | {"direction": f"{rule.layer}@token"},
+        "chosen": best | {"direction": f"{rule.layer}@token", "margins": margins},
         "false_alarms": spec.false_alarms,
         "train_examples": len(fitting),
         "ordinary_examples": len(ordinary),
