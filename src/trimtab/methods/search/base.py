@@ -1,7 +1,7 @@
 """What a search sees, and what it returns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -12,6 +12,9 @@ from trimtab.core.spec import Registry
 from trimtab.methods.operations import Operation
 
 Candidate = tuple[Direction, float]
+
+_AIM = 0.9
+"""The share of the budget to aim for, which leaves room for the prediction's error."""
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,12 @@ def rescaled(candidate: Candidate, kl: float, target: float, operation: Operatio
     direction, strength = candidate
     factor = math.sqrt(target / max(kl, 1e-9)) if math.isfinite(kl) else 0.25
     return float(f"{min(max(strength * factor, operation.weakest), operation.strongest(direction)):.3g}")
+
+
+def aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Iterable[float]) -> list[Candidate]:
+    """Each at the strength that should spend the budget."""
+    pairs = zip(candidates, kls, strict=True)
+    return [(d, rescaled((d, s), float(kl), _AIM * space.budget, trial.operation)) for (d, s), kl in pairs]
 
 
 def shortlist(points: Sequence[Point], budget: float, directions: int) -> list[Point]:

@@ -6,19 +6,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from trimtab.methods.search.base import SEARCHES, Candidate, Point, Space, Trial, rescaled
+from trimtab.methods.search.base import SEARCHES, Candidate, Point, Space, Trial, aimed
 
-_AIM = 0.9
-"""The share of the budget to aim for, which leaves room for the prediction's error."""
 _MILDER = 0.8
 _CORRECTIONS = 3
 _RACERS = 3
 """For each finalist."""
-
-
-def _aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Iterable[float]) -> list[Candidate]:
-    pairs = zip(candidates, kls, strict=True)
-    return [(d, rescaled((d, s), float(kl), _AIM * space.budget, trial.operation)) for (d, s), kl in pairs]
 
 
 def _best_first(points: Sequence[Point], scores: Iterable[float], budget: float) -> list[Point]:
@@ -34,7 +27,7 @@ def _candidates(points: Sequence[Point]) -> list[Candidate]:
 def _predicted(trial: Trial, space: Space, guesses: Sequence[Candidate], *, rough: bool = False) -> list[Point]:
     """At the strength that should spend the budget, from one measure of KL on a few prompts."""
     kls = trial.quick_kl(guesses, rough=rough)
-    measures = zip(_aimed(trial, space, guesses, kls), guesses, kls, strict=True)
+    measures = zip(aimed(trial, space, guesses, kls), guesses, kls, strict=True)
     return [
         Point(direction, strength, math.nan, float(kl) * (strength / guessed) ** 2, math.nan, False)
         for (direction, strength), (_, guessed), kl in measures
@@ -59,7 +52,7 @@ class Guided:
         effects = trial.quick_effect(_candidates(entrants)).tolist()
         raced = [replace(point, effect=effect) for point, effect in zip(entrants, effects, strict=True)]
         survivors = _candidates(_best_first(raced, effects, space.budget)[: space.finalists + 1])
-        survivors = _aimed(trial, space, survivors, trial.kl(survivors))
+        survivors = aimed(trial, space, survivors, trial.kl(survivors))
         milder = [(d, max(float(f"{_MILDER * s:.3g}"), least)) for d, s in survivors[: space.finalists]]
         points = trial.measure(list(dict.fromkeys(survivors + milder)))
         for _ in range(_CORRECTIONS):
@@ -68,5 +61,5 @@ class Guided:
             if not (over := [p for p in weakest.values() if p.direction not in safe and p.strength > least]):
                 break
             lowered = [(point.direction, _MILDER * point.strength) for point in over]
-            points += trial.measure(_aimed(trial, space, lowered, [point.kl for point in over]))
+            points += trial.measure(aimed(trial, space, lowered, [point.kl for point in over]))
         return raced + points

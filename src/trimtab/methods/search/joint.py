@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from trimtab.core.edit import Direction, Lever, Site
-from trimtab.methods.search.base import SEARCHES, Point, Space, Trial
+from trimtab.methods.search.base import SEARCHES, Candidate, Point, Space, Trial, aimed
 
 _AT_ONCE = 8
 
@@ -29,6 +29,16 @@ def _tent(site: Site, depth: int, asked: Any) -> Iterator[Lever]:
             yield Lever(layer, site, round(height * (1 - distance * (1 - floor)), 4))
 
 
+def _held_to_the_budget(trial: Trial, space: Space, candidates: Sequence[Candidate]) -> list[Point]:
+    """Otherwise the sampler spends its trials on edits that wreck the model, since those have the largest effects."""
+    points = trial.measure(candidates)
+    if not (over := [point for point in points if not point.kl <= space.budget]):
+        return points
+    milder = aimed(trial, space, [(one.direction, one.strength) for one in over], [one.kl for one in over])
+    again = {point.direction: point for point in trial.measure(milder)}
+    return [again.get(point.direction, point) for point in points]
+
+
 @SEARCHES.register("joint")
 class Joint:
     """The sampler is seeded and each measure is cached, so a rerun passes through the finished trials at no cost."""
@@ -49,7 +59,7 @@ class Joint:
                 profile = (*_tent("attention", depth, asked), *_tent("mlp", depth, asked))
                 direction = _between(space.directions, asked)
                 candidates.append((replace(direction, position=f"trial-{asked.number}", profile=profile), 1.0))
-            for asked, point in zip(batch, trial.measure(candidates), strict=True):
+            for asked, point in zip(batch, _held_to_the_budget(trial, space, candidates), strict=True):
                 points.append(point)
                 # KL that is well within the budget is as good as none, which keeps trials where they can be chosen.
                 values = [point.effect, max(point.kl, space.budget / 2)]

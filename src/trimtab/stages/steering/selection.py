@@ -96,7 +96,7 @@ class Searching:
         return [point for own in parts[part] for point in search.explore(trial, replace(space, directions=own))]
 
 
-@stage(Sweep, version=1)
+@stage(Sweep, version=2)
 def sweep(
     bench: Bench,
     folder: Path,
