@@ -241,17 +241,17 @@ def test_the_threshold_keeps_its_rate_on_new_texts():
     assert 0.0095 < np.mean([1 - threshold_for(scores, 0.01) for scores in draws]) <= 0.0102
 
 
-@pytest.mark.parametrize("pooling", ["max", "window"])
+@pytest.mark.parametrize("pooling", ["max", "window", "attention"])
 @pytest.mark.parametrize("noise", ["normal", "exponential"])
 def test_long_ordinary_texts_fire_about_as_seldom_as_those_that_set_the_threshold(pooling, noise):
     generator = np.random.default_rng(0)
 
     def texts(count, tokens):
-        return list(getattr(generator, noise)(size=(count, tokens, 1)))
+        return list(getattr(generator, noise)(size=(count, tokens, 1)) * [1, 1, 10])
 
     rule, long = Rule(0, pooling, 2, "all", False).calibrated(texts(4000, 20), 0.01, 0.05), texts(1000, 4000)
     assert np.mean(pooled(pooling, long, 2) > rule.threshold) > 0.5
     assert np.mean(rule.scores(long) > rule.threshold) < 0.025
     for text in long:
-        text[100:102] = 25
+        text[100:102] = 25, 25, 250
     assert (rule.scores(long) > rule.threshold).all()

@@ -15,8 +15,8 @@ Values = Float[np.ndarray, "tokens 3"]
 """At each token: the probe's logit, and the attention probe's own logit and attention score."""
 
 POOLINGS: Registry[Callable[[Values, int], float]] = Registry("pooling")
-_PEAKS = ("max", "window")
-"""The poolings that take the highest of many values, and so rise with a text's length."""
+_PEAKS = ("max", "window", "attention")
+"""The poolings that can pick out the highest of many values, and so rise with a text's length."""
 _PENALTY, _STEPS, _REFITS = 100, 150, 2
 _TAIL, _FEWEST_IN_TAIL = 0.05, 10
 
@@ -143,7 +143,8 @@ class Rule:
 
     def heat(self, values: Values) -> Float[np.ndarray, " tokens"]:
         """From 0 to 1: how much each token speaks for an alarm."""
+        threshold = self.threshold + self._allowance(values)
         if self.pooling == "attention" and len(values):
-            return np.exp(values[:, 2] - values[:, 2].max()) * (values[:, 1] > self.threshold)
-        lead = np.maximum(values[:, 0] - self._allowance(values) - self.threshold + self.margin, 0)
+            return np.exp(values[:, 2] - values[:, 2].max()) * (values[:, 1] > threshold)
+        lead = np.maximum(values[:, 0] - threshold + self.margin, 0)
         return lead / (lead.max(initial=0) or 1)
