@@ -13,7 +13,9 @@ run: $(READY)
 ui: $(READY)
 	$(BIN)/trimtab ui
 
+# Tests start many processes. Where Python may not write bytecode, each would compile the package anew.
 test: $(READY)
+	$(BIN)/python -m compileall -q src assets data_contracts pipelines resources
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # mypy and import-linter cannot follow an editable install's mapped folders, so they get the package as it is installed.

@@ -70,5 +70,6 @@ def browser():
 
 
 def pytest_collection_modifyitems(items):
-    """The daemon's tests mostly wait, so they start first and the others run beside them."""
-    items.sort(key=lambda item: item.path.name != "test_daemon_and_ui.py")
+    """The daemon's tests mostly wait, so they start first. Quick ones come last, so that the workers end together."""
+    slow = ("pipelines", "stages", "stats", "methods")
+    items.sort(key=lambda item: (item.path.name != "test_daemon_and_ui.py", item.path.parent.name not in slow))
