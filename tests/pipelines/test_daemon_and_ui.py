@@ -3,6 +3,7 @@
 import re
 import shutil
 import signal
+from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -19,26 +20,37 @@ from trimtab.pipelines.running import run_study
 from trimtab.resources.home import Home
 
 
+@contextmanager
+def serving(folder, root):
+    port, mlflow = free_port(), free_port()
+    command = (TRIMTAB, "ui", "--port", port, "--mlflow-port", mlflow)
+    with started(*command, home=root, cwd=folder, stop=signal.SIGTERM), open_instance(Home(root)) as instance:
+        wait_for(lambda: answers(f"http://127.0.0.1:{port}/server_info"))
+        yield SimpleNamespace(url=f"http://127.0.0.1:{port}", instance=instance)
+
+
+@pytest.fixture
+def served(tmp_path, weights, home):
+    run_study(planted.write_study(tmp_path / "steady", weights, name="steady"), home)
+    planted.write_study(tmp_path / "studies", weights, planted.rows(seed=3), name="fresh")
+    with serving(tmp_path, home.root) as server:
+        yield server
+
+
 @pytest.fixture(scope="module")
-def served(tmp_path_factory, weights):
+def watching(tmp_path_factory, weights):
     folder, root = tmp_path_factory.mktemp("project"), tmp_path_factory.mktemp("served")
     changing = shutil.copytree(weights, folder / "weights")
     for name, model in (("steady", weights), ("changing", changing)):
         run_study(planted.write_study(folder / name, model, name=name), Home(root))
     tiny.save(changing, planted.model(["w1", "w2"]))
-    planted.write_study(folder / "studies", weights, planted.rows(seed=3), name="fresh")
-    port, mlflow = free_port(), free_port()
     with mock(lambda _: (200, {}, {})) as (webhook, calls):
         tonight = f"{datetime.now(UTC) + timedelta(seconds=130):%H:%M}"  # At least 70 s off, for the daemon to start.
         (root / "trimtab.yaml").write_text(
             yaml.safe_dump({"nightly": {"at": tonight, "webhook": webhook}, "watch": True})
         )
-        command = (TRIMTAB, "ui", "--port", port, "--mlflow-port", mlflow)
-        with started(*command, home=root, cwd=folder, stop=signal.SIGTERM), open_instance(Home(root)) as instance:
-            wait_for(lambda: answers(f"http://127.0.0.1:{port}/server_info"))
-            yield SimpleNamespace(
-                url=f"http://127.0.0.1:{port}", instance=instance, calls=calls, data=folder / "steady/pairs.csv"
-            )
+        with serving(folder, root) as server:
+            yield SimpleNamespace(instance=server.instance, calls=calls, data=folder / "steady/pairs.csv")
 
 
 def finished_runs(served, **filters):
@@ -72,18 +84,20 @@ def test_a_study_is_materialized_in_the_ui_beside_the_command_lines_runs(served,
     page.screenshot(path=tmp_path / "mlflow.png")
 
 
-def test_the_daemons_tick_fails_the_changed_study_and_passes_the_other(served):
+@pytest.mark.reproduce
+def test_the_daemons_tick_fails_the_changed_study_and_passes_the_other(watching):
     for name, passed in (("changing", False), ("steady", True)):
-        (run,) = wait_for(lambda name=name: finished_runs(served, job_name=f"nightly_{name}"), 400)
+        (run,) = wait_for(lambda name=name: finished_runs(watching, job_name=f"nightly_{name}"), 400)
         assert run.tags["dagster/schedule_name"] == f"nightly_{name}"
-        (check,) = served.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
+        (check,) = watching.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
         assert check.dagster_event.event_specific_data.passed is passed
-    (call,) = served.calls
+    (call,) = watching.calls
     assert (call["body"]["study"], call["body"]["changes"]) == ("changing", ["the model (model.safetensors)"])
-    assert not served.instance.get_runs(dg.RunsFilter(job_name="nightly_refusal"))
+    assert not watching.instance.get_runs(dg.RunsFilter(job_name="nightly_refusal"))
 
 
-def test_the_sensor_runs_the_study_whose_data_changed(served):
-    planted.write_csv(served.data, planted.rows(seed=4))
-    (run,) = wait_for(lambda: finished_runs(served, tags={"dagster/sensor_name": "changed_studies"}), 300)
+@pytest.mark.reproduce
+def test_the_sensor_runs_the_study_whose_data_changed(watching):
+    planted.write_csv(watching.data, planted.rows(seed=4))
+    (run,) = wait_for(lambda: finished_runs(watching, tags={"dagster/sensor_name": "changed_studies"}), 300)
     assert (run.job_name, run.is_success) == ("run_steady", True)

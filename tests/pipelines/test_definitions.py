@@ -2,12 +2,14 @@ import json
 import subprocess
 import sys
 
+import dagster as dg
 import planted
 import pytest
 from commands import started
 
 from trimtab.core.errors import BadInput
 from trimtab.pipelines.definitions import build_definitions
+from trimtab.pipelines.running import run_study
 
 LOADING = """
 import json, sys
@@ -43,3 +45,22 @@ def test_a_bad_time_is_refused(home, setting):
     (home.root / "trimtab.yaml").write_text(f"nightly:\n  {setting}")
     with pytest.raises(BadInput, match=r"trimtab\.yaml:\n  `nightly\."):
         _ = home.settings
+
+
+def test_the_sensor_and_the_schedule_ask_for_a_run_only_when_one_is_due(tmp_path, weights, shared_home):
+    path = planted.write_study(tmp_path / "ran", weights, name="watched")
+    run_study(path, shared_home)
+    definitions = build_definitions(shared_home, tmp_path / "none")
+
+    def changed():
+        tick = definitions.resolve_sensor_def("changed_studies").evaluate_tick(dg.build_sensor_context())
+        return [request.job_name for request in tick.run_requests]
+
+    def due(study):
+        return definitions.resolve_schedule_def(f"nightly_{study}").evaluate_tick(dg.build_schedule_context())
+
+    assert due("watched").run_requests
+    assert not due("refusal").run_requests
+    assert "run_watched" not in changed()
+    planted.write_csv(path.with_name("pairs.csv"), planted.rows(seed=4))
+    assert "run_watched" in changed()
