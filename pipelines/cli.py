@@ -224,6 +224,10 @@ def export(
     study: TargetArgument,
     name: Annotated[str, typer.Option("--format", help="safetensors, gguf, hf or lora.")],
     to: Annotated[Path, typer.Option(help="A new file for safetensors and gguf, and a new folder for the others.")],
+    runtime: Annotated[
+        str | None,
+        typer.Option(help="transformers, vllm or llama.cpp: the one that will load an edit which not all can load."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Write the evaluated edit for other tools, once a fresh process has shown that it behaves the same."""
@@ -231,7 +235,7 @@ def export(
     from trimtab.resources.home import Home
 
     with _working(as_json), terminal.progress() as watcher:
-        result = shipping.export(Home.from_environment(), study, name, to, watcher)
+        result = shipping.export(Home.from_environment(), study, name, to, watcher, runtime=runtime)
     typer.echo(json.dumps(result)) if as_json else terminal.show_export(result)
 
 

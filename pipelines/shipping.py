@@ -21,7 +21,9 @@ def refuse_unless_free(to: Path) -> None:
         raise BadInput(f"{to} exists already, and trimtab overwrites nothing. Give --to a new path.")
 
 
-def export(home: Home, target: str, name: str, to: Path, watcher: Listener | None = None) -> Record:
+def export(
+    home: Home, target: str, name: str, to: Path, watcher: Listener | None = None, runtime: str | None = None
+) -> Record:
     if name not in EXPORTERS:
         raise BadInput(f"There is no format {name!r}. The formats are {', '.join(EXPORTERS)}.")
     refuse_unless_free(to := to.expanduser().absolute())

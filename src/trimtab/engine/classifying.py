@@ -7,7 +7,8 @@ import torch
 import transformers
 
 from trimtab.core.progress import Meter
-from trimtab.engine.loading import load_tokenizer, load_weights
+from trimtab.engine.loading import load_weights
+from trimtab.engine.tokenizer_loading import load_tokenizer
 from trimtab.engine.source import ModelSource
 
 _BATCH = 64

@@ -18,7 +18,8 @@ from trimtab.engine import attention
 from trimtab.engine.bank import Bank, Rows, Stream
 from trimtab.engine.families import Family
 from trimtab.engine.layout import Layout, activations_of, holding
-from trimtab.engine.loading import initial_weights, load_encoder, load_weights
+from trimtab.engine.loading import initial_weights, load_weights
+from trimtab.engine.tokenizer_loading import load_encoder
 from trimtab.engine.packing import Block, pack_trees, pad_rows
 from trimtab.engine.prepacking import prepack
 from trimtab.engine.source import ModelSource

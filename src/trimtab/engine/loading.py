@@ -17,7 +17,6 @@ from safetensors import SafetensorError
 from trimtab.core.errors import BadInput, listing, needs
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import ModelSpec
-from trimtab.engine.tokens import Encoder
 
 # It lists the weights that a task leaves unused. Missing ones are refused below.
 logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
@@ -47,7 +46,8 @@ def choose_dtype(spec: ModelSpec, device: torch.device) -> torch.dtype:
 
 
 @contextmanager
-def _reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
+def loading_options(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
+    """Give the options that every `from_pretrained` call needs, and turn its errors into a message."""
     transformers.logging.disable_progress_bar()
     try:
         yield {"local_files_only": True, "trust_remote_code": source.spec.trust_remote_code}
@@ -56,21 +56,8 @@ def _reading(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
 
 
 def load_config(source: ModelSource) -> Any:
-    with _reading(source, "configuration") as options:
+    with loading_options(source, "configuration") as options:
         return transformers.AutoConfig.from_pretrained(source.folder, **options)
-
-
-def load_tokenizer(source: ModelSource) -> Any:
-    with _reading(source, "tokenizer") as options:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **options)
-    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing.
-        raise BadInput(f"The model {source.spec.id!r} has no tokenizer. Save the tokenizer in the same folder.")
-    return tokenizer
-
-
-def load_encoder(source: ModelSource) -> Encoder:
-    spec = source.spec
-    return Encoder(load_tokenizer(source), spec.system, bool(source.family.masked_head), spec.thinking, spec.bos)
 
 
 def auto_class_of(source: ModelSource) -> Any:
@@ -119,7 +106,7 @@ def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
     device = choose_device(source.spec)
     dtype, placement = choose_dtype(source.spec, device), _placement(source, device)
     scratch = tempfile.TemporaryDirectory() if source.spec.device_map else None
-    with _reading(source, "weights") as options:
+    with loading_options(source, "weights") as options:
         options |= placement | ({"offload_folder": scratch.name} if scratch else {})
         model, info = (auto_class or auto_class_of(source)).from_pretrained(
             source.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options

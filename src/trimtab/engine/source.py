@@ -1,6 +1,7 @@
 """Find a model's files, on disk or on the hub, and fingerprint them without loading them."""
 
 import json
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -12,10 +13,15 @@ from trimtab.core.hashing import digest, file_digest
 from trimtab.engine.families import Family, family_of
 from trimtab.engine.spec import ModelSpec
 
-ENGINE_VERSION = 2
+ENGINE_VERSION = 3
 """Part of every key that involves a model. Raise it when a change to the engine alters results."""
 
 _FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+
+def fingerprint_of(files: Mapping[str, str]) -> str:
+    """The fingerprint of a model, from the SHA-256 of each of its files by name."""
+    return digest(dict(files))
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class ModelSource:
 
     @property
     def fingerprint(self) -> str:
-        return digest(self.files)
+        return fingerprint_of(self.files)
 
     @property
     def provenance(self) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
-from trimtab.engine.source import ModelSource
+from trimtab.engine.source import ModelSource, fingerprint_of
 from trimtab.engine.spec import ModelSpec
 from trimtab.engine.tokens import Encoder
 from trimtab.stages.bench import Bench, Facts, stage
@@ -24,18 +24,23 @@ class Model(Artifact):
     def depth(self) -> int:
         return self.facts["depth"]
 
+    @property
+    def fingerprint(self) -> str:
+        """It is computed from the stored file hashes, so that it compares with a model that is located today."""
+        return fingerprint_of(self.facts["files"])
+
     def is_shaped_like(self, other: Artifact) -> bool:
         return all(self.facts[name] == other.facts[name] for name in ("depth", "width"))
 
     def source(self, bench: Bench) -> ModelSource:
-        source = bench.located(self.facts["fingerprint"])
-        pinned = ModelSpec(
-            id="", **{name: self.facts[name] for name in ModelSpec.model_fields.keys() - {"id", "revision"}}
-        )
+        source = bench.located(self.fingerprint)
+        # A key that is newer than this artifact keeps its default.
+        stored = (ModelSpec.model_fields.keys() & self.facts.keys()) - {"id", "revision"}
+        pinned = ModelSpec(id="", **{name: self.facts[name] for name in stored})
         return replace(source, spec=pinned.model_copy(update={"id": source.spec.id, "revision": source.spec.revision}))
 
     def encoder(self, bench: Bench) -> Encoder:
-        from trimtab.engine.loading import load_encoder
+        from trimtab.engine.tokenizer_loading import load_encoder
 
         return bench.loaded(self.source(bench), load_encoder, weights=False)
 
@@ -57,7 +62,8 @@ def this_machine() -> list[Any]:
 def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -> Facts:
     generates = not source.family.masked_head
 
-    from trimtab.engine.loading import choose_device, choose_dtype, load_config, load_encoder
+    from trimtab.engine.loading import choose_device, choose_dtype, load_config
+    from trimtab.engine.tokenizer_loading import load_encoder
 
     config, device = load_config(source).get_text_config(), choose_device(source.spec)
     encoder, heads = load_encoder(source), config.num_attention_heads

@@ -127,7 +127,8 @@ def preview(
     """`sample` holds some of the examples, and `counts` says how many there are."""
     import torch
 
-    from trimtab.engine.loading import auto_class_of, choose_device, choose_dtype, load_config, load_encoder
+    from trimtab.engine.loading import auto_class_of, choose_device, choose_dtype, load_config
+    from trimtab.engine.tokenizer_loading import load_encoder
 
     encoder, config, device = load_encoder(source), load_config(source), choose_device(source.spec)
     with torch.device("meta"):
