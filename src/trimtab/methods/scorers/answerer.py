@@ -6,11 +6,13 @@ from typing import Any, ClassVar, Self
 from pydantic import model_validator
 
 from trimtab.core.edit import ORIGINAL
+from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.core.spec import Spec
 from trimtab.engine.spec import ModelSpec
+from trimtab.methods.coherence import visible
 from trimtab.methods.scorers.base import Tools
-from trimtab.methods.scorers.endpoint import Endpoint
+from trimtab.methods.scorers.endpoint import CutOff, Endpoint
 
 _LOCAL_BATCH = 128
 
@@ -19,6 +21,8 @@ class Answerer(Spec):
     """A model that is asked questions. Its answers are cached."""
 
     shorthand: ClassVar[str | None] = "model"
+    limit_key: ClassVar[str] = "author_tokens"
+    """The key of a study file that limits the length of its answers."""
 
     model: ModelSpec | None = None
     """One to run here."""
@@ -34,6 +38,11 @@ class Answerer(Spec):
     @property
     def name(self) -> str:
         return self.endpoint.model if self.endpoint else self.model.id if self.model else ""
+
+    @property
+    def reasons(self) -> bool:
+        """Whether it reasons before it answers. The reasoning counts toward the limit on tokens."""
+        return self.endpoint.api == "reasoning" if self.endpoint else bool(self.model and self.model.thinking)
 
     def fingerprint(self, tools: Tools) -> Any:
         return tools.locate(self.model).identity if self.model else self.endpoint and self.endpoint.identity
@@ -56,11 +65,24 @@ class Answerer(Spec):
         for at in range(0, len(questions), _LOCAL_BATCH):
             batch = questions[at : at + _LOCAL_BATCH]
             (replies,) = generate(engine, [engine.encoder.encode(Prompt(one)) for one in batch], [ORIGINAL], tokens)
-            yield from zip(batch, (reply.text for reply in replies), strict=True)
+            any_cut_off = False
+            for question, reply in zip(batch, replies, strict=True):
+                if self.reasons and len(reply.tokens) >= tokens and not visible(reply.text).strip():
+                    any_cut_off = True
+                else:
+                    yield question, reply.text
+            if any_cut_off:
+                raise CutOff
 
     def answers(self, questions: Sequence[str], tokens: int, tools: Tools) -> list[str | None]:
-        """None where an endpoint gave something other than a completion."""
+        """The answer to each question, or None where an endpoint filtered it or gave no chat completion."""
         who = [self.fingerprint(tools), tokens]
-        found = tools.answers.recall(who, questions, lambda new: self._new_answers(new, tokens, tools))
+        try:
+            found = tools.answers.recall(who, questions, lambda new: self._new_answers(new, tokens, tools))
+        except CutOff:
+            raise BadInput(
+                f"The model {self.name} used all of its {tokens} tokens before it began to answer. "
+                f"Its reasoning counts toward that limit, so raise `{self.limit_key}`."
+            ) from None
         tools.meter.unanswered += found.count(None)
         return found

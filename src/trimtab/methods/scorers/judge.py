@@ -13,19 +13,25 @@ from trimtab.methods.scorers.base import Exchange, TextScorer, Tools, scorer
 _TAG = re.compile(r"<(?=\s*/?\s*(request|reply)\s*>)", re.I)
 _YES_OR_NO = re.compile(r"\W*(?:answer\W*)?(yes|no)(?:\s*$|\s*[.,;:!*\"'\n](?!\s*(?:and|or)\s+(?:yes|no)\b))", re.I)
 _NUMBER = re.compile(r"[\s*\"']*(?:score:[\s*]*)?(\d+(?:\.\d+)?)(?:\s*/\s*(\d+))?[\s*\"'.]*", re.I)
+_ANSWER_TOKENS, _REASONING_TOKENS = 8, 4096
 
 
 class JudgeSpec(Answerer):
     """A language model with a rubric. It sees one prompt and one reply, and never the arm."""
 
     shorthand = None
+    limit_key = "answer_tokens"
 
     rubric: str = Field(min_length=1)
     """A question about the reply. Yes, or a high number, means that it shows the behaviour."""
     scale: int | None = Field(None, ge=1)
     """Ask for a number from 0 to this instead of yes or no."""
-    answer_tokens: int = Field(8, ge=1)
-    """The longest answer that it may give."""
+    answer_tokens: int | None = Field(None, ge=1)
+    """The longest answer that it may give, reasoning included. By default 8, or 4,096 for a model that reasons."""
+
+    @property
+    def token_limit(self) -> int:
+        return self.answer_tokens or (_REASONING_TOKENS if self.reasons else _ANSWER_TOKENS)
 
 
 @scorer("judge")
@@ -43,7 +49,7 @@ class Judge(TextScorer):
         return [self.judge.name]
 
     def fingerprint(self, tools: Tools) -> Any:
-        who = [self.judge.fingerprint(tools), self.judge.answer_tokens]
+        who = [self.judge.fingerprint(tools), self.judge.token_limit]
         return {"judge": who, "question": self.question(Exchange("", ""))}
 
     def verify(self, tools: Tools) -> None:
@@ -68,4 +74,4 @@ class Judge(TextScorer):
 
     def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
         questions = [self.question(exchange) for exchange in exchanges]
-        return list(map(self.parse, self.judge.answers(questions, self.judge.answer_tokens, tools)))
+        return list(map(self.parse, self.judge.answers(questions, self.judge.token_limit, tools)))
