@@ -9,11 +9,13 @@ from trimtab.core.artifact import Artifact, Reference
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
-from trimtab.export import EXPORTERS, refuse_unless_held
+from trimtab.export import EXPORTERS, Export, runtimes_for
+from trimtab.export.runtimes import RUNTIMES
 from trimtab.pipelines.running import execute
 from trimtab.resources.home import Home
 from trimtab.resources.results import choice_of, model_of, report_of
 from trimtab.stages.bench import Bench
+from trimtab.stages.steering.exporting import exported_path
 
 
 def refuse_unless_free(to: Path) -> None:
@@ -26,13 +28,16 @@ def export(
 ) -> Record:
     if name not in EXPORTERS:
         raise BadInput(f"There is no format {name!r}. The formats are {', '.join(EXPORTERS)}.")
+    if runtime not in (None, *RUNTIMES):
+        raise BadInput(f"There is no runtime {runtime!r}. The runtimes are {', '.join(RUNTIMES)}.")
+    wanted = Export.model_validate({"format": name, "runtime": runtime})
     refuse_unless_free(to := to.expanduser().absolute())
     report, bench = report_of(home, target), Bench(home.store)
     edit, source = choice_of(home, report).edit, model_of(bench, report).source(bench)
-    refuse_unless_held(name, edit, source)
+    runtimes_for(wanted, edit, source)  # It refuses before a run is started.
     if to.resolve().is_relative_to(source.folder.resolve()):
         raise BadInput(f"{to} is inside the original model's folder, which trimtab leaves as it is.")
-    result = execute(home, f"{EXPORT}_{name}", report.facts["study"], target, watcher)
+    result = execute(home, f"{EXPORT}_{wanted.label}", report.facts["study"], target, watcher)
     files, single = home.store.open(Artifact, Reference(**result.pop("artifact"))), EXPORTERS[name].file
     to = to / single if single and to.is_dir() else to
     try:
@@ -40,7 +45,9 @@ def export(
         with tempfile.TemporaryDirectory(dir=to.parent, prefix=".trimtab") as scratch:
             (draft := Path(scratch, "new")).mkdir()
             for file in result["files"]:
-                shutil.copyfile(files.folder / file, draft / file)
+                destination = draft / exported_path(file)
+                destination.parent.mkdir(exist_ok=True)
+                shutil.copyfile(files.folder / file, destination)
             refuse_unless_free(to)
             (draft / single if single else draft).rename(to)
     except OSError as error:

@@ -1,7 +1,8 @@
 """Find a model's files, on disk or on the hub, and fingerprint them without loading them."""
 
+import glob
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib.metadata import version
@@ -10,18 +11,21 @@ from typing import Any
 
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
+from trimtab.engine import model_files
 from trimtab.engine.families import Family, family_of
 from trimtab.engine.spec import ModelSpec
 
 ENGINE_VERSION = 3
 """Part of every key that involves a model. Raise it when a change to the engine alters results."""
 
-_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+
+class NotFetched(BadInput):
+    """A model is not a folder and could not be fetched, so nothing is known about its files."""
 
 
 def fingerprint_of(files: Mapping[str, str]) -> str:
-    """The fingerprint of a model, from the SHA-256 of each of its files by name."""
-    return digest(dict(files))
+    """The fingerprint of a model, from the SHA-256 of each of its files by name. Stray files do not count."""
+    return digest({name: files[name] for name in model_files.fingerprinted_files(files)})
 
 
 @dataclass(frozen=True)
@@ -79,30 +83,79 @@ def _download(spec: ModelSpec, patterns: list[str]) -> Path:
         def display(self, *args: Any, **options: Any) -> bool:
             return self.format_dict["elapsed"] > self.delay and super().display(*args, **options)
 
+    # On the hub `*` also matches a slash, so subfolders are left out unless a pattern names one.
+    at_top = [pattern for pattern in patterns if "/" not in pattern]
+    in_subfolders = [pattern for pattern in patterns if "/" in pattern]
+    options: Any = {"tqdm_class": LateBar}
     try:
-        options: Any = {"allow_patterns": patterns, "ignore_patterns": "*/*", "tqdm_class": LateBar}
-        return Path(snapshot_download(spec.id, revision=spec.revision, **options))
+        folder = Path(
+            snapshot_download(spec.id, revision=spec.revision, allow_patterns=at_top, ignore_patterns="*/*", **options)
+        )
+        if in_subfolders:
+            snapshot_download(spec.id, revision=folder.name, allow_patterns=in_subfolders, **options)
+        return folder
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         at = f" at revision {spec.revision!r}" if spec.revision else ""
-        raise BadInput(
+        raise NotFetched(
             f"The model {spec.id!r}{at} is not a folder and could not be fetched from the Hugging Face hub "
             f"({str(error).strip().splitlines()[0]}). Check its name; for a gated model, run `hf auth login`."
         ) from error
 
 
+def _files_matching(folder: Path, patterns: Iterable[str]) -> list[str]:
+    paths = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
+    return sorted(path.relative_to(folder).as_posix() for path in paths)
+
+
+def _refuse_adapter(spec: ModelSpec, folder: Path) -> None:
+    """transformers would apply an adapter wherever peft is installed, and its weights are not in the fingerprint."""
+    if (folder / model_files.ADAPTER_CONFIG).exists():
+        raise BadInput(
+            f"The model {spec.id!r} holds a PEFT adapter ({model_files.ADAPTER_CONFIG}), and trimtab takes only whole "
+            "models. Merge the adapter with `peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()`, and "
+            "save the result and its tokenizer to a new folder. To use the base model alone, move the adapter away."
+        )
+
+
 def locate(spec: ModelSpec, *, weights: bool = True) -> ModelSource:
-    """Without `weights` they are neither fetched nor hashed, and the fingerprint is not the model's."""
-    patterns = _FILES + ["model*.safetensors"] * weights + ["*.py"] * spec.trust_remote_code
+    """Find a model's files and hash them.
+
+    Without `weights`, the weights are neither fetched nor hashed, and the fingerprint is not the model's.
+    """
+    patterns = list(model_files.STANDARD_PATTERNS)
+    if spec.trust_remote_code:
+        patterns += model_files.REMOTE_CODE_PATTERNS
+    if weights:
+        patterns.append("model*.safetensors")
     local = Path(spec.id).is_absolute() and Path(spec.id).is_dir()
-    folder = Path(spec.id) if local else _download(spec, patterns)
-    paths = sorted({path for pattern in patterns for path in folder.glob(pattern)})
+    folder = Path(spec.id) if local else _download(spec, [*patterns, model_files.ADAPTER_CONFIG])
+    revision = None if local else folder.name
+
+    _refuse_adapter(spec, folder)
     if not (folder / "config.json").is_file():
         raise BadInput(f"The model {spec.id!r} has no config.json. Give a model saved by transformers.")
-    if weights and not any(path.suffix == ".safetensors" for path in paths):
+    shards = [glob.escape(shard) for shard in model_files.shards_named_in(folder)]
+    if weights:
+        patterns += shards
+        if revision and len(_files_matching(folder, shards)) < len(shards):
+            _download(spec.model_copy(update={"revision": revision}), shards)
+
+    candidates = _files_matching(folder, [*patterns, model_files.VERSIONED_VOCABULARY])
+    names = sorted(model_files.fingerprinted_files(candidates))
+    has_pickles = any(folder.glob("pytorch_model*.bin")) and local
+    has_safetensors = bool(_files_matching(folder, ["model.safetensors", *shards]))
+    if (weights or has_pickles) and not has_safetensors:
         raise BadInput(
             f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are "
             "loaded, so convert them to safetensors first."
         )
     with ThreadPoolExecutor() as pool:
-        files = {path.name: sha for path, sha in zip(paths, pool.map(file_digest, paths), strict=True)}
-    return ModelSource(spec, folder, None if local else folder.name, files)
+        hashes = pool.map(file_digest, [folder / name for name in names])
+        return ModelSource(spec, folder, revision, dict(zip(names, hashes, strict=True)))
+
+
+def licence_files(source: ModelSource) -> list[Path]:
+    """The model's licences and notices. Those of a hub model are fetched here, since only an export needs them."""
+    if source.revision:
+        _download(source.spec.model_copy(update={"revision": source.revision}), list(model_files.LICENCE_PATTERNS))
+    return sorted(path for path in source.folder.iterdir() if path.is_file() and model_files.is_licence(path.name))

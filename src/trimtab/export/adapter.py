@@ -7,12 +7,23 @@ from trimtab.core.edit import Edit
 from trimtab.core.errors import needs
 from trimtab.engine.source import ModelSource
 from trimtab.export.base import EXPORTERS, Reloaded, Shipment
-from trimtab.export.checkpoint import obstacle_to_weights, on_the_cpu, write_card
+from trimtab.export.card import copy_licences, write_card
+from trimtab.export.checkpoint import edits_embedding, has_tied_head, obstacle_to_weights, on_the_cpu
+from trimtab.export.runtimes import (
+    BLOCK_ADAPTER,
+    EMBEDDING_ADAPTER,
+    RUNTIMES,
+    TIED_EMBEDDING_ADAPTER,
+    WHOLE_EMBEDDING,
+    Requirement,
+    Runtime,
+)
 
 
 @EXPORTERS.register("lora")
 class Adapter:
     file: str | None = None
+    runtimes: tuple[Runtime, ...] = RUNTIMES
 
     def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
         if obstacle := obstacle_to_weights(edit, source):
@@ -25,6 +36,13 @@ class Adapter:
         if any(setting is None or config.get(setting) for setting in source.family.biases.values()):
             return "an adapter cannot take a direction out of this model's biases"
         return None
+
+    def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
+        if not edits_embedding(edit):
+            return [BLOCK_ADAPTER]
+        if not has_tied_head(source):
+            return [BLOCK_ADAPTER, EMBEDDING_ADAPTER]
+        return [BLOCK_ADAPTER, TIED_EMBEDDING_ADAPTER if chosen in ("vllm", "llama.cpp") else WHOLE_EMBEDDING]
 
     def write(self, folder: Path, shipment: Shipment) -> None:
         from trimtab.engine.loading import import_bitsandbytes
@@ -39,13 +57,14 @@ class Adapter:
         from trimtab.export.weights import removed, writers
 
         layout = Layout(load_weights(on_the_cpu(shipment.source)), shipment.source.family)
-        tied = layout.model.get_input_embeddings().weight is layout.model.get_output_embeddings().weight
+        # peft would merge a low-rank change to a tied embedding into the output head too.
+        stores_embedding = has_tied_head(shipment.source) and "transformers" in shipment.runtimes
         tensors, modules, whole = {}, [], []
         for step in map(layout.localised, shipment.edit.steps):
             for name, axis in writers(layout, step):
                 amounts, write = removed(weight := layout.decoder.get_parameter(name), axis, step)
                 module = f"{layout.family.decoder}.{name.removesuffix('.weight')}"
-                if tied and step.site == "residual":  # Merging a low-rank change would change the output head too.
+                if stores_embedding and step.site == "residual":
                     whole.append(module)
                     tensors[f"base_model.model.{module}.weight"] = (weight - amounts @ write).to(weight.dtype)
                     continue
@@ -64,7 +83,8 @@ class Adapter:
         )
         config.save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        write_card(folder, shipment.about, "peft")
+        copy_licences(folder, shipment)
+        write_card(folder, shipment, "peft")
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
         from trimtab.engine.loading import import_bitsandbytes

@@ -1,16 +1,19 @@
 """A whole Hugging Face folder, with the edit in its weights."""
 
 import json
-import re
 import shutil
+from collections.abc import Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from trimtab.core.edit import Edit
-from trimtab.core.files import FORMAT, Record
+from trimtab.engine.model_files import WEIGHT_INDEX, remote_code_files, standard_files
 from trimtab.engine.source import ModelSource
 from trimtab.export.base import EXPORTERS, Reloaded, Shipment, not_everywhere
+from trimtab.export.card import copy_licences, write_card
+from trimtab.export.runtimes import ATTENTION_BIAS, MLP_BIAS, OWN_HEAD, RUNTIMES, Requirement, Runtime
 
 
 def on_the_cpu(source: ModelSource) -> ModelSource:
@@ -26,23 +29,48 @@ def obstacle_to_weights(edit: Edit, source: ModelSource) -> str | None:
     return not_everywhere(edit)
 
 
-def write_card(folder: Path, about: Record, library: str) -> None:
-    """All that comes from the study stands in a fenced block, where it stays text."""
-    facts = json.dumps({"format": FORMAT, **about}, indent=1, ensure_ascii=False)
-    fence = "`" * (3 + max(map(len, re.findall("`+", facts)), default=0))
-    base = f"base_model: {json.dumps(about['model']['id'])}\n" if about["model"]["revision"] else ""
-    (folder / "README.md").write_text(
-        f"---\nlibrary_name: {library}\n{base}tags: [trimtab]\n---\n\n# An edited model\n\n"
-        f"Its edit was chosen and evaluated by trimtab, and the verdict was **{about['verdict'].replace('_', ' ')}**. "
-        "The licence of the original model applies. These are the evidence and the lineage:\n\n"
-        f"{fence}json\n{facts}\n{fence}\n",
-        encoding="utf-8",
-    )
+def edits_embedding(edit: Edit) -> bool:
+    return any(step.site == "residual" and not step.adds for step in edit.steps)
+
+
+def has_tied_head(source: ModelSource) -> bool:
+    """Whether the embedding is also the output head. Many a config.json leaves that to its family's default."""
+    from trimtab.engine.loading import load_config
+
+    config = load_config(source)
+    return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
+
+
+def _edited_config(source: ModelSource, settings: Mapping[str, bool], dtype: str) -> dict[str, Any]:
+    """The original's configuration, with only the settings that the edit changed.
+
+    transformers would save its own version's form, which older versions and other runtimes misread.
+    """
+    config = source.config
+    text_config = config.get("text_config", config)
+    text_config.update(settings)
+    if "tie_word_embeddings" in settings:  # Versions differ on where a vision-language wrapper keeps it.
+        config["tie_word_embeddings"] = settings["tie_word_embeddings"]
+    for part in (config, text_config):
+        for key in ("dtype", "torch_dtype"):
+            if part.get(key) not in (None, "float32", dtype):  # Loading would round the edited weights.
+                part[key] = dtype
+    return config
+
+
+def _copy_model_files(source: ModelSource, folder: Path) -> None:
+    """The tokenizer, templates, processor and remote code, byte for byte."""
+    names = {*standard_files(source.files), *remote_code_files(source.folder, source.files)}
+    for name in sorted(names - {"config.json", WEIGHT_INDEX}):
+        if not name.endswith(".safetensors"):
+            (folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source.folder / name, folder / name)
 
 
 @EXPORTERS.register("hf")
 class Checkpoint:
     file: str | None = None
+    runtimes: tuple[Runtime, ...] = RUNTIMES
 
     def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
         if obstacle := obstacle_to_weights(edit, source):
@@ -51,20 +79,37 @@ class Checkpoint:
             return "this architecture has no bias to add it through"
         return None
 
+    def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
+        sites_added_to = {step.site for step in edit.steps if step.adds}
+        needed = {
+            OWN_HEAD: edits_embedding(edit) and has_tied_head(source),
+            ATTENTION_BIAS: "heads" in sites_added_to,
+            MLP_BIAS: "residual" in sites_added_to,
+        }
+        return [requirement for requirement, applies in needed.items() if applies]
+
     def write(self, folder: Path, shipment: Shipment) -> None:
-        """At the precision that the edit was evaluated at. All but the weights and their configuration is copied."""
+        """The weights have the precision that the edit was evaluated at."""
         from trimtab.engine.layout import Layout
         from trimtab.engine.loading import load_weights
-        from trimtab.export.weights import bake
+        from trimtab.export import weights
 
         source, model = shipment.source, load_weights(on_the_cpu(shipment.source))
-        bake(Layout(model, source.family), shipment.edit)
+        layout = Layout(model, source.family)
+        before = weights.settings_of(layout)
+        weights.bake(layout, shipment.edit)
+        changed = {name: value for name, value in weights.settings_of(layout).items() if value != before[name]}
+
         model.generation_config = type(model.generation_config)()  # Saving refuses some that loading accepts.
         model.save_pretrained(folder)
-        (folder / "generation_config.json").unlink(missing_ok=True)
-        for name in (name for name in source.files if name != "config.json" and ".safetensors" not in name):
-            shutil.copyfile(source.folder / name, folder / name)
-        write_card(folder, shipment.about, "transformers")
+        for path in folder.iterdir():
+            if path.suffix != ".safetensors" and path.name != WEIGHT_INDEX:
+                path.unlink()
+        config = _edited_config(source, changed, str(model.dtype).removeprefix("torch."))
+        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+        _copy_model_files(source, folder)
+        copy_licences(folder, shipment)
+        write_card(folder, shipment, "transformers")
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
         from trimtab.engine.loading import load_weights

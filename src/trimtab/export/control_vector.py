@@ -12,25 +12,27 @@ from trimtab.core.errors import BadInput
 from trimtab.core.files import FORMAT
 from trimtab.engine.source import ModelSource
 from trimtab.export.base import EXPORTERS, Reloaded, Shipment, not_everywhere
+from trimtab.export.runtimes import CONTROL_VECTOR, Requirement, Runtime
 
 
 def read_control_vector(path: Path) -> dict[int, np.ndarray]:
-    """By our layers."""
+    """The file's vectors, by our layers. Other tools write a `direction.0`, which llama.cpp itself does not take."""
     import gguf
 
     try:
         tensors = {tensor.name: tensor.data for tensor in gguf.GGUFReader(path).tensors}
         found = {int(name.removeprefix("direction.")) + 1: data for name, data in tensors.items()}
     except (ValueError, IndexError, KeyError, OverflowError) as error:
-        raise BadInput(f"{path.name} is not a GGUF control vector, whose tensors are direction.1 and so on.") from error
-    if any(data.dtype != np.float32 or layer < 2 for layer, data in found.items()):
-        raise BadInput(f"llama.cpp would reject {path.name}: it takes float32 tensors from direction.1 up.")
-    return {layer: np.array(data) for layer, data in sorted(found.items())}
+        raise BadInput(f"{path.name} is not a GGUF control vector, with tensors such as direction.1.") from error
+    if any(data.dtype.kind != "f" or layer < 1 for layer, data in found.items()):
+        raise BadInput(f"{path.name} must hold tensors of floating-point numbers, from direction.0 up.")
+    return {layer: np.array(data, np.float32) for layer, data in sorted(found.items())}
 
 
 @EXPORTERS.register("gguf")
 class ControlVector:
     file: str | None = "control_vector.gguf"
+    runtimes: tuple[Runtime, ...] = ("llama.cpp",)
 
     def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
         if not all(step.alpha == 0 and step.site == "residual" for step in edit.steps):
@@ -38,6 +40,10 @@ class ControlVector:
         if any(step.layer < 2 for step in edit.steps):
             return "llama.cpp cannot add before layer 2"
         return not_everywhere(edit)
+
+    def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
+        """A few of llama.cpp's families ignore a control vector, so for an unlisted one the user must ask."""
+        return [] if chosen else [CONTROL_VECTOR]
 
     def write(self, folder: Path, shipment: Shipment) -> None:
         import gguf

@@ -18,6 +18,7 @@ from trimtab.engine.families import Family
 from trimtab.engine.signature import PREFIX, difference
 from trimtab.engine.source import ModelSource
 from trimtab.export.base import EXPORTERS, Reloaded, Shipment
+from trimtab.export.runtimes import Requirement, Runtime
 
 
 @dataclass(frozen=True)
@@ -62,9 +63,13 @@ class Steering:
 @EXPORTERS.register("safetensors")
 class Native:
     file: str | None = "edit.safetensors"
+    runtimes: tuple[Runtime, ...] = ("transformers",)
 
     def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
         return None
+
+    def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
+        return []
 
     def write(self, folder: Path, shipment: Shipment) -> None:
         shipment.edit.save(folder / str(self.file), shipment.about, shipment.signature)

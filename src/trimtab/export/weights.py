@@ -16,10 +16,7 @@ def writers(layout: Layout, step: Step) -> Iterator[tuple[str, int]]:
     if step.site == "residual":
         yield from ((f"{name}.weight", 1) for name in family.embeddings)
     elif step.site == "mlp" and family.experts_axis:
-        holder, _, matrix = family.mlp_out.rpartition(".")
-        name, experts = layout.in_block(step.layer, holder)
-        yield f"{name}.{matrix}", family.experts_axis
-        yield from [(f"{name}.{matrix}_bias", 1)] * hasattr(experts, f"{matrix}_bias")
+        yield from layout.expert_writers(step.layer)
     else:
         name, module = layout.in_block(step.layer, *([family.mlp_out] if step.site == "mlp" else family.attention_out))
         yield f"{name}.weight", 0 if isinstance(module, torch.nn.Linear) else 1  # GPT-2 stores its matrices turned.
@@ -30,6 +27,13 @@ def removed(weight: Tensor, axis: int, step: Step) -> tuple[Tensor, Tensor]:
     """What a projection takes from a parameter, as two factors. The second's last axis is the stream's."""
     read, write = torch.tensor(step.read), torch.tensor(step.write)
     return step.alpha * weight.float().movedim(axis, -1) @ read.T, write
+
+
+def settings_of(layout: Layout) -> dict[str, bool]:
+    """The settings of a model's configuration that `bake` may change."""
+    settings = {name: bool(getattr(layout.config, name)) for name in layout.family.biases.values() if name}
+    tied = any(getattr(config, "tie_word_embeddings", False) for config in (layout.model.config, layout.config))
+    return settings | {"tie_word_embeddings": tied}
 
 
 def _untie(layout: Layout) -> None:
@@ -58,6 +62,8 @@ def _add(layout: Layout, step: Step) -> None:
     (matrix, axis), (bias, _) = writers(layout, Step.along(step.write, layer, site=site))
     if step.site == "heads":
         vector = vector @ layout.decoder.get_parameter(matrix).float().movedim(axis, -1)
+    else:
+        vector = vector / layout.residual_multiplier
     layout.decoder.get_parameter(bias).add_(vector)
 
 

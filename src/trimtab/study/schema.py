@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from trimtab.core.spec import Name, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.engine.spec import ModelSpec, Reading
-from trimtab.export import EXPORTERS
+from trimtab.export import Export
 from trimtab.methods.forms import Extraction
 from trimtab.methods.scorers import Scorer, TextScorer
 from trimtab.study.bundled import BUNDLED_DATA
@@ -45,7 +45,7 @@ class Study(Spec):
     steer: Steer | None = None
     evaluate: Evaluate = Evaluate()
     screen: Screening | None = None
-    export: tuple[Annotated[str, named(EXPORTERS)], ...] = ()
+    export: tuple[Export, ...] = ()
     """Formats to write the edit in, with each run."""
     probe: Probing | None = None
     erase: Erasing | None = None
@@ -133,7 +133,7 @@ class Study(Spec):
             uniform = steer.scope == "all" and not (steer.gate or (self.direction and self.direction.pair))
             held = {"add": ["hf"] + ["gguf"] * (not self.extract.heads), "ablate": ["hf", "lora"], "clamp": []}
             able = ["safetensors", *held[steer.edit] * uniform]
-            if unable := [name for name in self.export if name in {"gguf", "hf", "lora"} - {*able}]:
+            if unable := [one.format for one in self.export if one.format in {"gguf", "hf", "lora"} - {*able}]:
                 raise ValueError(f"the format {unable[0]} cannot hold this kind of edit; these can: {', '.join(able)}")
         return self
 

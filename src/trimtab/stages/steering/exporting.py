@@ -6,10 +6,12 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL
+from trimtab.core.edit import ORIGINAL, Edit, Step
 from trimtab.core.errors import Problem
 from trimtab.core.hashing import file_digest
-from trimtab.export import EXPORTERS, Shipment, refuse_unless_held
+from trimtab.engine.model_files import TEMPLATE_FOLDER
+from trimtab.engine.source import ModelSource, licence_files
+from trimtab.export import EXPORTERS, Export, Shipment, notes_for, runtimes_for
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_elsewhere
 from trimtab.stages.bench import Bench, Facts, stage
@@ -18,6 +20,7 @@ from trimtab.stages.nightly import logprob_tolerance
 from trimtab.stages.report.writing import Report
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.steering.selection import EDIT_FILE, Choice
+from trimtab.study.schema import Study
 
 _PROMPTS, _TOKENS = 16, 16
 
@@ -43,12 +46,58 @@ def steering_of(report: Report, choice: Choice) -> Steering:
     return replace(held, about=evidence)
 
 
-@stage(Artifact, version=1, cache=True)
-def export_files(bench: Bench, folder: Path, model: Model, report: Report, choice: Choice, name: str) -> Facts:
+def refuse_impossible_exports(study: Study, source: ModelSource) -> None:
+    """Refuse the study's `export` if no edit that it can choose would be written. The weights are not needed."""
+    if not study.export:
+        return
+    direction = np.ones(1)
+    if study.steering.edit != "ablate":
+        step = Step.along(direction, 2, beta=1, site="heads" if study.extract.heads else "residual")
+    elif study.steering.search == "joint":  # It leaves the embedding as it is.
+        step = Step.along(direction, 0, alpha=1, site="attention")
+    else:
+        step = Step.along(direction, 0, alpha=1)
+    for wanted in study.export:
+        runtimes_for(wanted, Edit((step,)), source)
+
+
+def licences_of(wanted: Export, source: ModelSource) -> dict[str, str]:
+    """The hashes of the licences that an export will hold. Only a folder holds any."""
+    if EXPORTERS[wanted.format].file:
+        return {}
+    return {path.name: file_digest(path) for path in licence_files(source)}
+
+
+def _flatten(folder: Path) -> None:
+    """An artifact has no subfolders, so named chat templates are stored with their folder's name as a prefix."""
+    templates = folder / TEMPLATE_FOLDER
+    if templates.is_dir():
+        for path in list(templates.iterdir()):
+            path.rename(folder / f"{TEMPLATE_FOLDER}.{path.name}")
+        templates.rmdir()
+
+
+def exported_path(stored_name: str) -> Path:
+    """Where a file of `export_files` belongs within the user's folder."""
+    prefix, _, rest = stored_name.partition(".")
+    return Path(prefix, rest) if prefix == TEMPLATE_FOLDER else Path(stored_name)
+
+
+@stage(Artifact, version=2, cache=True)
+def export_files(
+    bench: Bench, folder: Path, model: Model, report: Report, choice: Choice, wanted: Export, licences: dict[str, str]
+) -> Facts:
+    """`licences` is here for the key, since the model's fingerprint leaves them out."""
     steering, source = steering_of(report, choice), model.source(bench)
-    refuse_unless_held(name, steering.edit, source)
-    EXPORTERS[name]().write(folder, Shipment(steering.edit, source, steering.about, steering.signature))
-    return {"kind": name, "files": {path.name: file_digest(path) for path in sorted(folder.iterdir())}}
+    runtimes = runtimes_for(wanted, steering.edit, source)
+    notes = notes_for(wanted, steering.edit, source)
+    about = steering.about | {"runtimes": list(runtimes)}
+    EXPORTERS[wanted.format]().write(
+        folder, Shipment(steering.edit, source, about, steering.signature, runtimes, notes)
+    )
+    _flatten(folder)
+    files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
+    return {"kind": wanted.format, "runtimes": list(runtimes), "notes": list(notes), "files": files}
 
 
 @stage(Artifact, version=1)

@@ -1,0 +1,39 @@
+"""What goes into an exported folder beside the weights: the model card, and the original model's licences."""
+
+import json
+import re
+import shutil
+from pathlib import Path
+
+from trimtab.core.files import FORMAT
+from trimtab.engine.source import licence_files
+from trimtab.export.base import Shipment
+from trimtab.export.runtimes import RUNTIMES
+
+
+def _runtimes_in_words(shipment: Shipment) -> str:
+    sentences = [f"It is for {', '.join(shipment.runtimes)}.", *shipment.notes]
+    if others := [runtime for runtime in RUNTIMES if runtime not in shipment.runtimes]:
+        sentences.append(f"Do not load it in {' or '.join(others)}, which may lose the edit without an error.")
+    return " ".join(sentences)
+
+
+def write_card(folder: Path, shipment: Shipment, library: str) -> None:
+    """All that comes from the study stands in a fenced block, where it stays text."""
+    about = shipment.about
+    facts = json.dumps({"format": FORMAT, **about}, indent=1, ensure_ascii=False)
+    fence = "`" * (3 + max(map(len, re.findall("`+", facts)), default=0))
+    base = f"base_model: {json.dumps(about['model']['id'])}\n" if about["model"]["revision"] else ""
+    (folder / "README.md").write_text(
+        f"---\nlibrary_name: {library}\n{base}tags: [trimtab]\n---\n\n# An edited model\n\n"
+        f"{_runtimes_in_words(shipment)}\n\n"
+        f"Its edit was chosen and evaluated by trimtab, and the verdict was **{about['verdict'].replace('_', ' ')}**. "
+        "The licence of the original model applies. These are the evidence and the lineage:\n\n"
+        f"{fence}json\n{facts}\n{fence}\n",
+        encoding="utf-8",
+    )
+
+
+def copy_licences(folder: Path, shipment: Shipment) -> None:
+    for path in licence_files(shipment.source):
+        shutil.copyfile(path, folder / path.name)
