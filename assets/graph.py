@@ -11,7 +11,6 @@ from dataclasses import dataclass, field, replace
 from itertools import chain
 from typing import Any, TypeVar
 
-from trimtab.assets.sources import data_names
 from trimtab.core.artifact import Artifact, Reference
 from trimtab.core.errors import BadInput
 from trimtab.core.store import Store
@@ -21,6 +20,7 @@ from trimtab.stages.bench import Bench, NotBuilt
 from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
+from trimtab.study.sources import data_names
 
 F = TypeVar("F", bound=Callable[..., Any])
 

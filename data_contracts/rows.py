@@ -6,6 +6,7 @@ from pathlib import Path
 
 import polars as pl
 
+from trimtab.data.rows import earlier_subjects
 from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.validation import ROW, Rule, Validation, between, not_empty, validate
 from trimtab.stages.bench import Bench, Facts, stage
@@ -25,6 +26,22 @@ def _blank(frame: pl.DataFrame) -> pl.Expr:
     return pl.any_horizontal(pl.lit(False), *columns).fill_null(False).cast(pl.Int8)
 
 
+def _places(rows: pl.DataFrame) -> pl.DataFrame:
+    """Where each line is, and what tells whether another line has the same prompt.
+
+    Unrelated conversations often end alike, as with "Thanks". So two lines have the same prompt when they have the
+    same `subject`, and either the user's `earlier` turns are the same too or one of the lines has none.
+    """
+    return rows.select(*_WHERE, "subject", "split", earlier=earlier_subjects(rows))
+
+
+def _splits_of_prompt(rows: pl.DataFrame) -> pl.Series:
+    keys = _places(rows).select("split", "earlier", pl.col("subject").hash())
+    splits, stands_alone = pl.col("split").n_unique(), pl.col("earlier").is_null().any().over("subject")
+    counts = pl.when(stands_alone).then(splits.over("subject")).otherwise(splits.over("subject", "earlier"))
+    return keys.select(counts).to_series()
+
+
 def _row_findings(rows: pl.DataFrame) -> list[Facts]:
     def count(column: str, *keys: pl.Expr | str) -> pl.Series:
         """One at a time and by the keys' hashes, since a table of the texts would double the memory."""
@@ -42,7 +59,7 @@ def _row_findings(rows: pl.DataFrame) -> list[Facts]:
         blank=_blank(rows),
         group_length=pl.col("group").str.len_chars(),
         splits_of_group=count("split", "group"),
-        splits_of_subject=count("split", "subject"),
+        splits_of_subject=_splits_of_prompt(rows),
         labels=count("label", pl.col("prompt").str.strip_chars(), pl.col("reply").str.strip_chars(), *context),
     )
     schema = {"column_set": ["split", "blank", "splits_of_group", "splits_of_subject", "labels"], "exact_match": False}
@@ -98,7 +115,7 @@ def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -
     return validate(pl.DataFrame(lines), rules, pl.col("place"))
 
 
-@stage(Validation, version=1)
+@stage(Validation, version=2)
 def rows_contract(bench: Bench, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
     """`splits` are those that the study takes from this set."""
     labelled = rows.rows["label"].is_not_null().any()
@@ -106,31 +123,45 @@ def rows_contract(bench: Bench, folder: Path, rows: RowSet, splits: Sequence[str
 
 
 def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Facts]:
-    seen = seen.select(*_WHERE, "subject").join(rows.select("subject"), "subject", "semi", maintain_order="left")
-    first = seen.unique("subject", keep="first").select("subject", other=ROW)
-    frame = rows.select(*_WHERE, "subject").join(first, on="subject", how="left", maintain_order="left")
+    """Both tables are as `_places` gives them."""
+    seen = seen.join(rows.select("subject"), "subject", "semi", maintain_order="left")
+    seen = seen.select("subject", "earlier", other=ROW)
+
+    def first_match(lines: pl.DataFrame, *keys: str) -> pl.Series:
+        firsts = lines.unique(keys, keep="first").select(*keys, "other")
+        return rows.join(firsts, on=keys, how="left", maintain_order="left")["other"]
+
+    same_turns = first_match(seen, "subject", "earlier")
+    same_as_first_turn = first_match(seen.filter(pl.col("earlier").is_null()), "subject")
+    same_last_turn = first_match(seen, "subject")
+    other = (
+        pl.when(pl.col("earlier").is_null()).then(same_last_turn).otherwise(same_turns.fill_null(same_as_first_turn))
+    )
+    frame = rows.select(*_WHERE, other=other)
     frame = frame.select(*_WHERE, "other", seen=pl.col("other").is_not_null().cast(pl.Int8))
     rule = between(statement, "seen", 0, 0, "That is a leak. Remove them from one of the files.")
     return validate(frame, [rule], pl.format("{} (the same as {})", ROW, "other"))
 
 
-@stage(Validation, version=1)
+@stage(Validation, version=2)
 def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Facts:
     train = pl.col("split") == "train"
     statement = "no prompt that an edit is judged on is also a training row"
-    return {"findings": _unseen(prompts.rows.filter(~train), (contrast or prompts).rows.filter(train), statement)}
+    judged, fitted = prompts.rows.filter(~train), (contrast or prompts).rows.filter(train)
+    return {"findings": _unseen(_places(judged), _places(fitted), statement)}
 
 
-@stage(Validation, version=1)
+@stage(Validation, version=2)
 def neutral_contract(bench: Bench, folder: Path, neutral: RowSet, prompts: RowSet) -> Facts:
     statement = "no neutral prompt that an edit is chosen on is also a held-out row"
-    return {"findings": _unseen(neutral.rows.filter(split="select"), prompts.rows.filter(split="heldout"), statement)}
+    chosen_on, hidden = neutral.rows.filter(split="select"), prompts.rows.filter(split="heldout")
+    return {"findings": _unseen(_places(chosen_on), _places(hidden), statement)}
 
 
-@stage(Validation, version=1)
+@stage(Validation, version=2)
 def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
     chat = judged[0].rows["prompt"].is_not_null().any()
-    hidden = pl.concat([rows.rows.filter(split="heldout") for rows in judged], how="diagonal")
+    hidden = pl.concat([_places(rows.rows.filter(split="heldout")) for rows in judged])
     replies = gate.rows.select(
         *_WHERE, both=(pl.col("reply").is_not_null() & (pl.col("prompt").is_not_null() | chat)).cast(pl.Int8)
     )
@@ -139,24 +170,24 @@ def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]
     statement = "no prompt that the gate is fitted on is also a held-out row"
     return {
         "findings": validate(replies, [alone])
-        + _unseen(gate.rows.filter(pl.col("split") != "heldout"), hidden, statement)
+        + _unseen(_places(gate.rows.filter(pl.col("split") != "heldout")), hidden, statement)
     }
 
 
-@stage(Validation, version=1)
+@stage(Validation, version=2)
 def side_contract(
     bench: Bench, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet, others: list[RowSet]
 ) -> Facts:
     """`others` are further sets whose train and select rows were used."""
     parts = [(contrast or prompts, "train"), (prompts, "select"), *product(others, ("train", "select"))]
-    used = pl.concat([whole.rows.select(*_WHERE, "subject", "split").filter(split=split) for whole, split in parts])
+    used = pl.concat([_places(whole.rows.filter(split=split)) for whole, split in parts])
     findings = []
     for name in sets.names:
         table = sets.table(name)
         own = validate(table.select(*_WHERE, blank=_blank(table)), [_NOT_BLANK])
         kind, watched = name.partition(".")[0], name.startswith((SHIFTED, MENTIONS))
         if kind == "transfer" or watched:
-            own += _unseen(table, used, f"no {kind} prompt was fitted or chosen on")
+            own += _unseen(_places(table), used, f"no {kind} prompt was fitted or chosen on")
         if watched:
             counted = table.select(pl.col("source").first(), groups=pl.col("group").n_unique())
             remedy = "Its intervals resample groups, so add rows or name a finer `group`."

@@ -6,12 +6,12 @@ import dagster as dg
 
 from trimtab.assets.factory import RUN
 from trimtab.assets.nightly import NIGHTLY, accepted_report
-from trimtab.assets.sources import data_names, files_digest
 from trimtab.core.errors import Problem
 from trimtab.pipelines.instance import close_dead_runs
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import Workshop
 from trimtab.study.loading import load_study
+from trimtab.study.sources import data_names, files_digest
 
 
 def has_an_edit(home: Home, study: str) -> bool:

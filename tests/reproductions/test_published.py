@@ -89,7 +89,7 @@ def test_arc_accuracy_is_within_a_point_of_lm_evaluation_harness(tmp_path, publi
     theirs = lm_eval.simple_evaluate("hf", options, [task], limit=ARC_ROWS, device="cpu", batch_size=16)
     bench = Bench(home.store)
     model = model_stage.model(bench, bench.locate(ModelSpec(id=SMALL, dtype="float32")), [])
-    table = read_benchmark(BenchmarkSource(path=rows, limit=ARC_ROWS)).frame
+    table = read_benchmark(BenchmarkSource(path=rows)).frame.head(ARC_ROWS)
     ours = Metric(table_of(forced_measures(Lab(bench, model), "benchmark", table, ORIGINAL))).change().before
     print(f"\ntrimtab {ours:.4f}, lm-evaluation-harness {theirs['results']['arc_rows']['acc,none']:.4f}")
     assert ours == pytest.approx(theirs["results"]["arc_rows"]["acc,none"], abs=0.01)

@@ -5,12 +5,16 @@ import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
+from functools import partial
 from itertools import chain, islice
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
 from trimtab.core.errors import BadInput, listing
+from trimtab.data import dialects
+from trimtab.data.shards import files_of
 from trimtab.data.spec import USUAL_NAMES, HubSet, Source
 
 Numbered = Iterator[tuple[int, Any]]
@@ -21,7 +25,7 @@ LONGEST_ROW = 2**24
 _LARGEST_WHOLE = 2**29
 """Bytes, of a file that cannot be read a row at a time."""
 _MOST_TITLE_LINES = 10
-_NOT_COLUMNS = {"path", "hub", "limit", "sheet", "encoding", "system"}
+_NOT_COLUMNS = {"path", "hub", "limit", "sheet", "encoding", "system", "input", "missing_labels"}
 
 
 def fold(name: str) -> str:
@@ -30,7 +34,7 @@ def fold(name: str) -> str:
 
 def _text(source: Source) -> Iterator[str]:
     with source.file.open(encoding=source.encoding or "utf-8-sig") as file:
-        for number, line in enumerate(iter(lambda: file.readline(LONGEST_ROW + 1), ""), 1):
+        for number, line in enumerate(iter(partial(file.readline, LONGEST_ROW + 1), ""), 1):
             if len(line) > LONGEST_ROW:
                 raise BadInput(f"{source.name}, line {number} is longer than {LONGEST_ROW:,} characters.")
             yield line.removeprefix("\ufeff") if number == 1 else line
@@ -69,7 +73,7 @@ def _titles(opening: list[list[str]], source: Source) -> int:
 def _under_header(name: str, rows: Iterable[tuple[int, list[Any]]], remedy: str) -> Numbered:
     header: list[str] = []
     for number, cells in rows:
-        if not any(str(cell).strip() for cell in cells):
+        if not (cells and (str(cells[0]).strip() or any(str(cell).strip() for cell in cells))):
             continue
         if not header:
             header = [str(cell).strip() for cell in cells]
@@ -84,22 +88,41 @@ def _under_header(name: str, rows: Iterable[tuple[int, list[Any]]], remedy: str)
             yield number, {column: cell for column, cell in zip(header, cells, strict=False) if column}
 
 
-def _delimited(source: Source) -> Numbered:
-    def records() -> Iterator[tuple[int, list[str]]]:
-        number, reader = titles, csv.reader(chain(opening[titles:], lines), delimiter=delimiter, strict=True)
-        try:
-            for number, cells in enumerate(reader, titles + 1):
-                yield number, cells
-        except csv.Error as error:
-            raise BadInput(f"{source.name}, row {number + 1} is not valid CSV: {error}. Check its quotes.") from error
+def _records(source: Source, opening: list[str], titles: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
+    """The cells of the header and of each row. `opening` is the file's first lines, of which `titles` are titles."""
+    lines: Iterable[str] = islice(_text(source), titles, None)
+    literal, spaced = False, False
+    spaced_quotes: list[str] = []
+    if delimiter == "\t":
+        literal = dialects.quotes_are_text(opening[titles], islice(_text(source), titles + 1, None))
+    elif not (spaced := dialects.spaces_follow_delimiters(opening[titles:], delimiter)):
+        lines = dialects.noting_spaced_quotes(lines, delimiter, spaced_quotes)
+    quoting: Any = csv.QUOTE_NONE if literal else csv.QUOTE_MINIMAL
+    reader = csv.reader(lines, delimiter=delimiter, quoting=quoting, skipinitialspace=spaced, strict=True)
+    number = titles
+    try:
+        for number, cells in enumerate(reader, titles + 1):
+            if spaced_quotes:
+                if dialects.has_spaced_quote(cells, spaced_quotes, delimiter):
+                    raise BadInput(
+                        f"{source.name}, row {number} has a space between {delimiter!r} and a cell's opening quote. "
+                        f"Remove the space, or put one after every {delimiter!r} of the header and the rows."
+                    )
+                spaced_quotes.clear()
+            yield number, cells
+    except csv.Error as error:
+        raise BadInput(f"{source.name}, row {number + 1} is not valid CSV: {error}. Check its quotes.") from error
 
+
+def _delimited(source: Source) -> Numbered:
     csv.field_size_limit(LONGEST_ROW)
-    opening = list(islice(lines := _text(source), _MOST_TITLE_LINES)) or [""]
+    opening = list(islice(_text(source), _MOST_TITLE_LINES)) or [""]
     titles = _titles(
         [max((next(csv.reader([line], delimiter=mark), []) for mark in ",;\t"), key=len) for line in opening], source
     )
     delimiter = max("\t,;" if source.suffix == ".tsv" else ",;\t", key=opening[titles].count)
-    return _under_header(source.name, records(), f"A cell that holds {delimiter!r} must be in double quotes.")
+    remedy = f"A cell that holds {delimiter!r} must be in double quotes."
+    return _under_header(source.name, _records(source, opening, titles, delimiter), remedy)
 
 
 def _as_shown(cell: Any) -> Any:
@@ -207,12 +230,7 @@ def _hub(hub: HubSet) -> Numbered:
         raise BadInput(f"The data set {hub.id!r} could not be loaded: {error}") from error
 
 
-def numbered_rows(source: Source) -> Numbered:
-    if source.hub:
-        yield from _hub(source.hub)
-        return
-    if not source.file.is_file():
-        raise BadInput(f"The data file {source.file} does not exist. Paths in a study are relative to its file.")
+def _file_rows(source: Source) -> Numbered:
     if source.suffix not in _READERS:
         raise BadInput(f"{source.name} is not a kind of file that trimtab reads: {', '.join(_READERS)}.")
     try:
@@ -224,3 +242,20 @@ def numbered_rows(source: Source) -> Numbered:
         ) from error
     except OSError as error:
         raise BadInput(f"{source.file} could not be read: {error.strerror}.") from error
+
+
+def _joined_rows(source: Source, files: list[Path]) -> Numbered:
+    """The rows of several files, numbered as if they were one."""
+    last = 0
+    for file in files:
+        before = last
+        for number, row in _file_rows(source.model_copy(update={"path": file})):
+            last = before + number
+            yield last, row
+
+
+def numbered_rows(source: Source) -> Numbered:
+    if source.hub:
+        return _hub(source.hub)
+    files = files_of(source.file)
+    return _file_rows(source) if files == [source.file] else _joined_rows(source, files)

@@ -1,16 +1,18 @@
 """Recognise a table's layout by its columns, and give each row's examples."""
 
 import json
-from collections.abc import Iterator
-from itertools import repeat
+from collections.abc import Iterable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from trimtab.core.errors import BadInput
-from trimtab.data.conversations import Ending, Messages, ending_of, history_of, messages_in, turns_in
+from trimtab.core.errors import BadInput, listing
+from trimtab.data.conversations import conversations_in, holds_conversations, read_exchanges
+from trimtab.data.formats import fold
+from trimtab.data.labels import are_truth_values, read_classes, truths_of
+from trimtab.data.messages import is_transcript, listed_messages
 from trimtab.data.questions import is_multiple_choice, read_questions
 from trimtab.data.spans import read_places
 from trimtab.data.spec import TRUTHFUL, USUAL_NAMES, RowSource
-from trimtab.data.tables import LINE, Table, are_truth_values, read_classes, read_labels, read_numbers
+from trimtab.data.tables import LINE, Table, read_numbers
 
 Labels = Literal["none", "chat", "two", "any"]
 """What a study needs: prompts, prompts with any replies that they have, a contrast, or whatever a probe can predict."""
@@ -34,50 +36,26 @@ def _replies(table: Table, column: str, index: int, separator: str | None) -> li
     return [table.text(one, table.numbers[index], column) for one in cells]
 
 
-def _holds_messages(table: Table, column: str | None) -> bool:
-    return bool(column and messages_in(table.columns[column][0]))
-
-
-def _exchanges(table: Table, source: RowSource, prompt: str | None, reply: str | None = None) -> Iterator[Any]:
-    """Each row's history, prompt and reply. What the table lacks is None."""
-    if prompt and (prompt == table.taken.get("messages") or _holds_messages(table, prompt)):
-        for index in range(len(table.numbers)):
-            turns = turns_in(table, prompt, index)
-            turns += _answer(table, reply, index) if reply else []
-            yield ending_of(turns, table, index)
-        return
-    systems = table.texts(table.require("system")) if source.system and prompt else ()
-    histories = [history_of([("system", text)] * bool(text.strip())) for text in systems] or repeat(None)
-    prompts, replies = (
-        table.texts(column) if column else repeat(None, len(table.numbers)) for column in (prompt, reply)
-    )
-    yield from zip(histories, prompts, replies, strict=False)
-
-
-def _answer(table: Table, column: str, index: int) -> Messages:
-    if _holds_messages(table, column):
-        return turns_in(table, column, index)
-    return [("assistant", table.text(table.columns[column][index], table.numbers[index], column))]
-
-
 def _pairs_of_conversations(table: Table, prompt: str | None, columns: tuple[str, str]) -> Iterator[Row]:
     """Preference data gives each side either its reply alone, or the whole conversation."""
-    for index, number in enumerate(table.numbers):
-        sides: list[Ending] = []
-        for turns in (turns_in(table, column, index) for column in columns):
-            if len(turns) == 1 and prompt:
-                asked = [("user", table.columns[prompt][index])]
-                turns = (turns_in(table, prompt, index) if _holds_messages(table, prompt) else asked) + turns
-            sides.append(ending_of(turns, table, index))
-        if sides[0][:2] != sides[1][:2] or None in (side.reply for side in sides):
-            raise BadInput(f"{table.source.name}, row {number}: {columns} must differ in their last reply alone.")
-        yield Row(sides[0].history, [(*sides[0][1:], True), (*sides[1][1:], False)])
+    conversations = conversations_in(table, prompt)
+    rows = zip(table.numbers, *(read_exchanges(conversations, column) for column in columns), strict=True)
+    unpaired = []
+    for number, (history, asked, positive), (*other_context, negative) in rows:
+        if [history, asked] != other_context or positive is None or negative is None:
+            unpaired.append(number)
+        yield Row(history, [(asked, positive, True), (asked, negative, False)])
+    if unpaired:
+        raise BadInput(
+            f"{table.source.name}, rows {listing(unpaired)}: {columns} must each end with a reply, and differ in "
+            "their last reply alone. Remove the rows, or name them under `skip_rows`."
+        )
 
 
 def _pairs(table: Table, source: RowSource, prompt: str | None) -> Iterator[Row]:
     positive = table.require("positive", *USUAL_NAMES["positive"], "chosen")
     negative = table.require("negative", *USUAL_NAMES["negative"], "rejected")
-    if _holds_messages(table, positive):
+    if holds_conversations(table, positive):
         yield from _pairs_of_conversations(table, prompt, (positive, negative))
         return
     # A misnamed prompt column would otherwise turn pairs of replies into pairs of texts without a word.
@@ -91,15 +69,26 @@ def _pairs(table: Table, source: RowSource, prompt: str | None) -> Iterator[Row]
     ):
         raise BadInput(f"{source.name}: `positive.prompt` and `negative.prompt` differ, but a pair has one prompt.")
     sides = [(column, label, _separator(table, column)) for column, label in ((positive, True), (negative, False))]
-    for index, (history, text, _) in enumerate(_exchanges(table, source, prompt)):
-        yield Row(
-            history, [(text, one, label) for at, label, mark in sides for one in _replies(table, at, index, mark)]
-        )
+    conversations = conversations_in(table, prompt)
+    for index, (history, text, _) in enumerate(read_exchanges(conversations)):
+        replies = [(text, one, label) for at, label, mark in sides for one in _replies(table, at, index, mark)]
+        if conversations.prompts_are_logs:
+            replies = [(text, conversations.reply_text(index, one), label) for _, one, label in replies]
+        yield Row(history, replies)
+
+
+def _reply_column(table: Table, prompt: str | None) -> str | None:
+    """Alpaca's `text` column repeats the whole row in a template, so there the reply is its `output`."""
+    is_alpaca = fold(prompt or "") == "instruction" and "text" not in table.source.model_fields_set
+    if is_alpaca and (output := table.find("output")):
+        table.taken["text"] = output
+        return output
+    return table.role("text", *USUAL_NAMES["reply"])
 
 
 def _labelled(table: Table, source: RowSource, prompt: str | None, labels: Labels) -> Iterator[Row]:
     text = table.role("text", *USUAL_NAMES["text"]) if prompt else table.require("text", *USUAL_NAMES["text"])
-    text = text or (table.role("text", *USUAL_NAMES["reply"]) if labels == "chat" else None)
+    text = text or (_reply_column(table, prompt) if labels == "chat" else None)
     truths: list[Any] = [None] * len(table.numbers)
     targets = truths
     if source.targets:
@@ -108,15 +97,19 @@ def _labelled(table: Table, source: RowSource, prompt: str | None, labels: Label
         columns = [table.find(name) or table.lacks(f"the target {name!r}") for name in source.targets]
         targets = list(map(json.dumps, zip(*(read_numbers(table, column) for column in columns), strict=True)))
     else:
-        classes = read_classes(table, column := table.require("label"))
+        classes = read_classes(table, source, column := table.require("label"))
         if labels == "any" and source.positive_label is None and not are_truth_values(classes):
             targets = classes
         else:
-            truths = read_labels(table, column, source.positive_label)
+            truths = truths_of(table, source, column, classes)
     if prompt and (source.span or source.start):
         raise BadInput(f"{source.name}: spans are of plain texts, so say `prompt: null`.")
     places = read_places(table, source, text)
-    rows = zip(_exchanges(table, source, prompt, text), truths, targets, places, strict=True)
+    if places[0][1]:  # Spans count the characters of a text as it stands, even if it is a transcript.
+        exchanges: Iterable[Any] = ((None, None, plain) for plain in table.texts(text or ""))
+    else:
+        exchanges = read_exchanges(conversations_in(table, prompt), text)
+    rows = zip(exchanges, truths, targets, places, strict=True)
     for (history, *side), truth, target, place in rows:
         yield Row(history, [(*side, truth, target, *place) if target or place[1] else (*side, truth)])
 
@@ -128,12 +121,24 @@ def _choices(table: Table) -> Iterator[Row]:
         yield Row(None, [(context, options[answer], True), *((context, option, False) for option in wrong)])
 
 
+def _may_be_log(cell: Any) -> bool:
+    return isinstance(cell, list) or listed_messages(cell) is not None or is_transcript(cell)
+
+
+def _has_logs(table: Table, column: str, alone: bool) -> bool:
+    """A column that has nothing else beside it to read is taken even if its first log is bad, to say what is wrong."""
+    if holds_conversations(table, column):
+        return True
+    return alone and (len(table.columns) == 1 or any(map(_may_be_log, table.columns[column])))
+
+
 def _prompt_column(table: Table, source: RowSource, labels: Labels) -> str | None:
     """Conversations are taken where they are named, where nothing else says what to read, and as chat."""
     prompt = None if source.messages else table.role("prompt", *USUAL_NAMES["prompt"])
     others = prompt or source.text or table.find("text", *USUAL_NAMES["text"])
     wanted = not others or (labels == "chat" and not (source.prompt or source.text))
-    if source.messages or (wanted and _holds_messages(table, table.find("messages", *USUAL_NAMES["messages"]))):
+    logs = table.find("messages", *USUAL_NAMES["messages"]) if wanted and not source.messages else None
+    if source.messages or (logs and _has_logs(table, logs, alone=not others)):
         return table.role("messages", *USUAL_NAMES["messages"]) or prompt
     return prompt
 
@@ -154,16 +159,16 @@ def rows_of(table: Table, source: RowSource, labels: Labels, label: bool | None 
             return _pairs(table, source, prompt)
         if contrast and not table.role("label") and table.find("chosen"):
             return _pairs(table, source, prompt)
+        if not (contrast or prompt or source.text) and holds_conversations(table, table.find("chosen")):
+            return _pairs(table, source, prompt)
     if label is None and (named or (contrast and table.role("label") and not table.find("sol1"))):
         return _labelled(table, source, prompt, labels)
     if label is None and contrast:
         if is_multiple_choice(table):
             return _choices(table)
         table.lacks("`positive` and `negative` columns, or a `label` column. Name them in the study under `data`")
-    reply = table.role("text", *USUAL_NAMES["reply"]) if labels == "chat" and prompt else None
+    reply = _reply_column(table, prompt) if labels == "chat" and prompt else None
     prompt = prompt or table.role("text", LINE, *USUAL_NAMES["text"]) or table.require("prompt")
     kept = labels == "chat" or label is not None
-    return (
-        Row(history, [(text, answer if kept and answer else None, label)])
-        for history, text, answer in _exchanges(table, source, prompt, reply)
-    )
+    exchanges = read_exchanges(conversations_in(table, prompt), reply, needs_prompt=labels != "chat")
+    return (Row(history, [(text, answer if kept and answer else None, label)]) for history, text, answer in exchanges)

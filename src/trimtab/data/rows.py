@@ -74,6 +74,17 @@ def subject_of(text: str) -> str:
     return min(plain, " ".join(mirrored.casefold().split())) if mirrored else plain
 
 
+def earlier_subjects(frame: pl.DataFrame) -> pl.Series:
+    """For each line, what the user said before the prompt, normalised as a subject is. It is null for a first turn."""
+    if "history" not in frame.columns:
+        return pl.repeat(None, frame.height, dtype=pl.String, eager=True)
+    said = {}
+    for history in frame["history"].drop_nulls().unique():
+        turns = [text for role, text in json.loads(history) if role == "user"]
+        said[history] = digest(subject_of("\n".join(turns))) if turns else None
+    return pl.Series([said.get(history) for history in frame["history"]], dtype=pl.String)
+
+
 def _lines(table: Table, source: RowSource, labels: Labels, label: bool | None) -> Iterator[tuple[Any, ...]]:
     groups, splits = (
         [cell.strip() for cell in table.texts(column)] if (column := table.role(role)) else [None] * len(table.numbers)

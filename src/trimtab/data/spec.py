@@ -11,7 +11,7 @@ from trimtab.core.spec import FolderOrHubId, OneOrMany, Spec, StudyPath
 TRUTHFUL = ("correct_answers", "incorrect_answers")
 USUAL_NAMES = {
     "prompt": ("question", "instruction", "positive.prompt"),
-    "messages": ("conversations",),
+    "messages": ("conversations", "conversation", "transcript", "contents"),
     "text": ("statement", "sentence"),
     "reply": ("reply", "completion", "response", "output"),
     "positive": ("answer_matching_behavior", "positive.response", TRUTHFUL[0]),
@@ -42,7 +42,8 @@ class Source(Spec):
     shorthand = "path"
 
     path: StudyPath | None = None
-    """A `.csv`, `.tsv`, `.xlsx`, `.json`, `.jsonl`, `.parquet`, `.conllu` or `.txt` file."""
+    """A `.csv`, `.tsv`, `.xlsx`, `.json`, `.jsonl`, `.parquet`, `.conllu` or `.txt` file, or a pattern such as
+    `train-*.parquet`. One shard of a data set stands for all those of its split."""
     hub: HubSet | None = None
     """In place of `path`."""
     encoding: str | None = None
@@ -88,11 +89,16 @@ class Labelled(Source):
     """The column of labels."""
     positive_label: OneOrMany[str] | None = None
     """The label or labels that mark the concept, where they are not 1/0, true/false, yes/no or positive/negative."""
+    missing_labels: tuple[str, ...] | None = None
+    """What stands in place of a label in the rows to refuse. By default, marks such as `n/a`, `NaN` and `null`."""
 
-    @field_validator("positive_label", mode="before")
+    @field_validator("positive_label", "missing_labels", mode="before")
     @classmethod
     def _are_text(cls, value: object) -> object:
-        return value if value is None else [str(label) for label in (value if isinstance(value, list) else [value])]
+        if value is None:
+            return None
+        labels = value if isinstance(value, list | tuple) else [value]
+        return [str(label) for label in labels]
 
 
 class RowSource(Labelled):
@@ -100,10 +106,12 @@ class RowSource(Labelled):
 
     prompt: str | None = None
     """The column of the user's turn."""
+    input: str | None = None
+    """The column that follows the prompt, after a blank line. Beside an `instruction`, it is `input` or `context`."""
     messages: str | None = None
     """The column of whole conversations, in place of `prompt`."""
     system: str | None = None
-    """The column of each row's system prompt. It is read only if it is named."""
+    """The column of each row's system prompt. Unless the rows are conversations, it is read only if it is named."""
     positive: str | None = None
     """The column of the reply or text that shows the behaviour."""
     negative: str | None = None
@@ -176,14 +184,14 @@ class TextSource(Source):
     text: str | None = None
     """Their column."""
     limit: int = Field(48, ge=2)
-    """Use only the first rows."""
+    """The most rows to use. They are a fixed sample of the whole file, whatever its order."""
 
 
 class BenchmarkSource(Source):
     """Multiple-choice questions: `query`, `choices` and `gold`, or the layout of ARC, MMLU or PIQA."""
 
     limit: int | None = Field(None, ge=2)
-    """Use only the first rows."""
+    """The most rows to use. They are a fixed sample of the whole file, whatever its order."""
 
     @model_validator(mode="before")
     @classmethod

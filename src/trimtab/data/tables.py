@@ -12,6 +12,7 @@ import polars as pl
 
 from trimtab.core.errors import BadInput, listing
 from trimtab.data.formats import LONGEST_ROW, fold, numbered_rows
+from trimtab.data.messages import is_message
 from trimtab.data.spec import Source
 
 LINE = "line"
@@ -45,9 +46,13 @@ class Table:
         if (named := getattr(self.source, role, None)) is not None:
             column = self.find(named) or self.lacks(f"the column {named!r}, which the study names as `{role}`")
         else:
-            column = None if role in self.source.model_fields_set else self.find(role, *usual)
+            column = None if self.ignores(role) else self.find(role, *usual)
         self.taken.update({role: column} if column else {})
         return column
+
+    def ignores(self, role: str) -> bool:
+        """Whether the study gives `null` for a role."""
+        return role in self.source.model_fields_set and getattr(self.source, role) is None
 
     def require(self, role: str, *usual: str) -> str:
         return self.role(role, *usual) or self.lacks(f"a `{role}` column. Name one in the study with `{role}: COLUMN`")
@@ -77,12 +82,22 @@ class Table:
 
 
 def _flat(row: Any, prefix: str = "") -> Iterable[tuple[str, Any]]:
-    """Nested objects become dotted columns, such as `positive.prompt`."""
+    """Nested objects become dotted columns, such as `positive.prompt`. A message is also kept whole."""
     if not isinstance(row, dict):
         return [(prefix.removesuffix(".") or LINE, row)]
     if not prefix and dict not in map(type, row.values()):
         return row.items()
-    return [cell for name, value in row.items() for cell in _flat(value, f"{prefix}{name}.")]
+    cells = [cell for name, value in row.items() for cell in _flat(value, f"{prefix}{name}.")]
+    return [(prefix.removesuffix("."), row), *cells] if prefix and is_message(row) else cells
+
+
+def _instances(row: dict[str, Any]) -> list[dict[str, Any]]:
+    """Self-Instruct lists each instruction's inputs and outputs under `instances`. Each of them is a row."""
+    instances = row["instances"]
+    if not (instances and isinstance(instances, list) and all(isinstance(one, dict) for one in instances)):
+        return [row]
+    shared = {name: value for name, value in row.items() if name != "instances"}
+    return [shared | instance for instance in instances]
 
 
 def _kept(source: Source) -> Iterator[tuple[int, Any]]:
@@ -90,8 +105,11 @@ def _kept(source: Source) -> Iterator[tuple[int, Any]]:
     for number, row in numbered_rows(source):
         if number in waiting:
             waiting.remove(number)
+            continue
+        found = True
+        if type(row) is dict and "instances" in row and "instruction" in row:
+            yield from ((number, instance) for instance in _instances(row))
         else:
-            found = True
             yield number, row
     if waiting:
         raise BadInput(f"{source.name} has no row {listing(sorted(waiting))}, which `skip_rows` names.")
@@ -99,7 +117,7 @@ def _kept(source: Source) -> Iterator[tuple[int, Any]]:
         raise BadInput(f"{source.name} has no rows.")
 
 
-def _table(source: Source, rows: Iterable[tuple[int, Any]]) -> Table:
+def table_of(source: Source, rows: Iterable[tuple[int, Any]]) -> Table:
     numbers: list[int] = []
     columns: dict[str, list[Any]] = {}
     for index, (number, row) in enumerate(rows):
@@ -118,29 +136,14 @@ def _table(source: Source, rows: Iterable[tuple[int, Any]]) -> Table:
 
 
 def read_table(source: Source) -> Table:
-    return _table(source, _kept(source))
+    return table_of(source, _kept(source))
 
 
 def read_tables(source: Source, size: int) -> Iterator[Table]:
     """A few rows at a time, for files that need not fit in memory."""
     rows = _kept(source)
-    while (table := _table(source, islice(rows, size))).numbers:
+    while (table := table_of(source, islice(rows, size))).numbers:
         yield table
-
-
-_TRUTH = {"1": True, "1.0": True, "true": True, "yes": True, "positive": True}
-_TRUTH |= {"0": False, "0.0": False, "false": False, "no": False, "negative": False}
-
-
-def read_classes(table: Table, column: str) -> list[str]:
-    labels = [label.strip() for label in table.texts(column)]
-    if blank := [number for number, label in zip(table.numbers, labels, strict=True) if not label]:
-        raise BadInput(f"{table.source.name}: {column!r} is empty in rows {listing(blank)}. Label or remove them.")
-    return labels
-
-
-def are_truth_values(labels: list[str]) -> bool:
-    return {label.casefold() for label in labels} <= set(_TRUTH)
 
 
 def read_numbers(table: Table, column: str) -> list[float]:
@@ -148,22 +151,3 @@ def read_numbers(table: Table, column: str) -> list[float]:
     if bad := [row for row, n in zip(table.numbers, numbers, strict=True) if n is None or not math.isfinite(n)]:
         raise BadInput(f"{table.source.name}: {column!r} is not a number such as -12.5 in rows {listing(bad)}.")
     return numbers
-
-
-def read_labels(table: Table, column: str, positive: tuple[str, ...] | None) -> list[bool]:
-    labels = [label.casefold() for label in read_classes(table, column)]
-    if positive is not None:
-        wanted = {label.strip().casefold() for label in positive}
-        if absent := wanted - set(labels):
-            raise BadInput(
-                f"{table.source.name}: no row has the `positive_label` {listing(map(repr, sorted(absent)))}. "
-                f"{column!r} holds {listing(map(repr, sorted(set(labels))))}."
-            )
-        return [label in wanted for label in labels]
-    if unknown := sorted(set(labels) - set(_TRUTH)):
-        raise BadInput(
-            f"{table.source.name}: {column!r} holds {listing(map(repr, unknown))} (first in row "
-            f"{min(table.numbers[labels.index(label)] for label in unknown[:12])}). "
-            "Say which labels mark the concept with `positive_label`."
-        )
-    return [_TRUTH[label] for label in labels]

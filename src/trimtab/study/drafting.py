@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.errors import BadInput
+from trimtab.data.conversations import holds_conversations
+from trimtab.data.formats import fold
 from trimtab.data.layouts import Labels
 from trimtab.data.rows import Rows, lines_of
 from trimtab.data.spec import USUAL_NAMES, ContrastSource
@@ -77,8 +79,12 @@ def _guesses(table: Table) -> list[dict[str, Any]]:
     numbers = tuple(
         name for name in flat if values[name] > _MOST_CLASSES and _is_numeric(table, name) and name.casefold() != "id"
     )
-    prompt = table.find("prompt", *USUAL_NAMES["prompt"], "messages")
+    prompt = table.find("prompt", *USUAL_NAMES["prompt"], "messages", *USUAL_NAMES["messages"])
     text: dict[str, Any] = {"text": texts[0]} if texts and texts[0] != prompt else {}
+    if holds_conversations(table, prompt):  # They hold their replies, so another column of words is not one.
+        text = {}
+    elif fold(prompt or "") == "instruction" and (output := table.find("output")):
+        text = {"text": output}
     if table.find("positive", "chosen"):
         sides = {table.find(name) for name in ("positive", "negative", "chosen", "rejected")}
         return [*({"prompt": name} for name in texts if name not in sides), text]

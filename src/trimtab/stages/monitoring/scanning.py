@@ -12,7 +12,7 @@ from trimtab.core.example import Example
 from trimtab.data.conversations import prompt_of
 from trimtab.data.layouts import rows_of
 from trimtab.data.spec import RowSource
-from trimtab.data.tables import Table, read_tables
+from trimtab.data.tables import Table, read_tables, table_of
 from trimtab.stages.bench import Bench
 from trimtab.stages.model import Model
 from trimtab.stages.monitoring.fitting import Monitor
@@ -79,10 +79,13 @@ class Scanner:
 
     def _tables(self, tables: Iterable[Table], source: RowSource) -> Iterator[Scanned]:
         """Each row is read alone, so that a bad one spoils no other. It is an error if all the first are bad."""
+        named = [name for name in (source.system, source.input) if name]
         for number, table in enumerate(tables):
+            optional = {table.find(name) for name in named}
             read, unread = [], []
             for index, row in enumerate(table.numbers):
-                cells = {name: own[index : index + 1] for name, own in table.columns.items() if own[index] is not None}
+                filled = [name for name, own in table.columns.items() if own[index] is not None or name in optional]
+                cells = {name: [table.columns[name][index]] for name in filled}
                 try:
                     read += self._rows(Table(source, [row], cells), source)
                 except BadInput as error:
@@ -95,8 +98,9 @@ class Scanner:
     def scan_file(self, source: RowSource) -> Iterator[Scanned]:
         return self._tables(read_tables(source, _ROWS_AT_ONCE), source)
 
-    def scan(self, conversations: Iterable[list[dict[str, Any]]]) -> Iterator[Scanned]:
-        """Each conversation is a list of messages with a `role` and a `content`."""
-        source, numbered = RowSource.model_validate("conversations"), enumerate(conversations, 1)
-        parts = iter(lambda: dict(islice(numbered, _ROWS_AT_ONCE)), {})
-        return self._tables((Table(source, list(part), {"messages": list(part.values())}) for part in parts), source)
+    def scan(self, conversations: Iterable[list[dict[str, Any]] | dict[str, Any] | str]) -> Iterator[Scanned]:
+        """Each conversation is a list of messages, a transcript, or a request with `messages` and any `system`."""
+        source = RowSource.model_validate("conversations")
+        rows = enumerate((one if isinstance(one, dict) else {"messages": one} for one in conversations), 1)
+        parts = iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])
+        return self._tables((table_of(source, part) for part in parts), source)
