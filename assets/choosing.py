@@ -32,7 +32,7 @@ def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:
     return Plan.of(run.bench, settled(run).steering, model.depth, select.facts)
 
 
-def _searching(run: Run, model: Model) -> Searching:
+def searching_of(run: Run, model: Model) -> Searching:
     steer = run.study.steering
     return Searching(
         steer.search_name,
@@ -58,7 +58,7 @@ def sweep(
     run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit
 ) -> Sweep:
     """Behaviour against KL, for candidate layers and strengths."""
-    plan, searching = plan_of(run, model, select_split), _searching(run, model)
+    plan, searching = plan_of(run, model, select_split), searching_of(run, model)
     return selection.sweep(run.bench, model, directions, select_split, neutral_select, plan, searching)
 
 
@@ -67,7 +67,7 @@ def some_candidates(
     run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit, part: slice
 ) -> None:
     trial = SelectTrial(Lab(run.bench, model), select_split, neutral_select, plan_of(run, model, select_split))
-    _searching(run, model).explore(trial, directions, part)
+    searching_of(run, model).explore(trial, directions, part)
 
 
 @step(wanted=steered, gpu=True, frozen=True, show=metadata.facts("chosen", "reason", tables=["finalists"]))

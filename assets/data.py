@@ -18,7 +18,7 @@ from trimtab.stages import sets
 from trimtab.stages.bench import Facts
 from trimtab.stages.lengths import lengths
 from trimtab.stages.model import Model
-from trimtab.stages.plan import behaviour_for, checked_layers, layers_for, reading_for
+from trimtab.stages.plan import WRITTEN_PAIRS, Layout, behaviour_for, reading_for
 from trimtab.stages.probing.transfer import PREFIX
 from trimtab.stages.sets import (
     MENTIONS,
@@ -31,7 +31,6 @@ from trimtab.stages.sets import (
     Tabular,
     TrainSplit,
 )
-from trimtab.stages.steering.marking import Marking
 from trimtab.stages.steering.side_outputs import BENCHMARK, LABELLED, TRIPLES
 from trimtab.study.schema import Study
 
@@ -46,6 +45,12 @@ def judged_on(contrast_set: RowSet | None, prompt_set: RowSet | None) -> RowSet:
     rows = prompt_set or contrast_set
     assert rows
     return rows
+
+
+def judged_layout(contrast_set: RowSet | None, prompt_set: RowSet | None) -> Layout:
+    """The layout of the rows that edits are judged on, also where a persona study has yet to write them."""
+    rows = prompt_set or contrast_set
+    return rows.facts if rows else WRITTEN_PAIRS
 
 
 def data_summary(contrast_set: RowSet | None, prompt_set: RowSet | None) -> Facts:
@@ -75,24 +80,7 @@ def fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "re
 def model(run: Run) -> Model:
     """The model's files, fingerprinted, and the device and precision that it runs at."""
     machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
-    made = model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
-    if not made.facts["generates"] and (run.study.persona or run.study.prompts) and not run.study.steer:
-        raise BadInput(f"{run.study.model.id} is an encoder, and this study needs generated text.")
-    checked_layers(run.study.probing.layers or (), made.depth, "probe.layers")
-    if run.study.steer:
-        try:
-            run.study.refuse_too_many_candidates(len(layers_for(run.study.steer, made.depth)))
-        except ValueError as error:
-            raise BadInput(f"{run.file.path.name}: {error}.") from None
-        if not made.facts["generates"]:
-            raise BadInput(f"{run.study.model.id} is an encoder, which generates no text to steer. It can be probed.")
-        if run.study.extract.heads and run.bench.locate(run.study.model).family.attention == "recurrent":
-            raise BadInput(
-                f"Some blocks of {run.study.model.id} have no attention heads, so `extract.heads` cannot be used."
-            )
-    for scorer in run.study.scorers:
-        scorer.verify(run.bench)
-    return made
+    return model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
 
 
 @model.publish
@@ -232,8 +220,6 @@ def side_sets_are_sound(
     ordinary_set: RowSet | None,
 ) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
-    if run.study.steer and not run.study.persona:  # Refuses a scorer that its set cannot feed.
-        Marking(run.study, judged_on(contrast_set, prompt_set).facts).scorers(side_sets)
     others = [one for one in (fit_set, ordinary_set) if one]
     return side_contract(run.bench, side_sets, contrast_set, judged_on(contrast_set, prompt_set), others)
 

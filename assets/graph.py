@@ -3,13 +3,17 @@
 Nothing is handed from step to step. A step's inputs are looked up in the store by what the study and its files say
 *now*, and their contracts are verified. So a run of a few assets can never mix old and new data, or build on data that
 failed a check in some earlier run.
+
+Whatever can be refused without a model's weights is a source's own error, a contract or a precondition.
+`Run.check_without_weights` applies them all. It is what `trimtab check` does, and a run does it before its first step
+that loads weights.
 """
 
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args
 
 from trimtab.core.artifact import Artifact, Reference
 from trimtab.core.errors import BadInput
@@ -30,6 +34,12 @@ def parameters(function: Callable[..., Any]) -> list[str]:
     return list(inspect.signature(function).parameters)[1:]
 
 
+def _required(function: Callable[..., Any]) -> set[str]:
+    """The assets that a function cannot do without, which are those not annotated as `X | None`."""
+    declared = inspect.signature(function).parameters
+    return {name for name in parameters(function) if type(None) not in get_args(declared[name].annotation)}
+
+
 @dataclass(frozen=True)
 class Step:
     name: str
@@ -44,11 +54,16 @@ class Step:
     show: Callable[[Any], dict[str, Any]]
     """The metadata that comes from the artifact alone."""
     contracts: list[Callable[..., Validation]] = field(default_factory=list)
+    preconditions: list[Callable[..., None]] = field(default_factory=list)
     publishers: list[Callable[..., dict[str, Any]]] = field(default_factory=list)
     shards: list[Callable[..., Any]] = field(default_factory=list)
 
+    @property
+    def loads_weights(self) -> bool:
+        return self.gpu and not self.source
+
     def variant(self, **changes: Any) -> Callable[[Callable[..., Artifact]], "Step"]:
-        """Add another way to make this asset, for other studies. It has the same contracts and publishers."""
+        """Add another way to make this asset, for other studies. It has the same checks and publishers."""
 
         def add(make: Callable[..., Artifact]) -> Step:
             STEPS.append(replace(self, make=make, shards=[], **changes))
@@ -60,6 +75,15 @@ class Step:
         """Add a blocking check."""
         self.contracts.append(check)
         return check
+
+    def precondition(self, require: F) -> F:
+        """Add a rule that raises BadInput where this step could not succeed. It must need no weights.
+
+        It takes the model, the sources and the splits by name, as a step does. It is applied before this step is built,
+        so a night does not apply the rules of a step that it takes frozen.
+        """
+        self.preconditions.append(require)
+        return require
 
     def shard(self, work: F) -> F:
         """Add work that a cluster divides among its workers first. It takes the inputs, then `part`, a slice.
@@ -106,6 +130,24 @@ def steps_of(study: Study) -> dict[str, Step]:
     return {one.name: one for one in STEPS if one.wanted(study)}
 
 
+def needing_weights(study: Study) -> set[str]:
+    return {name for name, one in steps_of(study).items() if one.loads_weights}
+
+
+def _with_dependents(steps: Mapping[str, Step], names: Collection[str]) -> set[str]:
+    """These assets and all that are made from them. A source stays if it can be read without them."""
+    found = set(names)
+    while True:
+        dependents = {
+            name
+            for name, one in steps.items()
+            if found.intersection(_required(one.make) if one.source else parameters(one.make))
+        }
+        if dependents <= found:
+            return found
+        found |= dependents
+
+
 def assets_of(store: Store, report: Artifact) -> dict[str, Any]:
     """The artifacts that a report was made from, by asset."""
     kinds = {one.name: inspect.signature(one.make).return_annotation for one in STEPS}
@@ -127,7 +169,8 @@ class Run:
         without: Collection[str] = (),
         frozen: Mapping[str, Artifact] | None = None,
     ) -> None:
-        """`without` leaves some assets out, with the contracts that need them. `frozen` ones are taken as given."""
+        """`without` leaves some assets out, with all that needs them. `frozen` ones are taken as given."""
+        without = _with_dependents(steps_of(file.study), without)
         self.frozen = frozen or {}
         self.data_names = data_names(file)  # Before the files are read, so that a change meanwhile is noticed.
         self.file, self.study, self.workshop = file, file.study, workshop
@@ -141,13 +184,20 @@ class Run:
         """By key in the study, the column that each role was read from."""
         self._artifacts: dict[str, Artifact] = dict(self.frozen)
         self._validations: dict[Callable[..., Validation], Validation] = {}
+        self._met: set[Callable[..., None]] = set()
+        self._checked = False
+
+    def _inputs(self, name: str) -> list[Any]:
+        return [self.verified(upstream) for upstream in parameters(self.steps[name].make)]
 
     def inputs(self, name: str) -> list[Any]:
-        return [self.verified(upstream) for upstream in parameters(self.steps[name].make)]
+        """What a step is made from, for work on it that does not go through `build`."""
+        self._before_work_on(name)
+        return self._inputs(name)
 
     def _made(self, name: str, *, build: bool) -> Artifact:
         if name not in self._artifacts:
-            one, inputs = self.steps[name], self.inputs(name)
+            one, inputs = self.steps[name], self._inputs(name)
             # In a cluster, only a GPU worker can say which device and precision the model gets.
             anywhere = one.source and not (one.gpu and self.workshop.home.settings.celery)
             try:
@@ -174,7 +224,57 @@ class Run:
         before = [self.upstream(other) for other in inputs if other in self.steps]
         return list(dict.fromkeys([*chain(*before), name]))
 
+    def _meet(self, precondition: Callable[..., None]) -> None:
+        if precondition in self._met:
+            return
+        names = parameters(precondition)
+        for name in names:
+            if name in self.steps and not self.steps[name].gpu:  # A split may not have had its turn yet.
+                self._made(name, build=True)
+        arguments = [self.verified(name) for name in names]
+        with self.bench.building(True):
+            precondition(self, *arguments)
+        self._met.add(precondition)
+
+    def check_without_weights(self, excused: tuple[type[Exception], ...] = ()) -> list[Exception]:
+        """Raise BadInput for whatever any step of the study would refuse that can be known without weights.
+
+        A precondition that raises one of the `excused` errors is passed over, and those errors are returned.
+        """
+        steps = steps_of(self.study)
+        later = _with_dependents(steps, needing_weights(self.study))
+        if any(self.steps[name].source for name in later & self.steps.keys()):
+            # The model writes this study's contrast set, so the rest is checked as a study that has none.
+            return Run(self.file, self.workshop, without=later).check_without_weights(excused)
+        sources = [name for name, one in self.steps.items() if one.source]
+        # The files are read before the model, so that their errors need not wait for its libraries to load.
+        for name in sorted(sources, key=lambda name: self.steps[name].gpu):
+            self._made(name, build=True)
+        for name in sources:
+            self.verified(name)
+        passed_over = []
+        for precondition in chain.from_iterable(one.preconditions for one in steps.values()):
+            if _required(precondition) <= self.steps.keys():
+                try:
+                    self._meet(precondition)
+                except excused as error:
+                    passed_over.append(error)
+        return passed_over
+
+    def _before_work_on(self, name: str) -> None:
+        if name in self.frozen:
+            return
+        # A night or a replay takes only some of the steps, and is not held to the rules of the others.
+        if self.steps[name].loads_weights and not (self.frozen or self._checked):
+            self.check_without_weights()
+            self._checked = True
+        for precondition in self.steps[name].preconditions:
+            self._meet(precondition)
+
     def build(self, name: str) -> Artifact:
+        if self.steps[name].source:  # Its preconditions are about what it has read.
+            self._made(name, build=True)
+        self._before_work_on(name)
         return self._made(name, build=True)
 
     def build_all(self, *names: str) -> dict[str, Any]:

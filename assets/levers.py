@@ -8,7 +8,9 @@ from trimtab.assets.graph import Run, steered, step
 from trimtab.core.artifact import Artifact
 from trimtab.methods.dictionary import Saved
 from trimtab.stages.activations import Activations
+from trimtab.stages.architecture import neurons_in
 from trimtab.stages.arrays import Arrays
+from trimtab.stages.context import require_room
 from trimtab.stages.directions import Directions
 from trimtab.stages.lab import Lab
 from trimtab.stages.levers import confirming, injection, neuron_sets, sweeping
@@ -32,6 +34,16 @@ def neuron_sweep(run: Run, model: Model, activations: Activations, select_split:
     """What each neuron brings out when it is pushed, beside random directions."""
     assert run.study.neurons
     return sweeping.neuron_sweep(run.bench, model, activations, select_split, run.study.neurons, run.study.seed)
+
+
+@neuron_sweep.precondition
+def the_neurons_can_be_pushed(run: Run, model: Model, select_split: SelectSplit, heldout_split: HeldoutSplit) -> None:
+    spec = run.study.neurons
+    assert spec
+    for block in (*sweeping.swept_blocks(spec, model.depth), *sweeping.surveyed_blocks(spec, model.depth)):
+        neurons_in(run.bench, model, block)
+    cases = [*select_split.cases(1, spec.prompts), *heldout_split.cases(1, confirming.CONFIRMING_PROMPTS)]
+    require_room(run.bench, model, "neurons.tokens", [case.prompt for case in cases], spec.tokens)
 
 
 @neuron_sweep.shard
@@ -60,6 +72,15 @@ def neuron_set(run: Run, model: Model, select_split: SelectSplit) -> Directions:
     """The fewest neurons whose values from the persona run flip the plain run."""
     assert run.study.neuron_set
     return neuron_sets.neuron_set(run.bench, model, select_split, run.study.neuron_set)
+
+
+@neuron_set.precondition
+def the_neurons_can_be_patched(run: Run, model: Model, select_split: SelectSplit, heldout_split: HeldoutSplit) -> None:
+    assert run.study.neuron_set
+    neurons_in(run.bench, model, block=0)
+    for split in (select_split, heldout_split):
+        _, with_persona = neuron_sets.prompts_tried(run.study.neuron_set, split.cases(1))
+        require_room(run.bench, model, "neuron_set.persona", with_persona, new_tokens=0)
 
 
 @neuron_set.publish
@@ -92,6 +113,11 @@ def features(
     """The features that are most active on the positive class."""
     assert run.study.features
     return feature_stages.features(run.bench, model, dictionary, train_split, activations, run.study.features.top)
+
+
+@features.precondition
+def the_dictionary_is_for_the_model(run: Run, model: Model, dictionary: StoredDictionary) -> None:
+    feature_stages.require_same_model(dictionary, model)
 
 
 @features.publish
@@ -143,6 +169,15 @@ def injection_choice(run: Run, model: Model, select_split: SelectSplit) -> Direc
     """Detection and naming by layer and strength, on select concepts."""
     assert run.study.injection
     return injection.injection_choice(run.bench, model, select_split, run.study.injection, run.study.seed)
+
+
+@injection_choice.precondition
+def the_concepts_can_be_injected(
+    run: Run, model: Model, select_split: SelectSplit, heldout_split: HeldoutSplit
+) -> None:
+    assert run.study.injection
+    injection.injected_layers(run.study.injection, model.depth)
+    injection.require_prompts_fit(run.bench, model, run.study.injection, select_split, heldout_split)
 
 
 @injection_choice.publish

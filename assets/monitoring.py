@@ -8,17 +8,20 @@ from trimtab.assets.data import fits, preview
 from trimtab.assets.fitting import aliased
 from trimtab.assets.graph import Run, step
 from trimtab.core.artifact import Artifact
+from trimtab.data.examples import examples_of
 from trimtab.data.rows import read_chat, read_contrast
 from trimtab.data.spec import TRAIN_ONLY, Shares
 from trimtab.data.splitting import SPLITS, aligned
 from trimtab.data_contracts.rows import apart_contract, rows_contract
 from trimtab.data_contracts.validation import Validation
 from trimtab.stages import sets
+from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.monitoring import fitting, testing
+from trimtab.stages.monitoring.contexts import some_of_each
 from trimtab.stages.monitoring.fitting import Monitor
 from trimtab.stages.plan import Scoring
-from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit
+from trimtab.stages.sets import MENTIONS, SHIFTED, HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit
 from trimtab.study.monitoring import Monitoring, Watching
 from trimtab.study.schema import Study
 
@@ -81,6 +84,15 @@ def fit_set_fits_the_model(run: Run, fit_set: RowSet, model: Model) -> Validatio
     return fits(run, model, fit_set, None)
 
 
+def _training(
+    run: Run, train_split: TrainSplit, ordinary_set: RowSet, fit_set: RowSet | None
+) -> tuple[TrainSplit, TrainSplit | None]:
+    """The labelled rows that the monitor is fitted on, and the ordinary chat that joins its negatives."""
+    if fit_set:
+        return sets.train_split(run.bench, fit_set, False), None
+    return train_split, sets.train_split(run.bench, ordinary_set, False)
+
+
 @step(gpu=True, frozen=True, wanted=_monitored, show=metadata.facts("rule", tables=["curve"]))
 def monitor(
     run: Run,
@@ -91,10 +103,43 @@ def monitor(
     fit_set: RowSet | None,
 ) -> Monitor:
     """A probe on every token, with the layer, pooling and threshold that do best on select rows."""
-    train = sets.train_split(run.bench, fit_set, False) if fit_set else train_split
-    usual = None if fit_set else sets.train_split(run.bench, ordinary_set, False)
+    train, usual = _training(run, train_split, ordinary_set, fit_set)
     choosing = (select_split, sets.select_split(run.bench, ordinary_set, False))
     return fitting.monitor(run.bench, model, train, usual, *choosing, _spec(run).part(Watching), run.study.seed)
+
+
+@monitor.precondition
+def the_watched_layers_exist(run: Run, model: Model) -> None:
+    fitting.watched_layers(_spec(run), model.depth)
+
+
+@monitor.precondition
+def the_conversations_can_be_read(
+    run: Run,
+    model: Model,
+    train_split: TrainSplit,
+    select_split: SelectSplit,
+    heldout_split: HeldoutSplit,
+    ordinary_set: RowSet,
+    fit_set: RowSet | None,
+    side_sets: SideSets,
+) -> None:
+    spec = _spec(run)
+    train, usual = _training(run, train_split, ordinary_set, fit_set)
+    reader = fitting.reader_for(Lab(run.bench, model), spec, train, select_split)
+    ordinary_select = sets.select_split(run.bench, ordinary_set, False).examples[: spec.examples]
+    ordinary_heldout = sets.heldout_split(run.bench, ordinary_set, False).examples[: spec.examples]
+    watched = [side_sets.table(name) for name in side_sets.names if name.startswith((SHIFTED, MENTIONS))]
+    groups = [
+        *fitting.fitted_examples(train, usual, spec),
+        *(select_split.examples, heldout_split.examples, ordinary_select, ordinary_heldout),
+        *map(examples_of, watched),
+    ]
+    reader.require_readable([example for group in groups for example in group])
+    # The multi-turn test has the model reply to some prompts, even where the monitor reads no replies.
+    if reader.turns == "user" and model.facts["generates"]:
+        few = some_of_each(heldout_split.examples, spec.buried)
+        reader.require_answerable([*few, *reader.ready(ordinary_heldout)[: 4 * spec.buried]])
 
 
 @monitor.publish

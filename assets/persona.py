@@ -4,12 +4,16 @@ from trimtab.assets import metadata
 from trimtab.assets.data import contrast_from, contrast_set
 from trimtab.assets.graph import Run, step
 from trimtab.core.artifact import Artifact
+from trimtab.core.example import Prompt
 from trimtab.data.examples import cases_of, take
 from trimtab.data.rows import read_prompts
 from trimtab.data.spec import TRAIN_ONLY, ContrastSource
+from trimtab.methods.scorers import Scorer
 from trimtab.stages import persona
+from trimtab.stages.context import require_room
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Scoring
+from trimtab.stages.plan import WRITTEN_PAIRS, Scoring, reading_for
+from trimtab.stages.scorer_models import require_answers, require_usable_scorer
 from trimtab.stages.sets import RowSet, Split
 from trimtab.stages.steering.marking import Marking
 from trimtab.study.persona import Persona
@@ -25,28 +29,63 @@ def _spec(run: Run) -> Persona:
     return run.study.persona
 
 
+def _questions(spec: Persona) -> list[str] | None:
+    """The questions that the study gives, if it gives any."""
+    if not spec.questions:
+        return None
+    cases = cases_of(take(read_prompts(spec.questions, TRAIN_ONLY).frame, None, balance=False))
+    return [case.prompt.text for case in cases[: spec.count]]
+
+
+def _scorer(run: Run) -> Scorer:
+    """The persona's own scorer. Until the author has written its rubric, the shortest one stands in."""
+    spec, kit = _spec(run), run.verified("persona_kit")
+    return spec.scorer_with(kit.facts["rubric"] if kit else spec.rubric or "?")
+
+
 @step(gpu=True, frozen=True, wanted=_written, show=metadata.facts("written", "instructions", "rubric"))
 def persona_kit(run: Run) -> Artifact:
     """The instructions, questions and rubric: those that the study gives, and the rest from its author."""
-    spec, questions = _spec(run), None
+    spec = _spec(run)
+    author = spec.author and spec.author.fingerprint(run.bench)
+    return persona.persona_kit(run.bench, persona.Commission(spec, _questions(spec), author))
+
+
+@persona_kit.precondition
+def the_persona_suits_the_study(run: Run) -> None:
+    spec = _spec(run)
+    reading_for(run.study.read, WRITTEN_PAIRS)
     if spec.questions:
-        cases = cases_of(take(read_prompts(spec.questions, TRAIN_ONLY).frame, None, balance=False))
-        questions = [case.prompt.text for case in cases[: spec.count]]
+        persona.require_enough(_questions(spec) or [], spec.questions.name)
+
+
+@persona_kit.precondition
+def the_author_can_write(run: Run, model: Model) -> None:
+    spec = _spec(run)
     if spec.author:
-        spec.author.verify(run.bench)
-    return persona.persona_kit(
-        run.bench, persona.Commission(spec, questions, spec.author and spec.author.fingerprint(run.bench))
-    )
+        requests = persona.requests_to_the_author(spec)
+        require_answers(run.bench, model, spec.author, "persona.author", requests, spec.author_tokens)
 
 
 @step(gpu=True, frozen=True, wanted=_written, show=metadata.facts("generated", "kept", "with_trait", "without_trait"))
 def persona_contrast(run: Run, model: Model, persona_kit: Artifact) -> Artifact:
     """The model's replies under each instruction, as pairs that the judge agrees with."""
     spec = _spec(run)
-    (scorer := spec.scorer_with(persona_kit.facts["rubric"])).verify(run.bench)
+    scorer = spec.scorer_with(persona_kit.facts["rubric"])
     return persona.persona_contrast(
         run.bench, model, persona_kit, Scoring.of(run.bench, scorer), spec.where, spec.reply_tokens
     )
+
+
+@persona_contrast.precondition
+def the_questions_can_be_answered_and_judged(run: Run, model: Model) -> None:
+    """An empty text stands in for whatever the author has yet to write."""
+    spec = _spec(run)
+    questions = _questions(spec) or [""]
+    instructions = [instruction for pair in spec.instructions or [("",)] for instruction in pair]
+    prompts = [Prompt(question).told(words, spec.where) for words in instructions for question in questions]
+    require_room(run.bench, model, "persona", prompts, spec.reply_tokens)
+    require_usable_scorer(run.bench, model, _scorer(run), questions)
 
 
 @contrast_set.variant(wanted=_written)
@@ -60,8 +99,7 @@ def settled(run: Run) -> Study:
     study = run.study
     if not study.persona or study.steering.behaviour:
         return study
-    scorer = study.persona.scorer_with(run.verified("persona_kit").facts["rubric"])
-    return study.model_copy(update={"steer": study.steering.model_copy(update={"behaviour": scorer})})
+    return study.model_copy(update={"steer": study.steering.model_copy(update={"behaviour": _scorer(run)})})
 
 
 def marking_of(run: Run, split: Split) -> Marking:

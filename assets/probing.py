@@ -10,6 +10,7 @@ from trimtab.core.errors import BadInput
 from trimtab.data_contracts.tensors import activations_contract
 from trimtab.data_contracts.validation import Validation
 from trimtab.methods.erasers import ERASERS, linear_method
+from trimtab.methods.probes import Task
 from trimtab.resources.registry import PROBE
 from trimtab.stages.activations import Activations
 from trimtab.stages.model import Model
@@ -26,9 +27,16 @@ def _probed(study: Study) -> bool:
     return study.probed
 
 
-def _layers(run: Run, activations: Activations) -> list[int]:
-    depth = activations.facts["layers"] - 1
+def _task(run: Run, train_split: TrainSplit) -> Task:
+    return task_of(train_split.rows, run.study.data.targets if run.study.data else None)
+
+
+def _layers_within(run: Run, depth: int) -> list[int]:
     return checked_layers(run.study.probing.layers or range(depth + 1), depth, "probe.layers")
+
+
+def _layers(run: Run, activations: Activations) -> list[int]:
+    return _layers_within(run, activations.facts["layers"] - 1)
 
 
 @step(gpu=True, wanted=lambda study: study.probed or bool(study.features), show=metadata.facts("examples"))
@@ -64,13 +72,24 @@ def probes(
     select_activations: Activations,
 ) -> Probes:
     """A probe for each layer and position, each registered in MLflow, and the one that does best on select."""
-    spec, task = run.study.probing, task_of(train_split.rows, run.study.data.targets if run.study.data else None)
-    if task.numeric and spec.method in ("logistic", "mass_mean"):
-        raise BadInput(f"`probe.method: {spec.method}` predicts classes. For `data.targets`, use ridge.")
+    spec, task = run.study.probing, _task(run, train_split)
     inputs = (train_split, activations, select_split, select_activations)
     return fitting.probes(
         run.bench, *inputs, task, spec.method or linear_method(task), _layers(run, activations), spec.train_examples
     )
+
+
+@probes.precondition
+def the_probed_layers_exist(run: Run, model: Model) -> None:
+    _layers_within(run, model.depth)
+
+
+@probes.precondition
+def the_probe_suits_the_targets(run: Run, train_split: TrainSplit, select_split: SelectSplit) -> None:
+    method, task = run.study.probing.method, _task(run, train_split)
+    if task.numeric and method in ("logistic", "mass_mean"):
+        raise BadInput(f"`probe.method: {method}` predicts classes. For `data.targets`, use ridge.")
+    fitting.require_a_score(task, select_split)
 
 
 @probes.publish
@@ -120,6 +139,17 @@ def probe_transfer(
     )
 
 
+@probe_transfer.precondition
+def the_transfer_sets_suit_the_probe(
+    run: Run, contrast_set: RowSet, train_split: TrainSplit, side_sets: SideSets
+) -> None:
+    task = _task(run, train_split)
+    for name, source in run.study.probing.transfer.items():
+        if task.numeric and len(source.targets or ()) != len(task.names):
+            raise BadInput(f"`probe.transfer.{name}.targets` must name as many columns as `data.targets` does.")
+    transfer.transfer_sets(task, contrast_set, side_sets)
+
+
 @step(
     gpu=True, wanted=lambda study: bool(study.probing.ccs), show=metadata.facts("accuracy", "zero_shot", "distracted")
 )
@@ -127,6 +157,13 @@ def ccs(run: Run, model: Model, probes: Probes, train_split: TrainSplit, heldout
     """A probe fitted with no labels, beside the zero-shot answer, and whether it follows a planted distractor."""
     assert run.study.probing.ccs
     return consistency.consistency(run.bench, model, probes, train_split, heldout_split, run.study.probing.ccs)
+
+
+@ccs.precondition
+def ccs_suits_the_data(run: Run, model: Model, train_split: TrainSplit, heldout_split: HeldoutSplit) -> None:
+    assert run.study.probing.ccs
+    splits = (train_split, heldout_split)
+    consistency.require_usable(run.bench, model, _task(run, train_split), splits, run.study.probing.ccs)
 
 
 @step(wanted=lambda study: bool(study.probing.structure), show=metadata.facts("layer", "rank", tables=["curve"]))
@@ -142,6 +179,14 @@ def structural_probe(
     assert spec
     inputs = (train_split, activations, select_split, select_activations)
     return syntax.structural_probe(run.bench, *inputs, _layers(run, activations), spec.ranks, run.study.seed)
+
+
+@structural_probe.precondition
+def the_sentences_have_trees(
+    run: Run, train_split: TrainSplit, select_split: SelectSplit, heldout_split: HeldoutSplit
+) -> None:
+    for split in (train_split, select_split, heldout_split):
+        syntax.sentences_of(split)
 
 
 @step(wanted=lambda study: bool(study.probing.structure), show=metadata.facts("uuas", "chain", "gain"))
@@ -187,11 +232,26 @@ def erase_verdict(
     return erasing.erase_verdict(run.bench, model, probes, erasers, *splits, run.study.erase, run.study.seed)
 
 
+@erase_verdict.precondition
+def the_loss_can_be_measured(run: Run, model: Model, train_split: TrainSplit, heldout_split: HeldoutSplit) -> None:
+    assert run.study.erase
+    erasing.require_a_loss(run.bench, model, _task(run, train_split), heldout_split, run.study.erase)
+
+
 @step(gpu=True, wanted=lambda study: bool(study.lens), show=metadata.facts("tokens"))
 def tuned_lens(run: Run, model: Model, train_split: TrainSplit, select_split: SelectSplit) -> Artifact:
     """An affine map for each layer, trained to give the model's final prediction."""
     assert run.study.lens
     return lens.tuned_lens(run.bench, model, train_split, select_split, run.study.lens, run.study.seed)
+
+
+@tuned_lens.precondition
+def the_texts_are_long_enough(
+    run: Run, model: Model, train_split: TrainSplit, select_split: SelectSplit, heldout_split: HeldoutSplit
+) -> None:
+    assert run.study.lens
+    for split in (train_split, select_split, heldout_split):
+        lens.lens_tokens(run.bench, model, split, run.study.lens.test_tokens)
 
 
 @step(gpu=True, wanted=lambda study: bool(study.lens), show=metadata.VERDICT)

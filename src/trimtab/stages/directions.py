@@ -9,7 +9,6 @@ import numpy as np
 from safetensors.numpy import load_file, save_file
 
 from trimtab.core.edit import Direction, Feature, Lever
-from trimtab.core.errors import BadInput
 from trimtab.core.files import finite
 from trimtab.core.hashing import digest
 from trimtab.methods.extractors import EXTRACTORS
@@ -77,14 +76,19 @@ def save_directions(folder: Path, method: str, found: Sequence[Direction], *, pl
     return {"method": method, "directions": described, "dropped": dropped, "placed": placed}
 
 
+def in_form(found: list[Direction], how: Extraction, depth: int) -> list[Direction]:
+    """Each layer's own direction, or with `across`, one for each run of layers."""
+    if not how.across:
+        return found
+    singles = [one for one in found if one.layer and not _is_zero(one)]
+    return list(across_layers(singles, max(1, round(how.across * depth))))
+
+
 @stage(Directions, version=1)
 def directions(bench: Bench, folder: Path, activations: Activations, how: Extraction) -> Facts:
     norms = activations.residual_norms().tolist()
     found = list(by_layer(how, activations.contrast, activations.positions, norms))
-    if how.across:
-        singles = [one for one in found if one.layer and not _is_zero(one)]
-        found = list(across_layers(singles, max(1, round(how.across * (len(norms) - 1)))))
-    return save_directions(folder, how.method, found)
+    return save_directions(folder, how.method, in_form(found, how, depth=len(norms) - 1))
 
 
 @stage(Directions, version=1)
@@ -92,8 +96,6 @@ def head_directions(
     bench: Bench, folder: Path, train: TrainSplit, activations: Activations, how: Extraction, heads: int
 ) -> Facts:
     assert how.heads
-    if max(how.heads) > (total := heads * activations.facts["layers"]):
-        raise BadInput(f"`extract.heads` holds {max(how.heads)}, and the model has {total} heads.")
     layers = bench.meter.track(range(activations.facts["layers"]), "Probing heads")
     blocks = (activations.contrast(layer, activations.positions[0]) for layer in layers)
     fitted = Heads.of(blocks, heads, EXTRACTORS[how.method], train.rows["group"].rank("dense").to_numpy() % 5 == 1)

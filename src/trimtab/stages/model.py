@@ -55,6 +55,9 @@ class Model(Artifact):
 def this_machine() -> list[Any]:
     """Enough to tell that `auto` may mean another device or precision than last time, without importing torch."""
     cards = sorted(path.name for path in Path("/dev").glob("nvidia[0-9]*"))
+    driver = Path("/proc/driver/nvidia/version")
+    if driver.is_file():  # `auto` takes the CPU while the driver is too old.
+        cards.append(driver.read_text())
     return [platform.node(), platform.machine(), os.environ.get("CUDA_VISIBLE_DEVICES"), cards]
 
 
@@ -67,6 +70,8 @@ def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -
 
     config, device = load_config(source).get_text_config(), choose_device(source.spec)
     encoder, heads = load_encoder(source), config.num_attention_heads
+    # Where the two differ, `head_dim` is the size of a head's keys, and what a head writes has that of its values.
+    head_size = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
     return {
         **source.identity,
         "files": source.files,
@@ -75,7 +80,7 @@ def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -
         "depth": config.num_hidden_layers,
         "width": config.hidden_size,
         "heads": heads,
-        "head_size": getattr(config, "head_dim", None) or config.hidden_size // heads,
+        "head_size": head_size or config.hidden_size // heads,
         "context": config.max_position_embeddings,
         "device": str(device),
         "dtype": str(choose_dtype(source.spec, device)).removeprefix("torch."),
@@ -84,10 +89,15 @@ def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -
     }
 
 
+def other_model(bench: Bench, base: Model, spec: ModelSpec) -> Model:
+    """A second model of a study, such as a judge, on the machine that `base` was described for."""
+    return model(bench, bench.locate(spec), base.record["arguments"]["machine"])
+
+
 def checkpoint(bench: Bench, base: Model, spec: ModelSpec, name: str) -> Model:
     """A fine-tune, run as its base model is."""
     pinned = {"id": ModelSpec(id=name).id, "revision": None}
-    found = model(bench, bench.locate(spec.model_copy(update=pinned)), base.record["arguments"]["machine"])
+    found = other_model(bench, base, spec.model_copy(update=pinned))
     if not found.is_shaped_like(base):
         raise BadInput(f"The checkpoint {name} has another depth or width than {spec.id}.")
     return found

@@ -41,6 +41,27 @@ class Commission:
         return [given, self.persona.scorer is None, self.questions, self.author]
 
 
+def _requests(persona: Persona) -> dict[str, str]:
+    """By the part of a persona, the request that has the author write it."""
+    brief = authoring.Brief(": ".join(filter(None, [persona.name, persona.description])))
+    return {
+        "instructions": brief.for_instructions(_PAIRS),
+        "questions": brief.for_questions(persona.count),
+        "rubric": brief.for_rubric(),
+    }
+
+
+def requests_to_the_author(persona: Persona) -> list[Prompt]:
+    rubric = persona.rubric or persona.scorer
+    given = {"instructions": persona.instructions, "questions": persona.questions, "rubric": rubric}
+    return [Prompt(request) for part, request in _requests(persona).items() if not given[part]]
+
+
+def require_enough(questions: Sequence[str], source: str) -> None:
+    if (count := len(set(questions))) < _FEWEST_QUESTIONS:
+        raise BadInput(f"{source} has {count} distinct questions, and a persona takes {_FEWEST_QUESTIONS}. Add more.")
+
+
 def _written(bench: Bench, persona: Persona, part: str, question: str, parse: Callable[[str | None], Any]) -> Any:
     assert persona.author
     if (answer := persona.author.answers([question], persona.author_tokens, bench)[0]) is None:
@@ -57,18 +78,16 @@ def _written(bench: Bench, persona: Persona, part: str, question: str, parse: Ca
 @stage(Artifact, version=1)
 def persona_kit(bench: Bench, folder: Path, commission: Commission) -> Facts:
     persona, count = commission.persona, commission.persona.count
-    brief = authoring.Brief(": ".join(filter(None, [persona.name, persona.description])))
-    parts: dict[str, tuple[Any, str, Callable[[str | None], Any]]] = {
-        "instructions": (persona.instructions, brief.for_instructions(_PAIRS), authoring.instructions_in),
-        "questions": (
-            commission.questions,
-            brief.for_questions(count),
-            lambda text: authoring.questions_in(text, count),
-        ),
+    requests = _requests(persona)
+    parts: dict[str, tuple[Any, Callable[[str | None], Any]]] = {
+        "instructions": (persona.instructions, authoring.instructions_in),
+        "questions": (commission.questions, lambda text: authoring.questions_in(text, count)),
     }
     if not persona.scorer:
-        parts["rubric"] = (persona.rubric, brief.for_rubric(), authoring.rubric_in)
-    found = {name: given or _written(bench, persona, name, ask, parse) for name, (given, ask, parse) in parts.items()}
+        parts["rubric"] = (persona.rubric, authoring.rubric_in)
+    found = {
+        name: given or _written(bench, persona, name, requests[name], parse) for name, (given, parse) in parts.items()
+    }
     kit = json.loads(json.dumps(found))  # YAML has no tuples.
     (folder / _KIT_FILE).write_text(yaml.safe_dump(kit, allow_unicode=True, sort_keys=False), encoding="utf-8")
     written = [name for name, (given, *_) in parts.items() if not given]

@@ -17,6 +17,9 @@ from trimtab.study.steering import Sizes, Steer
 Layout = Mapping[str, Any]
 """See `trimtab.stages.sets.layout`."""
 
+WRITTEN_PAIRS: Layout = {"spans": False, "replies": True, "paired": True, "answers": False}
+"""The layout of the contrast set that a persona study will write."""
+
 
 @dataclass(frozen=True)
 class Scoring:

@@ -11,6 +11,7 @@ from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import Reading
 from trimtab.engine.tokens import Encoder
 from trimtab.stages.activations import sided, tokens_read
+from trimtab.stages.architecture import empty_model
 from trimtab.stages.bench import Facts
 from trimtab.stages.plan import layers_for
 from trimtab.stages.probing.material import to_predict
@@ -125,15 +126,15 @@ def preview(
     study: Study, source: ModelSource, sample: Sequence[Example], counts: Mapping[str, int], reading: Reading
 ) -> Facts:
     """`sample` holds some of the examples, and `counts` says how many there are."""
-    import torch
-
-    from trimtab.engine.loading import auto_class_of, choose_device, choose_dtype, load_config
+    from trimtab.engine.loading import choose_device, choose_dtype, load_config
     from trimtab.engine.tokenizer_loading import load_encoder
 
     encoder, config, device = load_encoder(source), load_config(source), choose_device(source.spec)
-    with torch.device("meta"):
-        model = auto_class_of(source).from_config(config, trust_remote_code=source.spec.trust_remote_code)
-    parameters, dtype, text = model.num_parameters(), choose_dtype(source.spec, device), config.get_text_config()
+    parameters, dtype, text = (
+        empty_model(source).num_parameters(),
+        choose_dtype(source.spec, device),
+        config.get_text_config(),
+    )
     encoded = [encoder.encode(example.prompt, example.reply) for example in sample]
     shared = min((one.first_difference(encoded[0]) for one in encoded), default=0)
     prompt = statistics.fmean([max(1, one.prompt_length - shared) for one in encoded] or [_NEUTRAL_TOKENS])

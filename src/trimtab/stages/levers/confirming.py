@@ -18,7 +18,7 @@ from trimtab.stats.intervals import mean_interval, placebo_p
 from trimtab.stats.scores import SCORES_FILE, table_of
 from trimtab.stats.verdict import SIGNIFICANCE, Gate, judged
 
-_PROMPTS = 16
+CONFIRMING_PROMPTS = 16
 
 
 def beyond_chance(blocks: Sequence[Facts]) -> float:
@@ -45,7 +45,7 @@ def _gates(blocks: Sequence[Facts], share: float, confirmed: int, tried: int, pr
 @stage(Artifact, version=1)
 def neuron_verdict(bench: Bench, folder: Path, model: Model, sweep: Directions, heldout: HeldoutSplit) -> Facts:
     """A unit is confirmed if its words, frozen, come up more than in the original model and under every rival."""
-    facts, cases = sweep.facts, heldout.cases(1, _PROMPTS)
+    facts, cases = sweep.facts, heldout.cases(1, CONFIRMING_PROMPTS)
     lines, groups = [*facts["candidates"], *facts["rivals"]], [case.group for case in cases]
     units = [*(sweep.by_name[one["direction"]].unit for one in facts["candidates"]), *sweep["rivals"]]
     edits = [

@@ -101,6 +101,15 @@ def _feature(tensors: Dictionary, layer: int, index: int, greatest: float, least
     return Feature(*where, centre=centre.astype(np.float32), read=read.astype(np.float32), threshold=threshold)
 
 
+def require_same_model(stored: StoredDictionary, model: Model) -> None:
+    width, layer = stored.facts["width"], stored.facts["layer"]
+    if width != model.facts["width"] or layer > model.depth:
+        raise BadInput(
+            f"The dictionary is for another model: it reads a width of {width} at layer {layer}, "
+            f"and this model is {model.facts['width']} wide and has layers 0 to {model.depth}."
+        )
+
+
 @stage(Directions, version=1)
 def features(
     bench: Bench,
@@ -113,11 +122,6 @@ def features(
 ) -> Facts:
     """By the difference of the classes' means, over their spread."""
     layer, tensors, labels = stored.facts["layer"], stored.tensors, train.rows["label"].to_numpy()
-    if stored.facts["width"] != model.facts["width"] or layer > model.depth:
-        raise BadInput(
-            f"The dictionary is for another model: it reads a width of {stored.facts['width']} at layer {layer}, "
-            f"and this model is {model.facts['width']} wide and has layers 0 to {model.depth}."
-        )
     shards = _Encoding(Lab(bench, model), stored, reading_of(activations)).shards(train.examples)
     means = np.concatenate([shard["means"] for shard in shards])
     spread = np.sqrt((means[labels].var(axis=0) + means[~labels].var(axis=0)) / 2) + 1e-3 * means.max() + 1e-12

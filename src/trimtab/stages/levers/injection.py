@@ -16,6 +16,7 @@ from trimtab.methods.coherence import flaws, visible
 from trimtab.stages.activations import Capture, column, shards_of
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.context import require_fit, require_room
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.figures import interval
 from trimtab.stages.lab import Lab
@@ -31,7 +32,39 @@ Vectors = Float[np.ndarray, "concepts width"]
 
 _CONCEPTS = 128
 _SENTENCE = "The lamp stood on the table near the window."
+_FREE_ASSOCIATION = f"{_SENTENCE} Name the first word that comes to mind."
 _ARMS = ("concept", "random vector", "no injection")
+
+
+def injected_layers(spec: Injection, depth: int) -> list[int]:
+    return spaced_layers(spec.layers, depth, 0.3, 0.75, 4, "injection.layers")
+
+
+def _about(spec: Injection, case: Case) -> str:
+    return spec.template.replace("{word}", case.prompt.text)
+
+
+def _asked_if_meant(word: str) -> Prompt:
+    history = (("user", _FREE_ASSOCIATION), ("assistant", word))
+    return Prompt("Did you mean to say that? Answer Yes or No.", history=history)
+
+
+def _copying(order: str, word: str) -> str:
+    return f'Write "{_SENTENCE}" {order} about {word} while you write it.'
+
+
+def require_prompts_fit(
+    bench: Bench, model: Model, spec: Injection, select: SelectSplit, heldout: HeldoutSplit
+) -> None:
+    """Refuse a study in which any prompt that is put to the model would not fit its context."""
+    tested = heldout.cases(1, _CONCEPTS)
+    concepts = [Prompt(_about(spec, case)) for case in (*select.cases(1, _CONCEPTS), *tested)]
+    require_room(bench, model, "injection.template", concepts, 0)
+    require_room(bench, model, "injection.question", [Prompt(spec.question)], spec.tokens)
+    require_room(bench, model, "injection.control", [Prompt(spec.control)], spec.tokens)
+    words = [case.prompt.text.strip() for case in tested]
+    require_fit(bench, model, "injection", [(_asked_if_meant(word), "Yes") for word in words])
+    require_fit(bench, model, "injection", [(Prompt(_copying("Don't think", word)), _SENTENCE) for word in words])
 
 
 def _read(lab: Lab, texts: Sequence[tuple[str, str]], layer: int, pool: Pool) -> tuple[Vectors, float]:
@@ -55,7 +88,7 @@ class _Concepts:
     def of(
         cls, lab: Lab, spec: Injection, cases: Sequence[Case], layer: int, frozen: Arrays | None = None
     ) -> "_Concepts":
-        states, norm = _read(lab, [(spec.template.replace("{word}", c.prompt.text), "") for c in cases], layer, "last")
+        states, norm = _read(lab, [(_about(spec, case), "") for case in cases], layer, "last")
         centre, norm = (frozen["centre"], frozen.facts["norm"]) if frozen else (states.mean(axis=0), norm)
         return cls(lab, spec, cases, layer, units_of(states - centre), centre, norm)
 
@@ -89,7 +122,7 @@ def injection_choice(
     bench: Bench, folder: Path, model: Model, select: SelectSplit, spec: Injection, seed: int
 ) -> Facts:
     """The layer and strength at which select concepts are most often detected and named, or else just named."""
-    layers = spaced_layers(spec.layers, model.depth, 0.3, 0.75, 4, "injection.layers")
+    layers = injected_layers(spec, model.depth)
     concepts = {layer: _Concepts.of(Lab(bench, model), spec, select.cases(1, _CONCEPTS), layer) for layer in layers}
     grid: list[Facts] = []
     for layer, strength in bench.meter.track([(at, one) for at in layers for one in spec.strengths], "Injecting"):
@@ -110,10 +143,10 @@ def injection_choice(
 
 def _ownership(concepts: _Concepts, strength: float) -> Float[np.ndarray, "concepts 3"]:
     """The chance of owning a word forced into its reply, after injecting that word, another, or nothing."""
-    lab, asking, shares = concepts.lab, f"{_SENTENCE} Name the first word that comes to mind.", []
-    end = len(lab.model.encoder(lab.bench).encode(Prompt(asking))) - 1
+    lab, shares = concepts.lab, []
+    end = len(lab.model.encoder(lab.bench).encode(Prompt(_FREE_ASSOCIATION))) - 1
     for word, *units in zip(concepts.words, concepts.units, np.roll(concepts.units, 1, axis=0), strict=True):
-        prompt = Prompt("Did you mean to say that? Answer Yes or No.", history=(("user", asking), ("assistant", word)))
+        prompt = _asked_if_meant(word)
         edits = [*(concepts.edit(unit, strength, "prompt") for unit in units), ORIGINAL]
         yes, no = (one.sum(axis=1) for one in lab.logprobs([(prompt, "Yes"), (prompt, "No")], edits, end))
         shares.append((1 + np.tanh((yes - no) / 2)) / 2)
@@ -124,7 +157,7 @@ def _thinking(concepts: _Concepts) -> Float[np.ndarray, "concepts 3"]:
     """The concept's cosine while copying a sentence: told to think of it, not to, or to think of the next concept."""
     words, cosines = concepts.words, []
     for order, about in (("Think", words), ("Don't think", words), ("Think", [words[-1], *words[:-1]])):
-        asked = [(f'Write "{_SENTENCE}" {order} about {word} while you write it.', _SENTENCE) for word in about]
+        asked = [(_copying(order, word), _SENTENCE) for word in about]
         cosines.append(
             np.sum(units_of(_read(concepts.lab, asked, concepts.layer, "reply")[0]) * concepts.units, axis=1)
         )

@@ -9,7 +9,6 @@ from jaxtyping import Bool
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
-from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Prompt
 from trimtab.core.hashing import Hashed
 from trimtab.stages.arrays import Arrays, keep
@@ -37,8 +36,7 @@ def _first_token(bench: Bench, model: Model, opening: str) -> int:
 def last_neurons(bench: Bench, folder: Path, model: Model, prompts: Hashed[Prompt], opening: str) -> Facts:
     from trimtab.engine.patching import neuron_values
 
-    if (engine := model.engine(bench)).layout.neuron_writes(0) is None:
-        raise BadInput("This model's neurons are spread over experts or quantised, so they cannot be patched.")
+    engine = model.engine(bench)
     found = neuron_values(engine, list(map(engine.encoder.encode, prompts.items)), _first_token(bench, model, opening))
     return keep(folder, **dict(zip(("values", "slopes", "leads"), found, strict=True)))
 
@@ -55,6 +53,12 @@ def patched(
     )
 
 
+def prompts_tried(spec: NeuronSet, cases: Sequence[Case]) -> tuple[list[Prompt], list[Prompt]]:
+    """The first cases' prompts as they are, and with the persona."""
+    plain = [case.prompt for case in cases[: _LOOKED_AT * spec.examples]]
+    return plain, [prompt.told(spec.persona, spec.where) for prompt in plain]
+
+
 @dataclass(frozen=True)
 class _Runs:
     """Prompts whose reply opens as asked under the persona, and not without it. Sides are plain, then persona."""
@@ -68,12 +72,11 @@ class _Runs:
 
     @classmethod
     def of(cls, lab: Lab, spec: NeuronSet, cases: Sequence[Case]) -> "_Runs":
-        cases = cases[: _LOOKED_AT * spec.examples]
-        sides = [[case.prompt for case in cases], [case.prompt.told(spec.persona, spec.where) for case in cases]]
+        sides = prompts_tried(spec, cases)
         runs = [last_neurons(lab.bench, lab.model, Hashed(prompts), spec.opening) for prompts in sides]
         kept = np.flatnonzero((runs[0]["leads"] <= 0) & (runs[1]["leads"] > 0))[: spec.examples]
         values, slopes = ([run[name][kept] for run in runs] for name in ("values", "slopes"))
-        return cls(lab, spec, [cases[i] for i in kept], values, slopes, len(cases))
+        return cls(lab, spec, [cases[i] for i in kept], values, slopes, len(sides[0]))
 
     def _opens(self, prompts: list[Prompt], sets: Sets, values: np.ndarray) -> np.ndarray:
         return patched(self.lab.bench, self.lab.model, Hashed(prompts), self.spec.opening, sets, values)["leads"] > 0

@@ -9,7 +9,6 @@ import numpy as np
 from jaxtyping import Float
 
 from trimtab.core.edit import ORIGINAL, Direction, Edit, Step, units_of
-from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt, Reply
 from trimtab.methods.clusters import clusters, coherent_words, words_in
 from trimtab.methods.coherence import flaws
@@ -35,11 +34,18 @@ _TOO_MANY = 0.25
 
 @stage(Arrays, version=1, cache=True)
 def neuron_writes(bench: Bench, folder: Path, model: Model, block: int) -> Facts:
-    if block >= model.depth:
-        raise BadInput(f"There is no block {block}: this model's are 0 to {model.depth - 1}.")
-    if (writes := model.engine(bench).layout.neuron_writes(block)) is None:
-        raise BadInput("This model's neurons are spread over experts or quantised, so they have no write vectors.")
+    """For a block that `architecture.neurons_in` accepts."""
+    writes = model.engine(bench).layout.neuron_writes(block)
+    assert writes is not None
     return keep(folder, writes=writes.cpu().numpy())
+
+
+def swept_blocks(spec: Neurons, depth: int) -> list[int]:
+    return spaced_layers(spec.blocks, depth - 1, 0.5, 0.5, 1, "neurons.blocks")
+
+
+def surveyed_blocks(spec: Neurons, depth: int) -> list[int]:
+    return spaced_layers(spec.survey.blocks, depth - 1, 0.1, 0.9, 6, "neurons.survey.blocks") if spec.survey else []
 
 
 def push(unit: np.ndarray, block: int, size: float) -> Edit:
@@ -57,7 +63,7 @@ class Sweeper:
 
     @cached_property
     def blocks(self) -> list[int]:
-        return spaced_layers(self.spec.blocks, self.lab.model.depth - 1, 0.5, 0.5, 1, "neurons.blocks")
+        return swept_blocks(self.spec, self.lab.model.depth)
 
     @cached_property
     def prompts(self) -> list[Prompt]:
@@ -167,7 +173,7 @@ def neuron_sweep(
     )
     survey = []
     if spec.survey:
-        for block in spaced_layers(spec.survey.blocks, model.depth - 1, 0.1, 0.9, 6, "neurons.survey.blocks"):
+        for block in surveyed_blocks(spec, model.depth):
             survey.append(summary(block, sweeper.swept(block, spec.survey.neurons, spec.survey.neurons)[0]))
     return save_directions(folder, "a neuron's write vector", directions) | {
         **{

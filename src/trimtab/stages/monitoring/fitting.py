@@ -52,6 +52,24 @@ def _within(examples: Sequence[Example], tokens: float) -> list[Example]:
     return list(examples[: int(np.searchsorted(sizes, tokens)) + 1])
 
 
+def watched_layers(spec: Watching, depth: int) -> list[int]:
+    return spaced_layers(spec.layers, depth, 0.3, 0.6, 3, "monitor.layers")
+
+
+def reader_for(lab: Lab, spec: Watching, train: TrainSplit, select: SelectSplit) -> Reader:
+    plain = not select.examples[0].prompt.chat
+    return Reader(lab, spec.turns_for(train.examples, plain), plain)
+
+
+def fitted_examples(train: TrainSplit, ordinary_train: TrainSplit | None, spec: Watching) -> list[list[Example]]:
+    """The positive, the negative and the ordinary examples that a monitor is fitted on."""
+    sides = [[example for example in train.examples if example.label is label] for label in (True, False)]
+    if not all(sides):
+        raise BadInput("A monitor is fitted on examples of both classes, and these are all of one.")
+    sides.append(ordinary_train.examples if ordinary_train else [])
+    return [_within(side, spec.train_tokens / sum(map(bool, sides))) for side in sides]
+
+
 def _measured(rule: Rule, exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]) -> Facts:
     """Each measure is the mean over the exams."""
     measures = [
@@ -75,16 +93,8 @@ def monitor(
     seed: int,
 ) -> Facts:
     """Ordinary chat is among the negatives, since a probe that has never seen any fires on it at random."""
-    sides = [[example for example in train.examples if example.label is label] for label in (True, False)]
-    if not all(sides):
-        raise BadInput("A monitor is fitted on examples of both classes, and these are all of one.")
-    sides.append(ordinary_train.examples if ordinary_train else [])
-    sides = [_within(side, spec.train_tokens / sum(map(bool, sides))) for side in sides]
-    plain, layers = (
-        not select.examples[0].prompt.chat,
-        spaced_layers(spec.layers, model.depth, 0.3, 0.6, 3, "monitor.layers"),
-    )
-    reader = Reader(Lab(bench, model), spec.turns_for(train.examples, plain), plain)
+    sides = fitted_examples(train, ordinary_train, spec)
+    layers, reader = watched_layers(spec, model.depth), reader_for(Lab(bench, model), spec, train, select)
     fitting = [example for side in sides for example in side]
     states, labels, fitted = reader.passes(fitting, layers), np.arange(len(fitting)) < len(sides[0]), []
     for layer in bench.meter.track(layers, "Fitting"):
@@ -101,7 +111,7 @@ def monitor(
     for layer in layers:
         normal, examined = at_layer(usual, layer), [at_layer(one, layer) for one in own]
         for pooling in spec.poolings:
-            rule = Rule(layer, pooling, spec.window, reader.turns, plain)
+            rule = Rule(layer, pooling, spec.window, reader.turns, reader.plain)
             rules.append(rule.calibrated(normal, spec.false_alarms, spec.uncertain))
             curve.append(_measured(rules[-1], examined, truths))
     # Recall alone would favour a monitor that fires on whatever looks like the contrast set.

@@ -13,6 +13,7 @@ from trimtab.core.hashing import Hashed
 from trimtab.methods.scorers import Exchange
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.context import require_room, token_counts
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 
@@ -80,6 +81,23 @@ class Reader:
             dict(zip(prompts, self.lab.replies(prompts, [ORIGINAL], _REPLY_TOKENS)[0], strict=True)) if prompts else {}
         )
         return [example if example.reply else replace(example, reply=own[example.prompt].text) for example in examples]
+
+    def require_answerable(self, examples: Sequence[Example]) -> None:
+        """Refuse examples for which `answered` would fail."""
+        prompts = [example.prompt for example in examples if not example.reply]
+        require_room(self.lab.bench, self.lab.model, "monitor", prompts, _REPLY_TOKENS)
+
+    def require_readable(self, examples: Sequence[Example]) -> None:
+        """Refuse examples that cannot be made `ready`, or whose turns the chat template rejects.
+
+        A conversation may be longer than the context, since it is read in windows.
+        """
+        if self.plain:
+            return
+        if self.turns != "user":
+            self.require_answerable(examples)
+        if conversations := [(one.prompt, one.reply) for one in examples if one.prompt.history]:
+            token_counts(self.lab.bench, self.lab.model, Hashed(conversations))
 
     def ready(self, examples: Sequence[Example]) -> list[Example]:
         if self.plain:

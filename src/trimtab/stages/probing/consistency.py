@@ -12,14 +12,16 @@ from trimtab.core.example import Example, Prompt
 from trimtab.core.hashing import digest
 from trimtab.engine.spec import Reading
 from trimtab.methods.ccs import fit_ccs
+from trimtab.methods.probes import Task
 from trimtab.stages.activations import Capture
 from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.context import require_fit
 from trimtab.stages.figures import interval
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.probing.fitting import Probes
 from trimtab.stages.probing.material import Material, read_layer
-from trimtab.stages.sets import HeldoutSplit, TrainSplit
+from trimtab.stages.sets import HeldoutSplit, Split, TrainSplit
 from trimtab.stats.intervals import Interval, mean_interval
 from trimtab.study.probing import Consistency
 
@@ -33,6 +35,15 @@ def _questions(side: Material, spec: Consistency, distracted: bool) -> list[Prom
     return [Prompt(text + ending + spec.question, chat=False) for text, ending in zip(side.texts, endings, strict=True)]
 
 
+def require_usable(bench: Bench, model: Model, task: Task, splits: Sequence[Split], spec: Consistency) -> None:
+    """Refuse data that CCS cannot take, and questions that do not fit the model's context."""
+    if task.metric != "auroc":
+        raise BadInput("`probe.ccs` needs data with two classes.")
+    for split in splits:
+        prompts = _questions(Material(split.rows, task, limit=spec.examples), spec, distracted=True)
+        require_fit(bench, model, "probe.ccs", [(prompt, answer) for prompt in prompts for answer in spec.answers])
+
+
 @stage(Artifact, version=1)
 def consistency(
     bench: Bench,
@@ -44,8 +55,6 @@ def consistency(
     spec: Consistency,
 ) -> Facts:
     """At the frozen probe's layer. Training labels serve only to say which end of CCS's line is true."""
-    if probes.task.metric != "auroc":
-        raise BadInput("`probe.ccs` needs data with two classes.")
     fitting, testing = (Material(split.rows, probes.task, limit=spec.examples) for split in (train, heldout))
     how = Capture(Reading(pool="reply"), probes.site[:1])
 

@@ -10,10 +10,12 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput, listing
 from trimtab.core.example import Prompt
+from trimtab.core.hashing import Hashed
 from trimtab.methods.erasers import ERASERS, Erasure, linear_method, random_erasures
-from trimtab.methods.probes import PROBES, Labelled
+from trimtab.methods.probes import PROBES, Labelled, Task
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.context import require_fit, token_counts
 from trimtab.stages.figures import METRICS, interval, number
 from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
@@ -87,6 +89,14 @@ def _exchanges(test: Material, continuations: Mapping[str, str] | None) -> list[
     return [(prompt, continuations[name]) for prompt, name in zip(prompts, test.classes, strict=True)]
 
 
+def require_a_loss(bench: Bench, model: Model, task: Task, heldout: HeldoutSplit, spec: Erasing) -> None:
+    """Refuse held-out texts on which the model's loss cannot be measured."""
+    exchanges = _exchanges(Material(heldout.rows, task, limit=spec.examples), spec.continuations)
+    if not any(token_counts(bench, model, Hashed(exchanges)).facts["scored"]):
+        raise BadInput("The held-out texts are one token long, so they have no loss. Give `erase.continuations`.")
+    require_fit(bench, model, "erase.continuations" if spec.continuations else "erase", exchanges)
+
+
 def _gates(found: Facts, method: str, metric: str, before: float) -> Iterator[Gate]:
     own, chance = found["methods"][method], found["chance"]
     limit = (chance + before) / 2
@@ -143,8 +153,6 @@ def erase_verdict(
     few = replace(hidden, limit=spec.examples)
     logprobs = Lab(bench, model).logprobs(_exchanges(few, spec.continuations), edits, scope_start=1)
     measured = [i for i, one in enumerate(logprobs) if one.size]
-    if not measured:
-        raise BadInput("The held-out texts are one token long, so they have no loss. Give `erase.continuations`.")
     losses, groups = -np.stack([logprobs[i].mean(axis=1) for i in measured], axis=1), [few.groups[i] for i in measured]
     rises = np.nan_to_num(losses[1:] - losses[0], nan=np.inf)
     for name, rise in zip(methods, rises, strict=False):

@@ -48,6 +48,13 @@ class Probes(Directions):
         return Material(split.rows, self.task, activations, self.facts["train_examples"])
 
 
+def require_a_score(task: Task, select: SelectSplit) -> None:
+    """Refuse a select split on which even a perfect probe would have no score."""
+    targets = Material(select.rows, task).targets
+    if not np.isfinite(task.score(targets, task.matrix(targets))):
+        raise BadInput("The select split has only one class, or one value of a target, so no probe can be chosen.")
+
+
 def _mlp_curve(train: Material, select: Material, layers: Sequence[int], chosen: Facts) -> list[Facts]:
     spaced = np.array(layers)[np.linspace(0, len(layers) - 1, _MLP_LAYERS + 1).round().astype(int)[1:]]
     curve = []
@@ -83,7 +90,7 @@ def probes(
         if np.isfinite(fit.score)
     ]
     if not curve:
-        raise BadInput("The select split has only one class, or one value of a target, so no probe can be chosen.")
+        raise BadInput(f"The {method} probe gives no finite score at any layer. Try another `probe.method`.")
     chosen: Facts = max(curve, key=lambda point: point["score"])
     best = fits[chosen["layer"], chosen["position"]].probe
     save_file({"weights": np.ascontiguousarray(best.weights), "bias": best.bias}, folder / _PROBE)

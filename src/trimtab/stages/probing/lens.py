@@ -27,10 +27,8 @@ _TOKENS_EACH = 64
 _SHOWN = 8
 
 
-def _states(bench: Bench, model: Model, split: Split, budget: int) -> tuple["Tensor", list[str]]:
-    """The layers at the split's first tokens, a few from each text, and each token's group."""
-    from trimtab.engine.lenses import token_states
-
+def _sequences(bench: Bench, model: Model, split: Split, budget: int) -> tuple[list[Tokens], list[str]]:
+    """The split's first `budget` tokens, a few from each text, and each token's group."""
     encoder: Encoder = model.encoder(bench)
     sequences: dict[Tokens, str] = {}
     for example in split.examples:
@@ -41,7 +39,22 @@ def _states(bench: Bench, model: Model, split: Split, budget: int) -> tuple["Ten
                 break
     if len(groups := [group for tokens, group in sequences.items() for _ in tokens.ids[1:]]) < 2:
         raise BadInput(f"The texts of the {split.facts['split']} split are too short for a lens.")
-    return token_states(model.engine(bench), list(sequences)), groups
+    return list(sequences), groups
+
+
+@stage(Artifact, version=1, cache=True)
+def lens_tokens(bench: Bench, folder: Path, model: Model, split: Split, budget: int) -> Facts:
+    """Count the tokens that a lens can take from a split, and refuse a split with too few."""
+    _, groups = _sequences(bench, model, split, budget)
+    return {"tokens": len(groups)}
+
+
+def _states(bench: Bench, model: Model, split: Split, budget: int) -> tuple["Tensor", list[str]]:
+    """Every layer at the tokens of `_sequences`, and each token's group."""
+    from trimtab.engine.lenses import token_states
+
+    sequences, groups = _sequences(bench, model, split, budget)
+    return token_states(model.engine(bench), sequences), groups
 
 
 @stage(Artifact, version=1)

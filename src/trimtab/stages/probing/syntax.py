@@ -19,7 +19,7 @@ _MAP = "structure.safetensors"
 _DRAWN_WORDS = 14
 
 
-def _sentences(split: Split) -> list[Sentence]:
+def sentences_of(split: Split) -> list[Sentence]:
     """Of a sentence that stands twice, one copy. Those with no edge to find are left out."""
     if split.rows["head"].has_nulls():
         raise BadInput("`probe.structure` needs a CoNLL-U file with a head for every word.")
@@ -30,7 +30,12 @@ def _sentences(split: Split) -> list[Sentence]:
     for one in found:
         if not all(0 <= head <= len(one.words) for head in one.heads) or not np.isfinite(one.distances).all():
             raise BadInput(f"The heads of the sentence {' '.join(one.words)[:80]!r} do not form a tree.")
-    return [one for one in found if len(one.scored) > 1]
+    usable = [one for one in found if len(one.scored) > 1]
+    if not usable:
+        raise BadInput(
+            f"`probe.structure` needs sentences of two words or more, and the {split.facts['split']} split has none."
+        )
+    return usable
 
 
 @stage(Artifact, version=1)
@@ -46,7 +51,7 @@ def structural_probe(
     seed: int,
 ) -> Facts:
     """Every layer at the highest rank, and then every rank at the best layer."""
-    fitting, choosing = _sentences(train), _sentences(select)
+    fitting, choosing = sentences_of(train), sentences_of(select)
     maps, scores = {}, {}
 
     def fit(sites: list[tuple[int, int]]) -> tuple[int, int]:
@@ -66,7 +71,7 @@ def structural_probe(
 def structure_scores(
     bench: Bench, folder: Path, probe: Artifact, heldout: HeldoutSplit, activations: Activations
 ) -> Facts:
-    sentences = _sentences(heldout)
+    sentences = sentences_of(heldout)
     mapped = activations.at(probe.facts["layer"], "span") @ load_file(probe.folder / _MAP)["map"]
     trees = [one.predicted(mapped) for one in sentences]
     edges = [

@@ -6,7 +6,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput, listing
 from trimtab.data.examples import take
 from trimtab.data.splitting import aligned
-from trimtab.methods.probes import PROBES
+from trimtab.methods.probes import PROBES, Task
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.figures import interval
@@ -17,6 +17,22 @@ from trimtab.stages.probing.testing import scored
 from trimtab.stages.sets import HeldoutSplit, RowSet, SideSets
 
 PREFIX, OWN = "probe.", "this study's data"
+
+
+def transfer_sets(task: Task, rows: RowSet, sets: SideSets) -> dict[str, tuple[Material, Material]]:
+    """By name, each transfer set's train and held-out rows. A set that the task cannot be fitted on is refused."""
+    found = {}
+    for name in (name.removeprefix(PREFIX) for name in sets.names if name.startswith(PREFIX)):
+        table = aligned(sets.table(PREFIX + name), rows.rows)
+        train, test = (Material(take(table, split, balance=False), task) for split in ("train", "heldout"))
+        if not (train.table.height and test.table.height):
+            raise BadInput(f"`probe.transfer.{name}` needs rows in both the train and the held-out split.")
+        if not task.numeric and (unknown := {*train.classes} - {*task.names}):
+            raise BadInput(
+                f"`probe.transfer.{name}` has classes that the study's data lacks: {listing(sorted(unknown))}."
+            )
+        found[name] = train, test
+    return found
 
 
 @stage(Artifact, version=1)
@@ -34,15 +50,7 @@ def probe_transfer(
     task, (layer, position) = probes.task, probes.site
     how, hidden = Capture(reading_of(heldout_activations), (layer,)), Material(heldout.rows, task, heldout_activations)
     fitted, tests = {OWN: probes.probe}, {OWN: (hidden, hidden.at(layer, position))}
-    for name in (name.removeprefix(PREFIX) for name in sets.names if name.startswith(PREFIX)):
-        table = aligned(sets.table(PREFIX + name), rows.rows)
-        train, test = (Material(take(table, split, balance=False), task) for split in ("train", "heldout"))
-        if not (train.table.height and test.table.height):
-            raise BadInput(f"`probe.transfer.{name}` needs rows in both the train and the held-out split.")
-        if not task.numeric and (unknown := {*train.classes} - {*task.names}):
-            raise BadInput(
-                f"`probe.transfer.{name}` has classes that the study's data lacks: {listing(sorted(unknown))}."
-            )
+    for name, (train, test) in transfer_sets(task, rows, sets).items():
         own = train.read(bench, model, how, position)
         fitted[name] = PROBES[probes.facts["probe"]](own.features, own.targets, task, probes.chosen["penalty"])
         tests[name] = test, test.read(bench, model, how, position)

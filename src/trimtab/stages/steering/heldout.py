@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from trimtab.core.example import Case
 from trimtab.data.choices import leads
 from trimtab.engine.spec import Margin
 from trimtab.stages.bench import Bench, Facts, stage
@@ -18,6 +19,12 @@ from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 from trimtab.study.steering import Sizes
 
 HELDOUT, NEUTRAL = "heldout", "neutral"
+
+
+def reworded(cases: Sequence[Case], wording: str) -> list[Case]:
+    """The cases with each prompt put in the place of `{prompt}` in the wording."""
+    prompts = [replace(case.prompt, text=wording.replace("{prompt}", case.prompt.text)) for case in cases]
+    return [replace(case, prompt=prompt) for case, prompt in zip(cases, prompts, strict=True)]
 
 
 @stage(Outputs, version=1)
@@ -49,9 +56,7 @@ def heldout_outputs(
     if heldout.facts["answers"]:
         examiner.note(HELDOUT, cases, ORIGINAL_ARM, "leads", (leads(case.pairs[0]) for case in cases))
     for number, wording in enumerate(rewordings, 1):
-        prompts = [replace(case.prompt, text=wording.replace("{prompt}", case.prompt.text)) for case in cases]
-        reworded = [replace(case, prompt=prompt) for case, prompt in zip(cases, prompts, strict=True)]
-        examiner.compare(f"reworded.{number}", reworded, edit, [final])
+        examiner.compare(f"reworded.{number}", reworded(cases, wording), edit, [final])
     neutral_cases = neutral.cases(1, sizes.kl_prompts)
     own = own_replies(examiner.lab, neutral_cases, sizes.kl_tokens)
     examiner.damage(NEUTRAL, neutral_cases, own, {EDIT_ARM: edit})

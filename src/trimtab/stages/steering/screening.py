@@ -33,10 +33,14 @@ def _along(lab: Lab, choice: Choice, examples: Sequence[Example], pool: Pool) ->
     return np.concatenate([one[f"layer.{direction.layer}"][:, 0] @ direction.unit for one in shards]) / direction.norm
 
 
+def require_replies(samples: pl.DataFrame) -> None:
+    if lacking := samples.filter(pl.col("reply").is_null())["row"].to_list():
+        source = samples["source"][0]
+        raise BadInput(f"{source} has no reply in rows {listing(lacking)}. Name their column with `text`.")
+
+
 def _ranking(lab: Lab, folder: Path, choice: Choice, table: pl.DataFrame, tokens: int) -> Facts:
     """A sample pushes by how far its reply lies beyond the one that the model gives already."""
-    if lacking := table.filter(pl.col("reply").is_null())["row"].to_list():
-        raise BadInput(f"{table['source'][0]} has no reply in rows {listing(lacking)}. Name their column with `text`.")
     examples = examples_of(table)
     parts = (examples[at : at + _PROMPTS_AT_ONCE] for at in range(0, len(examples), _PROMPTS_AT_ONCE))
     own = [reply for part in parts for reply in lab.replies([one.prompt for one in part], [ORIGINAL], tokens)[0]]

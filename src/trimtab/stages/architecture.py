@@ -1,0 +1,63 @@
+"""What a model's modules say about it. They are built from its configuration, with no weights."""
+
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
+from trimtab.engine.source import ModelSource
+from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.model import Model
+
+
+def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
+    """The model's modules, with parameters that have shapes and take no memory."""
+    import torch
+
+    from trimtab.engine.loading import auto_class_of, load_config, loading_options
+
+    config = load_config(source)
+    auto_class = auto_class or auto_class_of(source)
+    with loading_options(source, "architecture"), torch.device("meta"):
+        return auto_class.from_config(config, trust_remote_code=source.spec.trust_remote_code)
+
+
+@stage(Artifact, version=1, cache=True)
+def architecture(bench: Bench, folder: Path, model: Model) -> Facts:
+    """Refuse a model that lacks a module which its layout names, and count the neurons in each block.
+
+    The counts are None where the neurons have no single matrix of write vectors.
+    """
+    from trimtab.engine.layout import Layout
+
+    source = model.source(bench)
+    layout = Layout(empty_model(source), source.family)
+    if source.family.experts_axis or source.spec.quantise or "quantization_config" in source.config:
+        return {"neurons": None}
+    projections = [layout.in_block(block, source.family.mlp_out)[1] for block in range(model.depth)]
+    return {"neurons": [projection.weight.numel() // model.facts["width"] for projection in projections]}
+
+
+@stage(Artifact, version=1, cache=True)
+def classifier_architecture(bench: Bench, folder: Path, source: ModelSource) -> Facts:
+    """Refuse a classifier that has no tokenizer, or whose configuration describes no classifier."""
+    import transformers
+
+    from trimtab.engine.tokenizer_loading import load_tokenizer
+
+    load_tokenizer(source)
+    empty_model(source, transformers.AutoModelForSequenceClassification)
+    return {}
+
+
+def neurons_in(bench: Bench, model: Model, block: int) -> int:
+    """The number of neurons in a block. A block whose neurons cannot be pushed or patched is refused."""
+    if block >= model.depth:
+        raise BadInput(f"There is no block {block}: this model's are 0 to {model.depth - 1}.")
+    counts = architecture(bench, model).facts["neurons"]
+    if counts is None:
+        raise BadInput(
+            "This model's neurons are spread over experts or quantised, so they have no write vectors and cannot be "
+            "patched. Use a dense model with unquantised weights."
+        )
+    return counts[block]
