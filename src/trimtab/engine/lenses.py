@@ -81,7 +81,7 @@ def promoted_tokens(engine: Engine, vector: np.ndarray, norm: float, count: int)
     step = torch.tensor(vector / np.linalg.norm(vector) * norm, device=engine.device, dtype=engine.dtype)
     toward, away = engine.unembed(torch.stack([step, -step])).float()[:, : len(engine.encoder.tokenizer)]
     ends = [(sign * (toward - away)).topk(count).indices.tolist() for sign in (1, -1)]
-    return [[engine.encoder.decode((token,), special=True) for token in end] for end in ends]
+    return [[engine.encoder.token_label(token) for token in end] for end in ends]
 
 
 @torch.no_grad()

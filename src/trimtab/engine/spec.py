@@ -47,6 +47,8 @@ class ModelSpec(Spec):
     """Load through bitsandbytes, from the `quantise` extra."""
     layout: Family | None = None
     """For an unknown `model_type`: a known family's name, or its modules' names."""
+    template: bool = True
+    """Put prompts in the model's chat template. Turn it off for a base model that comes with one."""
     system: str | None = None
     """A system prompt, in place of the template's own."""
     thinking: bool = False

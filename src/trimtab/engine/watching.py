@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -28,20 +28,17 @@ class Watched:
 
 
 def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns) -> Watched:
-    """What the turns say is read. The template's own tokens and the system prompt are not."""
+    """What the turns say is read. The template's own tokens, reasoning markers and the system prompt are not."""
 
     def marked(role: str, text: str) -> str:
-        body = (text := text.replace(_OPEN, "").replace(_CLOSE, "")).strip()
+        text = text.replace(_OPEN, "").replace(_CLOSE, "")
+        body = text.strip()
         if not body or turns not in ("all", role):
             return text
-        # A template may drop an earlier reply's reasoning, and the first mark with it.
-        return text.replace(body, _OPEN + body.replace("</think>", f"</think>{_OPEN}") + _CLOSE, 1)
+        return text.replace(body, _OPEN + body + _CLOSE, 1)
 
-    history = tuple((role, marked(role, text)) for role, text in prompt.history)
-    head = encoder.render(replace(prompt, text=marked("user", prompt.text), history=history), reply)
-    templated = prompt.chat and encoder.has_template
-    gap = " " * bool(head and reply.strip() and not templated and not reply[0].isspace())
-    parts = re.split(f"([{_OPEN}{_CLOSE}])", head + gap + marked("assistant", reply))
+    templated = encoder.uses_template(prompt)
+    parts = re.split(f"([{_OPEN}{_CLOSE}])", encoder.render(prompt, reply, marked))
     text = "".join(parts[::2])
     inside = np.repeat([False, *(mark == _OPEN for mark in parts[1::2])], [len(part) for part in parts[::2]])
     found = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)

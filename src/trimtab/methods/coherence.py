@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trimtab.core.example import Reply
+from trimtab.engine.reasoning import standardised
 
 _THINKING = re.compile(r"<think>.*?(</think>|$)", re.S)
 _RUN = 4
@@ -16,7 +17,7 @@ _FEWEST_TO_COMPARE = 5
 
 def visible(text: str) -> str:
     """What the user would see: the reply without its reasoning. An unclosed block hides the rest."""
-    return _THINKING.sub("", text).rpartition("</think>")[2]
+    return _THINKING.sub("", standardised(text)).rpartition("</think>")[2]
 
 
 def repetition(reply: Reply) -> float:
@@ -40,7 +41,7 @@ def flaws(replies: Sequence[Reply]) -> list[str | None]:
     counts = Counter(texts)
 
     def flaw(reply: Reply, text: str) -> str | None:
-        if "<think>" in reply.text.rpartition("</think>")[2]:
+        if "<think>" in standardised(reply.text).rpartition("</think>")[2]:
             return "truncated while thinking"
         if not text:
             return "empty"

@@ -15,7 +15,7 @@ from jaxtyping import Float
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit, Lever, Scope
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Case, Prompt, Reply
+from trimtab.core.example import Case, Pair, Prompt, Reply
 from trimtab.core.hashing import Hashed
 from trimtab.engine.spec import Margin
 from trimtab.engine.tokens import Encoder, Tokens
@@ -87,6 +87,18 @@ def reply_logprobs(
     return keep(folder, logprobs=logprobs(engine, sequences, edits.items), lengths=lengths)
 
 
+def _scored_sides(encoder: Encoder, prompt: Prompt, pair: Pair, margin: Margin) -> list[tuple[Tokens, int]]:
+    """The tokens that each reply of a pair is scored on, and the sign of its score in the margin."""
+    if margin == "first_difference" and not pair.negative:  # An opening has no other side.
+        sides = [(encoder.opening(prompt, pair.positive), 1)]
+    else:
+        positive, negative = encoder.encode(prompt, pair.positive), encoder.encode(prompt, pair.negative)
+        if margin == "first_difference":
+            positive, negative = positive.up_to_fork(negative), negative.up_to_fork(positive)
+        sides = [(positive, 1), (negative, -1)]
+    return [(tokens, sign) for tokens, sign in sides if tokens.reply]
+
+
 @dataclass(frozen=True)
 class _Weighted:
     """A case's margin is the weighted sum of its reply tokens' log-probabilities."""
@@ -103,19 +115,10 @@ class _Weighted:
         for case in cases:
             starts.append(len(weights))
             for pair in case.pairs:
-                positive, negative = (encoder.encode(case.prompt, reply) for reply in (pair.positive, pair.negative))
-                for own, other, sign in ((positive, negative, 1), (negative, positive, -1)):
-                    if not own.reply:  # An opening has no other side.
-                        continue
-                    share = sign / len(case.pairs)
-                    if margin == "mean":
-                        weights += [share / len(own.reply)] * len(own.reply)
-                    else:
-                        own = Tokens(
-                            own.ids[: max(own.first_difference(other), own.prompt_length) + 1], own.prompt_length
-                        )
-                        weights += [0.0] * (len(own.reply) - 1) + [share]
-                    sequences.append(own)
+                for tokens, sign in _scored_sides(encoder, case.prompt, pair, margin):
+                    share, count = sign / len(case.pairs), len(tokens.reply)
+                    weights += [share / count] * count if margin == "mean" else [0.0] * (count - 1) + [share]
+                    sequences.append(tokens)
         return cls(sequences, np.array(weights), starts)
 
 
