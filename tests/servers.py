@@ -17,7 +17,7 @@ def mock(respond):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            requests.append({"body": body, "headers": self.headers, "time": time.monotonic()})
+            requests.append({"body": body, "path": self.path, "headers": self.headers, "time": time.monotonic()})
             status, payload, headers = respond(body)
             with suppress(ConnectionError):  # A client that timed out is gone.
                 self.send_response(status)
@@ -37,8 +37,9 @@ def mock(respond):
             server.shutdown()
 
 
-def completion(text):
-    return 200, {"choices": [{"index": 0, "message": {"role": "assistant", "content": text}}]}, {}
+def completion(text, finish_reason="stop"):
+    message = {"role": "assistant", "content": text}
+    return 200, {"choices": [{"index": 0, "message": message, "finish_reason": finish_reason}]}, {}
 
 
 def free_port():

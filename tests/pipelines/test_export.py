@@ -22,10 +22,12 @@ HOSTILE = "``` <script>alert(1)</script>"
 @pytest.fixture(scope="module")
 def study(tmp_path_factory, weights):
     folder = tmp_path_factory.mktemp("shipped")
+    model = shutil.copytree(weights, folder / "m")
+    (model / "additional_chat_templates").mkdir()
+    for name in ("train_data.json", "LICENSE", "additional_chat_templates/tool_use.jinja"):
+        (model / name).write_text("{}")
     keys = {"steer": {"layers": [2, 3]}, "export": ["gguf"], "description": HOSTILE}
-    path = planted.write_study(
-        folder, shutil.copytree(weights, folder / "m"), planted.rows(seed=9), name="shipped", **keys
-    )
+    path = planted.write_study(folder, model, planted.rows(seed=9), name="shipped", **keys)
     result = result_of("run", path)
     result_of("promote", path, "--why", "it works")
     return path, json.loads(Path(result["report"]).with_suffix(".json").read_text())
@@ -53,6 +55,12 @@ def test_a_folder_in_plain_transformers_gives_the_reports_replies(study, tmp_pat
         text in card for text in ("**supported**", content["data"]["fingerprint"], content["model"]["fingerprint"])
     )
     assert str(path.parent) not in card and "<script>" not in card
+    assert result["runtimes"] == ["transformers", "vllm", "llama.cpp"]
+    assert "It is for transformers, vllm, llama.cpp." in card
+    assert "train_data" not in card + json.dumps(result)
+    assert all(
+        (Path(result["path"]) / name).is_file() for name in ("LICENSE", "additional_chat_templates/tool_use.jinja")
+    )
     made = result_of("audit", path.with_name("pairs.csv"), "--dependents")["dependents"]
     assert [one["artifact"]["stage"] for one in made].count("export") == 2
     assert result_of("audit", path)["passed"]

@@ -24,9 +24,11 @@ def write_card(folder: Path, shipment: Shipment, library: str) -> None:
     facts = json.dumps({"format": FORMAT, **about}, indent=1, ensure_ascii=False)
     fence = "`" * (3 + max(map(len, re.findall("`+", facts)), default=0))
     base = f"base_model: {json.dumps(about['model']['id'])}\n" if about["model"]["revision"] else ""
+    plain_text = about["model"].get("template") is False
+    prompting = " The edit was evaluated on plain text, with no chat template." if plain_text else ""
     (folder / "README.md").write_text(
         f"---\nlibrary_name: {library}\n{base}tags: [trimtab]\n---\n\n# An edited model\n\n"
-        f"{_runtimes_in_words(shipment)}\n\n"
+        f"{_runtimes_in_words(shipment)}{prompting}\n\n"
         f"Its edit was chosen and evaluated by trimtab, and the verdict was **{about['verdict'].replace('_', ' ')}**. "
         "The licence of the original model applies. These are the evidence and the lineage:\n\n"
         f"{fence}json\n{facts}\n{fence}\n",

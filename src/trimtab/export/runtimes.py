@@ -37,6 +37,7 @@ _OLMO = {"olmo2", "olmo3"}
 _GEMMA_3 = {"gemma3", "gemma3_text"}
 _QWEN_3_5 = {"qwen3_5", "qwen3_5_text"}
 _EXPERTS = {"gpt_oss", "mixtral", "qwen2_moe", "qwen3_moe"}
+_LARGE_EXPERTS = {"deepseek_v3", "llama4", "llama4_text", "qwen3_5_moe", "qwen3_5_moe_text"}
 _ALWAYS_BIASED = {"gpt2", "gpt_neox", "gpt_oss", "phi"}
 
 _DENSE = _LLAMA_LIKE | _MISTRAL | _OLMO | _GEMMA_3 | _QWEN_3_5 | {"glm4", "mistral3"}
@@ -61,12 +62,12 @@ MLP_BIAS = Requirement(
 BLOCK_ADAPTER = Requirement(
     "an adapter on this family's blocks",
     vllm=_DENSE | _ALWAYS_TIED,
-    llama_cpp=_DENSE | _ALWAYS_TIED,
+    llama_cpp=(_DENSE | _ALWAYS_TIED) - {"glm4"},
 )
 EMBEDDING_ADAPTER = Requirement(
     "an adapter on the embedding",
     vllm=_LLAMA_LIKE | _OLMO | {"qwen3_5_text"},
-    llama_cpp=_DENSE,
+    llama_cpp=_DENSE - {"glm4"},
     vllm_option="--enable-lora-embedding-modules",
 )
 # peft would merge this into the output head too, and llama.cpp applies it to the head and stops.
@@ -79,5 +80,5 @@ TIED_EMBEDDING_ADAPTER = Requirement(
 WHOLE_EMBEDDING = Requirement("an adapter that holds the model's tied embedding whole")
 CONTROL_VECTOR = Requirement(
     "a control vector for this family",
-    llama_cpp=_DENSE | _ALWAYS_TIED | _EXPERTS | _ALWAYS_BIASED | {"deepseek_v3", "gemma4", "llama4", "qwen3_5_moe"},
+    llama_cpp=_DENSE | _ALWAYS_TIED | _EXPERTS | _ALWAYS_BIASED | _LARGE_EXPERTS,
 )

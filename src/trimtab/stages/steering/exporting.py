@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL, Edit, Step
+from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import Problem
 from trimtab.core.hashing import file_digest
 from trimtab.engine.model_files import TEMPLATE_FOLDER
@@ -20,7 +20,6 @@ from trimtab.stages.nightly import logprob_tolerance
 from trimtab.stages.report.writing import Report
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.steering.selection import EDIT_FILE, Choice
-from trimtab.study.schema import Study
 
 _PROMPTS, _TOKENS = 16, 16
 
@@ -44,21 +43,6 @@ def steering_of(report: Report, choice: Choice) -> Steering:
         "trimtab": about["trimtab"],
     }
     return replace(held, about=evidence)
-
-
-def refuse_impossible_exports(study: Study, source: ModelSource) -> None:
-    """Refuse the study's `export` if no edit that it can choose would be written. The weights are not needed."""
-    if not study.export:
-        return
-    direction = np.ones(1)
-    if study.steering.edit != "ablate":
-        step = Step.along(direction, 2, beta=1, site="heads" if study.extract.heads else "residual")
-    elif study.steering.search == "joint":  # It leaves the embedding as it is.
-        step = Step.along(direction, 0, alpha=1, site="attention")
-    else:
-        step = Step.along(direction, 0, alpha=1)
-    for wanted in study.export:
-        runtimes_for(wanted, Edit((step,)), source)
 
 
 def licences_of(wanted: Export, source: ModelSource) -> dict[str, str]:
