@@ -9,11 +9,16 @@ import torch
 from trimtab.core.edit import ORIGINAL
 
 
+def _first(parent, *names):
+    return next((getattr(parent, name) for name in names if hasattr(parent, name)), None)
+
+
 def modules(model):
     """By layer and site: the module, and whether it is its output that is meant."""
     base = getattr(model.base_model, "language_model", model.base_model)
+    base = getattr(base, "model", base)
     blocks = base.h if hasattr(base, "h") else base.layers
-    final = next(getattr(base, name) for name in ("ln_f", "norm", "final_layer_norm") if hasattr(base, name))
+    final = _first(base, "ln_f", "norm", "final_layer_norm", "final_layernorm")
     found = {(layer, "residual"): (module, False) for layer, module in enumerate([*blocks, final])}
     for layer, block in enumerate(blocks):
         attention = next(module for name, module in block.named_children() if name.endswith(("attn", "attention")))
@@ -21,16 +26,17 @@ def modules(model):
         found |= {
             (layer, "heads"): (out, False),
             (layer, "attention"): (attention, True),
-            (layer, "mlp"): (block.mlp, True),
+            (layer, "mlp"): (_first(block, "mlp", "feed_forward"), True),
         }
     return blocks, found
 
 
 def _unnormed(block, step):
     """Where a norm follows a sublayer, it is the direction times the norm's gain that is removed before it."""
-    if step.site not in ("attention", "mlp") or not hasattr(block, "post_feedforward_layernorm"):
+    after_mlp = _first(block, "post_feedforward_layernorm", "post_mlp_layernorm")
+    if step.site not in ("attention", "mlp") or after_mlp is None:
         return step
-    norm = block.post_feedforward_layernorm if step.site == "mlp" else block.post_attention_layernorm
+    norm = after_mlp if step.site == "mlp" else _first(block, "post_self_attn_layernorm", "post_attention_layernorm")
     rows = step.read * norm(torch.ones(step.read.shape[1])).numpy()
     return replace(step, read=rows, write=np.linalg.pinv(rows).T)
 
@@ -44,7 +50,7 @@ def run(model, ids, prompt_length, edit):
     (blocks, places), streams = modules(model), []
 
     def edited(layer, site, value):
-        h = (value[0] if isinstance(value, tuple) else value).clone()
+        h = (value[0] if isinstance(value, tuple) else value).clone().view(1, len(ids), -1)
         for step in (step for step in edit.steps if (step.layer, step.site) == (layer, site)):
             step = _unnormed(blocks[min(layer, len(blocks) - 1)], step)
             read, write, centre, beta = map(torch.tensor, (step.read, step.write, step.centre, step.beta))

@@ -40,6 +40,27 @@ _HYBRID = {
 }
 _SIGLIP = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 _SQUARE = _LLAMA | {"intermediate_size": WIDTH, "num_experts_per_tok": 2}  # So that an expert's axes look alike.
+_SHARED_EXPERT = {"num_experts": 4, "moe_intermediate_size": WIDTH, "shared_expert_intermediate_size": WIDTH, **_SQUARE}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": WIDTH}
+_MINISTRAL = {
+    # Queries are scaled by their position from the fifth on.
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 32.0,
+        "original_max_position_embeddings": 4,
+        "llama_4_scaling_beta": 0.5,
+    },
+    **_WIDE,
+}
+_LLAMA4 = {
+    "head_dim": 16,
+    "num_local_experts": 4,
+    "intermediate_size_mlp": 48,
+    "interleave_moe_layer_step": 2,
+    "no_rope_layer_interval": 2,
+    **_SQUARE,
+}
 EVERY_FAMILY = CONFIGS | {
     "gpt_neox": lambda: transformers.GPTNeoXConfig(**{k: v for k, v in _LLAMA.items() if k != "num_key_value_heads"}),
     "phi3": lambda: transformers.Phi3Config(pad_token_id=2, original_max_position_embeddings=128, **_LLAMA),
@@ -64,16 +85,51 @@ EVERY_FAMILY = CONFIGS | {
         num_local_experts=4, sliding_window=64, rope_parameters={"rope_type": "default"}, **_WINDOWED | _SQUARE
     ),
     "qwen3_5_text": lambda: transformers.Qwen3_5TextConfig(**_HYBRID),
-    "qwen3_5": lambda: transformers.Qwen3_5Config(
-        text_config=_HYBRID,
-        vision_config={
-            "depth": 1,
-            "hidden_size": 16,
-            "intermediate_size": 16,
-            "num_heads": 2,
-            "out_hidden_size": WIDTH,
-        },
+    "qwen3_5": lambda: transformers.Qwen3_5Config(text_config=_HYBRID, vision_config=_QWEN_VISION),
+    "cohere2": lambda: transformers.Cohere2Config(
+        sliding_window=64, sliding_window_pattern=2, logit_scale=0.5, **_LLAMA
     ),
+    "deepseek_v3": lambda: transformers.DeepseekV3Config(
+        n_routed_experts=4,
+        n_group=1,
+        topk_group=1,
+        moe_intermediate_size=WIDTH,
+        first_k_dense_replace=1,
+        q_lora_rank=12,
+        kv_lora_rank=10,
+        qk_rope_head_dim=4,
+        qk_nope_head_dim=8,
+        v_head_dim=6,
+        **_SQUARE | {"num_key_value_heads": 4},
+    ),
+    "glm4": lambda: transformers.Glm4Config(pad_token_id=0, **_WIDE),
+    "granite": lambda: transformers.GraniteConfig(
+        embedding_multiplier=3.0, residual_multiplier=0.4, attention_multiplier=0.2, logits_scaling=2.0, **_LLAMA
+    ),
+    # Chunks that are shorter than the prompts, and queries that are scaled by their place in the row.
+    "llama4_text": lambda: transformers.Llama4TextConfig(
+        attention_chunk_size=5, floor_scale=9, attn_scale=1.0, **_LLAMA4
+    ),
+    "llama4": lambda: transformers.Llama4Config(
+        text_config=_LLAMA4,
+        vision_config={"image_size": 8, "patch_size": 4, **_SIGLIP}
+        | dict.fromkeys(("vision_output_dim", "projector_input_dim", "projector_output_dim"), 16),
+    ),
+    "ministral3": lambda: transformers.Ministral3Config(**_MINISTRAL),
+    "mistral3": lambda: transformers.Mistral3Config(
+        text_config={"model_type": "ministral3", **_MINISTRAL},
+        vision_config={"model_type": "pixtral", "image_size": 8, "patch_size": 4, **_SIGLIP},
+    ),
+    "olmo3": lambda: transformers.Olmo3Config(
+        pad_token_id=0, sliding_window=64, layer_types=_WINDOWED["layer_types"], **_LLAMA
+    ),
+    "phi": lambda: transformers.PhiConfig(**_LLAMA),
+    "qwen2_moe": lambda: transformers.Qwen2MoeConfig(mlp_only_layers=[1], **_SHARED_EXPERT),
+    "qwen3_5_moe_text": lambda: transformers.Qwen3_5MoeTextConfig(**_HYBRID | _SHARED_EXPERT),
+    "qwen3_5_moe": lambda: transformers.Qwen3_5MoeConfig(
+        text_config=_HYBRID | _SHARED_EXPERT, vision_config=_QWEN_VISION
+    ),
+    "smollm3": lambda: transformers.SmolLM3Config(pad_token_id=0, no_rope_layer_interval=2, **_LLAMA),
 }
 
 
@@ -99,9 +155,9 @@ def auto_class(config):
     return transformers.AutoModelForImageTextToText if wrapped else transformers.AutoModelForCausalLM
 
 
-def model(family="llama", seed=0):
+def model(family="llama", seed=0, config=None):
     torch.manual_seed(seed)
-    config = EVERY_FAMILY[family]()
+    config = config or EVERY_FAMILY[family]()
     made = auto_class(config).from_config(config, attn_implementation="eager")
     with torch.no_grad():
         for name, parameter in made.named_parameters():

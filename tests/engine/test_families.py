@@ -15,13 +15,14 @@ import transformers
 from edits import EDITS, PROMPTS, SEQUENCES, ablate, add, close, unit
 from safetensors.numpy import load_file
 
-from trimtab.core.edit import ORIGINAL, Edit, Gate, Step
+from trimtab.core.edit import ORIGINAL, Edit, Gate, Lever, Step
 from trimtab.core.errors import BadInput
 from trimtab.engine.bank import Bank
 from trimtab.engine.capture import capture
 from trimtab.engine.engine import Engine
-from trimtab.engine.families import FAMILIES
+from trimtab.engine.families import FAMILIES, family_of
 from trimtab.engine.generation import generate
+from trimtab.engine.gradients import slopes
 from trimtab.engine.hooks import applied
 from trimtab.engine.layout import Layout
 from trimtab.engine.loading import import_bitsandbytes
@@ -32,6 +33,7 @@ from trimtab.engine.spec import ModelSpec, Sampling
 from trimtab.export import EXPORTERS, Shipment, refuse_unless_held
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_here
+from trimtab.export.weights import bake
 
 ABOUT = {"verdict": "supported", "model": {"id": "tiny", "revision": None, "layout": None}}
 SUBSPACE = Edit(
@@ -64,7 +66,35 @@ def test_every_family_that_generates_has_a_tiny_model():
     assert set(tiny.EVERY_FAMILY) == {name for name, family in FAMILIES.items() if not family.masked_head}
 
 
-@pytest.mark.parametrize("family", tiny.EVERY_FAMILY)
+CHECKED_BRIEFLY = (
+    *("cohere2", "deepseek_v3", "glm4", "granite", "llama4", "llama4_text", "ministral3", "mistral3", "olmo3"),
+    *("phi", "qwen2_moe", "qwen3_5_moe", "qwen3_5_moe_text", "smollm3"),
+)
+"""`make test` gives these families the short test, and `make reproduce` the whole one."""
+
+
+@pytest.mark.parametrize("family", CHECKED_BRIEFLY)
+def test_a_family_loads_by_its_name_and_its_edits_equal_the_plain_computation(tmp_path, family):
+    model, edits, sequences = tiny.model(family), [ablate(1), add(2, 6, "reply")], SEQUENCES[2:4]
+    engine = Engine.load(saved(tmp_path, model))
+    wanted = [plain.logprobs(model, sequences, edit) for edit in edits]
+    close(logprobs(engine, sequences, edits), torch.stack(wanted))
+    replies = generate(engine, PROMPTS[2:4], edits[1:], 2)[0]
+    assert [reply.tokens for reply in replies] == [plain.greedy(model, p, edits[1], 2) for p in PROMPTS[2:4]]
+    bake(Layout(model), edits[0])
+    close(plain.logprobs(model, sequences, ORIGINAL), wanted[0])
+
+
+@pytest.mark.parametrize("model_type", ["gemma3n", "gemma3n_text", "gemma4", "gemma4_text"])
+def test_a_family_that_cannot_be_edited_rightly_is_refused_with_the_reason(model_type):
+    with pytest.raises(BadInput, match=rf"cannot work with '{model_type}' models: .*residual stream"):
+        family_of(model_type)
+
+
+@pytest.mark.parametrize(
+    "family",
+    [pytest.param(name, marks=[pytest.mark.reproduce] * (name in CHECKED_BRIEFLY)) for name in tiny.EVERY_FAMILY],
+)
 def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_path, family):
     model = tiny.model(family)
     engine = Engine.load(source := saved(tmp_path / "m", model, layout=family))
@@ -86,8 +116,17 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
         Bank([ablate(1)], engine.layout),
     )
     for layer in range(tiny.DEPTH):
-        close(ablated[layer] + ablated[layer, "attention"] + ablated[layer, "mlp"], ablated[layer + 1])
+        written = ablated[layer, "attention"] + ablated[layer, "mlp"]
+        close(ablated[layer] + getattr(model.config, "residual_multiplier", 1) * written, ablated[layer + 1])
         assert max(np.abs(ablated[at].numpy() @ unit(0)).max() for at in (layer + 1, (layer, "mlp"))) < 1e-4
+
+    if not engine.family.post_norms:  # There the slope leaves out that the norm makes up for what is removed.
+        levers, weights = [Lever(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[3].reply))
+        moment = slopes(engine, SEQUENCES[3:4], weights, levers, "all", second_moment=True)
+        less, same, more = (plain.logprobs(model, SEQUENCES[3:4], ablate(size)).sum() for size in (-1e-3, 0, 1e-3))
+        # A step to one side can send a token to another expert, which is a jump and has no slope.
+        differences = [float(more - same) / 1e-3, float(same - less) / 1e-3]
+        assert pytest.approx(-unit(0) @ moment @ unit(0), rel=0.03, abs=0.02) in differences
 
     held = []
     for name, edit in (("hf", SUBSPACE), ("lora", SUBSPACE), ("hf", add(2, 6)), ("hf", shift)):
@@ -95,6 +134,7 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
         if held[-1] == "yes":
             folder = exported(tmp_path / str(len(held)), name, edit, source)
             close(logprobs_here(name, folder, source, SEQUENCES), expected(model, [edit])[0])
+    engine.positions = replace(engine.positions, longest_row=None)  # A tiny Llama 4's is shorter than any tree.
     packed = "yes" if engine.packs(4) else "no"
     assert f"| `{family}` | {packed} | {' | '.join(held)} |" in MANUAL.read_text()
 
@@ -132,8 +172,9 @@ def granite(**keys):
 
 
 def test_an_unknown_layout_is_an_error_until_the_study_describes_it(tmp_path):
-    with pytest.raises(BadInput, match=r"does not know the layout of 'granite'.*model\.layout"):
-        Engine.load(saved(tmp_path, model := granite()))
+    model = tiny.model(config=transformers.ArceeConfig(**tiny._LLAMA))
+    with pytest.raises(BadInput, match=r"does not know the layout of 'arcee'.*model\.layout"):
+        Engine.load(saved(tmp_path, model))
     close(logprobs(Engine.load(saved(tmp_path, model, layout="mistral")), SEQUENCES, EDITS), expected(model, EDITS))
 
 
@@ -149,6 +190,14 @@ def test_an_unknown_layout_is_an_error_until_the_study_describes_it(tmp_path):
 def test_a_layout_that_is_half_right_is_refused(tmp_path, model, layout, cause):
     with pytest.raises(BadInput, match=cause):
         Engine.load(saved(tmp_path, model(), layout=layout))
+
+
+def test_a_neuron_of_granite_writes_what_it_adds_to_the_stream():
+    model, ids = tiny.model("granite"), PROMPTS[0].ids
+    before = plain.run(model, ids, 1, ORIGINAL)[1][2]
+    with model.model.layers[1].mlp.down_proj.register_forward_pre_hook(lambda _, given: given[0] + torch.eye(48)[7]):
+        after = plain.run(model, ids, 1, ORIGINAL)[1][2]
+    close(Layout(model).neuron_writes(1)[7], (after - before)[-1])
 
 
 def test_results_are_the_same_with_a_block_offloaded(tmp_path):
@@ -198,7 +247,7 @@ def test_a_gated_edit_acts_on_a_whole_reply_or_not_at_all(tmp_path):
     assert 0 < np.mean(divergence(engine, SEQUENCES, [edit]) == 0) < 1
 
 
-@pytest.mark.parametrize("family", ["gpt2", "gemma3", "qwen3_5_text"])
+@pytest.mark.parametrize("family", ["gpt2", "gemma3", "qwen3_5_text", "llama4"])
 def test_hooks_on_a_plain_model_edit_a_padded_generate_and_leave_no_trace(family):
     model, longest = tiny.model(family), max(map(len, PROMPTS))
     ids = torch.tensor([[0] * (longest - len(p)) + list(p.ids) for p in PROMPTS[1:4]])

@@ -1,5 +1,7 @@
-"""Attention on a CPU, where two plain matrix products over the keys that a mask leaves beat torch's fused kernel."""
+"""Which attention kernels run. On a CPU, two plain products over the keys that a mask leaves beat the fused kernel."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -94,6 +96,24 @@ def grouped_attention(
         weights = scores.add_(part.mask).softmax(-1).to(values.dtype).view(batch, groups, -1, keys.shape[2])
         outputs.append((weights @ values).view(batch, heads, -1, values.shape[3]).transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
+
+
+@contextmanager
+def without_cudnn() -> Iterator[None]:
+    """Keep cuDNN out of decoding, where shapes keep changing and it would build a plan for each new one.
+
+    The switch is the whole process's, so it is put back afterwards. No other backend is turned on, and cuDNN stays if
+    the program has turned off the others that can take a mask.
+    """
+    cuda = torch.backends.cuda
+    if not cuda.cudnn_sdp_enabled() or not (cuda.mem_efficient_sdp_enabled() or cuda.math_sdp_enabled()):
+        yield
+        return
+    cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        cuda.enable_cudnn_sdp(True)
 
 
 AttentionInterface.register(NAME, grouped_attention)

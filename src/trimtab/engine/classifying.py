@@ -5,11 +5,13 @@ from itertools import groupby
 
 import torch
 import transformers
+from jaxtyping import Float
+from torch import Tensor
 
 from trimtab.core.progress import Meter
 from trimtab.engine.loading import load_weights
-from trimtab.engine.tokenizer_loading import load_tokenizer
 from trimtab.engine.source import ModelSource
+from trimtab.engine.tokenizer_loading import load_tokenizer
 
 _BATCH = 64
 
@@ -19,8 +21,19 @@ class TextClassifier:
         self._tokenizer = load_tokenizer(source)
         self._model = load_weights(source, transformers.AutoModelForSequenceClassification)
 
-    def labels(self, texts: Sequence[str], meter: Meter) -> Iterator[tuple[str, str]]:
-        """Each text with its likeliest label. Texts of one length share a batch, so nothing is padded."""
+    def _holding(self, logits: Float[Tensor, " labels"]) -> list[str]:
+        """The labels that hold for one text.
+
+        Where labels exclude one another, that is the likeliest. With one output, or in a multi-label classifier, each
+        label has a sigmoid of its own, and holds if its probability is over a half.
+        """
+        config = self._model.config
+        if config.num_labels == 1 or config.problem_type == "multi_label_classification":
+            return [config.id2label[index] for index, logit in enumerate(logits.tolist()) if logit > 0]
+        return [config.id2label[int(logits.argmax())]]
+
+    def labels(self, texts: Sequence[str], meter: Meter) -> Iterator[tuple[str, list[str]]]:
+        """Each text with the labels that hold for it. Texts of one length share a batch, so nothing is padded."""
         config = self._model.config
         longest = min(self._tokenizer.model_max_length, getattr(config, "max_position_embeddings", 512))
         encoded = self._tokenizer(list(texts), truncation=True, max_length=longest)["input_ids"]
@@ -31,5 +44,5 @@ class TextClassifier:
         for batch in meter.track(batches, "Classifying replies"):
             tokens = torch.tensor([ids[text] for text in batch], device=self._model.device)
             meter.forward_tokens += tokens.numel()
-            best = self._model(input_ids=tokens).logits.argmax(-1).tolist()
-            yield from zip(batch, (config.id2label[index] for index in best), strict=True)
+            logits = self._model(input_ids=tokens).logits.cpu()
+            yield from zip(batch, map(self._holding, logits), strict=True)

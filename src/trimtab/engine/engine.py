@@ -6,7 +6,6 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-import nnsight
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
@@ -18,34 +17,16 @@ from trimtab.engine import attention
 from trimtab.engine.bank import Bank, Rows, Stream
 from trimtab.engine.families import Family
 from trimtab.engine.layout import Layout, activations_of, holding
+from trimtab.engine.limits import Limits, is_out_of_memory, weight_bytes_on
 from trimtab.engine.loading import initial_weights, load_weights
-from trimtab.engine.tokenizer_loading import load_encoder
 from trimtab.engine.packing import Block, pack_trees, pad_rows
+from trimtab.engine.positions import Positions
 from trimtab.engine.prepacking import prepack
 from trimtab.engine.source import ModelSource
 from trimtab.engine.spec import Sampling
+from trimtab.engine.tokenizer_loading import load_encoder
 from trimtab.engine.tokens import Encoder, Tokens
-
-
-@dataclass(frozen=True)
-class Limits:
-    """How much is done at once. They follow the device's total memory, not its free memory, so runs repeat."""
-
-    row_tokens: int
-    batch_tokens: int
-    logit_rows: int
-    cache_bytes: int
-
-    @classmethod
-    def of(cls, device: torch.device) -> "Limits":
-        if device.type == "cpu":  # Sized to stay in the processor's caches.
-            return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=7 * 2**27)
-        cuda = device.type == "cuda"
-        memory = torch.cuda.get_device_properties(device).total_memory if cuda else torch.mps.recommended_max_memory()
-        return cls(row_tokens=1024, batch_tokens=16384 if cuda else 4096, logit_rows=1024, cache_bytes=memory // 8)
-
-    def halved(self) -> "Limits":
-        return Limits(*(max(1, limit // 2) for limit in vars(self).values()))
+from trimtab.engine.tracing import NNsight
 
 
 @dataclass(frozen=True)
@@ -82,9 +63,15 @@ def _run_on_some(module: Any, tokens: Int[Tensor, " tokens"]) -> None:
     """Within a trace. The module's output is zero at the other tokens."""
     whole = module.input
     module.input = whole.flatten(0, 1)[tokens.to(whole.device)][None]
-    some = activations_of(module.output)[0]
+    some = activations_of(module.output).flatten(0, -2)
     spread = some.new_zeros(whole.shape[:2].numel(), some.shape[1]).index_copy(0, tokens.to(some.device), some)
     module.output = holding(module.output, spread.view(*whole.shape[:2], -1))
+
+
+def _restore_rows(module: Any, shape: torch.Size) -> None:
+    """Within a trace. Llama 4's experts give their output as one list of tokens, which its blocks take in any shape."""
+    if (activations := activations_of(module.output)).ndim == 2:
+        module.output = holding(module.output, activations.view(*shape, -1))
 
 
 class Engine:
@@ -101,7 +88,8 @@ class Engine:
             embedding._hf_hook.execution_device if embedding.weight.is_meta else embedding.weight.device
         )
         self.dtype: torch.dtype = embedding.weight.dtype
-        self.limits = Limits.of(self.device)
+        self.limits = Limits.of(self.device, weight_bytes_on(self.device, model))
+        self.positions = Positions.of(self.config)
         if getattr(self.config, "attn_logit_softcapping", None):  # The fused kernel would leave the cap out.
             layout.decoder.set_attn_implementation("eager")
         elif self.device.type == "cpu" and self.family.attention == "plain":
@@ -111,7 +99,7 @@ class Engine:
         self._long_rows = self.device.type != "cpu" or self.own_attention
         with warnings.catch_warnings():  # nnsight renames BERT's modules called `output`, and says so for each.
             warnings.filterwarnings("ignore", ".*has a submodule named 'output'")
-            self._traced = nnsight.NNsight(layout.decoder)
+            self._traced = NNsight(layout.decoder)
         self._route = [(tap, self._traced.get(tap.module.replace(".output", ".E_output"))) for tap in layout.taps]
 
     @classmethod
@@ -132,12 +120,23 @@ class Engine:
         """Whether sequences this long may share a tree, whose mask would silently override a sliding window."""
         if length > (context := self.config.max_position_embeddings):
             raise BadInput(f"A prompt and its reply take {length} tokens, and the model's context holds {context}.")
-        window = getattr(self.config, "sliding_window", None)
         masked = not self.family.masked_head and self.family.attention != "recurrent"
-        return masked and (window is None or length <= window)
+        within_window = self.positions.window is None or length <= self.positions.window
+        return masked and within_window and self.positions.fits_a_row(length + self.limits.row_tokens)
 
     def lay_out(self, sequences: Sequence[Tokens]) -> list[Block]:
-        if self.packs(max(map(len, sequences), default=0)):
+        """Blocks in which each sequence has the activations that it would have alone."""
+        groups: dict[int, list[int]] = {}
+        for index, sequence in enumerate(sequences):
+            groups.setdefault(self.positions.frequencies(len(sequence)), []).append(index)
+        blocks = []
+        for members in groups.values():
+            for block in self._lay_out_together([sequences[index] for index in members]):
+                blocks.append(replace(block, paths={members[at]: path for at, path in block.paths.items()}))
+        return blocks
+
+    def _lay_out_together(self, sequences: Sequence[Tokens]) -> list[Block]:
+        if self.packs(max(map(len, sequences))):
             return pack_trees(sequences, self.limits.row_tokens if self._long_rows else self.limits.row_tokens // 4)
         return pad_rows(sequences, self.limits.row_tokens, bool(self.family.masked_head))
 
@@ -191,6 +190,8 @@ class Engine:
                 side = "output" if tap.output else "input"
                 if only is not None and tap.edited and tap.place == (self.depth - 1, "mlp"):
                     _run_on_some(module, only)
+                if tap.output and self.family.experts_axis:
+                    _restore_rows(module, inputs.ids.shape)
                 if bank and tap.edited and tap.place in bank:
                     value = getattr(module, side)
                     setattr(module, side, holding(value, bank.apply(tap.place, activations_of(value), inputs)))
@@ -234,8 +235,8 @@ def shrinking(job: Callable[Concatenate[Engine, P], R]) -> Callable[Concatenate[
             try:
                 with torch.no_grad():
                     return job(engine, *args, **kwargs)
-            except torch.OutOfMemoryError:
-                if engine.limits.batch_tokens == 1:
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or engine.limits.batch_tokens == 1:
                     raise
                 engine.limits = engine.limits.halved()
 

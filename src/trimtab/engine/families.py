@@ -27,10 +27,18 @@ class Family(Spec):
     """The matrix that the neurons write through, or the parameter that holds those of all experts."""
     experts_axis: Literal[1, 2] | None = None
     """Of that parameter, the axis of the residual stream. Its shape cannot tell, since it may be square."""
+    beside_experts: tuple[str, ...] = ()
+    """In a model with experts, the other matrices that neurons write through: a shared expert's, or a dense MLP's."""
     post_norms: tuple[str, str] | None = None
     """The norms that follow attention and the MLP, before they are added to the stream."""
     gain_offset: float = 0
     """What such a norm adds to its weight to get its gain."""
+    residual_multiplier: str | None = None
+    """The setting that attention's and the MLP's outputs are multiplied by, as they are added to the stream."""
+    logit_multiplier: str | None = None
+    """The setting that the logits are multiplied by."""
+    logit_divisor: str | None = None
+    """The setting that the logits are divided by."""
     biases: dict[Literal["heads", "residual"], str | None] = Field(default_factory=dict)
     """The sites that a bias can add to, each with the setting that gives the model that bias, if it takes one."""
     attention: Literal["plain", "special", "recurrent"] = "plain"
@@ -58,8 +66,21 @@ _BIASED: Any = {"heads": None, "residual": None}
 _SWITCHED: Any = {"heads": "attention_bias"}
 _POST_NORMS = ("post_attention_layernorm", "post_feedforward_layernorm")
 _GEMMA = Family(post_norms=_POST_NORMS, gain_offset=1, biases=_SWITCHED)
+_LLAMA = Family(biases=_SWITCHED | {"residual": "mlp_bias"})
+_OLMO = Family(post_norms=_POST_NORMS, biases=_SWITCHED)
 _EXPERTS = Family(mlp_out="mlp.experts.down_proj", experts_axis=1)
-_HYBRID = Family(attention_out=("self_attn.o_proj", "linear_attn.out_proj"), attention="recurrent")
+_QWEN_EXPERTS = _EXPERTS.model_copy(update={"beside_experts": ("mlp.shared_expert.down_proj", "mlp.down_proj")})
+_RECURRENT: Any = {"attention_out": ("self_attn.o_proj", "linear_attn.out_proj"), "attention": "recurrent"}
+_HYBRID = Family(**_RECURRENT)
+_HYBRID_EXPERTS = _QWEN_EXPERTS.model_copy(update=_RECURRENT)
+_LLAMA4 = Family(
+    mlp="feed_forward",
+    mlp_out="feed_forward.experts.down_proj",
+    experts_axis=2,
+    beside_experts=("feed_forward.shared_expert.down_proj", "feed_forward.down_proj"),
+    biases=_SWITCHED,
+    attention="special",
+)
 
 FAMILIES = {
     "bert": Family(
@@ -73,9 +94,18 @@ FAMILIES = {
         attention="special",
         masked_head="cls",
     ),
+    "cohere2": Family(logit_multiplier="logit_scale", biases=_SWITCHED),
+    "deepseek_v3": Family(
+        mlp_out="mlp.experts.down_proj",
+        experts_axis=1,
+        beside_experts=("mlp.shared_experts.down_proj", "mlp.down_proj"),
+        biases=_SWITCHED,
+        attention="special",
+    ),
     "gemma2": _GEMMA.model_copy(update={"attention": "special"}),
     "gemma3": _wrapped(_GEMMA),
     "gemma3_text": _GEMMA,
+    "glm4": Family(post_norms=("post_self_attn_layernorm", "post_mlp_layernorm")),
     "gpt2": Family(
         decoder="transformer",
         embeddings=("wte", "wpe"),
@@ -94,20 +124,41 @@ FAMILIES = {
         biases=_BIASED,
     ),
     "gpt_oss": Family(mlp_out="mlp.experts.down_proj", experts_axis=2, biases=_BIASED, attention="special"),
-    "llama": Family(biases=_SWITCHED | {"residual": "mlp_bias"}),
+    "granite": Family(residual_multiplier="residual_multiplier", logit_divisor="logits_scaling", biases=_LLAMA.biases),
+    "llama": _LLAMA,
+    "llama4": _LLAMA4.model_copy(update={"decoder": "language_model.model", "vision": True}),
+    "llama4_text": _LLAMA4,
+    "ministral3": Family(),
     "mistral": Family(),
+    "mistral3": _wrapped(Family()),
     "mixtral": _EXPERTS,
-    "olmo2": Family(post_norms=_POST_NORMS, biases=_SWITCHED),
+    "olmo2": _OLMO,
+    "olmo3": _OLMO,
+    "phi": Family(final_norm="final_layernorm", attention_out=("self_attn.dense",), mlp_out="mlp.fc2", biases=_BIASED),
     "phi3": Family(),
     "qwen2": Family(),
+    "qwen2_moe": _QWEN_EXPERTS,
     "qwen3": Family(biases=_SWITCHED),
     "qwen3_5": _wrapped(_HYBRID),
+    "qwen3_5_moe": _wrapped(_HYBRID_EXPERTS),
+    "qwen3_5_moe_text": _HYBRID_EXPERTS,
     "qwen3_5_text": _HYBRID,
-    "qwen3_moe": _EXPERTS,
+    "qwen3_moe": _QWEN_EXPERTS,
+    "smollm3": _LLAMA,
+}
+
+_UNSUPPORTED = {
+    "gemma3n": "each of their blocks mixes several residual streams, so a layer has no one stream to read or edit",
+    "gemma4": (
+        "their blocks rescale the residual stream, and can add an embedding of their own to it and reuse earlier "
+        "blocks' keys and values, so an edit could be neither applied nor scored rightly"
+    ),
 }
 
 
 def family_of(model_type: str) -> Family:
+    if reason := _UNSUPPORTED.get(model_type.removesuffix("_text")):
+        raise BadInput(f"trimtab cannot work with {model_type!r} models: {reason}. It knows {', '.join(FAMILIES)}.")
     if model_type not in FAMILIES:
         raise BadInput(
             f"trimtab does not know the layout of {model_type!r} models. It knows {', '.join(FAMILIES)}. "

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from transformers import Cache, DynamicCache
 
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Reply
+from trimtab.engine.attention import without_cudnn
 from trimtab.engine.bank import Bank, Stream
 from trimtab.engine.caching import RoomyLayer, seated
 from trimtab.engine.engine import Engine, Inputs, shrinking
@@ -39,14 +41,15 @@ def _edit_of_row(prompts: int, edits: int, device: torch.device) -> Tensor:
     return torch.arange(edits, device=device).repeat_interleave(prompts)
 
 
-def _prefill_padded(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], bank: Bank) -> _Prefilled:
-    real = _real_tokens(prompts, len(edits), engine.device)
+def _prefill_padded(engine: Engine, rows: Sequence[Tokens], edit_of_row: Tensor, bank: Bank) -> _Prefilled:
+    """Each row is a prompt and its reply so far. The replies are all of one length."""
+    real = _real_tokens(rows, 1, engine.device)
     ids = torch.zeros_like(real, dtype=torch.long)
-    ids[real] = torch.tensor([token for prompt in prompts for token in prompt.ids] * len(edits), device=engine.device)
+    ids[real] = torch.tensor([token for row in rows for token in row.ids], device=engine.device)
     in_reply = torch.zeros_like(real)
-    in_reply[:, -1] = True
+    in_reply[:, -1 - len(rows[0].reply) :] = True
     positions = (real.cumsum(1) - 1).clamp(min=0)
-    inputs = Inputs(positions, in_reply, _edit_of_row(len(prompts), len(edits), engine.device), ids, real)
+    inputs = Inputs(positions, in_reply, edit_of_row, ids, real)
     cache = DynamicCache(config=engine.config)
     return _Prefilled(cache, engine.forward(inputs, [engine.depth], bank, cache=cache)[engine.depth][:, -1])
 
@@ -122,14 +125,14 @@ def _stop_tokens(engine: Engine) -> Tensor:
 
 def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[int]]:
     bank, stop = Bank(edits, engine.layout), _stop_tokens(engine)
+    edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
     if roomy := engine.packs(max(map(len, prompts)) + new_tokens):
         prefilled = _prefill_trees(engine, prompts, edits, new_tokens)
     else:
-        prefilled = _prefill_padded(engine, prompts, edits, bank)
+        prefilled = _prefill_padded(engine, [*prompts] * len(edits), edit_of_row, bank)
     cache, last, shared = prefilled.cache, prefilled.last, prefilled.shared
     stems = _Stems(cache.layers[:shared], len(prompts), len(edits))
     seen = _real_tokens(prompts, len(edits), engine.device)
-    edit_of_row = _edit_of_row(len(prompts), len(edits), engine.device)
     rows = torch.arange(len(seen), device=engine.device)
     replies: list[list[int]] = [[] for _ in rows]
     if engine.sampling:
@@ -158,6 +161,14 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
             rows, tokens, seen = rows[kept], tokens[kept], seen[kept]
         in_reply = torch.ones(len(rows), 1, dtype=torch.bool, device=engine.device)
         positions, seen = seen.sum(1, keepdim=True), torch.cat([seen, in_reply], dim=1)
+        if engine.positions.changes_at(seen.shape[1]):
+            # Every row has just grown past a rotary limit, so the cached keys have the wrong frequencies.
+            del cache, prefilled, stems
+            so_far = [prompts[row % len(prompts)].answered(tuple(replies[row])) for row in rows.tolist()]
+            prefilled = _prefill_padded(engine, so_far, edit_of_row[rows], bank)
+            cache, last, shared, roomy = prefilled.cache, prefilled.last, 0, False
+            stems = _Stems([], len(prompts), len(edits))
+            continue
         mask = _hiding(seen, new_tokens - 2 - step, engine.dtype) if roomy else seen
         inputs = Inputs(positions, in_reply, edit_of_row[rows], tokens[:, None], mask)
         entering = stems.advance(engine, rows.tolist(), inputs, cache) if shared else None
@@ -165,12 +176,32 @@ def _decode(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], ne
     return replies
 
 
-def _rows_that_fit(engine: Engine, length: int) -> int:
-    config = engine.config
+def _rows_that_fit(engine: Engine, prompt_length: int, new_tokens: int) -> int:
+    config, length = engine.config, prompt_length + new_tokens
     size = getattr(config, "head_dim", None) or engine.width // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
-    per_row = length * 2 * engine.depth * heads * size * engine.dtype.itemsize
-    return max(1, min(engine.limits.cache_bytes // per_row, engine.limits.batch_tokens))
+    values_per_row = length * 2 * engine.depth * heads * size
+    crosses = engine.positions.frequencies(prompt_length) != engine.positions.frequencies(length - 1)
+    if crosses or not engine.packs(length):
+        # Padded rows are all read in one pass, in which an MLP holds three values for each neuron and token.
+        neurons = getattr(config, "intermediate_size", None) or 4 * engine.width
+        values_per_row += (length if crosses else prompt_length) * 3 * neurons
+    rows = engine.limits.cache_bytes // (values_per_row * engine.dtype.itemsize)
+    return max(1, min(rows, engine.limits.batch_tokens))
+
+
+def _batches(engine: Engine, prompts: Sequence[Tokens], edits: int, new_tokens: int) -> list[tuple[list[int], range]]:
+    """The prompts and the edits of each batch, by their indices. Prompts of similar length go together."""
+    longest_first = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
+    batches = []
+    for _, group in groupby(longest_first, lambda i: engine.positions.generation_group(len(prompts[i]), new_tokens)):
+        waiting = list(group)
+        while waiting:
+            rows = _rows_that_fit(engine, len(prompts[waiting[0]]), new_tokens)
+            count = max(1, rows // edits)
+            members, waiting = waiting[:count], waiting[count:]
+            batches += [(members, range(at, min(at + rows, edits))) for at in range(0, edits, rows)]
+    return batches
 
 
 @shrinking
@@ -178,16 +209,11 @@ def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], n
     """Each edit's reply to each prompt. Tokens are the argmax of the raw logits, unless the engine samples."""
     shut = closed(engine, prompts, edits)
     edits = [*edits, *[ORIGINAL] * int(shut.any())]
-    order = sorted(range(len(prompts)), key=lambda i: -len(prompts[i]))
-    batches: list[tuple[list[int], range]] = []
-    while order:
-        rows = _rows_that_fit(engine, len(prompts[order[0]]) + new_tokens)
-        count = max(1, rows // len(edits))
-        members, order = order[:count], order[count:]
-        batches += [(members, range(at, min(at + rows, len(edits)))) for at in range(0, len(edits), rows)]
+    batches = _batches(engine, prompts, len(edits), new_tokens)
     replies: dict[tuple[int, int], Reply] = {}
     for members, arms in engine.meter.track(batches, "Generating replies"):
-        decoded = iter(_decode(engine, [prompts[i] for i in members], [edits[arm] for arm in arms], new_tokens))
+        with without_cudnn():
+            decoded = iter(_decode(engine, [prompts[i] for i in members], [edits[arm] for arm in arms], new_tokens))
         for arm in arms:
             for member in members:
                 tokens = tuple(next(decoded))

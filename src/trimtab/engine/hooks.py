@@ -11,6 +11,7 @@ from trimtab.core.edit import ORIGINAL, Edit, Gate, Place
 from trimtab.core.errors import BadInput
 from trimtab.engine.bank import Bank, Rows
 from trimtab.engine.layout import Layout, activations_of, holding
+from trimtab.engine.positions import Positions
 
 
 class _Hooks:
@@ -21,6 +22,9 @@ class _Hooks:
         self.bank = Bank([ORIGINAL, edit], layout)
         self._rows: Rows | None = None
         self._probing = False
+        self._positions = Positions.of(layout.config)
+        self._cached_prompt: torch.Tensor | None = None
+        self._cached_length = 0
         self._by_prompt = bool(edit.gate) or any(step.scope != "all" for step in edit.steps)
 
     def _fires(self, gate: Gate, args: Any, options: dict[str, Any], last: torch.Tensor) -> torch.Tensor:
@@ -45,6 +49,16 @@ class _Hooks:
         if grown and self._by_prompt and self._prompt_length is None:
             raise BadInput("This edit tells a prompt from its reply by the cache, so generate with `use_cache=True`.")
 
+    def _reply_length(self, given: torch.Tensor) -> int:
+        """How many of the last tokens of a call with nothing cached are a reply that is under way.
+
+        That is usually none. But when a reply grows past a rotary limit, Phi-3 drops its cache and runs it all again.
+        """
+        prompt, length = self._cached_prompt, given.shape[1]
+        if prompt is None or length != self._cached_length + 1 or not self._positions.changes_at(length):
+            return 0
+        return length - prompt.shape[1] if torch.equal(given[:, : prompt.shape[1]].cpu(), prompt) else 0
+
     def begin(self, _: Any, args: Any, options: dict[str, Any]) -> None:
         """A call with nothing cached is a prompt, and the calls that go on from its cache are its reply."""
         if self._probing:
@@ -63,18 +77,25 @@ class _Hooks:
                 raise BadInput("This edit tells a prompt from its reply, so a prompt cannot go on from a cache.")
             in_reply = torch.ones_like(positions, dtype=torch.bool)
             acts = self._rows.edit_of_row if self._rows and self._edit.gate else acts
+        elif self._rows and (replied := self._reply_length(given)):
+            in_reply = positions >= real.sum(1, keepdim=True) - 1 - replied
+            acts = self._rows.edit_of_row
         else:
+            self._cached_prompt = None if cache is None else given.cpu()
             self._refuse_a_wrong_prompt(given.cpu(), (positions == 0) & real.bool(), cached=cache is not None)
             last = real.sum(1, keepdim=True) - 1 if self._prompt_length is None else self._prompt_length - 1
             in_reply = positions >= last
             if self._edit.gate:
                 acts = self._fires(self._edit.gate, args, options, (positions == last) & real.bool()).long()
-        self._rows = Rows(positions, in_reply, acts)
+        self._rows, self._cached_length = Rows(positions, in_reply, acts), past + length
 
     def _edited(self, place: Place, value: Any) -> Any:
         if self._probing or self._rows is None:
             return value
-        return holding(value, self.bank.apply(place, activations_of(value), self._rows))
+        activations = activations_of(value)
+        # Llama 4's experts give their output as one list of tokens.
+        stream = activations.view(*self._rows.positions.shape, -1) if activations.ndim == 2 else activations
+        return holding(value, self.bank.apply(place, stream, self._rows).view_as(activations))
 
     def before(self, place: Place, _: Any, args: Any) -> Any:
         return self._edited(place, args)

@@ -24,7 +24,8 @@ def verify_layout(engine: Engine) -> None:
     for block in engine.lay_out(_SEQUENCES):
         streams = engine.forward(engine.inputs(block), places)
         for layer in range(0 if engine.family.masked_head else engine.depth):
-            total = streams[layer] + streams[layer, "attention"] + streams[layer, "mlp"]
+            written = streams[layer, "attention"] + streams[layer, "mlp"]
+            total = streams[layer] + engine.layout.residual_multiplier * written
             if not _same(total, streams[layer + 1]):
                 raise wrong(f"the attention and MLP of {engine.family.blocks}.{layer} do not add up to its output")
         for index, path in block.paths.items():

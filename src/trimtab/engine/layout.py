@@ -1,5 +1,6 @@
 """A loaded model's parts, found by its family's names."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -49,11 +50,20 @@ class Layout:
         self.blocks = self._find(self.decoder, self.family.blocks)[1]
         if self.family.final_norm is None and len(self.blocks) == self.depth:
             self.blocks.append(_End())
+        self.residual_multiplier = self._factor(self.family.residual_multiplier)
+        self._logit_scale = self._factor(self.family.logit_multiplier) / self._factor(self.family.logit_divisor)
         self._gains: dict[str, np.ndarray] = {}
         # In the order that a forward pass reaches them.
         self.taps = [tap for layer in range(self.depth) for tap in self._taps_of(layer)]
         end = self.family.final_norm or f"{self.family.blocks}.{self.depth}"
         self.taps.append(Tap(self.depth, self._find(self.decoder, end)[0], output=False))
+
+    def _factor(self, setting: str | None) -> float:
+        if setting is None:
+            return 1.0
+        if not isinstance(value := getattr(self.config, setting, None), int | float):
+            raise BadInput(f"The model's configuration has no number called {setting}. Correct `model.layout`.")
+        return float(value)
 
     @staticmethod
     def _find(parent: Any, *names: str) -> tuple[str, Any]:
@@ -70,6 +80,21 @@ class Layout:
     def in_block(self, layer: int, *names: str) -> tuple[str, Any]:
         """The first of these modules that a block has, and its name within the decoder."""
         return self._find(self.decoder, *(f"{self.family.blocks}.{layer}.{name}" for name in names))
+
+    def expert_writers(self, layer: int) -> Iterator[tuple[str, int]]:
+        """For a model with experts, every parameter that a block's MLP writes to the residual stream through.
+
+        Each comes with its name within the decoder, and its axis of the stream. A block may have routed experts, a
+        shared expert beside them, or a dense MLP in their place.
+        """
+        family, block = self.family, f"{self.family.blocks}.{layer}"
+        assert family.experts_axis
+        axes = {family.mlp_out: family.experts_axis, f"{family.mlp_out}_bias": 1}
+        axes |= {f"{matrix}.{part}": 0 for matrix in family.beside_experts for part in ("weight", "bias")}
+        present = dict(self.blocks[layer].named_parameters())
+        if not axes.keys() & present.keys():
+            raise BadInput(f"The model has no parameter {block}.{family.mlp_out}. Name it under `model.layout`.")
+        yield from ((f"{block}.{name}", axis) for name, axis in axes.items() if name in present)
 
     def _taps_of(self, layer: int) -> list[Tap]:
         family, (heads, _) = self.family, self.in_block(layer, *self.family.attention_out)
@@ -105,7 +130,7 @@ class Layout:
         if self.family.experts_axis or getattr(self.model, "is_quantized", False):
             return None
         weight = weight_of(out := self.in_block(layer, self.family.mlp_out)[1]).float()
-        writes = weight.T if isinstance(out, torch.nn.Linear) else weight
+        writes = (weight.T if isinstance(out, torch.nn.Linear) else weight) * self.residual_multiplier
         return writes * writes.new_tensor(self._gain(layer, norms[1])) if (norms := self.family.post_norms) else writes
 
     def unembed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
@@ -113,6 +138,8 @@ class Layout:
         if self.family.masked_head:
             return self.model.get_submodule(self.family.masked_head)(states)
         logits = self.model.get_output_embeddings()(self.decoder.get_submodule(self.family.final_norm)(states))
+        if self._logit_scale != 1:
+            logits = logits * self._logit_scale
         cap = getattr(self.model.config, "final_logit_softcapping", None)
         return (cap * torch.tanh(logits / cap) if cap else logits).to(states.device)
 

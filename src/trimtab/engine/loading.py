@@ -22,8 +22,37 @@ from trimtab.engine.spec import ModelSpec
 logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
 
 
+_BUILT_IN_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
+"""Otherwise transformers runs code from the hub: by default on CUDA, and wherever config.json names some."""
+_DEQUANTISERS = {
+    "fp8": "FineGrainedFP8Config",
+    "mxfp8": "FineGrainedFP8Config",
+    "mxfp4": "Mxfp4Config",
+    "metal": "MetalConfig",
+}
+"""The quantised formats that need code from the hub unless they are dequantised, each with its class of options."""
+_ONLY_WITH_HUB_CODE = ("eetq", "fbgemm_fp8", "nvfp4")
+
+_CUDA_DOES_NOT_START = (
+    "This machine has an NVIDIA GPU, but torch cannot start CUDA on it. Its driver may be too old for this build of "
+    "torch: update the driver, or install a build for an older CUDA."
+)
+
+
+def _cuda_cards(spec: ModelSpec) -> int:
+    """How many cards can be used. torch counts them without starting CUDA, so its count alone does not tell."""
+    cards = torch.cuda.device_count()
+    if not cards or torch.cuda.is_available():
+        return cards
+    if spec.device != "auto":
+        raise BadInput(f"The study asks for device {spec.device!r}. {_CUDA_DOES_NOT_START} Or use `device: cpu`.")
+    logging.getLogger(__name__).warning("%s The model runs on the CPU.", _CUDA_DOES_NOT_START)
+    return 0
+
+
 def choose_device(spec: ModelSpec) -> torch.device:
-    present = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    cards = _cuda_cards(spec) if spec.device.startswith(("auto", "cuda")) else 0
+    present = {"cuda": cards, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if spec.device == "auto":
         return torch.device(next(name for name, count in present.items() if count))
     device = torch.device(spec.device)
@@ -57,7 +86,10 @@ def loading_options(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
 
 def load_config(source: ModelSource) -> Any:
     with loading_options(source, "configuration") as options:
-        return transformers.AutoConfig.from_pretrained(source.folder, **options)
+        config = transformers.AutoConfig.from_pretrained(source.folder, **options)
+    # config.json can name code on the hub for these, which building the model would fetch and run.
+    config._attn_implementation = config._experts_implementation = None
+    return config
 
 
 def auto_class_of(source: ModelSource) -> Any:
@@ -67,10 +99,12 @@ def auto_class_of(source: ModelSource) -> Any:
 
 
 def initial_weights(source: ModelSource) -> Any:
+    """The untrained model. It is always whole and unquantised, on one device."""
     device = choose_device(source.spec)
+    options = {"dtype": choose_dtype(source.spec, device), "trust_remote_code": source.spec.trust_remote_code}
     torch.manual_seed(0)
     with device:
-        model = auto_class_of(source).from_config(load_config(source), dtype=choose_dtype(source.spec, device))
+        model = auto_class_of(source).from_config(load_config(source), **options)
     return model.eval().requires_grad_(False)
 
 
@@ -88,9 +122,24 @@ def import_bitsandbytes() -> None:
         sys.modules.update({"kernels": client} if client else {})
 
 
+def _without_hub_code(source: ModelSource) -> dict[str, Any]:
+    """The options that load a quantised checkpoint without code from the hub, unless the study trusts such code."""
+    method = (source.config.get("quantization_config") or {}).get("quant_method")
+    if source.spec.trust_remote_code:
+        return {}
+    if method in _ONLY_WITH_HUB_CODE:
+        raise BadInput(
+            f"The model {source.spec.id!r} is quantised with {method}, which runs code from the Hugging Face hub. "
+            "Allow that with `model.trust_remote_code: true`, or use the unquantised model."
+        )
+    if method in _DEQUANTISERS:
+        return {"quantization_config": getattr(transformers, _DEQUANTISERS[method])(dequantize=True)}
+    return {}
+
+
 def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
     """Quantised and divided models are placed as they load, since they cannot be moved afterwards."""
-    spec, options = source.spec, {}
+    spec, options = source.spec, _without_hub_code(source)
     if spec.quantise or "quantization_config" in source.config:
         import_bitsandbytes()
     if spec.quantise:
@@ -107,7 +156,7 @@ def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
     dtype, placement = choose_dtype(source.spec, device), _placement(source, device)
     scratch = tempfile.TemporaryDirectory() if source.spec.device_map else None
     with loading_options(source, "weights") as options:
-        options |= placement | ({"offload_folder": scratch.name} if scratch else {})
+        options |= _BUILT_IN_KERNELS | placement | ({"offload_folder": scratch.name} if scratch else {})
         model, info = (auto_class or auto_class_of(source)).from_pretrained(
             source.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )

@@ -37,10 +37,15 @@ class Scored:
     columns: Int[Tensor, " tokens"]
 
 
+def _to_run(engine: Engine, sequence: Tokens) -> Tokens:
+    """The last token predicts nothing, so it is left out, unless it decides the whole sequence's rotary frequencies."""
+    return sequence if engine.positions.changes_at(len(sequence)) else sequence.without_last()
+
+
 def scored_blocks(engine: Engine, sequences: Sequence[Tokens]) -> list[Scored]:
     starts = [0, *accumulate(len(sequence.reply) for sequence in sequences)]
     blocks = []
-    for block in engine.lay_out([sequence.without_last() for sequence in sequences]):
+    for block in engine.lay_out([_to_run(engine, sequence) for sequence in sequences]):
         members = [(i, sequences[i], path) for i, path in block.paths.items() if sequences[i].reply]
         if members:
             predictors = torch.cat([path[sequence.predictors] for _, sequence, path in members])

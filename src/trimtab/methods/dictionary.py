@@ -1,10 +1,11 @@
-"""A sparse autoencoder that SAELens saved."""
+"""A sparse autoencoder that SAELens saved, or one of Gemma Scope's."""
 
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 from jaxtyping import Float
@@ -12,6 +13,7 @@ from safetensors import SafetensorError
 
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import file_digest
+from trimtab.methods import gemma_scope
 
 _CONFIG, _WEIGHTS = "cfg.json", "sae_weights.safetensors"
 _ENTERING = re.compile(r"blocks\.(\d+)\.hook_(?:resid_pre|in)")
@@ -41,17 +43,45 @@ class Dictionary:
         return encode
 
 
+def _arrays(path: Path) -> dict[str, np.ndarray]:
+    if path.suffix == ".npz":
+        with np.load(path, allow_pickle=False) as archive:
+            return {name: archive[name].astype(np.float32) for name in archive}
+    from safetensors.torch import load_file  # NumPy has no bfloat16.
+
+    return {name: tensor.float().numpy() for name, tensor in load_file(path).items()}
+
+
 @dataclass(frozen=True)
 class Saved:
-    """SAELens's folder."""
+    """A dictionary's folder."""
 
     folder: Path
 
     @property
+    def _gemma_scope_weights(self) -> Path | None:
+        """None unless the folder is one of Gemma Scope's."""
+        if (self.folder / _WEIGHTS).is_file():
+            return None
+        paths = (self.folder / gemma_scope.TENSORS, self.folder / gemma_scope.ARCHIVE)
+        return next((path for path in paths if path.is_file()), None)
+
+    def _digests(self, *names: str) -> list[str]:
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
+            raise BadInput(
+                f"{self.folder} has no {missing[0]}. Give a folder that SAELens saved a dictionary to, or the folder "
+                "of one Gemma Scope dictionary with all of its files."
+            )
+        return [file_digest(self.folder / name) for name in names]
+
+    @property
     def identity(self) -> list[str]:
-        if missing := [name for name in (_CONFIG, _WEIGHTS) if not (self.folder / name).is_file()]:
-            raise BadInput(f"{self.folder} has no {missing[0]}. Give a folder that SAELens saved a dictionary to.")
-        return [file_digest(self.folder / name) for name in (_CONFIG, _WEIGHTS)]
+        weights = self._gemma_scope_weights
+        if weights is None:
+            return self._digests(_CONFIG, _WEIGHTS)
+        if weights.name == gemma_scope.ARCHIVE and not (self.folder / gemma_scope.CONFIG).is_file():
+            return [gemma_scope.hook_in_path(self.folder), *self._digests(weights.name)]
+        return self._digests(gemma_scope.CONFIG, weights.name)
 
     def _layer(self, hook: str) -> int:
         if found := _ENTERING.fullmatch(hook):
@@ -62,12 +92,15 @@ class Saved:
             f"{self.folder.name} is a dictionary of {hook!r}, and trimtab takes those of the residual stream."
         )
 
-    def _read(self) -> tuple[Dictionary, dict[str, Any]]:
-        from safetensors.torch import load_file  # NumPy has no bfloat16.
-
+    def _contents(self) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        """The configuration and the weights, under SAELens's names."""
+        if weights := self._gemma_scope_weights:
+            return gemma_scope.saelens_config(self.folder), gemma_scope.saelens_weights(_arrays(weights))
         config = json.loads((self.folder / _CONFIG).read_bytes())
-        config |= config.get("metadata") or {}
-        held = {name: tensor.float().numpy() for name, tensor in load_file(self.folder / _WEIGHTS).items()}
+        return config | (config.get("metadata") or {}), _arrays(self.folder / _WEIGHTS)
+
+    def _read(self) -> tuple[Dictionary, dict[str, Any]]:
+        config, held = self._contents()
         kind, encoder, decoder = config.get("architecture", "standard"), held["W_enc"], held["W_dec"]
         most = config.get("k") if kind == "topk" else (config.get("activation_fn_kwargs") or {}).get("k")
         scaled = config.get("normalize_activations") not in (None, False, "none")
@@ -95,6 +128,8 @@ class Saved:
         """The dictionary, and the facts about it."""
         try:
             return self._read()
-        except (KeyError, ValueError, TypeError, AttributeError, SafetensorError) as error:
+        except (KeyError, ValueError, TypeError, AttributeError, EOFError, SafetensorError, BadZipFile) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise BadInput(f"{self.folder.name} is not a dictionary as SAELens saves them: {cause}.") from error
+            raise BadInput(
+                f"{self.folder.name} is not a dictionary as SAELens or Gemma Scope saves them: {cause}."
+            ) from error

@@ -42,6 +42,8 @@ class Bench:
     may_build: bool = True
     _sources: dict[ModelSpec, ModelSource] = field(default_factory=dict)
     _loaded: dict[tuple[ModelSpec, Any], Any] = field(default_factory=dict)
+    _with_weights: dict[ModelSpec, Any] = field(default_factory=dict)
+    """For each model whose weights are in memory, the function that loaded them."""
     _calls: list[dict[Reference, None]] = field(default_factory=list)
 
     @property
@@ -57,18 +59,29 @@ class Bench:
         return next(source for source in self._sources.values() if source.fingerprint == fingerprint)
 
     def loaded(self, source: ModelSource, load: Callable[[ModelSource], T], *, weights: bool = True) -> T:
+        """What `load` makes of a model, which is kept for the next call.
+
+        A model's weights are in memory in one form at a time, so its untrained twin takes the trained model's place.
+        """
         if (source.spec, load) not in self._loaded:
             if weights:
+                self._release_weights(source.spec)
                 self.admit()
             self._loaded[source.spec, load] = load(source)
+            if weights:
+                self._with_weights[source.spec] = load
         return self._loaded[source.spec, load]
+
+    def _release_weights(self, spec: ModelSpec) -> None:
+        if spec in self._with_weights:
+            del self._loaded[spec, self._with_weights.pop(spec)]
+            _free_memory()
 
     def unload(self) -> None:
         if self._loaded:
             self._loaded.clear()
-            gc.collect()
-            if torch := sys.modules.get("torch"):
-                torch.cuda.empty_cache()
+            self._with_weights.clear()
+            _free_memory()
 
     @contextmanager
     def building(self, allowed: bool) -> Iterator[None]:
@@ -107,6 +120,13 @@ class Bench:
         if self._calls:
             self._calls[-1][artifact.reference] = None
         return artifact
+
+
+def _free_memory() -> None:
+    """A model's modules refer to one another, so only the garbage collector frees them."""
+    gc.collect()
+    if torch := sys.modules.get("torch"):
+        torch.cuda.empty_cache()
 
 
 def _model_behind(recipe: Recipe) -> Facts | None:

@@ -1,5 +1,6 @@
 """A Hugging Face text classifier as a scorer."""
 
+import json
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,7 +13,7 @@ from trimtab.methods.scorers.base import Exchange, TextScorer, Tools, scorer
 
 @scorer("classifier")
 class Classifier(TextScorer):
-    """1 if the classifier gives the reply the label."""
+    """1 if the label is the likeliest. With one output or multi-label ones, 1 if its probability is over a half."""
 
     classifier: FolderOrHubId
     """A Hugging Face text classifier: a hub id or a folder."""
@@ -36,7 +37,13 @@ class Classifier(TextScorer):
         return {"classifier": self._source(tools).identity, "label": self.label}
 
     def verify(self, tools: Tools) -> None:
-        labels = list(self._source(tools).config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}).values())
+        config = self._source(tools).config
+        if config.get("problem_type") == "regression":
+            raise BadInput(
+                f"The config.json of {self.classifier} says that it is a regression model, whose outputs are not the "
+                "probabilities of labels. Use a classifier, or correct `problem_type` there."
+            )
+        labels = list(config.get("id2label", {"0": "LABEL_0", "1": "LABEL_1"}).values())
         if self.label not in labels:
             raise BadInput(f"The classifier {self.classifier} has no label {self.label!r}. It has {', '.join(labels)}.")
 
@@ -46,7 +53,8 @@ class Classifier(TextScorer):
         def classify(texts: list[str]) -> Iterator[tuple[str, str]]:
             from trimtab.engine.classifying import TextClassifier
 
-            return tools.loaded(source, TextClassifier).labels(texts, tools.meter)
+            for text, labels in tools.loaded(source, TextClassifier).labels(texts, tools.meter):
+                yield text, json.dumps(labels)
 
-        labels = tools.answers.recall(["classifier", source], [reply for _, reply in exchanges], classify)
-        return [float(label == self.label) for label in labels]
+        answers = tools.answers.recall(["classifier labels", source], [reply for _, reply in exchanges], classify)
+        return [None if answer is None else float(self.label in json.loads(answer)) for answer in answers]

@@ -59,6 +59,21 @@ def probe_gates(test: Material, score: Interval | None, p: float, permutations: 
     ]
 
 
+def _untrained_left_out(bench: Bench, model: Model) -> str | None:
+    """Why there is no untrained baseline, if there is none. It could only be built whole and unquantised."""
+    source = model.source(bench)
+    if source.spec.quantise or "quantization_config" in source.config:
+        cause = "quantised"
+    elif source.spec.device_map:
+        cause = "placed by `device_map`"
+    else:
+        return None
+    return (
+        f"The probe was not compared with one on {UNTRAINED}. This model is {cause}, and an untrained one would have "
+        "to fit whole on one device."
+    )
+
+
 @dataclass(frozen=True)
 class _Test:
     probes: Probes
@@ -100,6 +115,8 @@ class _Test:
         yield TEXT, [Labelled(features, side.targets) for features, side in zip(texts, self.sides, strict=True)]
         mean = Capture(reading if reading.pool == "span" else Reading(pool="text"), (0,))
         yield EMBEDDINGS, [side.read(bench, model, mean) for side in self.sides]
+        if _untrained_left_out(bench, model):
+            return
         layer, position = self.probes.site
         yield (
             UNTRAINED,
@@ -147,7 +164,7 @@ def _remarks(found: Facts) -> Iterator[str]:
         yield f"The probe does no better than one on {', or on '.join(rivals)}. The model need not have learned this."
 
 
-@stage(Artifact, version=2)
+@stage(Artifact, version=3)
 def probe_verdict(
     bench: Bench,
     folder: Path,
@@ -192,5 +209,6 @@ def probe_verdict(
         for at in probes.facts["curve"]
     ]
     headline = {"layer": probes.site[0], task.metric: score, "p": p, "layers": curve}
-    summary = {"remarks": list(_remarks(found)), "headline": headline, "figure": score and score.value}
+    remarks = [*_remarks(found), *filter(None, [_untrained_left_out(bench, model)])]
+    summary = {"remarks": remarks, "headline": headline, "figure": score and score.value}
     return found | judged(gates, len(set(hidden.groups)), ("Probe", "Permuted labels")) | summary

@@ -1,0 +1,50 @@
+"""How much work a device takes at once."""
+
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import torch
+
+_CACHE_SHARE = 0.6
+"""The share of a CUDA card's memory, after the weights, that the key-value cache may take. The rest is for a pass's own
+tensors and for a local judge."""
+
+_OUT_OF_MEMORY = ("MPS backend out of memory", "DefaultCPUAllocator: can't allocate memory")
+"""Only CUDA's allocator has an error class of its own. The others raise a RuntimeError with these words."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The sizes of batches.
+
+    In bfloat16 a result depends slightly on what shares its batch. So that runs repeat, these sizes follow from the
+    device's total memory and the model's weights, and never from the memory that happens to be free.
+    """
+
+    row_tokens: int
+    batch_tokens: int
+    logit_rows: int
+    cache_bytes: int
+
+    @classmethod
+    def of(cls, device: torch.device, weight_bytes: int) -> "Limits":
+        if device.type == "cpu":  # Sized to stay in the processor's caches.
+            return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=7 * 2**27)
+        if device.type == "mps":  # Its memory is also the whole machine's, so the cache takes little of it.
+            cache_bytes = torch.mps.recommended_max_memory() // 8
+            return cls(row_tokens=1024, batch_tokens=4096, logit_rows=1024, cache_bytes=cache_bytes)
+        left = max(0, torch.cuda.get_device_properties(device).total_memory - weight_bytes)
+        return cls(row_tokens=1024, batch_tokens=16384, logit_rows=1024, cache_bytes=int(_CACHE_SHARE * left))
+
+    def halved(self) -> "Limits":
+        return Limits(*(max(1, limit // 2) for limit in vars(self).values()))
+
+
+def weight_bytes_on(device: torch.device, model: Any) -> int:
+    """The memory that a model takes on one device. Tied weights count once, and offloaded ones not at all."""
+    return sum(tensor.nbytes for tensor in chain(model.parameters(), model.buffers()) if tensor.device == device)
+
+
+def is_out_of_memory(error: RuntimeError) -> bool:
+    return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)
