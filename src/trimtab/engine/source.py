@@ -83,17 +83,11 @@ def _download(spec: ModelSpec, patterns: list[str]) -> Path:
         def display(self, *args: Any, **options: Any) -> bool:
             return self.format_dict["elapsed"] > self.delay and super().display(*args, **options)
 
-    # On the hub `*` also matches a slash, so subfolders are left out unless a pattern names one.
-    at_top = [pattern for pattern in patterns if "/" not in pattern]
-    in_subfolders = [pattern for pattern in patterns if "/" in pattern]
-    options: Any = {"tqdm_class": LateBar}
+    # On the hub `*` also matches a slash. This leaves out the subfolders that do not start like the templates' one.
+    other_subfolders = f"[!{model_files.TEMPLATE_FOLDER[0]}]*/*"
+    options: Any = {"allow_patterns": patterns, "ignore_patterns": other_subfolders, "tqdm_class": LateBar}
     try:
-        folder = Path(
-            snapshot_download(spec.id, revision=spec.revision, allow_patterns=at_top, ignore_patterns="*/*", **options)
-        )
-        if in_subfolders:
-            snapshot_download(spec.id, revision=folder.name, allow_patterns=in_subfolders, **options)
-        return folder
+        return Path(snapshot_download(spec.id, revision=spec.revision, **options))
     except (errors.HfHubHTTPError, errors.HFValidationError, errors.LocalEntryNotFoundError) as error:
         at = f" at revision {spec.revision!r}" if spec.revision else ""
         raise NotFetched(
@@ -157,5 +151,7 @@ def locate(spec: ModelSpec, *, weights: bool = True) -> ModelSource:
 def licence_files(source: ModelSource) -> list[Path]:
     """The model's licences and notices. Those of a hub model are fetched here, since only an export needs them."""
     if source.revision:
-        _download(source.spec.model_copy(update={"revision": source.revision}), list(model_files.LICENCE_PATTERNS))
+        pinned = source.spec.model_copy(update={"revision": source.revision})
+        # The hub's client warns when nothing matches, so a file that every model has is asked for too.
+        _download(pinned, [*model_files.LICENCE_PATTERNS, "config.json"])
     return sorted(path for path in source.folder.iterdir() if path.is_file() and model_files.is_licence(path.name))
