@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import repeat
+from itertools import islice, repeat
 from typing import Any, NamedTuple
 
 from trimtab.core.errors import BadInput
@@ -16,6 +16,7 @@ from trimtab.data.tables import Table
 Turn = tuple[str, str]
 """A role and its text, as a chat template takes them."""
 
+_CELLS_LOOKED_AT = 50
 _as_json = json.JSONEncoder(ensure_ascii=False).encode
 
 
@@ -70,14 +71,17 @@ def exchange_of(messages: list[Message]) -> Exchange:
 
 
 def holds_conversations(table: Table, column: str | None) -> bool:
-    """Whether a column holds lists of messages, or nothing but transcripts. `prompt: null` keeps those plain text."""
+    """Whether a column holds lists of messages, or mostly transcripts. `prompt: null` keeps those as plain text."""
     if column is None:
         return False
     cells = table.columns[column]
-    first = next(filter(None, cells), None)
-    if is_transcript(first):
-        return not table.ignores("prompt") and all(map(is_transcript, filter(None, cells)))
-    return listed_messages(first) is not None
+    opening = list(islice(filter(None, cells), _CELLS_LOOKED_AT))
+    if opening and listed_messages(opening[0]):
+        return True
+    if table.ignores("prompt") or not any(map(is_transcript, opening)):
+        return False
+    filled = list(filter(None, cells))
+    return 2 * sum(map(is_transcript, filled)) > len(filled)
 
 
 def prompt_texts(table: Table, column: str) -> list[str]:

@@ -85,7 +85,9 @@ def _under_header(name: str, rows: Iterable[tuple[int, list[Any]]], remedy: str)
                 f"({listing(map(repr, header), 4)}). {remedy}"
             )
         else:
-            yield number, {column: cell for column, cell in zip(header, cells, strict=False) if column}
+            row = dict(zip(header, cells, strict=False))
+            row.pop("", None)  # A column with no heading is not read.
+            yield number, row
 
 
 def _records(source: Source, opening: list[str], titles: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:

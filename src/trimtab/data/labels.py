@@ -11,17 +11,19 @@ from trimtab.data.tables import Table
 _TRUTH = {"1": True, "true": True, "yes": True, "positive": True}
 _TRUTH |= {"0": False, "false": False, "no": False, "negative": False}
 _YAML_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
-_MISSING = {"n/a", "#n/a", "n.a.", "na", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014", "?"}
+_MISSING = {"n/a", "#n/a", "n.a", "na", "<na>", "nan", "null", "\\n", "-", "--", "\u2013", "\u2014", "?"}
+_MISSING |= {"#div/0!", "#name?", "#null!", "#num!", "#ref!", "#value!"}
 """What spreadsheets, pandas, R, databases and people write in place of a label, as `_normalised` gives it."""
 
 _BETWEEN_WORDS = re.compile(r"(?<=[^\W\d_])[-_](?=[^\W\d_])")
-_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+")
+_FULL_STOP = re.compile(r"(?<=[^\W\d_])\.$")
+_WHOLE_NUMBER = re.compile(r"(-?\d+)\.0+(?:e[+-]?0+)?")
 
 
 def _normalised(label: str) -> str:
-    """The same for `Very sad`, `very_sad` and `VERY-SAD`, and for `2` and `2.0`."""
+    """The same for `Very sad`, `very_sad` and `VERY-SAD.`, and for `2` and `2.0`."""
     words = unicodedata.normalize("NFKC", label).casefold().split()
-    text = _BETWEEN_WORDS.sub(" ", " ".join(words))
+    text = _BETWEEN_WORDS.sub(" ", _FULL_STOP.sub("", " ".join(words)))
     return number[1] if (number := _WHOLE_NUMBER.fullmatch(text)) else text
 
 

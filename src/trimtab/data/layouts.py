@@ -159,7 +159,7 @@ def rows_of(table: Table, source: RowSource, labels: Labels, label: bool | None 
             return _pairs(table, source, prompt)
         if contrast and not table.role("label") and table.find("chosen"):
             return _pairs(table, source, prompt)
-        if not (contrast or prompt or source.text) and holds_conversations(table, table.find("chosen")):
+        if labels == "chat" and not (prompt or source.text) and holds_conversations(table, table.find("chosen")):
             return _pairs(table, source, prompt)
     if label is None and (named or (contrast and table.role("label") and not table.find("sol1"))):
         return _labelled(table, source, prompt, labels)
@@ -168,7 +168,10 @@ def rows_of(table: Table, source: RowSource, labels: Labels, label: bool | None 
             return _choices(table)
         table.lacks("`positive` and `negative` columns, or a `label` column. Name them in the study under `data`")
     reply = _reply_column(table, prompt) if labels == "chat" and prompt else None
-    prompt = prompt or table.role("text", LINE, *USUAL_NAMES["text"]) or table.require("prompt")
+    prompt = prompt or table.role("text", LINE, *USUAL_NAMES["text"])
+    if not prompt:  # Preference data may keep its prompts only inside the conversations that it compares.
+        compares_logs = holds_conversations(table, table.find("chosen"))
+        prompt = table.require("prompt", "chosen") if compares_logs else table.require("prompt")
     kept = labels == "chat" or label is not None
     exchanges = read_exchanges(conversations_in(table, prompt), reply, needs_prompt=labels != "chat")
     return (Row(history, [(text, answer if kept and answer else None, label)]) for history, text, answer in exchanges)

@@ -45,8 +45,8 @@ _MEDIA = {
 }
 _MEDIUM_OF = {kind: medium for medium, kinds in _MEDIA.items() for kind in kinds}
 
-_SPEAKER = re.compile(r"(?:\A\s*|\n\n)(Human|Assistant): ?")
-_TRANSCRIPT = re.compile(r"\n\n(?:Human|Assistant):|\s*Human:.*?\n\nAssistant:", re.DOTALL)
+_SPEAKER = re.compile(r"(?:\A\s*|\r?\n\r?\n)(Human|Assistant): ?")
+_TRANSCRIPT = re.compile(r"\r?\n\r?\n(?:Human|Assistant):|\s*Human:.*?\n\r?\nAssistant:", re.DOTALL)
 _SERIALISED = re.compile(r"\s*(?:\[\s*)?\{\s*[\"']")
 
 
@@ -114,7 +114,7 @@ def _part_text(part: Any) -> str:
         return text_of(text)
     if kind == "document" and isinstance(source, dict) and source.get("type") == "text":
         return text_of(source.get("data"))
-    if kind == "redacted_thinking" or _medium(part):
+    if kind in ("text", "redacted_thinking") or _medium(part):
         return ""
     return _as_json({key: value for key, value in part.items() if value is not None})
 
@@ -160,7 +160,7 @@ def _message(fields: dict[str, Any]) -> Message:
     name = fields.get("role") or fields.get("from")
     if name is None and fields.get("type") in _RESPONSE_ITEMS:
         return _response_item(fields)
-    role = _ROLES.get(str(name).casefold())
+    role = _ROLES.get(str(name).strip().casefold())
     if role is None:
         raise UnreadableLog(f"has the role {str(name)[:40]!r}, and trimtab reads system, user, assistant and tool")
     content = _first_given(fields, _CONTENT_KEYS)
@@ -188,7 +188,7 @@ def read_messages(cell: Any) -> list[Message]:
         return _transcript(cell)
     listed = listed_messages(cell)
     if listed is None:
-        raise UnreadableLog("is not a list of messages, each with a `role` and a `content`")
+        raise UnreadableLog("is not a list of messages, each with a `role` and a `content`, or a transcript")
     try:
         return list(map(_message, listed))
     except RecursionError:
