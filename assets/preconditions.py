@@ -31,8 +31,6 @@ from trimtab.stages.steering.stand_ins import require_exportable, stand_ins_for
 
 @model.precondition
 def the_model_can_be_loaded(run: Run, model: Model) -> None:
-    if run.study.model.quantise:
-        needs("bitsandbytes", "quantise", "`model.quantise`")
     architecture(run.bench, model)
 
 

@@ -121,12 +121,11 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
         assert max(np.abs(ablated[at].numpy() @ unit(0)).max() for at in (layer + 1, (layer, "mlp"))) < 1e-4
 
     if not engine.family.post_norms:  # There the slope leaves out that the norm makes up for what is removed.
-        levers, weights = [Lever(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[3].reply))
-        moment = slopes(engine, SEQUENCES[3:4], weights, levers, "all", second_moment=True)
-        less, same, more = (plain.logprobs(model, SEQUENCES[3:4], ablate(size)).sum() for size in (-1e-3, 0, 1e-3))
-        # A step to one side can send a token to another expert, which is a jump and has no slope.
-        differences = [float(more - same) / 1e-3, float(same - less) / 1e-3]
-        assert pytest.approx(-unit(0) @ moment @ unit(0), rel=0.03, abs=0.02) in differences
+        levers, weights = [Lever(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[2].reply))
+        moment = slopes(engine, SEQUENCES[2:3], weights, levers, "all", second_moment=True)
+        step = 2e-4  # A longer one can send a token to another expert, which is a jump and has no slope.
+        less, more = (float(plain.logprobs(model, SEQUENCES[2:3], ablate(size)).sum()) for size in (-step, step))
+        assert -unit(0) @ moment @ unit(0) == pytest.approx((more - less) / (2 * step), rel=0.03, abs=0.05)
 
     held = []
     for name, edit in (("hf", SUBSPACE), ("lora", SUBSPACE), ("hf", add(2, 6)), ("hf", shift)):

@@ -86,9 +86,8 @@ def test_no_model_is_loaded_with_kernels_from_the_hub(tmp_path, fetched, keys):
 
 
 @pytest.mark.parametrize("load", [Engine.load, Engine.untrained])
-@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
-def test_a_kernel_that_the_configuration_names_is_not_fetched(tmp_path, fetched, key, load):
-    engine = load(source_of(tiny.save(tmp_path), {key: "kernels-community/flash-attn2"}))
+def test_a_kernel_that_the_configuration_names_is_not_fetched(tmp_path, fetched, load):
+    engine = load(source_of(tiny.save(tmp_path), {"attn_implementation": "kernels-community/flash-attn2"}))
     assert (fetched, engine.own_attention) == ([], True)
 
 

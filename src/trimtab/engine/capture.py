@@ -27,7 +27,7 @@ class Captured:
 def spans(sequence: Tokens, reading: Reading, counterpart: Tokens | None = None) -> Spans:
     """The tokens that a reading takes. `answer` needs the other side of the pair."""
     if reading.pool == "answer" and counterpart:
-        indices = [sequence.first_difference(counterpart)]
+        indices = [sequence.answer_index(counterpart)]
     elif reading.pool == "reply" and sequence.reply:
         return [range(sequence.prompt_length, len(sequence))]
     elif reading.pool == "text":

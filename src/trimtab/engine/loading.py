@@ -122,28 +122,33 @@ def import_bitsandbytes() -> None:
         sys.modules.update({"kernels": client} if client else {})
 
 
-def _without_hub_code(source: ModelSource) -> dict[str, Any]:
-    """The options that load a quantised checkpoint without code from the hub, unless the study trusts such code."""
-    method = (source.config.get("quantization_config") or {}).get("quant_method")
+def _untrusted_format(source: ModelSource) -> str | None:
+    """The quantised format of a checkpoint, unless the study lets it run code from the hub."""
     if source.spec.trust_remote_code:
-        return {}
-    if method in _ONLY_WITH_HUB_CODE:
+        return None
+    return (source.config.get("quantization_config") or {}).get("quant_method")
+
+
+def refuse_unloadable(source: ModelSource) -> None:
+    """Refuse what cannot be loaded, as far as the study and config.json tell without any weights."""
+    if (method := _untrusted_format(source)) in _ONLY_WITH_HUB_CODE:
         raise BadInput(
             f"The model {source.spec.id!r} is quantised with {method}, which runs code from the Hugging Face hub. "
             "Allow that with `model.trust_remote_code: true`, or use the unquantised model."
         )
-    if method in _DEQUANTISERS:
-        return {"quantization_config": getattr(transformers, _DEQUANTISERS[method])(dequantize=True)}
-    return {}
+    if source.spec.quantise:
+        needs("bitsandbytes", "quantise", "`model.quantise`")
 
 
 def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
     """Quantised and divided models are placed as they load, since they cannot be moved afterwards."""
-    spec, options = source.spec, _without_hub_code(source)
+    refuse_unloadable(source)
+    spec, options = source.spec, {}
+    if dequantiser := _DEQUANTISERS.get(_untrusted_format(source) or ""):
+        options["quantization_config"] = getattr(transformers, dequantiser)(dequantize=True)
     if spec.quantise or "quantization_config" in source.config:
         import_bitsandbytes()
     if spec.quantise:
-        needs("bitsandbytes", "quantise", "`model.quantise`")
         bits = {f"load_in_{spec.quantise}": True, "bnb_4bit_compute_dtype": choose_dtype(spec, device)}
         options["quantization_config"] = transformers.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4")
     if spec.device_map or spec.quantise or "quantization_config" in source.config:

@@ -14,8 +14,9 @@ def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
     """The model's modules, with parameters that have shapes and take no memory."""
     import torch
 
-    from trimtab.engine.loading import auto_class_of, load_config, loading_options
+    from trimtab.engine.loading import auto_class_of, load_config, loading_options, refuse_unloadable
 
+    refuse_unloadable(source)
     config = load_config(source)
     auto_class = auto_class or auto_class_of(source)
     with loading_options(source, "architecture"), torch.device("meta"):

@@ -66,7 +66,7 @@ class Features(Spec):
     shorthand = "dictionary"
 
     dictionary: StudyPath
-    """A folder that SAELens saved."""
+    """A folder that SAELens saved, or that of one Gemma Scope dictionary."""
     top: int = Field(8, ge=1, le=1000)
     """The features to keep."""
     shifted: dict[Name, ContrastSource] = Field(default_factory=dict)
