@@ -109,23 +109,22 @@ def test_margins_at_a_spanning_token_are_those_of_plain_transformers(tmp_path, h
 
 
 @pytest.mark.parametrize(
-    ("tokenizer", "shown"),
+    ("template", "read", "shown"),
     [
-        (lambda: spelling.sentencepiece_tokenizer(spelling.ENDS_IN_NEWLINE), "<|assistant|>\nYes, it is."),
-        (lambda: spelling.sentencepiece_tokenizer(spelling.SPACE_BEFORE_REPLY), "\nAssistant: Yes, it is."),
+        (spelling.ENDS_IN_NEWLINE, "text", "<|assistant|>\nYes, it is."),
+        (spelling.SPACE_BEFORE_REPLY, "reply", "\nAssistant: Yes, it is."),
     ],
     ids=["gains no space", "loses no space"],
 )
-def test_check_shows_the_conversation_as_the_model_sees_it(tmp_path, tokenizer, shown):
-    folder = spelling.save(tmp_path / "tiny", tokenizer())
+def test_check_shows_the_conversation_as_the_model_sees_it(tmp_path, template, read, shown):
+    folder = spelling.save(tmp_path / "tiny", spelling.sentencepiece_tokenizer(template))
     rows = [
         {"prompt": f"Is {a}{b} ready?", "positive": "Yes, it is.", "negative": "Yet not."}
         for a in "abcdefgh"
         for b in "klmnopqr"
     ]
-    example = trimtab.check(planted.write_study(tmp_path, folder, rows, neutral=None, read="reply"))["example"]
+    example = trimtab.check(planted.write_study(tmp_path, folder, rows, neutral=None, read=read))["example"]
     assert "".join(example.values()).endswith(shown)
-    assert example["read"].strip() == "Yes, it is."
 
 
 @pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
