@@ -20,6 +20,15 @@ class BadInput(Problem):
     exit_code = 2
 
 
+class Interrupted(Problem):
+    """The user pressed Ctrl-C. The exit code is the one that shells give a command which SIGINT has stopped."""
+
+    exit_code = 130
+
+    def __init__(self) -> None:
+        super().__init__("Interrupted. What was finished is kept, so run the command again to go on from there.")
+
+
 def needs(module: str, extra: str, purpose: str) -> None:
     if find_spec(module) is None:
         raise BadInput(f"{purpose} needs the `{extra}` extra. In trimtab's folder: pip install '.[{extra}]'")

@@ -1,5 +1,6 @@
 """What has happened, as small sealed records beside the artifacts: results, looks, nights and promotions."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from trimtab.core.errors import Damaged
@@ -37,6 +38,10 @@ class Ledger:
         """An entry that is already there stays as it is."""
         if self.get(name) is None:
             self.set(name, entry)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self.shelf.system.rm_file(self.shelf.path(f"{LEDGER}/{name}.json"))
 
     def entries(self, folder: str) -> list[Record]:
         """Oldest first."""

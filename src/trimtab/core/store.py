@@ -1,7 +1,5 @@
 """The content-addressed artifact store."""
 
-import errno
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Iterator
@@ -13,11 +11,13 @@ from typing import TypeVar
 
 from filelock import FileLock
 
-from trimtab.core.artifact import FACTS, RECORD, Artifact, Recipe, Reference
-from trimtab.core.errors import Damaged, Problem
+from trimtab.core.artifact import FACTS, RECORD, Artifact, Recipe, Reference, key_of
+from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, sealed, write_record, write_whole
 from trimtab.core.hashing import file_digest
+from trimtab.core.leases import exclusive
 from trimtab.core.shelf import Shelf
+from trimtab.core.system_errors import explained
 
 A = TypeVar("A", bound=Artifact)
 
@@ -70,13 +70,12 @@ class Store:
                 "created": now(),
                 "files": {path.name: file_digest(path) for path in sorted(draft.iterdir())},
             }
-            if found := self.find(kind, recipe.place):  # Another run was quicker, and others may build on its bytes.
-                return found
-            if self.shared:
-                self.shared.system.makedirs(self.shared.path(recipe.place), exist_ok=True)
-                for name in record["files"]:
-                    self.shared.system.put_file(str(draft / name), self.shared.path(f"{recipe.place}/{name}"))
-                self.shared.write(f"{recipe.place}/{RECORD}", record)
+            with exclusive(self.shared, f"publish-{key_of(record)}"):
+                if found := self.find(
+                    kind, recipe.place
+                ):  # Another run was quicker, and others may build on its bytes.
+                    return found
+                self._upload(draft, recipe.place, record)
             self._publish(draft, recipe.place, record)
         if made := self.find(kind, recipe.place):
             return made
@@ -84,18 +83,19 @@ class Store:
 
     @contextmanager
     def _draft(self) -> Iterator[Path]:
-        try:
+        with explained(self.root):
             (self.root / DRAFTS).mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=self.root / DRAFTS) as scratch:
                 Path(scratch, "new").mkdir()
                 yield Path(scratch, "new")
-        except Exception as error:  # safetensors and polars each wrap the system's error in one of their own.
-            if os.strerror(errno.ENOSPC) not in str(error):
-                raise
-            raise Problem(
-                f"The disk that holds {self.root} is full. Free some space, perhaps with `trimtab gc`, and run again. "
-                "What was finished is kept."
-            ) from None
+
+    def _upload(self, draft: Path, place: str, record: Record) -> None:
+        """The record goes last, so that no other machine finds the artifact before all its files are there."""
+        if self.shared:
+            self.shared.system.makedirs(self.shared.path(place), exist_ok=True)
+            for name in record["files"]:
+                self.shared.system.put_file(str(draft / name), self.shared.path(f"{place}/{name}"))
+            self.shared.write(f"{place}/{RECORD}", record)
 
     def _publish(self, draft: Path, place: str, record: Record) -> None:
         write_whole(draft / RECORD, sealed(record))
