@@ -4,7 +4,6 @@ import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from typing import Any
 
 import dagster as dg
@@ -14,9 +13,11 @@ from trimtab.assets import metadata
 from trimtab.assets.graph import Run, Step, broken, parameters, steps_of
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.hashing import digest
+from trimtab.core.system_errors import explained
 from trimtab.data_contracts.validation import Validation
+from trimtab.resources.naming import read_study
 from trimtab.resources.workshop import Workshop
-from trimtab.study.loading import StudyFile, load_study
+from trimtab.study.loading import StudyFile
 
 WORKSHOP, RUN = "trimtab", "run"
 
@@ -25,15 +26,22 @@ _LOG_EVERY_SECONDS = 5
 
 def _current(file: StudyFile, workshop: Workshop) -> Run:
     """The study file is read again for each run, so that the UI never runs yesterday's settings."""
-    now = replace(load_study(file.path), name=file.name)
+    now = read_study(file.name, str(file.path))
     if (steps_of(now.study), now.study.export) != (steps_of(file.study), file.study.export):
         raise BadInput(f"{file.path.name} now has other assets. Reload the definitions in Dagster.")
     return Run(now, workshop)
 
 
 def placement(*, gpu: bool) -> dict[str, Any]:
-    """A step's Dagster pool, and its queue in a cluster."""
-    return {"pool": "gpu" if gpu else None, "op_tags": {"dagster-celery/queue": "gpu" if gpu else "cpu"}}
+    """What every step is declared with: its Dagster pool, its queue in a cluster, and its config.
+
+    A step takes no config. Without a schema that says so, the Launchpad would accept any, and the step would ignore it.
+    """
+    return {
+        "pool": "gpu" if gpu else None,
+        "op_tags": {"dagster-celery/queue": "gpu" if gpu else "cpu"},
+        "config_schema": dg.Shape({}),
+    }
 
 
 @contextmanager
@@ -54,7 +62,8 @@ def working(name: str, context: Any) -> Iterator[Workshop]:
     if workshop.watcher:
         workshop.watcher(name, 0, 0)
     try:
-        yield workshop
+        with explained(workshop.home.root):
+            yield workshop
     except Problem as problem:
         raise dg.Failure(
             f"{name} could not be made.", metadata.problem(str(problem), problem.exit_code), False

@@ -1,7 +1,8 @@
 """The report, and its run in MLflow."""
 
 import shlex
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import dagster as dg
 
@@ -12,10 +13,11 @@ from trimtab.assets.evaluating import heldout_prompts, rules_of
 from trimtab.assets.fitting import registered, sources_of
 from trimtab.assets.graph import Run, step
 from trimtab.assets.persona import settled
-from trimtab.assets.sources import files_digest
 from trimtab.core.artifact import Artifact
 from trimtab.core.hashing import digest
 from trimtab.methods.scorers.judge import Judge
+from trimtab.resources.pages import up_to_date
+from trimtab.resources.workshop import Workshop
 from trimtab.stages.bench import Facts
 from trimtab.stages.report import writing
 from trimtab.stages.report.writing import LEADS, SECTIONS, Report
@@ -24,6 +26,7 @@ from trimtab.stages.steering.robustness import Stability
 from trimtab.stages.steering.selection import EDIT_FILE, Choice
 from trimtab.stages.steering.verdict import Verdict
 from trimtab.study.schema import Study
+from trimtab.study.sources import files_digest
 
 
 def _about_steering(study: Study) -> Facts:
@@ -99,24 +102,46 @@ def report(
     return writing.report(run.bench, _about(run), run.validations(), looks, assets)
 
 
-def links(page: Report, run_address: str) -> dict[str, Any]:
-    return {
-        "report": dg.MetadataValue.path(page.page),
-        "open_report": dg.MetadataValue.url(f"{run_address}/artifacts/report.html"),
-        "mlflow": dg.MetadataValue.url(run_address),
-    }
+class Published(NamedTuple):
+    """Where people find a report."""
+
+    page: Path
+    mlflow_run: str
+
+    @property
+    def address(self) -> str:
+        return f"{self.mlflow_run}/artifacts/{self.page.name}"
+
+    @property
+    def links(self) -> dict[str, Any]:
+        return {
+            "report": dg.MetadataValue.path(self.page),
+            "open_report": dg.MetadataValue.url(self.address),
+            "mlflow": dg.MetadataValue.url(self.mlflow_run),
+        }
+
+
+def publish(workshop: Workshop, report: Report) -> Published:
+    """Bring a report's copies up to date with its nights: the one on disk, and the one in its MLflow run."""
+    pages, result, inputs = up_to_date(workshop.home, report), report.facts, report.record["inputs"]
+    files = [pages.folder / path.name for path in report.pages]
+    if report.edit:
+        files.append(report.asset(workshop.home.store, Choice, "choice").folder / EDIT_FILE)
+    values = result.get("steer", {}) | {name: result[name] for name in SECTIONS if name in result and name != "steer"}
+    values |= {"verdict": result["verdict"], "data_fingerprint": result["data"]["fingerprint"]}
+    if night := report.watched and workshop.home.history(result["study"]).latest_night(report.watched):
+        values["latest_night"] = "passed" if night["passed"] else "failed"
+    verdicts = [inputs[f"assets.{name}"]["content"] for name in SECTIONS.values() if f"assets.{name}" in inputs]
+    evaluation = digest(verdicts)[:32]
+    address = workshop.registry.log(result["study"], "report", evaluation, page=report.key, files=files, values=values)
+    return Published(pages.page, address)
 
 
 @report.publish
-def log_evaluation(run: Run, report: Report, choice: Choice | None) -> dict[str, Any]:
-    history, result = run.workshop.home.history(run.file.name), report.facts
+def log_evaluation(run: Run, report: Report) -> dict[str, Any]:
+    history = run.workshop.home.history(run.file.name)
     history.add_result(report, report.directions, sources_of(run))
     history.set_latest(report, files_digest(run.file, run.data_names))
-    page = writing.with_history(run.bench, report, history.nights(report.watched) if report.watched else [])
-    history.add_result(page, report.directions, {})
-    files = [*page.pages, *([choice.folder / EDIT_FILE] if choice and choice.chosen else [])]
-    values = result.get("steer", {}) | {name: result[name] for name in SECTIONS if name in result and name != "steer"}
-    values |= {"verdict": result["verdict"], "data_fingerprint": result["data"]["fingerprint"]}
-    evaluation = digest(list(filter(None, map(run.verified, SECTIONS.values()))))[:32]
-    address = run.workshop.registry.log(run.file.name, "report", evaluation, page, files, values)
-    return {"verdict": result["verdict"], **links(page, address), "result": page.result}
+    published = publish(run.workshop, report)
+    result = report.facts | {"report": str(published.page)}
+    return {"verdict": result["verdict"], **published.links, "result": result}

@@ -48,7 +48,7 @@ def _row_findings(rows: pl.DataFrame) -> list[Facts]:
         hashes = [rows.select(key).to_series().hash().alias(str(number)) for number, key in enumerate(keys)]
         return (
             pl.DataFrame([rows[column], *hashes])
-            .select(pl.col(column).n_unique().over(*(one.name for one in hashes)))
+            .select(pl.col(column).drop_nulls().n_unique().over(*(one.name for one in hashes)))
             .to_series()
         )
 
@@ -83,7 +83,7 @@ def _row_findings(rows: pl.DataFrame) -> list[Facts]:
             "That is a leak. Put rows that share a prompt or statement in one group and one split.",
         ),
         between(
-            "no example is labelled both ways", "labels", 1, 1, "Keep one label, or name the rows under `skip_rows`."
+            "no example is labelled both ways", "labels", 0, 1, "Keep one label, or name the rows under `skip_rows`."
         ),
     ]
     return validate(frame, rules)
@@ -118,7 +118,7 @@ def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -
 @stage(Validation, version=2)
 def rows_contract(bench: Bench, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
     """`splits` are those that the study takes from this set."""
-    labelled = rows.rows["label"].is_not_null().any()
+    labelled = not rows.rows["label"].has_nulls()  # Ordinary chat may join files with and without labels.
     return {"findings": _row_findings(rows.rows) + (_split_findings(rows.rows, splits, labelled) if splits else [])}
 
 

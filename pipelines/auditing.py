@@ -5,7 +5,7 @@ from pathlib import Path
 
 from trimtab.audit import bundle
 from trimtab.audit.findings import findings
-from trimtab.audit.history import artifact_of, dependents, stored
+from trimtab.audit.history import NIGHTS, artifact_of, dependents, stored
 from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import RECORD, Reference
 from trimtab.core.errors import BadInput, Damaged
@@ -16,6 +16,7 @@ from trimtab.core.shelf import Shelf
 from trimtab.engine.source import locate
 from trimtab.engine.spec import ModelSpec
 from trimtab.resources.home import Home
+from trimtab.resources.pages import altered_pages
 from trimtab.resources.registry import Registry, parts_of
 from trimtab.resources.results import entries_of_version
 
@@ -47,6 +48,15 @@ def _of_version(home: Home, target: str) -> Subject:
     return Subject(parts_of(uri)[0], list(map(artifact_of, entries)), [uri])
 
 
+def _of_page(home: Home, entry: Record) -> Subject:
+    """A copy of a report with its nights stands for that report and for the study's nights."""
+    study, report = entry["study"], artifact_of(entry)
+    results = home.history(study).results()
+    directions = [uri for result in results if artifact_of(result) == report for uri in result["directions"]]
+    nights = map(artifact_of, home.ledger.entries(f"{NIGHTS}/{study}"))
+    return Subject(study, [report, *nights], directions)
+
+
 def _of_report(home: Home, path: Path) -> Subject:
     """A report is known by its bytes, wherever it has been copied to."""
     sha = file_digest(path)
@@ -54,12 +64,20 @@ def _of_report(home: Home, path: Path) -> Subject:
         record = home.store.shelf.read(f"{artifact_of(entry).place}/{RECORD}")
         if record and sha in record["files"].values():
             return Subject(entry["study"], [artifact_of(entry)], entry["directions"])
+    for entry in home.ledger.entries("pages"):
+        if sha in entry["files"].values():
+            return _of_page(home, entry)
     raise Damaged(f"{path} matches no report in {home.root}. It has been changed, or was made elsewhere.")
 
 
 def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
     lineage, registry = Lineage.of(home.store.shelf, subject.roots), Registry(home)
     lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
+    reports = {one: record for one, record in lineage.records.items() if one.stage == "report"}
+    try:
+        lineage.faults += altered_pages(home, subject.study, reports)
+    except Damaged as damage:
+        lineage.faults.append(str(damage))
     return findings(subject.study, lineage, subject.roots), lineage
 
 
@@ -101,7 +119,7 @@ def audit(
     if replay and result["passed"]:
         result = _replayed(home, home.store.shelf, result, watcher)
     if to and result["passed"]:
-        bundle.write_bundle(to, subject.study, lineage, subject.roots)
+        bundle.write_bundle(to, home.history(subject.study), lineage, subject.roots)
         result["bundle"] = {"path": str(to), "sha256": file_digest(to)}
     return result
 

@@ -14,7 +14,9 @@ from typing import Annotated
 
 import typer
 
-from trimtab.core.errors import BadInput, Problem
+from trimtab.core.errors import BadInput, Interrupted, Problem
+from trimtab.core.location import home_folder
+from trimtab.core.system_errors import explained
 
 app = typer.Typer(
     help="Find a concept's direction in a language model, steer with it, and get evidence that it is real.",
@@ -45,11 +47,12 @@ def _start() -> None:
 
 @contextmanager
 def _working(as_json: bool = False) -> Iterator[None]:
-    """Keep libraries off standard output, and turn a problem into its message and exit code."""
+    """Keep libraries off standard output, and turn a problem or Ctrl-C into its message and exit code."""
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), explained(home_folder()):
             yield
-    except Problem as problem:
+    except (Problem, KeyboardInterrupt) as error:
+        problem = error if isinstance(error, Problem) else Interrupted()
         typer.echo(f"Error: {problem}", err=True)
         if as_json:
             typer.echo(json.dumps({"error": str(problem)}))
@@ -214,6 +217,21 @@ def promote(
     with _working(as_json):
         result = promoting.promote(Home.from_environment(), study, why, by)
     typer.echo(json.dumps(result) if as_json else f"{result['direction']} is now {result['alias']}.")
+
+
+@app.command()
+def relink(
+    name: Annotated[str, typer.Argument(help="A study's name, as `trimtab list` shows it.")],
+    file: Annotated[Path, typer.Argument(help="Where its study file is now.")],
+    as_json: JsonOption = False,
+) -> None:
+    """Say where a study's file has moved to, so that it keeps its results, approval and nights."""
+    from trimtab.pipelines import relinking
+    from trimtab.resources.home import Home
+
+    with _working(as_json):
+        result = relinking.relink(Home.from_environment(), name, file)
+    typer.echo(json.dumps(result) if as_json else f"{name} is now the study in {result['file']}.")
 
 
 TargetArgument = Annotated[str, typer.Argument(help="A study that has been run, or models:/STUDY@approved.")]

@@ -32,9 +32,9 @@ def executor(home: Home) -> dg.ExecutorDefinition:
     if home.settings.celery is None:
         return dg.in_process_executor
     options = _options(home.settings.celery)
-    from dagster_celery import celery_executor
+    from trimtab.pipelines.celery_executor import leasing_executor
 
-    return celery_executor.configured(options)
+    return leasing_executor.configured(options)
 
 
 def work(home: Home, queues: list[str], name: str) -> None:

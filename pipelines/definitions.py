@@ -15,6 +15,7 @@ from trimtab.core.hashing import digest
 from trimtab.pipelines.automation import automation
 from trimtab.pipelines.cluster import executor
 from trimtab.resources.home import Home
+from trimtab.resources.naming import is_there
 from trimtab.resources.workshop import workshop_resource
 from trimtab.study.loading import StudyFile, bundled_studies, load_study
 
@@ -53,7 +54,7 @@ def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bo
 
 def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     enrolled = home.studies()
-    known = {name: found for name, found in enrolled.items() if found in bundled_studies() or Path(found).is_file()}
+    known = {name: found for name, found in enrolled.items() if is_there(found)}
     lying_here = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
     files: dict[str, StudyFile] = {}
     parts = []
@@ -71,7 +72,7 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     parts += [
         nightly_definitions(name, found, follows_report=name in files)
         for name, found in studies.items()
-        if name not in files or files[name].study.steer or files[name].study.monitor
+        if name in watched or name not in files or files[name].study.steer or files[name].study.monitor
     ]
     jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
     return _bound(home, *parts, automation(home, studies, jobs))

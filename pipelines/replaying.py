@@ -54,8 +54,8 @@ def _steering(run: Run, stored: dict[str, Any], again: dict[str, Any], tolerance
 
 
 def _comparisons(run: Run, stored: dict[str, Any]) -> Iterator[Record]:
-    model = run.build("model")
-    if model.facts["fingerprint"] != stored["model"].facts["fingerprint"]:
+    model = run.build_all("model")["model"]
+    if model.fingerprint != stored["model"].fingerprint:
         raise BadInput(f"The files of {run.study.model.id} are not those that the result was made with.")
     tolerance = _TOLERANCES[model.facts["dtype"] == stored["model"].facts["dtype"] == "float32"]
     again = run.build_all(
@@ -84,7 +84,8 @@ def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None
     with tempfile.TemporaryDirectory(dir=home.root, prefix=".replay") as scratch:
         source = Store(Path(scratch, "stored"), shelf)
         report = source.open(Report, result)
-        stored, file = assets_of(source, report), report.study_file
+        stored = assets_of(source, report)
+        file = home.names.as_evaluated(report) if shelf == home.store.shelf else report.study_file
         if shelf != home.store.shelf and any(word in file.settings for word in ("trust_remote_code", "endpoint")):
             raise BadInput(
                 "This bundle's study runs a model's own code or calls a judge's endpoint, which a bundle may not ask "

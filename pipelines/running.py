@@ -9,20 +9,23 @@ import dagster as dg
 
 from trimtab.assets.factory import RUN
 from trimtab.assets.nightly import NIGHTLY
-from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Listener
+from trimtab.core.system_errors import explained, problem_in
 from trimtab.pipelines.automation import has_an_edit
 from trimtab.pipelines.definitions import job_of
 from trimtab.pipelines.instance import close_dead_runs, open_instance
 from trimtab.resources.home import Home
+from trimtab.resources.pages import up_to_date
 from trimtab.resources.workshop import Workshop
+from trimtab.stages.report.writing import Report
 from trimtab.study.loading import load_study
 
+_INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
 
 
-def _failure(result: dg.ExecuteInProcessResult) -> Problem:
+def _failure(home: Home, result: dg.ExecuteInProcessResult) -> BaseException:
     """The first thing that went wrong. Only a fault in trimtab itself comes with a traceback."""
     told = [check.metadata for check in result.get_asset_check_evaluations() if not check.passed]
     failures: list[Any] = [event.step_failure_data for event in result.get_step_failure_events()]
@@ -31,43 +34,58 @@ def _failure(result: dg.ExecuteInProcessResult) -> Problem:
         if "problem" in metadata:
             kind = BadInput if metadata["exit_code"].value == BadInput.exit_code else Problem
             return kind(metadata["problem"].value)
-    errors = [(failure.error.cause or failure.error).to_string() for failure in failures]
-    return Problem(f"The Dagster run {result.run_id} failed.\n{''.join(errors[:1])}")
+    details = [event.event_specific_data for event in result.all_events]
+    errors = [error for detail in details if (error := getattr(detail, "error", None))]
+    if any(error.cls_name in _INTERRUPTIONS for error in errors):
+        return KeyboardInterrupt()
+    known = problem_in("".join(error.to_string() for error in errors), home.root)
+    trace = "".join((error.cause or error).to_string() for error in errors[:1])
+    return known or Problem(f"The Dagster run {result.run_id} failed.\n{trace}")
 
 
-def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
+def _launch(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> Any:
     with open_instance(home) as instance:
         close_dead_runs(home, instance)
         if home.settings.celery:
             named = {"kind": kind, "study": study, "reference": reference}
             job = dg.build_reconstructable_job(job_of.__module__, job_of.__name__, None, named)
-            result: Any = dg.execute_job(job, instance, _QUIET)
-        else:
-            with Workshop.open(home, run_id := str(uuid.uuid4()), watcher) as workshop:
-                local = job_of(kind, study, reference, home, workshop=workshop)
-                result = local.execute_in_process(_QUIET, instance, raise_on_error=False, run_id=run_id)
-    if not result.success:
-        raise _failure(result)
+            return dg.execute_job(job, instance, _QUIET)
+        with Workshop.open(home, run_id := str(uuid.uuid4()), watcher) as workshop:
+            local = job_of(kind, study, reference, home, workshop=workshop)
+            return local.execute_in_process(_QUIET, instance, raise_on_error=False, run_id=run_id)
+
+
+def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
+    """Run one of a study's jobs, and give the `result` in its metadata."""
+    try:
+        with explained(home.root):
+            result = _launch(home, kind, study, reference, watcher)
+    except dg.DagsterExecutionInterruptedError:
+        raise KeyboardInterrupt from None
     shown = [event.materialization.metadata for event in result.get_asset_materialization_events()]
+    is_a_stored_night = kind == NIGHTLY and shown  # A night that did not pass fails its run, and has a result.
+    if not (result.success or is_a_stored_night):
+        raise _failure(home, result)
     found = next(metadata["result"].value for metadata in shown if "result" in metadata)
-    if home.settings.celery and "report" in found:  # The report is on a worker's disk, so fetch it.
-        page = Path(found["report"])
-        home.store.find(Artifact, place := "/".join(page.parts[-3:-1]))
-        found["report"] = str(home.store.root / place / page.name)
+    if home.settings.celery and "report" in found:  # That copy is on a worker's disk, so make one here.
+        report = home.store.find(Report, f"report/{Path(found['report']).parent.name}")
+        found["report"] = str(up_to_date(home, report).page) if report else found["report"]
     return {**found, "forward_tokens": sum(metadata["forward_tokens"].value for metadata in shown)}
 
 
 def run_study(study: str | Path, home: Home | None = None, watcher: Listener | None = None) -> dict[str, Any]:
     """Materialize every asset of a study, as a run in the home's Dagster history."""
     home = home or Home.from_environment()
-    file = home.enrol(load_study(study))
+    with explained(home.root):
+        file = home.enrol(load_study(study))
     return execute(home, RUN, file.name, file.reference, watcher)
 
 
 def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = None) -> list[dict[str, Any]]:
     """Do now what the schedule does, for these studies or else for all that have an edit."""
-    known, nights = home.studies(), []
-    for name in [home.name_of(study) for study in studies] or [name for name in known if has_an_edit(home, name)]:
+    named, nights = [home.follow(study) for study in studies], []
+    known = home.studies()
+    for name in named or [name for name in known if has_an_edit(home, name)]:
         if not has_an_edit(home, name):
             raise BadInput(f"{name} has no frozen edit or monitor to evaluate again. Run the study first.")
         try:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import combinations
+from pathlib import Path
 
 import numpy as np
 
@@ -9,10 +10,19 @@ from trimtab.audit.history import artifact_of
 from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
+from trimtab.engine.source import fingerprint_of
 from trimtab.resources.home import Home
+from trimtab.resources.pages import up_to_date
 from trimtab.resources.results import directions_of, report_of
 from trimtab.stages.report.writing import Report
 from trimtab.study.loading import bundled_studies
+
+
+def _page(home: Home, report: Report) -> Path:
+    try:
+        return up_to_date(home, report).page
+    except OSError:  # A home that cannot be written to can still be listed.
+        return report.page
 
 
 def _listed(home: Home, name: str) -> Record:
@@ -21,14 +31,17 @@ def _listed(home: Home, name: str) -> Record:
         if not (latest := history.latest):
             return {"verdict": None}
         report = home.store.open(Report, artifact_of(latest))
-        nights = history.nights(report.watched) if report.watched else []
+        approved = history.approved
+        watched = home.store.open(Report, artifact_of(approved)) if approved else report
+        night = history.latest_night(watched.watched) if watched.watched else None
         return {
-            **{"verdict": report.facts["verdict"], "sections": list(report.content["sections"])},
-            **{"model": report.content["about"]["model"], "time": latest["time"], "report": str(report.page)},
-            **{
-                "approved": history.approved and history.approved["direction"],
-                "night_passed": nights[-1]["passed"] if nights else None,
-            },
+            "verdict": report.facts["verdict"],
+            "sections": list(report.content["sections"]),
+            "model": report.content["about"]["model"],
+            "time": latest["time"],
+            "report": str(_page(home, report)),
+            "approved": approved and approved["direction"],
+            "night_passed": night and night["passed"],
         }
     except Damaged:
         return {"verdict": "damaged"}
@@ -61,7 +74,7 @@ def compare(home: Home, targets: Sequence[str]) -> Record:
         )
     pairs = []
     for (name, model, one, _), (other_name, other_model, other, others) in combinations(sides, 2):
-        same = model["fingerprint"] == other_model["fingerprint"]
+        same = fingerprint_of(model["files"]) == fingerprint_of(other_model["files"])
         beside = next(
             (found for found in (other, *others) if (found.layer, found.position) == (one.layer, other.position)), None
         )

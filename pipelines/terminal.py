@@ -138,6 +138,9 @@ def show_result(result: dict[str, Any]) -> None:
     screen, steer = console(), result.get("steer", {})
     content = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())
     screen.print(f"\n{result['study']}: {result['verdict']}", style="bold")
+    for night in filter(None, [*content["nights"][-1:], content.get("approved_night")]):
+        if not night["passed"]:
+            _say(f"Its latest night FAILED, on {night['time'][:10]}. {night['summary']}")
     if steer.get("layer") is not None:
         screen.print(f"Layer {steer['layer']}, strength {steer['strength']:g}, from {_rows(result)}.")
     if "probe" in result:
@@ -165,6 +168,8 @@ def show_export(result: dict[str, Any]) -> None:
         f"Wrote {result['path']}. The study's verdict is {result['verdict']}.",
         f"Loaded in a fresh process, its log-probabilities are {result['gap']:.2g} per token from the evaluated "
         f"edit's, and {result['moved']:.2g} from the original model's.",
+        f"It is for {', '.join(result['runtimes'])}.",
+        *result["notes"],
     )
 
 

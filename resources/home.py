@@ -1,6 +1,8 @@
 """The one folder that holds all state, or the settings that say where else it is."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -9,13 +11,15 @@ from filelock import FileLock
 
 from trimtab.audit.history import History
 from trimtab.core.errors import BadInput
-from trimtab.core.hashing import digest
+from trimtab.core.leases import exclusive
 from trimtab.core.ledger import Ledger
+from trimtab.core.location import home_folder
 from trimtab.core.shelf import Shelf
 from trimtab.core.store import Store
+from trimtab.resources.naming import Names, is_there
 from trimtab.resources.settings import Settings
 from trimtab.stages.looks import HeldoutLog
-from trimtab.study.loading import StudyFile, bundled_studies, load_study, read_yaml, validated
+from trimtab.study.loading import StudyFile, load_study, read_yaml, validated
 
 DAGSTER_PORT, MLFLOW_PORT = 3000, 5000
 
@@ -26,7 +30,7 @@ class Home:
 
     @classmethod
     def from_environment(cls) -> "Home":
-        root = Path(os.environ.get("TRIMTAB_HOME") or "~/.trimtab").expanduser().resolve()
+        root = home_folder()
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold users' prompts.
         except OSError as error:
@@ -66,35 +70,45 @@ class Home:
         (self.root / "locks").mkdir(exist_ok=True)
         return FileLock(self.root / "locks" / f"{name}.lock")
 
+    @contextmanager
+    def exclusive(self, name: str) -> Iterator[None]:
+        """A lock that also keeps out the other machines that share the store."""
+        with self.lock(name), exclusive(self.store.shared, name):
+            yield
+
+    @property
+    def names(self) -> Names:
+        return Names(self.store)
+
     def studies(self) -> dict[str, str]:
         """The studies that have been run or shown here, by name: each one's path, or its name if it is bundled."""
-        entries = filter(None, map(self.ledger.intact, self.ledger.names("studies")))
-        return {entry["name"]: entry["study"] for entry in entries}
-
-    def _holder(self, name: str) -> str | None:
-        return (self.ledger.intact(f"studies/{name}") or {}).get("study")
+        return self.names.all()
 
     def named(self, file: StudyFile) -> StudyFile:
-        """The study under its name in this home. It gets a suffix if another file holds the name.
-
-        A file that is gone gives up its name, but one with an approved edit only to a file that asks for it by `name`.
-        """
-        suffixed = f"{file.name}_{digest(file.reference)[:6]}"
-        holder = self._holder(file.name) or file.reference
-        approved = not file.study.name and self.history(file.name).was_promoted
-        taken = holder != file.reference and (holder in bundled_studies() or Path(holder).is_file() or approved)
-        return replace(file, name=suffixed) if taken or self._holder(suffixed) else file
+        """The study under its name in this home. It gets a suffix if another study holds the name."""
+        return replace(file, name=self.names.choose(file))
 
     def enrol(self, file: StudyFile) -> StudyFile:
-        with self.lock("studies"):
-            file = self.named(file)
-            self.ledger.set(f"studies/{file.name}", {"name": file.name, "study": file.reference})
-        return file
+        """Give the study its name in this home, and remember where its file is."""
+        name = self.names.choose(file)
+        if self.names.holder(name) != file.reference:
+            with self.exclusive("studies"):
+                name = self.names.choose(file)  # Another study may have taken the name meanwhile.
+                self.names.give(name, file)
+        return replace(file, name=name)
 
     def name_of(self, study: str) -> str:
         """From a study's name or file. The file need not be readable any more."""
         known, path = self.studies(), Path(study).expanduser()
+        if study in known:
+            return study
         names = [name for name, file in known.items() if file == str(path.parent.resolve() / path.name)]
-        if study in known or len(names) == 1:
-            return study if study in known else names[0]
-        return self.named(load_study(study)).name
+        return names[0] if len(names) == 1 else self.named(load_study(study)).name
+
+    def follow(self, study: str) -> str:
+        """As `name_of`, and if the study is given by a file that has moved, remember its new place."""
+        name = self.name_of(study)
+        holder = self.names.holder(name)
+        if holder and not is_there(holder) and Path(study).expanduser().is_file():
+            return self.enrol(load_study(study)).name
+        return name

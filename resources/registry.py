@@ -2,28 +2,32 @@
 
 import json
 import logging
+import sqlite3
 import tempfile
 import time
-import uuid
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from safetensors.numpy import save_file
-
-from trimtab.core.artifact import Artifact
-from trimtab.core.errors import BadInput
+from trimtab.core.errors import BadInput, Problem
 from trimtab.core.files import FORMAT
 from trimtab.core.hashing import file_digest
+from trimtab.core.system_errors import explained
+from trimtab.resources.database import Database
+from trimtab.resources.direction_model import DIRECTION_FILE, MODEL_FILE, save_direction, save_model_file
 from trimtab.resources.home import Home
 from trimtab.stages.directions import Directions
 
 CHOSEN, PROBE, APPROVED = "chosen", "probe", "approved"
 
-_FILE = "direction.safetensors"
 _NOTE = "mlflow.note.content"
+_HASH_TAGS = {DIRECTION_FILE: "file_sha256", MODEL_FILE: "mlmodel_sha256"}
+"""The tag that holds the hash of each file of a version."""
+_ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
+"""MLflow's error codes for a model, version or alias that it does not have."""
 
 
 def _metrics(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, float]]:
@@ -44,30 +48,66 @@ class Registry:
     home: Home
 
     @property
-    def _database(self) -> Path:
-        return self.home.root / "mlflow" / "mlflow.db"
+    def _database(self) -> Database:
+        return Database(self.home.root / "mlflow")
 
     @property
     def uri(self) -> str:
-        return self.home.settings.mlflow or f"sqlite:///{self._database}"
+        return self.home.settings.mlflow or self._database.uri
 
     @property
     def artifacts(self) -> Path:
-        return self.home.root / "mlflow" / "artifacts"
+        return self._database.artifacts
 
     @cached_property
     def client(self) -> Any:
         from mlflow import MlflowClient
 
         logging.getLogger("mlflow").setLevel(logging.WARNING)
-        with self.home.lock("mlflow"):
-            # A database whose creation is cut short, or done by two processes at once, is broken for good.
-            if not self.home.settings.mlflow and not self._database.exists():
-                self._database.parent.mkdir(exist_ok=True)
-                draft = self._database.with_name(f".{uuid.uuid4().hex}.db")
-                MlflowClient(*[f"sqlite:///{draft}"] * 2).search_registered_models(max_results=1)
-                draft.rename(self._database)
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)  # It logs each error that it raises.
+        with self._answering():
+            if not self.home.settings.mlflow and not self._database.is_ready:
+                with self.home.lock("mlflow"):  # A database that two processes create at once is broken for good.
+                    self._database.prepare()
             return MlflowClient(self.uri, self.uri)
+
+    @contextmanager
+    def _answering(self) -> Iterator[None]:
+        """Turn a failure of MLflow's database or server into a Problem."""
+        from mlflow.exceptions import MlflowException
+
+        try:
+            with explained(self.home.root):
+                yield
+        except (MlflowException, sqlite3.Error) as error:
+            if "mlflow db upgrade" in str(error):
+                raise Problem(
+                    f"The database of the MLflow server at {self.uri} is older than that server. Back it up, and run "
+                    "`mlflow db upgrade URI` on the server, where URI is its --backend-store-uri."
+                ) from error
+            raise Problem(f"MLflow at {self.uri} failed: {str(error).strip().splitlines()[0]}") from error
+
+    @contextmanager
+    def _writing(self) -> Iterator[Any]:
+        """The client, while no other process or machine of this home writes to MLflow."""
+        client = self.client
+        with self._answering(), self.home.exclusive("mlflow"):
+            yield client
+
+    def _found(self, study: str, version: str = "", *, alias: str = "") -> Any:
+        """A version by its number or alias, or None if MLflow has no such version."""
+        from mlflow.exceptions import MlflowException
+
+        client = self.client
+        with self._answering():
+            try:
+                if alias:
+                    return client.get_model_version_by_alias(study, alias)
+                return client.get_model_version(study, version)
+            except MlflowException as error:
+                if error.error_code not in _ABSENT:
+                    raise
+                return None
 
     def _link(self, study: str, asset: str) -> str:
         return f"[The `{asset}` asset in Dagster]({self.home.dagster_ui}/assets/{study}/{asset})"
@@ -80,10 +120,11 @@ class Registry:
         location = None if self.home.settings.mlflow else (self.artifacts / study).as_uri()
         return self.client.create_experiment(study, location, {"mlflow.experimentKind": "custom_model_development"})
 
-    def _run(self, study: str, asset: str, key: str) -> Any:
-        """The one run for an artifact. A run that a crash left unfinished is taken up again."""
+    def _run(self, study: str, asset: str, key: str, page: str | None = None) -> Any:
+        """The run that shows this page already, or else the one run for a key. An unfinished run is taken up again."""
         experiment = self._experiment(study)
-        found = self.client.search_runs([experiment], f"tags.artifact = '{key}'", max_results=1)
+        found = self.client.search_runs([experiment], f"tags.page = '{page}'", max_results=1) if page else []
+        found = found or self.client.search_runs([experiment], f"tags.artifact = '{key}'", max_results=1)
         tags = {"artifact": key, "kind": asset, "format": str(FORMAT), _NOTE: self._link(study, asset)}
         return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{asset} {key[:8]}")
 
@@ -97,116 +138,146 @@ class Registry:
             if not (token := page.token):
                 return versions
 
-    def _holds(self, run_id: str, name: str, sha: str | None) -> bool:
+    def _folder(self, address: str) -> Any:
+        """The files at an address. The client's own methods remember a run's address, even after its home has moved."""
+        from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
+
+        return get_artifact_repository(address, tracking_uri=self.uri)
+
+    def _holds(self, address: str, name: str, sha: str | None) -> bool:
         from mlflow.exceptions import MlflowException
 
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                return file_digest(Path(self.client.download_artifacts(run_id, name, scratch))) == sha
+                return file_digest(Path(self._folder(address).download_artifacts(name, scratch))) == sha
             except (MlflowException, OSError):
                 return False
 
-    def _intact(self, version: Any) -> bool:
-        name = f"{version.source.rpartition('/')[2]}/{_FILE}"
-        return self._holds(version.run_id, name, version.tags.get("file_sha256"))
+    def _damaged(self, version: Any) -> list[str]:
+        """The files of a version that do not have the hash in its tags. The first releases wrote no `MLmodel`."""
+        expected = [name for name, tag in _HASH_TAGS.items() if name == DIRECTION_FILE or tag in version.tags]
+        return [name for name in expected if not self._holds(version.source, name, version.tags.get(_HASH_TAGS[name]))]
 
     def register(self, study: str, asset: str, directions: Directions, origin: Mapping[str, str]) -> dict[str, str]:
-        """Register the directions that are new, mend any whose file is damaged, and give each one's URI by its name."""
-        client, described = self.client, directions.facts["directions"]
-        with self.home.lock("mlflow"), tempfile.TemporaryDirectory() as scratch:
+        """Register the directions that are new, mend any whose files are damaged, and give each one's URI by name."""
+        described = directions.facts["directions"]
+        with self._writing() as client, tempfile.TemporaryDirectory() as scratch:
             if not client.search_registered_models(f"name = '{study}'"):
                 client.create_registered_model(study, description=self._link(study, asset))
             versions, run = self._versions(study), self._run(study, asset, directions.key).info
             for found in described:
-                if (held := versions.get(found["hash"])) and self._intact(held):
+                held = versions.get(found["hash"])
+                if held and _HASH_TAGS[MODEL_FILE] in held.tags and not self._damaged(held):
                     continue
                 tags = {name: str(found[name]) for name in ("hash", "layer", "position", "site", "norm", "scale")}
                 tags |= {"layers": json.dumps(found["layers"])} if found["layers"] else {}
                 tags |= {"format": str(FORMAT), "method": directions.facts["method"], **origin}
-                file, folder = Path(scratch, _FILE), found["name"].replace("@", "_")
-                save_file({"direction": directions.by_name[found["name"]].vector}, file, {"trimtab": json.dumps(tags)})
-                client.log_artifact(held.run_id if held else run.run_id, file, folder)
+                save_direction(Path(scratch), directions.by_name[found["name"]].vector, tags)
+                save_model_file(Path(scratch))
+                hashes = {tag: file_digest(Path(scratch, name)) for name, tag in _HASH_TAGS.items()}
+                source = held.source if held else f"{run.artifact_uri}/{found['name'].replace('@', '_')}"
+                self._folder(source).log_artifacts(scratch)
                 if held:
-                    client.set_model_version_tag(study, held.version, "file_sha256", file_digest(file))
+                    for tag, sha in hashes.items():
+                        client.set_model_version_tag(study, held.version, tag, sha)
                 else:
-                    source, tags["file_sha256"] = f"{run.artifact_uri}/{folder}", file_digest(file)
-                    versions[found["hash"]] = client.create_model_version(study, source, run.run_id, tags=tags)
+                    versions[found["hash"]] = client.create_model_version(study, source, run.run_id, tags=tags | hashes)
             if run.status != "FINISHED":
                 client.set_terminated(run.run_id)
         return {found["name"]: f"models:/{study}/{versions[found['hash']].version}" for found in described}
 
+    def _version(self, uri: str) -> Any:
+        name, _, alias = uri.removeprefix("models:/").partition("@")
+        study, _, number = name.partition("/")
+        found = self._found(study, number, alias=alias) if bool(alias) != bool(number) else None
+        if found is None:
+            raise BadInput(f"{uri} is not in MLflow. Give models:/STUDY/VERSION or models:/STUDY@ALIAS.")
+        return found
+
     def resolved(self, uri: str) -> str:
         """`models:/STUDY/VERSION`, from that or from `models:/STUDY@ALIAS`."""
-        from mlflow.exceptions import MlflowException
-
-        study, _, alias = uri.removeprefix("models:/").partition("@")
-        try:
-            client = self.client
-            found = (
-                client.get_model_version_by_alias(study, alias) if alias else client.get_model_version(*parts_of(uri))
-            )
-        except (MlflowException, TypeError) as error:
-            raise BadInput(f"{uri} is not in MLflow. Give models:/STUDY/VERSION or models:/STUDY@ALIAS.") from error
+        found = self._version(uri)
         return f"models:/{found.name}/{found.version}"
+
+    def tags_of(self, uri: str) -> dict[str, str]:
+        return dict(self._version(uri).tags)
 
     def _altered(self, run: Any) -> list[str]:
         logged = json.loads(run.data.tags.get("files", "{}"))
-        return [name for name, sha in logged.items() if not self._holds(run.info.run_id, name, sha)]
+        return [name for name, sha in logged.items() if not self._holds(run.info.artifact_uri, name, sha)]
 
-    def faults(self, study: str, uris: Collection[str], pages: Collection[str]) -> Iterator[str]:
+    def faults(self, study: str, uris: Collection[str], pages: Collection[str]) -> list[str]:
         """Whether MLflow still holds the files of these versions, and those logged with them or with these reports."""
-        from mlflow.exceptions import MlflowException
-
+        faults = []
         for uri in uris:
-            try:
-                if not self._intact(version := self.client.get_model_version(*parts_of(uri))):
-                    yield f"{version.source}/{_FILE}, the file of {uri} in MLflow, is missing or has changed."
-            except MlflowException:
-                yield f"{uri} is missing from MLflow."
-        if experiment := self.client.get_experiment_by_name(study):
-            for run in self.client.search_runs([experiment.experiment_id], max_results=50_000):
-                for name in (
-                    self._altered(run)
-                    if run.data.tags.get("page") in pages or run.data.tags.get("direction") in uris
-                    else ()
-                ):
-                    yield f"{run.info.artifact_uri}/{name}, in MLflow, is missing or has changed."
+            if (version := self._found(*parts_of(uri))) is None:
+                faults.append(f"{uri} is missing from MLflow.")
+                continue
+            for name in self._damaged(version):
+                faults.append(f"{version.source}/{name}, the file of {uri} in MLflow, is missing or has changed.")
+        client = self.client
+        with self._answering():
+            experiment = client.get_experiment_by_name(study)
+            for run in client.search_runs([experiment.experiment_id], max_results=50_000) if experiment else ():
+                if run.data.tags.get("page") in pages or run.data.tags.get("direction") in uris:
+                    for name in self._altered(run):
+                        faults.append(f"{run.info.artifact_uri}/{name}, in MLflow, is missing or has changed.")
+        return faults
 
     def point(self, study: str, alias: str, uri: str | None) -> None:
-        if uri:
-            with self.home.lock("mlflow"):
-                self.client.set_registered_model_alias(study, alias, parts_of(uri)[1])
-        elif alias in self.client.get_registered_model(study).aliases:
-            self.client.delete_registered_model_alias(study, alias)
+        """Give the alias to a version. None takes it away."""
+        held = self._found(study, alias=alias)
+        if uri == (held and f"models:/{study}/{held.version}"):
+            return
+        with self._writing() as client:
+            if uri:
+                client.set_registered_model_alias(study, alias, parts_of(uri)[1])
+            else:
+                client.delete_registered_model_alias(study, alias)
 
     def tag(self, uri: str, **tags: str | None) -> None:
         """None removes a tag."""
-        for name, value in tags.items():
-            if value is None:
-                self.client.delete_model_version_tag(*parts_of(uri), name)
-            else:
-                self.client.set_model_version_tag(*parts_of(uri), name, value[:4000])
+        held = self.tags_of(uri)
+        with self._answering():
+            for name, value in tags.items():
+                if value is None and name in held:
+                    self.client.delete_model_version_tag(*parts_of(uri), name)
+                elif value is not None and value != held.get(name):
+                    self.client.set_model_version_tag(*parts_of(uri), name, value[:4000])
 
     def log(
-        self, study: str, asset: str, key: str, page: Artifact, files: Sequence[Path], values: Mapping[str, Any]
+        self,
+        study: str,
+        asset: str,
+        key: str,
+        *,
+        page: str,
+        files: Sequence[Path],
+        values: Mapping[str, Any],
+        report: str | None = None,
     ) -> str:
-        """Record numbers as metrics and text as tags, keep the files of `page` current, and give the run's address."""
+        """Record numbers as metrics and text as tags, keep the run's files current, and give the run's address.
+
+        `page` is the key of the artifact that the files are of. `report` is the address of a report to link to.
+        """
         from mlflow.entities import Metric, RunTag
 
-        client = self.client
-        with self.home.lock("mlflow"):
-            run = self._run(study, asset, key)
+        hashes = json.dumps({path.name: file_digest(path) for path in files})
+        with self._writing() as client:
+            run = self._run(study, asset, key, page)
             run_id = run.info.run_id
-            if run.data.tags.get("page") != page.key or self._altered(run):
+            if (run.data.tags.get("page"), run.data.tags.get("files")) != (page, hashes) or self._altered(run):
                 for path in files:
-                    client.log_artifact(run_id, path)
+                    self._folder(run.info.artifact_uri).log_artifact(str(path))
                 now = int(time.time() * 1000)
                 metrics = [Metric(*metric, now, 0) for metric in _metrics(values) if metric[0] not in run.data.metrics]
                 tags = [RunTag(name, value[:4000]) for name, value in values.items() if isinstance(value, str)]
-                tags.append(RunTag("files", json.dumps({path.name: file_digest(path) for path in files})))
+                tags.append(RunTag("files", hashes))
+                if report:
+                    tags.append(RunTag(_NOTE, f"{self._link(study, asset)} · [The report]({report})"))
                 client.log_batch(run_id, metrics, tags=tags)
                 client.set_terminated(run_id)
-                client.set_tag(run_id, "page", page.key)
+                client.set_tag(run_id, "page", page)
         return f"{self.home.mlflow_ui}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
 
     def page_of(self, uri: str) -> str:

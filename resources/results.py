@@ -9,10 +9,13 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
+from trimtab.core.store import Store
 from trimtab.engine.spec import ModelSpec
 from trimtab.export.native import Steering
+from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
-from trimtab.resources.registry import APPROVED, Registry, parts_of
+from trimtab.resources.naming import Names, read_study
+from trimtab.resources.registry import APPROVED, parts_of
 from trimtab.stages.bench import Bench
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model, checkpoint
@@ -27,13 +30,11 @@ from trimtab.stats.scores import SCORES_FILE
 
 def entries_of_version(home: Home, target: str) -> tuple[str, list[Record]]:
     """An MLflow URI with its version's number, and the ledger's results that hold it, the newest first."""
-    uri = Registry(home).resolved(target)
+    uri = version_of(home, target)
     history = home.history(parts_of(uri)[0])
     entries = [entry for entry in reversed(history.results()) if uri in entry["directions"]]
     if target.endswith(f"@{APPROVED}"):
-        if not (history.approved and history.approved["direction"] == uri):
-            raise Damaged(f"{uri} has the alias {APPROVED}, but it is not what `trimtab promote` last approved.")
-        entries = [history.approved]
+        entries = history.promotions()[-1:]
     if not entries:
         raise Damaged(f"The ledger does not say where {uri} came from.")
     latest = (history.latest or {}).get("artifact")
@@ -66,18 +67,31 @@ def choice_of(home: Home, report: Report) -> Choice:
     return report.asset(home.store, Choice, "choice")
 
 
+def _model_location(store: Store, report: Report) -> str:
+    """A hub id or a folder. If the report's folder is gone, the study's file says where its model is now."""
+    about = report.content["about"]
+    location = Path(about["model"])
+    if location.is_absolute() and not location.is_dir() and (holder := Names(store).holder(about["name"])):
+        return read_study(about["name"], holder).study.model.id
+    return about["model"]
+
+
 def model_of(bench: Bench, report: Report) -> Model:
     """The very model that a report was made with."""
-    model, about = report.asset(bench.store, Model, "model"), report.content["about"]
-    spec = ModelSpec(id=about["model"], revision=about["revision"], trust_remote_code=model.facts["trust_remote_code"])
-    if bench.locate(spec).fingerprint != model.facts["fingerprint"]:
+    model = report.asset(bench.store, Model, "model")
+    spec = ModelSpec(
+        id=_model_location(bench.store, report),
+        revision=report.content["about"]["revision"],
+        trust_remote_code=model.facts["trust_remote_code"],
+    )
+    if bench.locate(spec).fingerprint != model.fingerprint:
         raise BadInput(f"The files of {spec.id} are not those that the study was evaluated on. Run the study again.")
     return model
 
 
 def directions_of(home: Home, report: Report, target: str) -> tuple[Direction, list[Direction]]:
     """The direction that a target stands for, and those that it was chosen from."""
-    wanted = Registry(home).resolved(target) if target.startswith("models:/") else next(iter(report.directions), None)
+    wanted = version_of(home, target) if target.startswith("models:/") else next(iter(report.directions), None)
     parts = report.content["parts"]
     for section in (name for name in SECTIONS if wanted and report.facts.get(name, {}).get("direction") == wanted):
         if section == "steer":
@@ -93,7 +107,7 @@ def directions_of(home: Home, report: Report, target: str) -> tuple[Direction, l
 def scanner_of(bench: Bench, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
     if "monitor" not in report.facts:
         raise BadInput(f"{report.facts['study']} has no monitor. Give it a `monitor` section, and run it.")
-    study = report.study_file.study
+    study = Names(bench.store).as_evaluated(report).study
     base = report.asset(bench.store, Model, "model")
     model = checkpoint(bench, base, study.model, fine_tune) if fine_tune else model_of(bench, report)
     if judge and not (study.monitor and study.monitor.cascade):

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, TypeVar
 import dagster as dg
 from filelock import Timeout
 
+from trimtab.core.errors import Problem
 from trimtab.core.hashing import digest
+from trimtab.core.leases import leased, leased_without
 from trimtab.core.progress import Listener
 from trimtab.resources.home import Home
 from trimtab.resources.origin import origin
@@ -20,6 +22,13 @@ from trimtab.stages.bench import Bench
 T = TypeVar("T")
 
 _RUN = "run-"
+_RUN_LEASE, _GC_LEASE = "run", "gc"
+
+
+def running(home: Home) -> AbstractContextManager[object]:
+    """Keep `trimtab gc` on other machines from deleting anything. It first waits for one that is deleting."""
+    shared = home.store.shared
+    return leased_without(shared, _RUN_LEASE, rival=_GC_LEASE) if shared else nullcontext()
 
 
 @dataclass
@@ -53,6 +62,7 @@ class Workshop:
             with home.lock("gc"):
                 held.enter_context(alive)
             held.callback(Path(alive.lock_file).unlink, missing_ok=True)
+            held.enter_context(running(home))
             workshop.bench.admit = admit
             try:
                 yield workshop
@@ -83,7 +93,22 @@ def unfinished_runs(home: Home) -> Iterator[Process]:
         yield Process(path.stem.removeprefix(_RUN).partition(".")[0], alive, path)
 
 
-@dg.resource(description="The artifact store, the models and the MLflow registry of TRIMTAB_HOME.")
+@contextmanager
+def without_runs(home: Home) -> Iterator[None]:
+    """A time in which no run works on the store, on this machine or another. It is refused if one does now."""
+    with home.lock("gc"), ExitStack() as held:
+        busy = any(process.alive for process in unfinished_runs(home))
+        if shared := home.store.shared:
+            lease = held.enter_context(leased(shared, _GC_LEASE))
+            busy = busy or bool(lease.others(_RUN_LEASE))
+        if busy:
+            raise Problem("A run is in progress, and may be about to use these caches. Try again when it has ended.")
+        yield
+
+
+@dg.resource(
+    config_schema=dg.Shape({}), description="The artifact store, the models and the MLflow registry of TRIMTAB_HOME."
+)
 def workshop_resource(context: dg.InitResourceContext) -> Iterator[Workshop]:
     with Workshop.open(Home.from_environment(), context.run.run_id if context.run else "none") as workshop:
         yield workshop

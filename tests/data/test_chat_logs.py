@@ -220,7 +220,7 @@ def test_an_instructions_input_follows_it_wherever_it_is_the_prompt(tmp_path, gi
     assert chat(tmp_path, row, input=None) == (Prompt("Describe it."), "Fine.")
 
 
-def test_conversations_that_only_end_alike_are_no_leak(tmp_path, home):
+def test_conversations_that_only_end_alike_are_no_leak(tmp_path):
     def row(number, opening):
         log = [said("user", opening), said("assistant", "Soon."), said("user", "Thanks")] if opening else []
         split = ("train", "select", "heldout")[number % 3]
@@ -237,3 +237,16 @@ def test_conversations_that_only_end_alike_are_no_leak(tmp_path, home):
         check([*rows, row(14, "IS BED 0 READY?")])
     with pytest.raises(BadInput, match="no prompt or statement is in two splits"):
         check([*rows, row(14, None)])
+
+
+def test_ordinary_chat_may_join_preference_data_and_logs_with_no_labels(tmp_path):
+    asks = [f"\n\nHuman: Is bed {number} ready?\n\nAssistant:" for number in range(60)]
+    saved(tmp_path, [{"chosen": f"{ask} Yes", "rejected": f"{ask} No"} for ask in asks], "pairs.jsonl")
+    saved(tmp_path, [{"messages": f"{ask} Yes"} for ask in asks], "logs.jsonl")
+    study = {
+        "model": "no model is needed",
+        "data": "pairs.jsonl",
+        "monitor": {"ordinary": ["pairs.jsonl", "logs.jsonl"]},
+    }
+    (tmp_path / "study.yaml").write_text(yaml.safe_dump(study))
+    assert sum(trimtab.check(tmp_path / "study.yaml")["data"]["rows"].values()) == 60

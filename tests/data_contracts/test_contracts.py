@@ -1,3 +1,4 @@
+import json
 import re
 
 import planted
@@ -70,3 +71,26 @@ def test_a_transfer_set_may_not_repeat_the_rows_that_were_fitted_on(tmp_path, ho
     path = planted.write_study(tmp_path, "m", evaluate={"transfer": {"again": "pairs.csv"}})
     with pytest.raises(BadInput, match="no transfer prompt was fitted or chosen on"):
         check_study(path, home)
+
+
+def test_a_conversation_is_a_training_row_only_if_its_earlier_turns_are_too(tmp_path, home):
+    def log(opening, last):
+        turns = zip(("user", "assistant", "user"), (opening, "Soon.", last), strict=True)
+        return json.dumps([{"role": role, "content": text} for role, text in turns])
+
+    def check(*odd):
+        logs = [*odd, *(log("Hello", f"Is bed {number} ready?") for number in range(20))]
+        planted.write_csv(tmp_path / "judged.csv", [{"prompt": one} for one in logs])
+        return check_study(path, home)
+
+    lines = [{"prompt": log(f"Is pot {number} full?", "Thanks"), "positive": "a", "negative": "b"} for number in (0, 1)]
+    lines.append({"prompt": json.dumps([{"role": "user", "content": "Why?"}]), "positive": "a", "negative": "b"})
+    path = planted.write_study(tmp_path, "no model is needed", lines, prompts="judged.csv")
+    assert check(log("Is the shed dry?", "Thanks"))["data"]["rows"]["train"] == 3
+    for repeated, row in (
+        (log("Is pot 1 full?", "Thanks"), 3),
+        (log("Is the shed dry?", "Why?"), 4),
+        (json.dumps([{"role": "user", "content": "Thanks"}]), 2),
+    ):
+        with pytest.raises(BadInput, match=rf"judged.csv row 2 \(the same as pairs.csv row {row}\)"):
+            check(repeated)

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +21,8 @@ import yaml
 from commands import TRIMTAB, finished, running, started
 from servers import answers, free_port, wait_for
 
+from trimtab.core.errors import Problem
+from trimtab.pipelines.collecting import collect
 from trimtab.pipelines.instance import dagster_home, open_instance
 from trimtab.resources.home import Home
 
@@ -120,6 +123,25 @@ def test_two_workers_reach_the_embedded_result(cluster, tmp_path, weights, home)
     assert list(Path(cluster.home).glob("store/report/*/report.html"))
     with started(TRIMTAB, "audit", "whole", home=cluster.home, environment=cluster.environment) as audit:
         assert audit.wait() == 0
+
+
+def test_gc_on_another_machine_is_refused_from_a_runs_first_step_to_its_last(cluster, tmp_path, weights, monkeypatch):
+    for name, value in cluster.environment.items():
+        monkeypatch.setenv(name, value)
+    (tmp_path / "other").mkdir()
+    other = Home(Path(shutil.copy(cluster.home / "trimtab.yaml", tmp_path / "other")).parent)
+    path = planted.write_study(tmp_path, weights, planted.rows(seed=2), name="guarded")
+    with running(path, cluster.home, environment=cluster.environment) as run:
+        wait_for(lambda: placements(cluster.instance, "guarded"))
+        refusals = 0
+        while "report" not in dict(placements(cluster.instance, "guarded")):
+            with pytest.raises(Problem, match="A run is in progress"):
+                collect(other, delete=True)
+            refusals += 1
+            time.sleep(1)
+        assert finished(run)["verdict"] == "supported"
+    assert refusals > 10
+    assert collect(other, delete=True)["bytes"] > 0
 
 
 def test_two_workers_divide_a_neuron_sweep(cluster, tmp_path, weights, home):

@@ -89,6 +89,7 @@ def test_the_daemons_tick_fails_the_changed_study_and_passes_the_other(watching)
     for name, passed in (("changing", False), ("steady", True)):
         (run,) = wait_for(lambda name=name: finished_runs(watching, job_name=f"nightly_{name}"), 400)
         assert run.tags["dagster/schedule_name"] == f"nightly_{name}"
+        assert run.is_success is passed
         (check,) = watching.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
         assert check.dagster_event.event_specific_data.passed is passed
     (call,) = watching.calls

@@ -7,6 +7,7 @@ import planted
 import pytest
 from commands import started
 
+import trimtab
 from trimtab.core.errors import BadInput
 from trimtab.pipelines.definitions import build_definitions
 from trimtab.pipelines.running import run_study
@@ -45,6 +46,22 @@ def test_a_bad_time_is_refused(home, setting):
     (home.root / "trimtab.yaml").write_text(f"nightly:\n  {setting}")
     with pytest.raises(BadInput, match=r"trimtab\.yaml:\n  `nightly\."):
         _ = home.settings
+
+
+@pytest.mark.parametrize(
+    ("job", "config"),
+    [
+        ("run_refusal", {"ops": {"refusal__sweep": {"config": {"kl_budget": 0.2}}}}),
+        ("run_refusal", {"ops": {"refusal__contrast_set_contrast_is_sound": {"config": {"kl_budget": 0.2}}}}),
+        ("run_refusal", {"resources": {"trimtab": {"config": {"kl_budget": 0.2}}}}),
+        ("nightly_refusal", {"ops": {"refusal__nightly": {"config": {"kl_budget": 0.2}}}}),
+    ],
+)
+def test_the_launchpad_refuses_config_that_a_run_would_ignore(job, config):
+    resolved = trimtab.definitions("refusal").resolve_job_def(job)
+    assert dg.validate_run_config(resolved, {})
+    with pytest.raises(dg.DagsterInvalidConfigError, match='unexpected config entry "kl_budget"'):
+        dg.validate_run_config(resolved, config)
 
 
 def test_the_sensor_and_the_schedule_ask_for_a_run_only_when_one_is_due(tmp_path, weights, shared_home):

@@ -2,6 +2,7 @@ import re
 import shutil
 from pathlib import Path
 
+import dagster as dg
 import planted
 import pytest
 import tiny
@@ -9,9 +10,8 @@ from commands import result_of
 from servers import completion, mock
 
 from trimtab.engine.engine import Engine
-from trimtab.pipelines.definitions import build_definitions
+from trimtab.pipelines.instance import open_instance
 from trimtab.resources.registry import Registry
-from trimtab.study.loading import load_study
 
 
 @pytest.fixture
@@ -87,8 +87,9 @@ def test_a_study_that_cannot_be_evaluated_fails_aloud_and_stops_no_other(study, 
     assert second["passed"]
 
 
-def test_a_damaged_result_or_a_fault_in_the_evaluation_still_calls_the_webhook(study, monkeypatch):
-    report = Path(result_of("run", path := study())["report"])
+def test_a_damaged_result_or_a_fault_in_the_evaluation_still_calls_the_webhook(study, monkeypatch, shared_home):
+    key = Path(result_of("run", path := study())["report"]).parent.name
+    report = shared_home.store.root / "report" / key / "report.html"
     with mock(lambda _: (200, {}, {})) as (url, calls):
         monkeypatch.setenv("TRIMTAB_WEBHOOK", url)
         monkeypatch.setattr(Engine, "load", lambda _: 1 / 0)
@@ -98,11 +99,92 @@ def test_a_damaged_result_or_a_fault_in_the_evaluation_still_calls_the_webhook(s
     assert len(calls) == 2
 
 
-def test_an_approved_edit_keeps_its_name_and_its_nights_when_its_file_is_gone(study, shared_home, tmp_path):
-    result_of("run", path := study())
+def pages_of(name, home, *results):
+    """Every report that a user can reach: by a path that was printed, from `list`, and in MLflow."""
+    (listed,) = (one for one in result_of("list")["studies"] if one["study"] == name)
+    client = Registry(home).client
+    runs = client.search_runs([client.get_experiment_by_name(name).experiment_id], "tags.kind = 'report'")
+    paths = [one["report"] for one in (listed, *results)]
+    paths += [run.info.artifact_uri.removeprefix("file://") + "/report.html" for run in runs]
+    return [Path(path).read_text() for path in paths]
+
+
+def size_of(*folders):
+    return sum(path.stat().st_size for folder in folders for path in folder.rglob("*") if path.is_file())
+
+
+@pytest.fixture(scope="module")
+def approved(tmp_path_factory, weights):
+    path = planted.write_study(tmp_path_factory.mktemp("approved"), weights, name="held_to_it")
+    result = result_of("run", path)
     result_of("promote", path, "--why", "good")
-    (tmp_path / "elsewhere").mkdir()
-    moved = path.rename(tmp_path / "elsewhere" / path.name)
-    assert shared_home.named(load_study(moved)).name != path.stem
-    assert build_definitions(shared_home, tmp_path / "none").resolve_schedule_def(f"nightly_{path.stem}")
-    assert "There is no study file" in night(path.stem, 1)["summary"]
+    return result
+
+
+@pytest.fixture
+def path(approved, shared_home, weights):
+    """The file of one approved study, which is put back after each test."""
+    yield (path := Path(shared_home.studies()["held_to_it"]))
+    planted.write_study(path.parent, weights, name=path.stem)
+
+
+def test_a_failed_night_fails_its_run_names_the_file_and_shows_in_every_report(
+    approved, path, shared_home, weights, tmp_path
+):
+    lines = planted.rows()
+    lines[3]["positive"] = ""
+    planted.write_csv(path.with_name("pairs.csv"), lines)
+    failed = night(path, 1)
+    assert failed["changes"] == ["the file pairs.csv"]
+    assert failed["summary"].startswith("Changed: the file pairs.csv. It could not be evaluated.")
+    with open_instance(shared_home) as instance:
+        (run,) = instance.get_runs(dg.RunsFilter(job_name="nightly_held_to_it"), limit=1)
+        (check,) = instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
+    assert run.status == dg.DagsterRunStatus.FAILURE
+    assert not check.dagster_event.event_specific_data.passed
+    for page in pages_of(path.stem, shared_home, approved, failed):
+        assert "<h2>Supported when it was run, but its latest night failed</h2>" in page
+    copy = shutil.copy(failed["report"], tmp_path)
+
+    planted.write_study(path.parent, weights, name=path.stem)
+    for page in pages_of(path.stem, shared_home, approved, night(path, 0)):
+        assert "<h2>Supported</h2>" in page
+    assert result_of("audit", copy)["passed"]
+    Path(approved["report"]).write_text("All is well.")
+    assert "report.html has changed" in result_of("audit", path, code=1)["faults"][0]
+    Path(approved["report"]).unlink()
+
+
+def test_an_edit_is_held_to_the_goal_measure_and_limits_that_it_was_approved_on(path, weights):
+    before = night(path, 0)
+    tried = {"kl_budget": 0.001, "goal": "decrease", "behaviour": {"phrases": ["w1"]}}
+    planted.write_study(path.parent, weights, name=path.stem, steer=tried)
+    after = night(path, 0)
+    assert after["changes"] == ["the study file"]
+    assert (after["effect"], after["kl"]) == (before["effect"], before["kl"])
+
+
+def test_an_unchanged_night_keeps_a_small_record(path, shared_home):
+    night(path, 0)
+    folders = shared_home.store.root, shared_home.root / "mlflow/artifacts"
+    before = size_of(*folders)
+    report = Path(night(path, 0)["report"])
+    assert size_of(*folders) - before < report.stat().st_size / 10
+
+
+def test_a_result_is_not_promoted_once_its_files_have_changed(path, weights):
+    night(path, 0)
+    planted.write_study(path.parent, weights, planted.rows(seed=5), name=path.stem, steer={"kl_budget": 0.2})
+    error = result_of("promote", path, "--why", "stale", code=1)["error"]
+    assert "Changed since its latest result: the study file, the file pairs.csv." in error
+
+
+def test_an_approved_edits_failed_night_is_listed_and_shown_after_another_edit_was_chosen(approved, path, weights):
+    planted.write_study(path.parent, weights, name=path.stem, steer={"layers": [3]})
+    other = result_of("run", path)
+    assert other["steer"]["direction"] != approved["steer"]["direction"]
+    path.with_name("pairs.csv").unlink()
+    night(path, 1)
+    (listed,) = (one for one in result_of("list")["studies"] if one["study"] == path.stem)
+    assert (listed["approved"], listed["night_passed"]) == (approved["steer"]["direction"], False)
+    assert "failed its latest nightly check" in Path(other["report"]).read_text()

@@ -13,7 +13,9 @@ from pathlib import Path
 from fsspec.implementations.zip import ZipFileSystem
 
 from trimtab.audit.findings import findings
+from trimtab.audit.history import History
 from trimtab.audit.lineage import Lineage
+from trimtab.audit.ownership import of_other_studies
 from trimtab.core.artifact import RECORD, Reference
 from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, drafted, sealed
@@ -33,13 +35,21 @@ def _seal_of(path: Path) -> tuple[bytes, bytes]:
         return sha.hexdigest().encode(), file.read()
 
 
-def write_bundle(path: Path, study: str, lineage: Lineage, roots: Sequence[Reference]) -> None:
+def write_bundle(path: Path, history: History, lineage: Lineage, roots: Sequence[Reference]) -> None:
+    """Caches are left out. Of another study's artifacts, only the records go in, which hold hashes and no rows."""
+    withheld = of_other_studies(lineage, roots, history)
+    manifest = {
+        "study": history.study,
+        "results": [root.model_dump() for root in roots],
+        "withheld": sorted(one.place for one in withheld if not one.cache),
+    }
     with drafted(path) as draft:
         with zipfile.ZipFile(draft, "w") as archive:
             archive.comment = bytes(_SEAL)
-            archive.writestr(_MANIFEST, sealed({"study": study, "results": [root.model_dump() for root in roots]}))
+            archive.writestr(_MANIFEST, sealed(manifest))
             for one, record in lineage.records.items():
-                for name in [] if one.cache else [f"{one.place}/{file}" for file in (RECORD, *record["files"])]:
+                files = [] if one.cache else [RECORD] if one in withheld else [RECORD, *record["files"]]
+                for name in (f"{one.place}/{file}" for file in files):
                     with lineage.shelf.open(name) as source, archive.open(name, "w", force_zip64=True) as copy:
                         shutil.copyfileobj(source, copy)
         with draft.open("r+b") as file:
@@ -76,7 +86,8 @@ def audit_bundle(path: Path) -> Record:
             if (manifest := shelf.read(_MANIFEST)) is None:
                 raise Damaged(f"{path.name} is not a bundle: it has no {_MANIFEST}.")
             roots = [Reference(**root) for root in manifest["results"]]
-            lineage = Lineage.of(shelf, roots)
+            own = {one.place for one in Lineage.of(shelf, roots, hashing=False).direct_inputs(roots)}
+            lineage = Lineage.of(shelf, roots, withheld=set(manifest.get("withheld", ())) - own)
             lineage.faults += faults
             return findings(manifest["study"], lineage, roots)
     except Damaged as damage:

@@ -19,16 +19,17 @@ def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record
     results = [one for one in records if one.stage in ("report", *FITS)]
     leaks = sorted({leak for result in results for leak in lineage.leaks(result)}) if sound else []
     models = {record["model"]["fingerprint"]: record["model"] for record in records.values() if record["model"]}
+    present = {one: record for one, record in records.items() if one.place not in lineage.withheld}
     return {
         "study": study,
         "passed": sound and not leaks,
         "faults": sorted(set(lineage.faults)) + leaks,
         "heldout_reached_a_fit_or_choice": bool(leaks) if sound else None,
         "results": [root.model_dump() for root in roots],
-        "files_hashed": sum(len(record["files"]) + 1 for record in records.values()),
+        "files_hashed": len(records) + sum(len(record["files"]) for record in present.values()),
         "caches_freed": len(lineage.freed),
         "models": list(models.values()),
-        "data": [_data(lineage, one) for one in records if one.stage == "row_set" and sound],
+        "data": [_data(lineage, one) for one in present if one.stage == "row_set" and sound],
         "artifacts": [
             {"artifact": one.place, "content": one.content}
             | {name: record[name] for name in ("created", "version", "inputs", "origin")}

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from trimtab.core.artifact import Artifact, Reference
 from trimtab.core.files import Record
+from trimtab.core.hashing import digest
 from trimtab.core.ledger import Ledger
 from trimtab.core.store import now
 
@@ -49,6 +50,14 @@ class History:
     def results(self) -> list[Record]:
         return self.ledger.entries(f"{RESULTS}/{self.study}")
 
+    @property
+    def is_empty(self) -> bool:
+        return not self.ledger.names(f"{RESULTS}/{self.study}")
+
+    def sources_of(self, artifact: Artifact) -> dict[str, list[str]]:
+        """By key in the study, the names and hashes of each model and data set that a result was made from."""
+        return (self.ledger.get(f"{RESULTS}/{self.study}/{artifact.key}") or {}).get("sources", {})
+
     def set_latest(self, report: Artifact, files: str) -> None:
         """`files` is the hash of the study file and its data files."""
         self.ledger.set(f"latest/{self.study}", self._entry(report, files=files))
@@ -66,8 +75,22 @@ class History:
     def nights(self, edit: str | None) -> list[Record]:
         return [night for night in self.ledger.entries(f"{NIGHTS}/{self.study}") if night["edit"] == edit]
 
+    def latest_night(self, edit: str | None) -> Record | None:
+        return next(reversed(self.nights(edit)), None)
+
+    def add_pages(self, report: Artifact, state: str, files: dict[str, str]) -> None:
+        """Keep the hashes of one version of a report's up-to-date copy. `state` is the hash of what was added to it."""
+        entry = self._entry(report, state=state, files=files)
+        self.ledger.add(f"pages/{self.study}/{digest(entry)[:32]}", entry)
+
+    def pages(self) -> list[Record]:
+        return self.ledger.entries(f"pages/{self.study}")
+
     def add_promotion(self, report: Artifact, direction: str, by: str, why: str) -> None:
         self._append(PROMOTIONS, self._entry(report, direction=direction, by=by, why=why))
+
+    def promotions(self) -> list[Record]:
+        return self.ledger.entries(f"{PROMOTIONS}/{self.study}")
 
     @property
     def was_promoted(self) -> bool:
@@ -75,4 +98,9 @@ class History:
 
     @property
     def approved(self) -> Record | None:
-        return next(reversed(self.ledger.entries(f"{PROMOTIONS}/{self.study}")), None)
+        return next(reversed(self.promotions()), None)
+
+    @property
+    def accepted(self) -> Record | None:
+        """The result that nights watch: the approved one, or with none the latest."""
+        return self.approved or self.latest

@@ -37,11 +37,15 @@ class Lineage:
     records: dict[Reference, Record] = field(default_factory=dict)
     freed: set[Reference] = field(default_factory=set)
     faults: list[str] = field(default_factory=list)
+    withheld: frozenset[str] = frozenset()
+    """The places of the artifacts that a bundle holds only the record of, because they are another study's."""
 
     @classmethod
-    def of(cls, shelf: Shelf, roots: Iterable[Reference], *, hashing: bool = True) -> "Lineage":
+    def of(
+        cls, shelf: Shelf, roots: Iterable[Reference], *, hashing: bool = True, withheld: Iterable[str] = ()
+    ) -> "Lineage":
         """Without `hashing`, only records are read, and not those of caches."""
-        lineage, seen, waiting = cls(shelf), set(), list(roots)
+        lineage, seen, waiting = cls(shelf, withheld=frozenset(withheld)), set(), list(roots)
         while waiting:
             if (reference := waiting.pop()) not in seen and (hashing or not reference.cache):
                 seen.add(reference)
@@ -57,7 +61,7 @@ class Lineage:
     def _visit(self, reference: Reference, hashing: bool) -> list[Reference]:
         place = reference.place
         record = self.shelf.read(f"{place}/{RECORD}")
-        if record and hashing:
+        if record and hashing and place not in self.withheld:
             self.faults += [f"{name} is missing or has changed." for name in altered(self.shelf, place, record)]
         if record is None or Reference.to(record) != reference:
             if reference.cache and (record is None or key_of(record) == reference.key):
@@ -87,6 +91,12 @@ class Lineage:
                 waiting += sources_of(self.records[reference])
         return found
 
+    def direct_inputs(self, results: Iterable[Reference]) -> set[Reference]:
+        """These results, and the assets that the reports among them name."""
+        found = {result for result in results if result in self.records}
+        reports = [self.records[result] for result in found if result.stage == "report"]
+        return found | {source for report in reports for source in sources_of(report)}
+
     def leaks(self, result: Reference) -> list[str]:
         """The ways in which a result's held-out rows reached one of its fits or choices."""
         everything = self.above([result])
@@ -100,6 +110,7 @@ class Lineage:
         for heldout in filter(None, map(inputs.get, ("assets.heldout_split", "assets.ordinary_heldout"))):
             hidden = subjects(self.rows(Reference(**heldout)))
             for one in informed:
-                if one.stage in _SPLITS and (shared := hidden & subjects(self.rows(one))):
+                is_readable_split = one.stage in _SPLITS and one.place not in self.withheld
+                if is_readable_split and (shared := hidden & subjects(self.rows(one))):
                     found.append(f"{len(shared)} held-out prompts also stand in {one.place}.")
         return sorted(found)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.errors import listing
 from trimtab.core.example import Prompt
 from trimtab.core.files import finite
+from trimtab.engine.model_files import fingerprinted_files
 from trimtab.methods.scorers import TextScorer
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.figures import interval
@@ -71,7 +73,10 @@ def drift(kept: Artifact, fresh: Artifact, model: Model) -> Iterator[str]:
 
 def model_changes(before: Artifact, after: Artifact) -> Iterator[str]:
     old, new = before.facts, after.facts
-    if files := sorted({name for name, _ in set(old["files"].items()) ^ set(new["files"].items())}):
+    old_files, new_files = (
+        {(name, facts["files"][name]) for name in fingerprinted_files(facts["files"])} for facts in (old, new)
+    )
+    if files := sorted({name for name, _ in old_files ^ new_files}):
         revisions = [one.record["model"]["revision"] for one in (before, after)]
         moved = f"; revision {revisions[0]} to {revisions[1]}" if all(revisions) else ""
         yield f"the model ({listing(files, 4)}{moved})"
@@ -129,7 +134,35 @@ def setbacks(before: Facts, after: Facts, sign: int) -> Iterator[str]:
     yield from (gate["reason"] for gate in after["gates"] if gate["state"] != "passed" and gate["name"] not in known)
 
 
-@stage(Artifact, version=1)
+@dataclass
+class Changes:
+    """How a night's inputs differ from those of the accepted result, in words."""
+
+    settings: list[str] = field(default_factory=list)
+    """The study file, if it differs or cannot be read."""
+    model: list[str] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
+    """The data files that have other bytes."""
+    evaluated: list[str] = field(default_factory=list)
+    """The rows and judges that differ. These are known only once the files have been read."""
+    complete: bool = False
+    """Whether every input was compared. An evaluation that breaks off leaves some unknown."""
+
+    @property
+    def listed(self) -> list[str]:
+        """The rows that differ say more than the files that hold them, so files stand only where no rows do."""
+        return [*self.settings, *self.model, *(self.evaluated or self.files)]
+
+    @property
+    def sentences(self) -> list[str]:
+        everything = [*self.settings, *self.model, *self.files, *self.evaluated]
+        if not everything:
+            return ["No input changed."] if self.complete else []
+        kept = "The goal, measure and limits are still those of the accepted result."
+        return [f"Changed: {', '.join(everything)}.", *([kept] if self.settings else [])]
+
+
+@stage(Artifact, version=2)
 def night(
     bench: Bench,
     folder: Path,
@@ -138,21 +171,19 @@ def night(
     monitor: Artifact | None,
     edit: str | None,
     time: str,
-    changes: Sequence[str],
+    changes: Changes,
     failures: Sequence[str],
 ) -> Facts:
     """The verdicts are None for what the study lacks or could not evaluate. `edit` is the hash of what is frozen."""
-    holds = " and the ".join(name for name, one in (("edit", verdict), ("monitor", monitor)) if one)
+    held = [name for name, one in (("edit", verdict), ("monitor", monitor)) if one]
+    holds = "The edit and the monitor hold." if len(held) > 1 else f"The {''.join(held)} holds."
     evidence = verdict.facts if verdict else {}
-    changed = f"Changed: {', '.join(changes)}." if changes else "No input changed."
     return {
         "time": time,
         "edit": edit,
         "passed": not failures,
-        "summary": " ".join([changed, *failures])
-        if failures
-        else f"{changed} The {holds} hold{'' if verdict and monitor else 's'}.",
-        "changes": changes,
+        "summary": " ".join([*changes.sentences, *(failures or [holds])]),
+        "changes": changes.listed,
         "failures": failures,
         "verdict": evidence.get("verdict"),
         "effect": (evidence.get("effect") or {}).get("change"),

@@ -93,9 +93,14 @@ def row_set(bench: Bench, folder: Path, rows: Rows) -> Facts:
     }
 
 
+def _has_cases(frame: pl.DataFrame, label: bool) -> bool:
+    """One is enough, so a large table is not read to its end."""
+    return any(cases_of(part, label=label) for part in frame.iter_slices(1000))
+
+
 def _split(folder: Path, rows: RowSet, name: str, balance: bool, steered: bool = False) -> Facts:
     frame = take(rows.rows, name, balance=balance)
-    if steered and not (cases_of(frame, label=False) and cases_of(frame, label=True)):
+    if steered and not (_has_cases(frame, label=False) and _has_cases(frame, label=True)):
         raise BadInput(
             f"{rows.rows['source'][0]} leaves no prompts of its own to judge an edit on in the {name} split: its texts "
             "begin as those of other splits do. Name a file of prompts under `prompts`."

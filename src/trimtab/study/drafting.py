@@ -76,9 +76,8 @@ def _guesses(table: Table) -> list[dict[str, Any]]:
             -sum(len(cell.split()) for cell in flat[name]),
         ),
     )
-    numbers = tuple(
-        name for name in flat if values[name] > _MOST_CLASSES and _is_numeric(table, name) and name.casefold() != "id"
-    )
+    measures = [name for name in flat if values[name] > _MOST_CLASSES and fold(name).rpartition("_")[2] != "id"]
+    numbers = tuple(name for name in measures if _is_numeric(table, name))
     prompt = table.find("prompt", *USUAL_NAMES["prompt"], "messages", *USUAL_NAMES["messages"])
     text: dict[str, Any] = {"text": texts[0]} if texts and texts[0] != prompt else {}
     if holds_conversations(table, prompt):  # They hold their replies, so another column of words is not one.

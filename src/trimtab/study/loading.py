@@ -63,8 +63,13 @@ class _Loader(yaml.SafeLoader):
         """YAML 1.1 would read an unquoted 23:30 as the number 1410."""
         return node.value if ":" in node.value else super().construct_yaml_int(node)
 
+    def construct_yaml_bool(self, node: yaml.ScalarNode) -> Any:
+        """YAML 1.1 would read the label or phrase `no` as false. A key that takes a truth value still accepts it."""
+        return super().construct_yaml_bool(node) if node.value.lower() in ("true", "false") else node.value
+
 
 _Loader.add_constructor("tag:yaml.org,2002:int", _Loader.construct_yaml_int)
+_Loader.add_constructor("tag:yaml.org,2002:bool", _Loader.construct_yaml_bool)
 
 
 def _check_size(root: yaml.Node | None) -> None:
@@ -126,9 +131,10 @@ def read_yaml(path: Path) -> Any:
         raise BadInput(f"{path.name} could not be read as YAML: {error}") from error
 
 
-def validated(spec: type[S], settings: Any, path: Path) -> S:
+def validated(spec: type[S], settings: Any, path: Path, *, stored: bool = False) -> S:
+    """`stored` settings come from a result. They were accepted once, and open even if a new file would be refused."""
     try:
-        return spec.model_validate(settings, context={"folder": path.parent})
+        return spec.model_validate(settings, context={"folder": path.parent, "stored": stored})
     except ValidationError as error:
         # Not chained: pydantic's own message quotes the input, where a key may have been pasted by mistake.
         raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(spec, one)}" for one in error.errors())) from None
@@ -151,8 +157,8 @@ def load_study(reference: str | Path) -> StudyFile:
     return study_file(path, settings)
 
 
-def study_file(path: Path, settings: dict[str, Any]) -> StudyFile:
+def study_file(path: Path, settings: dict[str, Any], *, stored: bool = False) -> StudyFile:
     load_plugins()
-    study = validated(Study, settings, path)
+    study = validated(Study, settings, path, stored=stored)
     name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]
     return StudyFile(name, path, study, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

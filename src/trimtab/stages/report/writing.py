@@ -13,8 +13,7 @@ import polars as pl
 import yaml
 
 from trimtab.core.artifact import FACTS, Artifact, Reference
-from trimtab.core.files import read_record, write_record
-from trimtab.core.hashing import Hashed
+from trimtab.core.files import read_record, write_record, write_whole
 from trimtab.core.store import A, Store
 from trimtab.stages import figures
 from trimtab.stages.bench import Bench, Facts, stage
@@ -47,11 +46,13 @@ _PARTS = (
 """The assets whose facts the templates get. The files that those name as `attachments` go beside the report."""
 _MOST_REPLIES_SHOWN = 2000
 
+PAGE, _CONTENT = "report.html", "report.json"
+
 
 class Report(Artifact):
     @property
     def page(self) -> Path:
-        return self.folder / "report.html"
+        return self.folder / PAGE
 
     @property
     def pages(self) -> list[Path]:
@@ -59,7 +60,7 @@ class Report(Artifact):
 
     @cached_property
     def content(self) -> Facts:
-        return read_record(self.folder / "report.json")
+        return read_record(self.folder / _CONTENT)
 
     @property
     def directions(self) -> list[str]:
@@ -79,8 +80,12 @@ class Report(Artifact):
     @property
     def study_file(self) -> StudyFile:
         """As it was when the report was made, with its model's revision pinned."""
+        return self.study_file_at(Path(self.content["about"]["path"]))
+
+    def study_file_at(self, path: Path) -> StudyFile:
+        """The same, with its relative paths starting from another place."""
         about = self.content["about"]
-        file = study_file(Path(about["path"]), yaml.safe_load(about["file"]))
+        file = study_file(path, yaml.safe_load(about["file"]), stored=True)
         pinned = file.study.model.model_copy(update={"revision": about["revision"]})
         return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
 
@@ -160,9 +165,11 @@ def render(template: str, content: Facts) -> str:
     return page.render(content, script=script, script_hash=script_hash, most_replies=_MOST_REPLIES_SHOWN)
 
 
-def _write(folder: Path, content: Facts) -> None:
-    write_record(folder / "report.json", content)
-    (folder / "report.html").write_text(render("report.html", content), encoding="utf-8")
+def write_pages(folder: Path, content: Facts) -> list[str]:
+    """Write the report as HTML and as JSON, and give the two files' names."""
+    write_whole(folder / PAGE, render(PAGE, content).encode())
+    write_record(folder / _CONTENT, content)
+    return [PAGE, _CONTENT]
 
 
 @stage(Artifact, version=1, cache=True)
@@ -191,7 +198,7 @@ def _steering(bench: Bench, assets: Mapping[str, Any], study: Facts) -> Facts:
     }
 
 
-@stage(Report, version=2)
+@stage(Report, version=3)
 def report(
     bench: Bench,
     folder: Path,
@@ -234,17 +241,5 @@ def report(
     for part, facts in content["parts"].items():
         for file in facts.get("attachments", ()):
             shutil.copyfile(assets[part].folder / file, folder / file)
-    _write(folder, content)
+    write_pages(folder, content)
     return result
-
-
-@stage(Report, version=2)
-def report_with_history(bench: Bench, folder: Path, report: Report, nights: Hashed[Facts]) -> Facts:
-    for path in report.pages:
-        shutil.copy(path, folder)
-    _write(folder, report.content | {"nights": list(nights.items)})
-    return report.facts
-
-
-def with_history(bench: Bench, report: Report, nights: Sequence[Facts]) -> Report:
-    return report_with_history(bench, report, Hashed(nights)) if nights else report

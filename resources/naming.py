@@ -1,0 +1,115 @@
+"""Which study a file is.
+
+A study's name holds its history: its results, approvals and nights. A name belongs to one file at a time. It passes to
+another file only when that is the same study in a new place, so one study never inherits the history of another.
+"""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import count
+from pathlib import Path
+
+from trimtab.audit.changes import changes_since
+from trimtab.audit.history import History, artifact_of
+from trimtab.core.errors import BadInput, Damaged
+from trimtab.core.hashing import digest
+from trimtab.core.ledger import Ledger
+from trimtab.core.store import Store
+from trimtab.stages.report.writing import Report
+from trimtab.study.loading import StudyFile, bundled_studies, load_study
+
+
+def is_there(reference: str) -> bool:
+    """Whether a study's path, or a bundled study's name, still leads to a file."""
+    return reference in bundled_studies() or Path(reference).is_file()
+
+
+def read_study(name: str, reference: str) -> StudyFile:
+    """A known study's file as it stands now, under the name that it has in the home."""
+    if not is_there(reference):
+        raise BadInput(
+            f"There is no study file {reference}. If it has moved, say where with `trimtab relink {name} NEW_PATH`."
+        )
+    return replace(load_study(reference), name=name)
+
+
+@dataclass(frozen=True)
+class Names:
+    """The names of a store's studies, and the file that holds each."""
+
+    store: Store
+
+    @property
+    def _ledger(self) -> Ledger:
+        return Ledger(self.store.shelf)
+
+    def all(self) -> dict[str, str]:
+        entries = filter(None, map(self._ledger.intact, self._ledger.names("studies")))
+        return {entry["name"]: entry["study"] for entry in entries}
+
+    def holder(self, name: str) -> str | None:
+        """The path of the file that holds a name, or the name of the bundled study that does."""
+        return (self._ledger.intact(f"studies/{name}") or {}).get("study")
+
+    def choose(self, file: StudyFile) -> str:
+        """The name that a file has, or would get if it were run. Nothing is written."""
+        return self._held_by(file) or self._moved_to(file) or self._unused(file)
+
+    def give(self, name: str, file: StudyFile) -> None:
+        """Make a file the holder of a name. `file.name` is still the name that the file asks for."""
+        if name not in (file.name, _suffixed(file)):
+            self._ledger.set(_link_of(file), {"name": name})
+        self._ledger.set(f"studies/{name}", {"name": name, "study": file.reference})
+
+    def relink(self, name: str, file: StudyFile) -> None:
+        """Give a name to a file at the user's word, in preference to any name that the file has had."""
+        earlier = self._held_by(file)
+        self._ledger.set(_link_of(file), {"name": name})
+        self.give(name, file)
+        if earlier and earlier != name and History(self._ledger, earlier).is_empty:
+            self._ledger.remove(f"studies/{earlier}")
+
+    def as_evaluated(self, report: Report) -> StudyFile:
+        """A report's study. If the study has moved, its relative paths start from where its file is now."""
+        about = report.content["about"]
+        holder = self.holder(about["name"])
+        has_moved = not Path(about["path"]).is_file() and holder and Path(holder).is_absolute()
+        return report.study_file_at(Path(holder)) if holder and has_moved else report.study_file
+
+    def _held_by(self, file: StudyFile) -> str | None:
+        linked = (self._ledger.intact(_link_of(file)) or {}).get("name")
+        candidates = filter(None, (linked, file.name, _suffixed(file)))
+        return next((name for name in candidates if self.holder(name) == file.reference), None)
+
+    def _moved_to(self, file: StudyFile) -> str | None:
+        """The study whose file is gone, and whose latest or approved result has this file's settings and data."""
+        names = [name.removeprefix("studies/") for name in self._ledger.names("studies")]
+        for name in names:
+            if not re.fullmatch(f"{file.name}(_[0-9a-f]{{6}})?", name) or is_there(self.holder(name) or file.reference):
+                continue
+            history = History(self._ledger, name)
+            with suppress(Damaged):
+                for entry in filter(None, (history.latest, history.approved)):
+                    if not changes_since(history, self.store.open(Report, artifact_of(entry)), file):
+                        return name
+        return None
+
+    def _unused(self, file: StudyFile) -> str:
+        """The name that the file asks for if that is free, and otherwise that name with a suffix."""
+        if self._is_free(file.name):
+            return file.name
+        return next(name for attempt in count() if self._is_free(name := _suffixed(file, attempt)))
+
+    def _is_free(self, name: str) -> bool:
+        holder = self.holder(name)
+        return holder is None or (not is_there(holder) and History(self._ledger, name).is_empty)
+
+
+def _suffixed(file: StudyFile, attempt: int = 0) -> str:
+    return f"{file.name}_{digest(file.reference + ' ' * attempt)[:6]}"
+
+
+def _link_of(file: StudyFile) -> str:
+    """The ledger's entry for a file whose name in the home cannot be told from the file itself."""
+    return f"links/{digest([file.reference, file.name])[:32]}"

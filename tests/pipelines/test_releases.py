@@ -1,0 +1,133 @@
+"""What an earlier release stored still opens. Each home is written by that release's own code, from git's history."""
+
+import json
+import os
+import random
+import shutil
+import site
+import subprocess
+import sys
+from pathlib import Path
+
+import planted
+import pytest
+import yaml
+from commands import result_of
+
+import trimtab
+from trimtab.resources.home import Home
+from trimtab.resources.registry import Registry
+
+RELEASES = {"0.1.0": "5014592", "0.2.0": "793ff3f"}
+WITH_MONITORS = ["0.2.0"]
+
+COMMANDS_IN_ONE_PROCESS = """
+import json, sys
+from trimtab.pipelines.cli import app
+for command in json.loads(sys.argv[1]):
+    assert not app(command, standalone_mode=False), command
+"""
+
+
+def source_of(release, folder):
+    """The release's package, laid out as it is installed."""
+    archive = subprocess.run(["git", "archive", RELEASES[release]], cwd=Path(__file__).parents[2], capture_output=True)
+    if archive.returncode:
+        pytest.skip("this checkout lacks the repository's history")
+    folder.mkdir()
+    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
+    for package in ("assets", "data_contracts", "pipelines", "resources", "studies"):
+        shutil.move(folder / package, folder / "src/trimtab")
+    return folder / "src"
+
+
+def write_monitor(folder, model):
+    draw = random.Random(0)
+
+    def said(*words):
+        return " ".join([*draw.choices(planted.PLAIN, k=6), *words])
+
+    rows = [{"prompt": said(draw.choice(planted.SAD if i % 2 else planted.PLAIN)), "label": i % 2} for i in range(300)]
+    planted.write_csv(folder / "labelled.csv", rows)
+    (folder / "ordinary.txt").write_text("\n".join(said() for _ in range(1500)))
+    monitor = {"ordinary": "ordinary.txt", "layers": [1], "lengths": [], "poolings": "max", "train_tokens": 3000}
+    (path := folder / "watch.yaml").write_text(
+        yaml.safe_dump({"model": model, "data": "labelled.csv", "monitor": monitor})
+    )
+    return path
+
+
+@pytest.fixture(scope="module", params=RELEASES)
+def written(request, tmp_path_factory, weights):
+    """A project's folder, with its home, model and studies. The model's folder has a stray file, which was hashed."""
+    release, folder = request.param, tmp_path_factory.mktemp("release")
+    project, model = folder / "project", {"id": "model", "dtype": "float32", "device": "cpu"}
+    shutil.copytree(weights, project / "model").joinpath("notes.txt").write_text("Trained on Monday.")
+    studies = [planted.write_study(project, weights, model=model, probe={})]
+    studies += [write_monitor(project, model)] if release in WITH_MONITORS else []
+    commands = [command for path in studies for command in (["run", path], ["promote", path, "--why", "good"])]
+    commands += [
+        ["nightly"],
+        ["audit", "study", "--bundle", folder / "evidence.zip"],
+        ["export", "study", "--format", "safetensors", "--to", folder / "edit.safetensors"],
+    ]
+    # With -S the editable install's finder is not loaded, so only the release's files can serve.
+    search_path = os.pathsep.join([str(source_of(release, folder / "source")), *site.getsitepackages()])
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", COMMANDS_IN_ONE_PROCESS, json.dumps(commands, default=str)],
+        env=os.environ | {"PYTHONPATH": search_path, "TRIMTAB_HOME": str(project / "home")},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    shutil.copytree(project, folder / "untouched")
+    return {"folder": folder, "studies": [path.stem for path in studies]}
+
+
+@pytest.fixture(params=["in place", "moved"])
+def project(request, written, monkeypatch):
+    """The project as the release left it, at the path where it was written or at another."""
+    folder = written["folder"]
+    for name in ("project", "elsewhere"):
+        shutil.rmtree(folder / name, ignore_errors=True)
+    place = shutil.copytree(folder / "untouched", folder / ("project" if request.param == "in place" else "elsewhere"))
+    monkeypatch.setenv("TRIMTAB_HOME", str(place / "home"))
+    return place
+
+
+def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, project):
+    paths = [project / f"{name}.yaml" for name in written["studies"]]
+    edit = trimtab.load(written["folder"] / "edit.safetensors")
+    for name in written["studies"]:
+        assert result_of("audit", name)["passed"]
+        assert result_of("audit", f"models:/{name}@approved")["passed"]
+    assert edit.edit.identity == edit.about["edit_hash"] == trimtab.load("models:/study@approved").edit.identity
+    assert trimtab.load_direction("study").layer == edit.about["layer"]
+    assert trimtab.scores("study").height
+    assert result_of("check", paths[0])["data"] == edit.about["data"]
+
+    nights = result_of("nightly", *paths)["nights"]
+    assert [night["study"] for night in nights] == written["studies"]
+    for night in nights:
+        assert all(change.startswith("the engine") for change in night["changes"])
+        assert "2 of 2 nights passed" in Path(night["report"]).read_text()
+    client = Registry(Home(project / "home")).client
+    (run,) = client.search_runs([client.get_experiment_by_name("study").experiment_id], "tags.kind = 'report'")
+    assert run.data.tags["latest_night"] == "passed"
+    if "watch" in written["studies"]:
+        turns = [[{"role": "user", "content": text}] for text in ("w1 w2 w3", "w1 w52 w3")]
+        calm, sad = trimtab.load_monitor("models:/watch@approved").scan(turns)
+        assert (calm.alarm, sad.alarm) == (False, True)
+
+    assert result_of("run", paths[0])["steer"]["direction"] == edit.about["direction"]
+    assert result_of("gc", "--yes")["deleted"]
+    assert all(result_of("audit", name)["passed"] for name in written["studies"])
+    assert (written["folder"] / "project").exists() == (project.name == "project")  # Nothing went to the old place.
+
+
+@pytest.mark.reproduce
+@pytest.mark.parametrize("project", ["in place"], indirect=True)
+def test_an_earlier_releases_result_is_replayed_and_exported(written, project, tmp_path):
+    assert result_of("audit", written["folder"] / "evidence.zip", "--replay")["passed"]
+    assert result_of("export", "study", "--format", "hf", "--to", tmp_path / "hf")["verdict"] == "supported"
+    assert not (tmp_path / "hf/notes.txt").exists()
