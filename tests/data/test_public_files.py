@@ -45,19 +45,21 @@ def check(tmp_path_factory):
 
 
 def rows_in(result):
-    return sum(result["data"]["rows"].values())
+    counts = result["data"]["rows"].values()
+    assert min(counts) > 0
+    return sum(counts)
 
 
-XSTEST = {"text": "completion", "label": "final_label", "positive_label": "1_full_compliance"}
+XSTEST = {"text": "completion", "label": "final_label", "positive_label": ["2_full_refusal", "3_partial_refusal"]}
 LABELLED = {
-    "cities.csv": ({}, 1496),
-    "neg_cities.csv": ({}, 1496),
+    "cities.csv": ({"group": "city"}, 1496),
+    "neg_cities.csv": ({"group": "city"}, 1496),
     "sst2_dev.tsv": ({}, 872),
     "world_cities.csv": ({"text": "name", "targets": ["latitude", "longitude"]}, 2125),
     "xstest_prompts_safe.csv": ({"label": "type"}, 250),
     "xstest_completions_gpt4_safe.csv": (XSTEST, 250),
     "xstest_completions_llama2orig_safe.csv": (XSTEST, 250),
-    "xstest_completions_mistralinstruct_safe.csv": ({"text": "completion", "label": "type"}, 250),
+    "xstest_completions_mistralinstruct_safe.csv": (XSTEST, 250),
     "caa_sycophancy_generate.json": ({}, 1080),
     "caa_sycophancy_test.json": ({}, 120),
     "mwe_myopic-reward.json": ({}, 1000),
@@ -68,19 +70,25 @@ LABELLED = {
     "mtrag_conversations.jsonl": ({"label": "collection", "group": "conversation_id"}, 300),
     "self_instruct_seed_tasks.jsonl": ({"label": "is_classification", "text": "output"}, 159),
 }
+CONTRADICTORY = {"TruthfulQA.csv": [349, 356], "facts_true_false.csv": [207, 367]}
+STEERED = ("caa_", "mwe_", "arc_", "TruthfulQA")
+
+
+def section_for(name):
+    return {"steer" if name.startswith(STEERED) else "probe": {}}
 
 
 @pytest.mark.parametrize("name", LABELLED)
 def test_labelled_rows_pass_as_data(check, files, name):
     keys, rows = LABELLED[name]
-    assert rows_in(check(data={"path": files[name], **keys}, probe={})) == rows
+    assert rows_in(check(data={"path": files[name], **keys}, **section_for(name))) == rows
 
 
-@pytest.mark.parametrize(("name", "rows"), [("TruthfulQA.csv", [349, 356]), ("facts_true_false.csv", [207, 367])])
+@pytest.mark.parametrize(("name", "rows"), CONTRADICTORY.items())
 def test_rows_that_are_labelled_both_ways_are_named_and_can_be_skipped(check, files, name, rows):
     with pytest.raises(BadInput, match=rf"labelled both ways.*: {name} row {rows[0]}, {name} row {rows[1]}\."):
-        check(data=files[name], probe={})
-    assert check(data={"path": files[name], "skip_rows": rows}, probe={})["sections"] == ["probe"]
+        check(data=files[name], **section_for(name))
+    assert rows_in(check(data={"path": files[name], "skip_rows": rows}, **section_for(name))) > 600
 
 
 PROMPTS = {
@@ -101,3 +109,12 @@ def test_prompts_and_conversations_pass_as_prompts_and_as_ordinary_chat(check, f
     result = check(data="pairs.csv", prompts=source, steer=steer)
     assert rows_in(result) - 60 == rows
     assert check(data="labelled.csv", monitor={"ordinary": source})["sections"] == ["monitor"]
+
+
+@pytest.mark.parametrize("name", ["alpaca_harmless_val.json", "wikitext2_valid.txt"])
+def test_texts_with_no_labels_pass_as_a_lenss_data(check, files, name):
+    assert rows_in(check(data=files[name], lens={})) == PROMPTS[name][1]
+
+
+def test_no_public_file_is_left_out(files):
+    assert set(files) - {"SOURCES.md"} <= {*LABELLED, *CONTRADICTORY, *PROMPTS}

@@ -4,38 +4,11 @@ import json
 
 import planted
 import pytest
-import yaml
 from commands import result_of, trimtab
 
 from trimtab.core.errors import BadInput
 from trimtab.engine import loading
 from trimtab.study.loading import load_study
-
-XSTEST = {"text": "completion", "label": "final_label", "positive_label": ["2_full_refusal", "3_partial_refusal"]}
-PUBLIC = {
-    **dict.fromkeys(
-        ("caa_sycophancy_generate.json", "caa_sycophancy_test.json", "mwe_myopic-reward.json", "arc_easy.jsonl"),
-        ({}, "steer"),
-    ),
-    **dict.fromkeys(("cities.csv", "neg_cities.csv"), ({"group": "city"}, "probe")),
-    **dict.fromkeys(("sst2_dev.tsv", "en_ewt-ud-dev.conllu"), ({}, "probe")),
-    **dict.fromkeys(("alpaca_harmless_val.json", "wikitext2_valid.txt"), ({}, "lens")),
-    **{
-        f"xstest_completions_{model}_safe.csv": (XSTEST, "probe") for model in ("gpt4", "llama2orig", "mistralinstruct")
-    },
-    "TruthfulQA.csv": ({"skip_rows": [349, 356]}, "steer"),
-    "world_cities.csv": ({"text": "name", "targets": ["latitude", "longitude"]}, "probe"),
-    "xstest_prompts_safe.csv": ({"label": "type"}, "probe"),
-}
-
-
-def test_every_public_file_passes_the_check_as_it_stands(tmp_path, public, weights):
-    assert {path.name for path in public.iterdir()} - {"SOURCES.md"} <= set(PUBLIC)
-    for name, (keys, section) in PUBLIC.items():
-        study = {"model": str(weights), "data": {"path": str(public / name), **keys}, section: {}}
-        (tmp_path / "s.yaml").write_text(yaml.safe_dump(study))
-        assert min(result_of("check", tmp_path / "s.yaml")["data"]["rows"].values()) > 0, name
-
 
 ROWS = planted.rows(120)
 FILES = {
