@@ -58,7 +58,7 @@ class ModelSpec(Spec):
     sampling: Sampling | None = None
     """By default, generation is greedy."""
     trust_remote_code: bool = False
-    """Run the model's own Python code."""
+    """Run the model's own Python code, and the hub kernels that its quantised format needs."""
 
 
 class Reading(Spec):
