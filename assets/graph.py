@@ -25,6 +25,7 @@ from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
 from trimtab.study.sources import data_names
+from trimtab.study.thinking import with_replies_that_fit
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -173,7 +174,8 @@ class Run:
         without = _with_dependents(steps_of(file.study), without)
         self.frozen = frozen or {}
         self.data_names = data_names(file)  # Before the files are read, so that a change meanwhile is noticed.
-        self.file, self.study, self.workshop = file, file.study, workshop
+        self.file, self.workshop = file, workshop
+        self.study = file.study if "model" in without else with_replies_that_fit(file)
         self.bench: Bench = workshop.bench
         self.steps = {
             name: replace(one, contracts=[c for c in one.contracts if not set(parameters(c)).intersection(without)])

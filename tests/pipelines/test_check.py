@@ -226,9 +226,9 @@ def test_check_gives_the_refusal_that_a_run_gives_before_it_loads_weights(folder
 
 def test_a_folder_with_no_weights_is_checked_and_then_not_taken_for_the_model(tmp_path, weights, folder):
     model = shutil.copytree(weights, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
-    too_deep = planted.write_study(tmp_path, model, PAIRS, steer={"layers": [5]}, name="too_deep")
+    too_deep = planted.write_study(tmp_path, model, PAIRS, probe={"layers": [5]}, name="too_deep")
     refused = trimtab("check", too_deep)
-    assert (refused.exit_code, "`steer.layers` holds 5" in refused.output) == (2, True)
+    assert (refused.exit_code, "`probe.layers` holds 5" in refused.output) == (2, True)
 
     path, home = planted.write_study(tmp_path, model, PAIRS, export=["gguf"]), Home(folder / "home")
     assert check_study(path, home)["estimate"]["parameters"] == planted.model().num_parameters()
@@ -247,6 +247,15 @@ def test_only_a_model_that_cannot_be_fetched_is_passed_over(tmp_path, folder):
     no_judge = result_of("check", write_study(folder, steer({"judge": judge("./absent judge")})))
     assert no_judge["estimate"]["tokens"] > 0
     assert "absent judge" in no_judge["model_problem"]
+
+
+def test_a_reasoning_models_default_reply_gives_way_to_a_short_context_and_a_given_one_does_not(folder):
+    home, model = Home(folder / "home"), {"id": "./llama", "thinking": True}
+    path = write_study(folder, steer(model=model))
+    assert check_study(path, home)["example"]
+    assert planted.built(path, home, "model").study.steer.sizes.reply_tokens == 64
+    with pytest.raises(BadInput, match="context of 128 tokens"):
+        check_study(write_study(folder, steer({"sizes": {"reply_tokens": 1024}}, model=model)), home)
 
 
 def test_a_large_file_is_refused_by_row_without_tokenizing_every_row(folder, monkeypatch):

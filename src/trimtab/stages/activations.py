@@ -130,7 +130,7 @@ def activations(bench: Bench, folder: Path, model: Model, split: Split, reading:
         "positions": reading.positions,
         "not_finite": np.sum([shard.facts["not_finite"] for shard in shards], axis=0).tolist(),
         "tokens_read": read.most_common(5),
-        "rendered": model.encoder(bench).render(examples[0].prompt, examples[0].reply) + examples[0].reply,
+        "rendered": model.encoder(bench).render(examples[0].prompt, examples[0].reply),
         "shards": [shard.identity for shard in shards],
     }
 

@@ -21,7 +21,7 @@ class Sizes(Spec):
     """How many prompts and tokens each measure uses."""
 
     reply_tokens: int = Field(32, ge=1)
-    """The length of generated replies. With `model.thinking` it is 1,024."""
+    """The length of generated replies. With `model.thinking` it is 1,024, or half a context that has no room."""
     select_prompts: int = Field(32, ge=2)
     """Prompts that candidates are measured on in full."""
     race_prompts: int = Field(8, ge=1)

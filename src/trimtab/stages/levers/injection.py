@@ -144,9 +144,12 @@ def injection_choice(
 def _ownership(concepts: _Concepts, strength: float) -> Float[np.ndarray, "concepts 3"]:
     """The chance of owning a word forced into its reply, after injecting that word, another, or nothing."""
     lab, shares = concepts.lab, []
-    end = len(lab.model.encoder(lab.bench).encode(Prompt(_FREE_ASSOCIATION))) - 1
+    encoder = lab.model.encoder(lab.bench)
+    first_turn = encoder.encode(Prompt(_FREE_ASSOCIATION))
     for word, *units in zip(concepts.words, concepts.units, np.roll(concepts.units, 1, axis=0), strict=True):
         prompt = _asked_if_meant(word)
+        # A template may write a turn otherwise once it is history, and the injection must end before the forced word.
+        end = first_turn.shared_length(encoder.encode(prompt)) - 1
         edits = [*(concepts.edit(unit, strength, "prompt") for unit in units), ORIGINAL]
         yes, no = (one.sum(axis=1) for one in lab.logprobs([(prompt, "Yes"), (prompt, "No")], edits, end))
         shares.append((1 + np.tanh((yes - no) / 2)) / 2)

@@ -11,6 +11,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
 from trimtab.core.example import Case, Prompt
 from trimtab.core.hashing import Hashed
+from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions, save_directions
@@ -28,8 +29,10 @@ Sets = Bool[np.ndarray, "sets blocks neurons"]
 _LOOKED_AT, _STEPS, _PRUNED = 2, 8, 24
 
 
-def _first_token(bench: Bench, model: Model, opening: str) -> int:
-    return model.encoder(bench).encode(Prompt("?"), opening).reply[0]
+def _before_opening(encoder: Encoder, prompts: Sequence[Prompt], opening: str) -> tuple[list[Tokens], int]:
+    """Each prompt's tokens up to where the opening would begin, and the opening's first token."""
+    opened = [encoder.opening(prompt, opening) for prompt in prompts]
+    return [tokens.without_last() for tokens in opened], opened[0].reply[0]
 
 
 @stage(Arrays, version=1, cache=True)
@@ -37,7 +40,8 @@ def last_neurons(bench: Bench, folder: Path, model: Model, prompts: Hashed[Promp
     from trimtab.engine.patching import neuron_values
 
     engine = model.engine(bench)
-    found = neuron_values(engine, list(map(engine.encoder.encode, prompts.items)), _first_token(bench, model, opening))
+    sequences, token = _before_opening(engine.encoder, prompts.items, opening)
+    found = neuron_values(engine, sequences, token)
     return keep(folder, **dict(zip(("values", "slopes", "leads"), found, strict=True)))
 
 
@@ -47,10 +51,9 @@ def patched(
 ) -> Facts:
     from trimtab.engine.patching import patched_leads
 
-    engine, token = model.engine(bench), _first_token(bench, model, opening)
-    return keep(
-        folder, leads=patched_leads(engine, list(map(engine.encoder.encode, prompts.items)), token, sets, values)
-    )
+    engine = model.engine(bench)
+    sequences, token = _before_opening(engine.encoder, prompts.items, opening)
+    return keep(folder, leads=patched_leads(engine, sequences, token, sets, values))
 
 
 def prompts_tried(spec: NeuronSet, cases: Sequence[Case]) -> tuple[list[Prompt], list[Prompt]]:

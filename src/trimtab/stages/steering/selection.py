@@ -156,7 +156,7 @@ def _why_none(sweep: Sweep, finalists: Sequence[dict[str, Any]]) -> str:
     return "The behaviour scorer gave no usable score for any candidate within the KL budget."
 
 
-@stage(Choice, version=1)
+@stage(Choice, version=2)
 def choice(
     bench: Bench,
     folder: Path,
@@ -197,6 +197,7 @@ def choice(
     made_for = {name: model.facts[name] for name in ("fingerprint", "layout", "dtype", "thinking", "sampling")}
     first = model.encoder(bench).tokenizer.bos_token_id if model.facts["bos"] else None
     made_for |= {"system_prompt": bool(model.facts["system"]), "first_token": first}
+    made_for["template"] = model.facts["chat_template"]
     edit.save(folder / EDIT_FILE, {"model": made_for}, signature(model.engine(bench).model))
     chosen = best | {
         "signed_strength": plan.operation.signed(direction, strength),
