@@ -5,7 +5,7 @@ from typing import Any
 
 import dagster as dg
 from dagster_celery import celery_executor
-from dagster_celery.executor import CeleryExecutor
+from dagster_celery.executor import CeleryExecutor, RetryMode
 
 from trimtab.resources.home import Home
 from trimtab.resources.workshop import running
@@ -25,4 +25,5 @@ class _LeasingExecutor(CeleryExecutor):
     requirements=dg.multiple_process_executor_requirements(),
 )
 def leasing_executor(context: dg.InitExecutorContext) -> CeleryExecutor:
-    return _LeasingExecutor(**celery_executor.executor_creation_fn(context).app_args())
+    options: dict[str, Any] = {name: context.executor_config[name] for name in ("broker", "backend", "config_source")}
+    return _LeasingExecutor(retries=RetryMode.from_config(context.executor_config["retries"]), **options)
