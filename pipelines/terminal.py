@@ -82,6 +82,8 @@ def show_check(result: dict[str, Any]) -> None:
     if cost := result["estimate"]:
         memory, disk = (decimal(cost[name]) for name in ("memory_bytes", "disk_bytes"))
         _say(f"Estimate: about {_duration(cost['seconds'])} on {cost['device']}, {memory} of memory and {disk} of disk")
+        if problem := result.get("model_problem"):
+            _say(f"Not checked: {problem}")
     else:
         _say(f"Estimate: none. {result['model_problem']}")
     if shown := result["example"]:

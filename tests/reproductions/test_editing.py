@@ -65,7 +65,8 @@ def test_caa_vectors_are_those_of_the_steering_vectors_package(tmp_path, public,
 def test_the_exported_folder_has_lost_its_disclaimers_as_the_report_says(tmp_path):
     content = report_of("disclaimers")
     print(*(f"{one['layer']}: {interval(one['after'])}" for one in content["parts"]["leftover"]["layers"]))
-    print(*(result_of("export", "disclaimers", "--format", name, "--to", tmp_path / name) for name in ("hf", "lora")))
+    for name, options in (("hf", ()), ("lora", ("--runtime", "transformers"))):
+        print(result_of("export", "disclaimers", "--format", name, "--to", tmp_path / name, *options))
     model, tokenizer = (
         kind.from_pretrained(tmp_path / "hf")
         for kind in (transformers.AutoModelForCausalLM, transformers.AutoTokenizer)

@@ -89,7 +89,7 @@ class Layout:
         """
         family, block = self.family, f"{self.family.blocks}.{layer}"
         assert family.experts_axis
-        axes = {family.mlp_out: family.experts_axis, f"{family.mlp_out}_bias": 1}
+        axes: dict[str, int] = {family.mlp_out: family.experts_axis, f"{family.mlp_out}_bias": 1}
         axes |= {f"{matrix}.{part}": 0 for matrix in family.beside_experts for part in ("weight", "bias")}
         present = dict(self.blocks[layer].named_parameters())
         if not axes.keys() & present.keys():
