@@ -9,27 +9,27 @@ from trimtab.assets.fitting import registered
 from trimtab.assets.graph import Run, fitted, steered, step
 from trimtab.assets.persona import settled
 from trimtab.core.artifact import Artifact
+from trimtab.evaluate.arms import Outputs
+from trimtab.kinds.lens.fit import readout
+from trimtab.kinds.probe.fit import Probes
+from trimtab.kinds.steer import controls, robustness, selection
+from trimtab.kinds.steer import leftover as leftover_stage
+from trimtab.kinds.steer.controls import Placebos
+from trimtab.kinds.steer.robustness import Stability
+from trimtab.kinds.steer.selection import Choice, Searching, Sweep
+from trimtab.kinds.steer.trial import SelectTrial
+from trimtab.report.writing import trade_off_chart
 from trimtab.resources.registry import CHOSEN
 from trimtab.stages.activations import Activations
+from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions
-from trimtab.stages.lab import Lab
 from trimtab.stages.model import Model
 from trimtab.stages.plan import Plan, layers_for
-from trimtab.stages.probing.fitting import Probes
-from trimtab.stages.probing.lens import readout
-from trimtab.stages.report.writing import trade_off_chart
 from trimtab.stages.sets import SelectSplit, TrainSplit
-from trimtab.stages.steering import controls, robustness, selection
-from trimtab.stages.steering import leftover as leftover_stage
-from trimtab.stages.steering.controls import Placebos
-from trimtab.stages.steering.exams import Outputs
-from trimtab.stages.steering.robustness import Stability
-from trimtab.stages.steering.selection import Choice, Searching, Sweep
-from trimtab.stages.steering.trial import SelectTrial
 
 
 def plan_of(run: Run, model: Model, select: SelectSplit) -> Plan:
-    return Plan.of(run.bench, settled(run).steering, model.depth, select.facts)
+    return Plan.of(run.ctx, settled(run).steering, model.depth, select.facts)
 
 
 def searching_of(run: Run, model: Model) -> Searching:
@@ -59,14 +59,14 @@ def sweep(
 ) -> Sweep:
     """Behaviour against KL, for candidate layers and strengths."""
     plan, searching = plan_of(run, model, select_split), searching_of(run, model)
-    return selection.sweep(run.bench, model, directions, select_split, neutral_select, plan, searching)
+    return selection.sweep(run.ctx, model, directions, select_split, neutral_select, plan, searching)
 
 
 @sweep.shard
 def some_candidates(
     run: Run, model: Model, directions: Directions, select_split: SelectSplit, neutral_select: SelectSplit, part: slice
 ) -> None:
-    trial = SelectTrial(Lab(run.bench, model), select_split, neutral_select, plan_of(run, model, select_split))
+    trial = SelectTrial(CachedModel(run.ctx, model), select_split, neutral_select, plan_of(run, model, select_split))
     searching_of(run, model).explore(trial, directions, part)
 
 
@@ -77,15 +77,15 @@ def choice(
     """The frozen edit: the finalist within the KL budget that does best on generated text."""
     plan, tolerance = plan_of(run, model, select_split), run.study.steering.tolerances.degenerate
     return selection.choice(
-        run.bench, model, sweep, select_split, neutral_select, plan, tolerance, gate.gate if gate else None
+        run.ctx, model, sweep, select_split, neutral_select, plan, tolerance, gate.gate if gate else None
     )
 
 
 @choice.publish
 def mark_chosen(run: Run, choice: Choice, sweep: Sweep) -> dict[str, Any]:
-    registry, uri = run.workshop.registry, chosen_uri(run, choice)
+    registry, uri = run.resources.registry, chosen_uri(run, choice)
     registry.point(run.file.name, CHOSEN, uri)
-    plot = metadata.image("Behaviour against KL", trade_off_chart(run.bench, sweep, choice).facts["uri"])
+    plot = metadata.image("Behaviour against KL", trade_off_chart(run.ctx, sweep, choice).facts["uri"])
     return {"trade_off": plot} | (
         {"direction": uri, "mlflow": dg.MetadataValue.url(registry.page_of(uri))} if uri else {}
     )
@@ -105,7 +105,7 @@ def placebos(
     """Random directions that were given the same search as the real one."""
     steer, plan = run.study.steering, plan_of(run, model, select_split)
     inputs = (model, activations, directions, sweep, choice, select_split, neutral_select)
-    return controls.placebos(run.bench, *inputs, plan, steer.placebos, steer.kl_matched_placebos, run.study.seed)
+    return controls.placebos(run.ctx, *inputs, plan, steer.placebos, steer.kl_matched_placebos, run.study.seed)
 
 
 @step(wanted=steered, gpu=True, frozen=True, show=metadata.facts("replies"))
@@ -118,19 +118,19 @@ def dose_response(
 ) -> Outputs:
     """Replies to select prompts at other strengths, through zero into negative ones."""
     plan = plan_of(run, model, select_split)
-    return robustness.dose_response(run.bench, model, choice, select_split, neutral_select, plan)
+    return robustness.dose_response(run.ctx, model, choice, select_split, neutral_select, plan)
 
 
 @step(wanted=fitted, show=metadata.facts("cosine"))
 def stability(run: Run, train_split: TrainSplit, activations: Activations, choice: Choice) -> Stability:
     """How close the chosen direction stays when the training groups are resampled."""
-    return robustness.stability(run.bench, train_split, activations, choice, run.study.seed)
+    return robustness.stability(run.ctx, train_split, activations, choice, run.study.seed)
 
 
 @step(wanted=steered, gpu=True, show=metadata.facts(tables=["rows"]))
 def choice_readout(run: Run, model: Model, choice: Choice) -> Artifact:
     """The tokens that the chosen direction promotes, and the neurons that align best with it."""
-    return readout(run.bench, model, choice, (choice.chosen or {}).get("direction"), ["the behaviour"])
+    return readout(run.ctx, model, choice, (choice.chosen or {}).get("direction"), ["the behaviour"])
 
 
 @step(
@@ -142,4 +142,4 @@ def leftover(
     run: Run, model: Model, choice: Choice, train_split: TrainSplit, activations: Activations, select_split: SelectSplit
 ) -> Artifact:
     """What fresh probes still read of the concept, at later layers of the ablated model."""
-    return leftover_stage.leftover(run.bench, model, choice, train_split, activations, select_split)
+    return leftover_stage.leftover(run.ctx, model, choice, train_split, activations, select_split)

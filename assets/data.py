@@ -13,13 +13,13 @@ from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, ContrastSource, Shares
 from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.rows import apart_contract, context_contract, neutral_contract, rows_contract, side_contract
 from trimtab.data_contracts.validation import Validation
+from trimtab.kinds.probe.transfer import PREFIX
+from trimtab.kinds.steer.side_outputs import BENCHMARK, LABELLED, TRIPLES
 from trimtab.stages import model as model_stage
 from trimtab.stages import sets
-from trimtab.stages.bench import Facts
 from trimtab.stages.lengths import lengths
 from trimtab.stages.model import Model
 from trimtab.stages.plan import WRITTEN_PAIRS, Layout, behaviour_for, reading_for
-from trimtab.stages.probing.transfer import PREFIX
 from trimtab.stages.sets import (
     MENTIONS,
     SAMPLES,
@@ -31,7 +31,7 @@ from trimtab.stages.sets import (
     Tabular,
     TrainSplit,
 )
-from trimtab.stages.steering.side_outputs import BENCHMARK, LABELLED, TRIPLES
+from trimtab.stages.stage_context import Facts
 from trimtab.study.schema import Study
 
 _JUDGED = ("select", "heldout")
@@ -72,15 +72,15 @@ def fits(run: Run, model: Model, rows: RowSet | SideSets, size: str | None = "re
     """`size` names the tokens that steering will generate after each prompt."""
     steer = run.study.steer
     new_tokens = getattr(steer.sizes, size) if steer and size else 0
-    counted = lengths(run.bench, model, rows, new_tokens, steer.ask if steer else None)
-    return context_contract(run.bench, counted, model.facts["context"])
+    counted = lengths(run.ctx, model, rows, new_tokens, steer.ask if steer else None)
+    return context_contract(run.ctx, counted, model.facts["context"])
 
 
 @step(source=True, gpu=True)
 def model(run: Run) -> Model:
     """The model's files, fingerprinted, and the device and precision that it runs at."""
-    machine = ["cluster"] if run.workshop.home.settings.celery else model_stage.this_machine()
-    return model_stage.model(run.bench, run.bench.locate(run.study.model), machine)
+    machine = ["cluster"] if run.resources.home.settings.celery else model_stage.this_machine()
+    return model_stage.model(run.ctx, run.ctx.locate(run.study.model), machine)
 
 
 @model.publish
@@ -88,14 +88,14 @@ def describe_model(run: Run, model: Model) -> dict[str, Any]:
     shown = {
         name: model.facts[name] for name in ("family", "depth", "width", "context", "device", "dtype", "fingerprint")
     }
-    return {"model": run.study.model.id, "revision": run.bench.locate(run.study.model).revision or "local", **shown}
+    return {"model": run.study.model.id, "revision": run.ctx.locate(run.study.model).revision or "local", **shown}
 
 
 def contrast_from(run: Run, source: ContrastSource) -> RowSet:
     study = run.study
     shares = source.shares or (TRAIN_ONLY if study.prompts else NO_TRAIN if _fitted_elsewhere(study) else Shares())
     labels: Labels = "two" if study.steer or study.monitor or study.features else "any" if study.probed else "none"
-    made = sets.row_set(run.bench, rows := read_contrast(source, shares, labels))
+    made = sets.row_set(run.ctx, rows := read_contrast(source, shares, labels))
     run.roles["data"] = rows.roles
     if study.monitor and (column := rows.unread_replies):
         raise BadInput(
@@ -117,7 +117,7 @@ def contrast_set(run: Run) -> RowSet:
 def contrast_is_sound(run: Run, contrast_set: RowSet) -> Validation:
     """No empty text, leak or contradiction, and both classes and enough groups in each split."""
     return rows_contract(
-        run.bench,
+        run.ctx,
         contrast_set,
         ("train",) if run.study.prompts else _JUDGED if _fitted_elsewhere(run.study) else SPLITS,
     )
@@ -133,7 +133,7 @@ def contrast_fits_the_model(run: Run, contrast_set: RowSet, model: Model) -> Val
 def prompt_set(run: Run) -> RowSet:
     """The prompts that are chosen and judged on, where those are not a contrast set's own."""
     assert run.study.prompts
-    made = sets.row_set(run.bench, rows := read_prompts(run.study.prompts, NO_TRAIN))
+    made = sets.row_set(run.ctx, rows := read_prompts(run.study.prompts, NO_TRAIN))
     run.roles["prompts"] = rows.roles
     if run.study.steer and not run.study.persona:
         behaviour_for(run.study.steer.behaviour, made.facts)
@@ -143,13 +143,13 @@ def prompt_set(run: Run) -> RowSet:
 @prompt_set.contract
 def prompts_are_sound(run: Run, prompt_set: RowSet) -> Validation:
     """No empty text or leak, and enough groups in each split."""
-    return rows_contract(run.bench, prompt_set, _JUDGED)
+    return rows_contract(run.ctx, prompt_set, _JUDGED)
 
 
 @prompt_set.contract
 def prompts_are_not_training_rows(run: Run, prompt_set: RowSet, contrast_set: RowSet | None) -> Validation:
     """No prompt also stands in the train split."""
-    return apart_contract(run.bench, prompt_set, contrast_set)
+    return apart_contract(run.ctx, prompt_set, contrast_set)
 
 
 @prompt_set.contract
@@ -161,13 +161,13 @@ def prompts_fit_the_model(run: Run, prompt_set: RowSet, model: Model) -> Validat
 @step(source=True, show=preview, wanted=steered)
 def neutral_set(run: Run) -> RowSet:
     """Ordinary prompts, on which an edit should change little. KL is measured on them."""
-    return sets.row_set(run.bench, read_prompts(run.study.neutral, NO_TRAIN))
+    return sets.row_set(run.ctx, read_prompts(run.study.neutral, NO_TRAIN))
 
 
 @neutral_set.contract
 def neutral_is_sound(run: Run, neutral_set: RowSet) -> Validation:
     """No empty text or leak, and enough groups in each split."""
-    return rows_contract(run.bench, neutral_set, _JUDGED)
+    return rows_contract(run.ctx, neutral_set, _JUDGED)
 
 
 @neutral_set.contract
@@ -175,7 +175,7 @@ def neutral_is_not_held_out(
     run: Run, neutral_set: RowSet, contrast_set: RowSet | None, prompt_set: RowSet | None
 ) -> Validation:
     """No held-out prompt is among the neutral ones that the KL budget is applied on."""
-    return neutral_contract(run.bench, neutral_set, judged_on(contrast_set, prompt_set))
+    return neutral_contract(run.ctx, neutral_set, judged_on(contrast_set, prompt_set))
 
 
 @neutral_set.contract
@@ -207,7 +207,7 @@ def side_sets(run: Run) -> SideSets:
         (TRIPLES, evaluate.triples, read_triples),
         (LABELLED, evaluate.labelled_replies, read_replies),
     ]
-    return sets.side_sets(run.bench, tables | {name: read(source) for name, source, read in readers if source})
+    return sets.side_sets(run.ctx, tables | {name: read(source) for name, source, read in readers if source})
 
 
 @side_sets.contract
@@ -221,7 +221,7 @@ def side_sets_are_sound(
 ) -> Validation:
     """No empty text, and no transfer prompt that was fitted or chosen on."""
     others = [one for one in (fit_set, ordinary_set) if one]
-    return side_contract(run.bench, side_sets, contrast_set, judged_on(contrast_set, prompt_set), others)
+    return side_contract(run.ctx, side_sets, contrast_set, judged_on(contrast_set, prompt_set), others)
 
 
 @side_sets.contract
@@ -233,7 +233,7 @@ def side_sets_fit_the_model(run: Run, side_sets: SideSets, model: Model) -> Vali
 @step(show=preview, wanted=lambda study: study.has_contrast)
 def train_split(run: Run, contrast_set: RowSet) -> TrainSplit:
     """The rows that directions are fitted on."""
-    return sets.train_split(run.bench, contrast_set, run.study.balanced)
+    return sets.train_split(run.ctx, contrast_set, run.study.balanced)
 
 
 def _judging(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> tuple[RowSet, bool, bool]:
@@ -245,22 +245,22 @@ def _judging(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -
 @step(show=preview)
 def select_split(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> SelectSplit:
     """The prompts that the layer and strength are chosen on."""
-    return sets.select_split(run.bench, *_judging(run, contrast_set, prompt_set))
+    return sets.select_split(run.ctx, *_judging(run, contrast_set, prompt_set))
 
 
 @step(show=preview)
 def heldout_split(run: Run, contrast_set: RowSet | None, prompt_set: RowSet | None) -> HeldoutSplit:
     """The prompts that only the frozen choice is evaluated on. No path leads from here to `choice`."""
-    return sets.heldout_split(run.bench, *_judging(run, contrast_set, prompt_set))
+    return sets.heldout_split(run.ctx, *_judging(run, contrast_set, prompt_set))
 
 
 @step(show=preview, wanted=steered)
 def neutral_select(run: Run, neutral_set: RowSet) -> SelectSplit:
     """The neutral prompts that the KL budget is applied on."""
-    return sets.select_split(run.bench, neutral_set, False)
+    return sets.select_split(run.ctx, neutral_set, False)
 
 
 @step(show=preview, wanted=steered)
 def neutral_heldout(run: Run, neutral_set: RowSet) -> HeldoutSplit:
     """The neutral prompts that the reported KL is measured on."""
-    return sets.heldout_split(run.bench, neutral_set, False)
+    return sets.heldout_split(run.ctx, neutral_set, False)

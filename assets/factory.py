@@ -16,20 +16,20 @@ from trimtab.core.hashing import digest
 from trimtab.core.system_errors import explained
 from trimtab.data_contracts.validation import Validation
 from trimtab.resources.naming import read_study
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import StudyFile
 
-WORKSHOP, RUN = "trimtab", "run"
+RESOURCE_KEY, RUN = "trimtab", "run"
 
 _LOG_EVERY_SECONDS = 5
 
 
-def _current(file: StudyFile, workshop: Workshop) -> Run:
+def _current(file: StudyFile, resources: RunResources) -> Run:
     """The study file is read again for each run, so that the UI never runs yesterday's settings."""
     now = read_study(file.name, str(file.path))
     if (steps_of(now.study), now.study.export) != (steps_of(file.study), file.study.export):
         raise BadInput(f"{file.path.name} now has other assets. Reload the definitions in Dagster.")
-    return Run(now, workshop)
+    return Run(now, resources)
 
 
 def placement(*, gpu: bool) -> dict[str, Any]:
@@ -45,25 +45,25 @@ def placement(*, gpu: bool) -> dict[str, Any]:
 
 
 @contextmanager
-def working(name: str, context: Any) -> Iterator[Workshop]:
+def working(name: str, context: Any) -> Iterator[RunResources]:
     """Report a step's progress, and turn a problem into a failure with no traceback."""
-    workshop: Workshop = getattr(context.resources, WORKSHOP)
+    resources: RunResources = getattr(context.resources, RESOURCE_KEY)
     logged = time.monotonic()
 
     def listen(doing: str, finished: int, total: int) -> None:
         nonlocal logged
-        if workshop.watcher:
-            workshop.watcher(f"{name}: {doing.lower()}", finished, total)
+        if resources.watcher:
+            resources.watcher(f"{name}: {doing.lower()}", finished, total)
         if time.monotonic() - logged > _LOG_EVERY_SECONDS:
             logged = time.monotonic()
             context.log.info(f"{doing}: {finished} of {total}")
 
-    workshop.bench.meter.listener = listen
-    if workshop.watcher:
-        workshop.watcher(name, 0, 0)
+    resources.ctx.progress.listener = listen
+    if resources.watcher:
+        resources.watcher(name, 0, 0)
     try:
-        with explained(workshop.home.root):
-            yield workshop
+        with explained(resources.home.root):
+            yield resources
     except Problem as problem:
         raise dg.Failure(
             f"{name} could not be made.", metadata.problem(str(problem), problem.exit_code), False
@@ -72,8 +72,8 @@ def working(name: str, context: Any) -> Iterator[Workshop]:
 
 @contextmanager
 def _running(file: StudyFile, name: str, context: Any) -> Iterator[Run]:
-    with working(name, context) as workshop:
-        yield workshop.kept(file.name, lambda: _current(file, workshop))
+    with working(name, context) as resources:
+        yield resources.kept(file.name, lambda: _current(file, resources))
 
 
 def _shard(file: StudyFile, one: Step, upstream: list[dg.AssetKey], part: slice) -> dg.AssetsDefinition:
@@ -82,14 +82,14 @@ def _shard(file: StudyFile, one: Step, upstream: list[dg.AssetKey], part: slice)
         deps=upstream,
         group_name=file.name,
         description=f"One worker's part of `{one.name}`.",
-        required_resource_keys={WORKSHOP},
+        required_resource_keys={RESOURCE_KEY},
         **placement(gpu=one.gpu),
     )
     def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         with _running(file, one.name, context) as run:
             for work in one.shards:
                 work(run, *run.inputs(one.name), part)
-            return dg.MaterializeResult(metadata={"forward_tokens": run.bench.meter.forward_tokens})
+            return dg.MaterializeResult(metadata={"forward_tokens": run.ctx.progress.forward_tokens})
 
     return materialize
 
@@ -102,19 +102,19 @@ def _asset(file: StudyFile, one: Step, upstream: list[dg.AssetKey]) -> dg.Assets
         description=inspect.getdoc(one.make),
         # Dagster sees staleness one hop away only, so every asset's version covers the whole study.
         code_version=digest([__version__, file.study])[:12],
-        required_resource_keys={WORKSHOP},
+        required_resource_keys={RESOURCE_KEY},
         **placement(gpu=one.gpu),
     )
     def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         with _running(file, one.name, context) as run:
-            before = run.bench.meter.forward_tokens
+            before = run.ctx.progress.forward_tokens
             artifact = run.build(one.name)
             return dg.MaterializeResult(
                 data_version=dg.DataVersion(artifact.key),
                 metadata={
                     **run.metadata(one.name),
                     "artifact": dg.MetadataValue.path(artifact.folder),
-                    "forward_tokens": run.bench.meter.forward_tokens - before,
+                    "forward_tokens": run.ctx.progress.forward_tokens - before,
                 },
             )
 
@@ -130,7 +130,7 @@ def _check(
         description=inspect.getdoc(contract),
         blocking=True,
         additional_deps=others,
-        required_resource_keys={WORKSHOP},
+        required_resource_keys={RESOURCE_KEY},
         **placement(gpu=False),
     )
     def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:

@@ -19,9 +19,9 @@ from trimtab.core.artifact import Artifact, Reference
 from trimtab.core.errors import BadInput
 from trimtab.core.store import Store
 from trimtab.data_contracts.validation import Validation
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.bench import Bench, NotBuilt
+from trimtab.resources.run_resources import RunResources
 from trimtab.stages.sets import HeldoutSplit, subjects
+from trimtab.stages.stage_context import NotBuilt, StageContext
 from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
 from trimtab.study.sources import data_names
@@ -166,7 +166,7 @@ class Run:
     def __init__(
         self,
         file: StudyFile,
-        workshop: Workshop,
+        resources: RunResources,
         without: Collection[str] = (),
         frozen: Mapping[str, Artifact] | None = None,
     ) -> None:
@@ -174,9 +174,9 @@ class Run:
         without = _with_dependents(steps_of(file.study), without)
         self.frozen = frozen or {}
         self.data_names = data_names(file)  # Before the files are read, so that a change meanwhile is noticed.
-        self.file, self.workshop = file, workshop
+        self.file, self.resources = file, resources
         self.study = file.study if "model" in without else with_replies_that_fit(file)
-        self.bench: Bench = workshop.bench
+        self.ctx: StageContext = resources.ctx
         self.steps = {
             name: replace(one, contracts=[c for c in one.contracts if not set(parameters(c)).intersection(without)])
             for name, one in steps_of(file.study).items()
@@ -201,9 +201,9 @@ class Run:
         if name not in self._artifacts:
             one, inputs = self.steps[name], self._inputs(name)
             # In a cluster, only a GPU worker can say which device and precision the model gets.
-            anywhere = one.source and not (one.gpu and self.workshop.home.settings.celery)
+            anywhere = one.source and not (one.gpu and self.resources.home.settings.celery)
             try:
-                with self.bench.building(build or anywhere):
+                with self.ctx.building(build or anywhere):
                     self._artifacts[name] = one.make(self, *inputs)
             except NotBuilt:
                 raise BadInput(
@@ -217,7 +217,7 @@ class Run:
         arguments = [
             self._made(name, build=False) if name == own else self.verified(name) for name in parameters(function)
         ]
-        with self.bench.building(True):
+        with self.ctx.building(True):
             return function(self, *arguments)
 
     def upstream(self, name: str) -> list[str]:
@@ -234,7 +234,7 @@ class Run:
             if name in self.steps and not self.steps[name].gpu:  # A split may not have had its turn yet.
                 self._made(name, build=True)
         arguments = [self.verified(name) for name in names]
-        with self.bench.building(True):
+        with self.ctx.building(True):
             precondition(self, *arguments)
         self._met.add(precondition)
 
@@ -247,7 +247,7 @@ class Run:
         later = _with_dependents(steps, needing_weights(self.study))
         if any(self.steps[name].source for name in later & self.steps.keys()):
             # The model writes this study's contrast set, so the rest is checked as a study that has none.
-            return Run(self.file, self.workshop, without=later).check_without_weights(excused)
+            return Run(self.file, self.resources, without=later).check_without_weights(excused)
         sources = [name for name, one in self.steps.items() if one.source]
         # The files are read before the model, so that their errors need not wait for its libraries to load.
         for name in sorted(sources, key=lambda name: self.steps[name].gpu):
@@ -291,8 +291,8 @@ class Run:
 
     def log_look(self, choice: Artifact, layer: int, heldout: HeldoutSplit) -> None:
         """Before the held-out rows are opened, so that a look that crashes still counts."""
-        if self.bench.may_build:
-            self.workshop.home.heldout_log.record(self.file.name, choice.identity, layer, None, subjects(heldout.rows))
+        if self.ctx.may_build:
+            self.resources.home.heldout_log.record(self.file.name, choice.identity, layer, None, subjects(heldout.rows))
 
     def validate(self, name: str, contract: Callable[..., Validation]) -> Validation:
         if contract not in self._validations:

@@ -9,7 +9,7 @@ import dagster as dg
 import polars as pl
 
 from trimtab.assets import metadata
-from trimtab.assets.factory import WORKSHOP, placement, working
+from trimtab.assets.factory import RESOURCE_KEY, placement, working
 from trimtab.assets.graph import Run, assets_of, frozen_of
 from trimtab.assets.reporting import Published, publish
 from trimtab.audit.changes import STUDY_FILE, changed_data, changed_settings
@@ -17,14 +17,14 @@ from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import FACTS, Artifact
 from trimtab.core.errors import BadInput, Damaged, Problem
 from trimtab.core.store import now
+from trimtab.evaluate import nights as nightly
+from trimtab.report.writing import Report
 from trimtab.resources.approvals import Approvals
 from trimtab.resources.home import Home
 from trimtab.resources.naming import read_study
 from trimtab.resources.pages import up_to_date
+from trimtab.resources.run_resources import RunResources
 from trimtab.resources.webhook import notify
-from trimtab.resources.workshop import Workshop
-from trimtab.stages import nightly
-from trimtab.stages.report.writing import Report
 from trimtab.stages.sets import RowSet, Tabular, subjects
 from trimtab.study.accepted import on_todays_inputs
 from trimtab.study.loading import StudyFile
@@ -44,10 +44,10 @@ def _used(asset: Tabular) -> set[str]:
     return subjects(asset.rows.filter(pl.col("split") != "heldout") if isinstance(asset, RowSet) else asset.rows)
 
 
-def accepted_report(workshop: Workshop, study: str) -> Report | None:
+def accepted_report(resources: RunResources, study: str) -> Report | None:
     """The approved report, or else the latest. None if it has neither an edit nor a monitor."""
-    entry = workshop.home.history(study).accepted
-    report = workshop.bench.store.open(Report, artifact_of(entry)) if entry else None
+    entry = resources.home.history(study).accepted
+    report = resources.ctx.store.open(Report, artifact_of(entry)) if entry else None
     return report if report and report.watched else None
 
 
@@ -78,10 +78,10 @@ class _Night:
         self.changes.files = changed_data(home.history(study), accepted, file)
         return file
 
-    def evaluate(self, workshop: Workshop, study: str, reference: str, accepted: Report) -> None:
-        file = self._study(workshop.home, study, reference, accepted)
-        before = assets_of(workshop.bench.store, accepted)
-        run = Run(file, workshop, frozen=frozen_of(before))
+    def evaluate(self, resources: RunResources, study: str, reference: str, accepted: Report) -> None:
+        file = self._study(resources.home, study, reference, accepted)
+        before = assets_of(resources.ctx.store, accepted)
+        run = Run(file, resources, frozen=frozen_of(before))
         run.build("model")
         model = run.verified("model")
         self.changes.model += nightly.model_changes(before["model"], model)
@@ -101,13 +101,13 @@ class _Night:
             self.verdicts[section] = after[verdict]
             self.failures += nightly.setbacks(before[verdict].facts, after[verdict].facts, sign)
             inputs = run.inputs(canary)
-            with workshop.bench.uncached():
+            with resources.ctx.uncached():
                 self.failures += nightly.drift(after[canary], run.steps[canary].make(run, *inputs), model)
 
 
-def _show(workshop: Workshop, study: str, accepted: Report, night: Artifact) -> Published:
+def _show(resources: RunResources, study: str, accepted: Report, night: Artifact) -> Published:
     """Put a stored night where people look: in the study's reports, on the direction's version, and in MLflow."""
-    home, registry, facts = workshop.home, workshop.registry, night.facts
+    home, registry, facts = resources.home, resources.registry, night.facts
     latest = home.history(study).latest
     others: list[Report] = []
     if latest and artifact_of(latest) != accepted.reference:
@@ -115,7 +115,7 @@ def _show(workshop: Workshop, study: str, accepted: Report, night: Artifact) -> 
             others.append(home.store.open(Report, artifact_of(latest)))
     for report in (accepted, *others):  # On disk first, so that they show the night even if MLflow does not answer.
         up_to_date(home, report)
-    published, *_ = [publish(workshop, report) for report in (accepted, *others)]
+    published, *_ = [publish(resources, report) for report in (accepted, *others)]
     direction = accepted.directions[0]
     Approvals(home, registry, study).settle()
     registry.tag(direction, flagged=None if facts["passed"] else f"{facts['time'][:10]}: {facts['summary']}")
@@ -124,19 +124,19 @@ def _show(workshop: Workshop, study: str, accepted: Report, night: Artifact) -> 
     return published
 
 
-def _watch(workshop: Workshop, study: str, reference: str) -> tuple[Artifact, dict[str, Any]]:
+def _watch(resources: RunResources, study: str, reference: str) -> tuple[Artifact, dict[str, Any]]:
     """Whatever stops the evaluation makes a failed night, since nobody is watching the run's log."""
     found, accepted = _Night(), None
     try:
-        if accepted := accepted_report(workshop, study):
-            found.evaluate(workshop, study, reference, accepted)
+        if accepted := accepted_report(resources, study):
+            found.evaluate(resources, study, reference, accepted)
     except Exception as error:
         cause = error if isinstance(error, Problem) else f"{type(error).__name__}: {error}"
         found.failures.append(f"It could not be evaluated. {cause}")
     if not (accepted or found.failures):
         raise BadInput(f"{study} has no frozen edit or monitor to evaluate again. Run the study first.")
     night = nightly.night(
-        workshop.bench,
+        resources.ctx,
         accepted,
         found.verdicts["steer"],
         found.verdicts["monitor"],
@@ -145,12 +145,12 @@ def _watch(workshop: Workshop, study: str, reference: str) -> tuple[Artifact, di
         found.changes,
         found.failures,
     )
-    workshop.home.history(study).add_night(night)
+    resources.home.history(study).add_night(night)
     result = night.facts | {"study": study}
-    told = {} if result["passed"] else {"webhook": notify(workshop.home.settings.nightly, study, night.facts)}
+    told = {} if result["passed"] else {"webhook": notify(resources.home.settings.nightly, study, night.facts)}
     if accepted is None:
         return night, {**told, "result": result}
-    published = _show(workshop, study, accepted, night)
+    published = _show(resources, study, accepted, night)
     return night, {**told, **published.links, "result": result | {"report": str(published.page)}}
 
 
@@ -165,14 +165,14 @@ def nightly_definitions(study: str, reference: str, *, follows_report: bool = Tr
         group_name=study,
         description="The frozen edit or monitor, evaluated on today's model, data and judge. It is never chosen anew.",
         check_specs=[dg.AssetCheckSpec(CHECK, asset=key, description=about)],
-        required_resource_keys={WORKSHOP},
+        required_resource_keys={RESOURCE_KEY},
         **placement(gpu=True),
     )
     def watch(context: dg.AssetExecutionContext) -> Iterator[Any]:
-        with working(NIGHTLY, context) as workshop:
-            night, shown = _watch(workshop, study, reference)
+        with working(NIGHTLY, context) as resources:
+            night, shown = _watch(resources, study, reference)
         summary = {"summary": metadata.text(night.facts["summary"])}
-        tokens = workshop.bench.meter.forward_tokens
+        tokens = resources.ctx.progress.forward_tokens
         yield dg.MaterializeResult(metadata={**summary, **shown, "forward_tokens": tokens})
         yield dg.AssetCheckResult(passed=night.facts["passed"], metadata=summary)
         if not night.facts["passed"]:  # A failed check alone would leave the run a success.

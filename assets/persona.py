@@ -8,15 +8,15 @@ from trimtab.core.example import Prompt
 from trimtab.data.examples import cases_of, take
 from trimtab.data.rows import read_prompts
 from trimtab.data.spec import TRAIN_ONLY, ContrastSource
+from trimtab.kinds.steer import persona
+from trimtab.kinds.steer.persona_spec import Persona
+from trimtab.kinds.steer.scorer_assignment import ScorerAssignment
 from trimtab.methods.scorers import Scorer
-from trimtab.stages import persona
-from trimtab.stages.context import require_room
+from trimtab.stages.context_length import require_room
 from trimtab.stages.model import Model
 from trimtab.stages.plan import WRITTEN_PAIRS, Scoring, reading_for
 from trimtab.stages.scorer_models import require_answers, require_usable_scorer
 from trimtab.stages.sets import RowSet, Split
-from trimtab.stages.steering.marking import Marking
-from trimtab.study.persona import Persona
 from trimtab.study.schema import Study
 
 
@@ -47,8 +47,8 @@ def _scorer(run: Run) -> Scorer:
 def persona_kit(run: Run) -> Artifact:
     """The instructions, questions and rubric: those that the study gives, and the rest from its author."""
     spec = _spec(run)
-    author = spec.author and spec.author.fingerprint(run.bench)
-    return persona.persona_kit(run.bench, persona.Commission(spec, _questions(spec), author))
+    author = spec.author and spec.author.fingerprint(run.ctx)
+    return persona.persona_kit(run.ctx, persona.PersonaRequest(spec, _questions(spec), author))
 
 
 @persona_kit.precondition
@@ -64,7 +64,7 @@ def the_author_can_write(run: Run, model: Model) -> None:
     spec = _spec(run)
     if spec.author:
         requests = persona.requests_to_the_author(spec)
-        require_answers(run.bench, model, spec.author, "persona.author", requests, spec.author_tokens)
+        require_answers(run.ctx, model, spec.author, "persona.author", requests, spec.author_tokens)
 
 
 @step(gpu=True, frozen=True, wanted=_written, show=metadata.facts("generated", "kept", "with_trait", "without_trait"))
@@ -73,7 +73,7 @@ def persona_contrast(run: Run, model: Model, persona_kit: Artifact) -> Artifact:
     spec = _spec(run)
     scorer = spec.scorer_with(persona_kit.facts["rubric"])
     return persona.persona_contrast(
-        run.bench, model, persona_kit, Scoring.of(run.bench, scorer), spec.where, spec.reply_tokens
+        run.ctx, model, persona_kit, Scoring.of(run.ctx, scorer), spec.where, spec.reply_tokens
     )
 
 
@@ -84,8 +84,8 @@ def the_questions_can_be_answered_and_judged(run: Run, model: Model) -> None:
     questions = _questions(spec) or [""]
     instructions = [instruction for pair in spec.instructions or [("",)] for instruction in pair]
     prompts = [Prompt(question).told(words, spec.where) for words in instructions for question in questions]
-    require_room(run.bench, model, "persona", prompts, spec.reply_tokens)
-    require_usable_scorer(run.bench, model, _scorer(run), questions)
+    require_room(run.ctx, model, "persona", prompts, spec.reply_tokens)
+    require_usable_scorer(run.ctx, model, _scorer(run), questions)
 
 
 @contrast_set.variant(wanted=_written)
@@ -102,5 +102,5 @@ def settled(run: Run) -> Study:
     return study.model_copy(update={"steer": study.steering.model_copy(update={"behaviour": _scorer(run)})})
 
 
-def marking_of(run: Run, split: Split) -> Marking:
-    return Marking(settled(run), split.facts)
+def marking_of(run: Run, split: Split) -> ScorerAssignment:
+    return ScorerAssignment(settled(run), split.facts)

@@ -9,16 +9,20 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
 from trimtab.data_contracts.tensors import activations_contract
 from trimtab.data_contracts.validation import Validation
+from trimtab.evaluate.probe_dataset import task_of
+from trimtab.kinds.erase import fit as erasing
+from trimtab.kinds.erase.fit import Erasers
+from trimtab.kinds.lens import fit as lens
+from trimtab.kinds.probe import consistency, syntax, transfer
+from trimtab.kinds.probe import evaluate as testing
+from trimtab.kinds.probe import fit as fitting
+from trimtab.kinds.probe.fit import Probes
 from trimtab.methods.erasers import ERASERS, linear_method
 from trimtab.methods.probes import Task
 from trimtab.resources.registry import PROBE
 from trimtab.stages.activations import Activations
 from trimtab.stages.model import Model
 from trimtab.stages.plan import checked_layers
-from trimtab.stages.probing import consistency, erasing, fitting, lens, syntax, testing, transfer
-from trimtab.stages.probing.erasing import Erasers
-from trimtab.stages.probing.fitting import Probes
-from trimtab.stages.probing.material import task_of
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit, subjects
 from trimtab.study.schema import Study
 
@@ -54,13 +58,13 @@ def heldout_activations(run: Run, model: Model, heldout_split: HeldoutSplit) -> 
 @select_activations.contract
 def select_is_finite(run: Run, select_activations: Activations) -> Validation:
     """No layer holds a NaN or an infinity."""
-    return activations_contract(run.bench, select_activations)
+    return activations_contract(run.ctx, select_activations)
 
 
 @heldout_activations.contract
 def heldout_is_finite(run: Run, heldout_activations: Activations) -> Validation:
     """No layer holds a NaN or an infinity."""
-    return activations_contract(run.bench, heldout_activations)
+    return activations_contract(run.ctx, heldout_activations)
 
 
 @step(wanted=_probed, show=metadata.facts("probe", "metric", "chosen", "expected_layer", tables=["curve"]))
@@ -75,7 +79,7 @@ def probes(
     spec, task = run.study.probing, _task(run, train_split)
     inputs = (train_split, activations, select_split, select_activations)
     return fitting.probes(
-        run.bench, *inputs, task, spec.method or linear_method(task), _layers(run, activations), spec.train_examples
+        run.ctx, *inputs, task, spec.method or linear_method(task), _layers(run, activations), spec.train_examples
     )
 
 
@@ -101,7 +105,7 @@ def register_probes(run: Run, probes: Probes) -> dict[str, Any]:
 def probe_readout(run: Run, model: Model, probes: Probes) -> Artifact:
     """The tokens that the probe's direction promotes, and the neurons that align best with it."""
     names = probes.task.names[1:] if probes.task.metric == "auroc" else probes.task.names
-    return lens.readout(run.bench, model, probes, probes.chosen["direction"], list(names))
+    return lens.readout(run.ctx, model, probes, probes.chosen["direction"], list(names))
 
 
 @step(gpu=True, wanted=_probed, show=metadata.VERDICT)
@@ -116,11 +120,11 @@ def probe_verdict(
     heldout_activations: Activations,
 ) -> Artifact:
     """The frozen probe on held-out rows, against permuted labels, control tasks and three baselines."""
-    if run.bench.may_build:
+    if run.ctx.may_build:
         look = probes.files["probe.safetensors"]
-        run.workshop.home.heldout_log.record(run.file.name, look, probes.site[0], None, subjects(heldout_split.rows))
+        run.resources.home.heldout_log.record(run.file.name, look, probes.site[0], None, subjects(heldout_split.rows))
     inputs = (model, probes, train_split, activations, select_split, heldout_split, heldout_activations)
-    return testing.probe_verdict(run.bench, *inputs, run.study.probing.permutations, run.study.seed)
+    return testing.probe_verdict(run.ctx, *inputs, run.study.probing.permutations, run.study.seed)
 
 
 @step(gpu=True, wanted=lambda study: bool(study.probing.transfer), show=metadata.facts("matrix", "inverted"))
@@ -134,9 +138,7 @@ def probe_transfer(
     side_sets: SideSets,
 ) -> Artifact:
     """A probe from each data set, tested on each."""
-    return transfer.probe_transfer(
-        run.bench, model, probes, contrast_set, heldout_split, heldout_activations, side_sets
-    )
+    return transfer.probe_transfer(run.ctx, model, probes, contrast_set, heldout_split, heldout_activations, side_sets)
 
 
 @probe_transfer.precondition
@@ -156,14 +158,14 @@ def the_transfer_sets_suit_the_probe(
 def ccs(run: Run, model: Model, probes: Probes, train_split: TrainSplit, heldout_split: HeldoutSplit) -> Artifact:
     """A probe fitted with no labels, beside the zero-shot answer, and whether it follows a planted distractor."""
     assert run.study.probing.ccs
-    return consistency.consistency(run.bench, model, probes, train_split, heldout_split, run.study.probing.ccs)
+    return consistency.consistency(run.ctx, model, probes, train_split, heldout_split, run.study.probing.ccs)
 
 
 @ccs.precondition
 def ccs_suits_the_data(run: Run, model: Model, train_split: TrainSplit, heldout_split: HeldoutSplit) -> None:
     assert run.study.probing.ccs
     splits = (train_split, heldout_split)
-    consistency.require_usable(run.bench, model, _task(run, train_split), splits, run.study.probing.ccs)
+    consistency.require_usable(run.ctx, model, _task(run, train_split), splits, run.study.probing.ccs)
 
 
 @step(wanted=lambda study: bool(study.probing.structure), show=metadata.facts("layer", "rank", tables=["curve"]))
@@ -178,7 +180,7 @@ def structural_probe(
     spec = run.study.probing.structure
     assert spec
     inputs = (train_split, activations, select_split, select_activations)
-    return syntax.structural_probe(run.bench, *inputs, _layers(run, activations), spec.ranks, run.study.seed)
+    return syntax.structural_probe(run.ctx, *inputs, _layers(run, activations), spec.ranks, run.study.seed)
 
 
 @structural_probe.precondition
@@ -194,7 +196,7 @@ def structure_scores(
     run: Run, structural_probe: Artifact, heldout_split: HeldoutSplit, heldout_activations: Activations
 ) -> Artifact:
     """The share of held-out parse trees' edges that it finds, against the left-to-right chain."""
-    return syntax.structure_scores(run.bench, structural_probe, heldout_split, heldout_activations)
+    return syntax.structure_scores(run.ctx, structural_probe, heldout_split, heldout_activations)
 
 
 @step(gpu=True, wanted=lambda study: bool(study.erase), show=metadata.facts("methods"))
@@ -210,7 +212,7 @@ def erasers(
     """Each way to remove the concept at the probe's layer, and a scrub of every layer."""
     assert run.study.erase
     inputs = (model, probes, train_split, activations, select_split, select_activations)
-    return erasing.erasers(run.bench, *inputs, list(ERASERS), run.study.erase.scrub)
+    return erasing.erasers(run.ctx, *inputs, list(ERASERS), run.study.erase.scrub)
 
 
 @step(gpu=True, wanted=lambda study: bool(study.erase), show=metadata.VERDICT)
@@ -229,20 +231,20 @@ def erase_verdict(
     """Whether the concept is gone, and whether the model's loss rises more than under random subspaces."""
     assert run.study.erase
     splits = (train_split, activations, select_split, select_activations, heldout_split, heldout_activations)
-    return erasing.erase_verdict(run.bench, model, probes, erasers, *splits, run.study.erase, run.study.seed)
+    return erasing.erase_verdict(run.ctx, model, probes, erasers, *splits, run.study.erase, run.study.seed)
 
 
 @erase_verdict.precondition
 def the_loss_can_be_measured(run: Run, model: Model, train_split: TrainSplit, heldout_split: HeldoutSplit) -> None:
     assert run.study.erase
-    erasing.require_a_loss(run.bench, model, _task(run, train_split), heldout_split, run.study.erase)
+    erasing.require_a_loss(run.ctx, model, _task(run, train_split), heldout_split, run.study.erase)
 
 
 @step(gpu=True, wanted=lambda study: bool(study.lens), show=metadata.facts("tokens"))
 def tuned_lens(run: Run, model: Model, train_split: TrainSplit, select_split: SelectSplit) -> Artifact:
     """An affine map for each layer, trained to give the model's final prediction."""
     assert run.study.lens
-    return lens.tuned_lens(run.bench, model, train_split, select_split, run.study.lens, run.study.seed)
+    return lens.tuned_lens(run.ctx, model, train_split, select_split, run.study.lens, run.study.seed)
 
 
 @tuned_lens.precondition
@@ -251,11 +253,11 @@ def the_texts_are_long_enough(
 ) -> None:
     assert run.study.lens
     for split in (train_split, select_split, heldout_split):
-        lens.lens_tokens(run.bench, model, split, run.study.lens.test_tokens)
+        lens.lens_tokens(run.ctx, model, split, run.study.lens.test_tokens)
 
 
 @step(gpu=True, wanted=lambda study: bool(study.lens), show=metadata.VERDICT)
 def lens_verdict(run: Run, model: Model, tuned_lens: Artifact, heldout_split: HeldoutSplit) -> Artifact:
     """Each lens's KL to the final prediction by layer, on held-out text."""
     assert run.study.lens
-    return lens.lens_verdict(run.bench, model, tuned_lens, heldout_split, run.study.lens.test_tokens)
+    return lens.lens_verdict(run.ctx, model, tuned_lens, heldout_split, run.study.lens.test_tokens)

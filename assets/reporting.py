@@ -15,16 +15,16 @@ from trimtab.assets.graph import Run, step
 from trimtab.assets.persona import settled
 from trimtab.core.artifact import Artifact
 from trimtab.core.hashing import digest
+from trimtab.kinds.steer.robustness import Stability
+from trimtab.kinds.steer.selection import EDIT_FILE, Choice
+from trimtab.kinds.steer.verdict import Verdict
 from trimtab.methods.scorers.judge import Judge
+from trimtab.report import writing
+from trimtab.report.writing import LEADS, SECTIONS, Report
 from trimtab.resources.pages import up_to_date
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.bench import Facts
-from trimtab.stages.report import writing
-from trimtab.stages.report.writing import LEADS, SECTIONS, Report
+from trimtab.resources.run_resources import RunResources
 from trimtab.stages.sets import HeldoutSplit, subjects
-from trimtab.stages.steering.robustness import Stability
-from trimtab.stages.steering.selection import EDIT_FILE, Choice
-from trimtab.stages.steering.verdict import Verdict
+from trimtab.stages.stage_context import Facts
 from trimtab.study.schema import Study
 from trimtab.study.sources import files_digest
 
@@ -50,16 +50,16 @@ def _about(run: Run) -> Facts:
     for section, asset in LEADS.items():
         if found := run.verified(asset):
             uris[section] = registered(run, asset, found).get(run.verified(SECTIONS[section]).facts.get("lead"))
-    pages = {"Dagster": f"{run.workshop.home.dagster_ui}/asset-groups/{run.file.name}"}
+    pages = {"Dagster": f"{run.resources.home.dagster_ui}/asset-groups/{run.file.name}"}
     first = next(filter(None, uris.values()), None)
     return (_about_steering(settled(run)) if study.steer else {}) | {
         "name": run.file.name,
         "description": study.description,
         "model": study.model.id,
-        "revision": run.bench.locate(study.model).revision,
+        "revision": run.ctx.locate(study.model).revision,
         "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set")),
         "directions": uris,
-        "links": pages | ({"MLflow": run.workshop.registry.page_of(first)} if first else {}),
+        "links": pages | ({"MLflow": run.resources.registry.page_of(first)} if first else {}),
         "seed": study.seed,
         "trimtab": __version__,
         "command": shlex.join(["trimtab", "run", run.file.reference]),
@@ -96,10 +96,10 @@ def report(
     assets = {name: run.verified(name) for name in run.upstream("report")[:-1]}
     texts = heldout_prompts(run.study, heldout_split) if verdict else []
     texts += subjects(assets["ordinary_heldout"].rows) if monitor_verdict else ()
-    looks = run.workshop.home.heldout_log.looks(
+    looks = run.resources.home.heldout_log.looks(
         [*texts, *(subjects(heldout_split.rows) if {*run.study.sections} - {"steer", "lens"} else ())]
     )
-    return writing.report(run.bench, _about(run), run.validations(), looks, assets)
+    return writing.report(run.ctx, _about(run), run.validations(), looks, assets)
 
 
 class Published(NamedTuple):
@@ -121,27 +121,27 @@ class Published(NamedTuple):
         }
 
 
-def publish(workshop: Workshop, report: Report) -> Published:
+def publish(resources: RunResources, report: Report) -> Published:
     """Bring a report's copies up to date with its nights: the one on disk, and the one in its MLflow run."""
-    pages, result, inputs = up_to_date(workshop.home, report), report.facts, report.record["inputs"]
+    pages, result, inputs = up_to_date(resources.home, report), report.facts, report.record["inputs"]
     files = [pages.folder / path.name for path in report.pages]
     if report.edit:
-        files.append(report.asset(workshop.home.store, Choice, "choice").folder / EDIT_FILE)
+        files.append(report.asset(resources.home.store, Choice, "choice").folder / EDIT_FILE)
     values = result.get("steer", {}) | {name: result[name] for name in SECTIONS if name in result and name != "steer"}
     values |= {"verdict": result["verdict"], "data_fingerprint": result["data"]["fingerprint"]}
-    if night := report.watched and workshop.home.history(result["study"]).latest_night(report.watched):
+    if night := report.watched and resources.home.history(result["study"]).latest_night(report.watched):
         values["latest_night"] = "passed" if night["passed"] else "failed"
     verdicts = [inputs[f"assets.{name}"]["content"] for name in SECTIONS.values() if f"assets.{name}" in inputs]
     evaluation = digest(verdicts)[:32]
-    address = workshop.registry.log(result["study"], "report", evaluation, page=report.key, files=files, values=values)
+    address = resources.registry.log(result["study"], "report", evaluation, page=report.key, files=files, values=values)
     return Published(pages.page, address)
 
 
 @report.publish
 def log_evaluation(run: Run, report: Report) -> dict[str, Any]:
-    history = run.workshop.home.history(run.file.name)
+    history = run.resources.home.history(run.file.name)
     history.add_result(report, report.directions, sources_of(run))
     history.set_latest(report, files_digest(run.file, run.data_names))
-    published = publish(run.workshop, report)
+    published = publish(run.resources, report)
     result = report.facts | {"report": str(published.page)}
     return {"verdict": result["verdict"], **published.links, "result": result}

@@ -14,15 +14,15 @@ from typing import Any
 import numpy as np
 from measuring import SMALL, Measure, measure
 
+from trimtab.backends.exact.capture import capture
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.scoring import divergence
 from trimtab.core.edit import Direction, Edit, Step
 from trimtab.core.example import Prompt
-from trimtab.engine.capture import capture
-from trimtab.engine.engine import Engine
-from trimtab.engine.generation import generate
-from trimtab.engine.scoring import divergence
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
 from trimtab.methods.operations import Operation
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 
 ROOT = Path(__file__).parents[1]
 PAIRS, PROMPTS, ARMS, TOKENS, LAYER, TRIALS = 128, 32, 20, 32, 15, 4

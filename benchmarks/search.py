@@ -18,12 +18,12 @@ from measuring import SMALL, measure
 from trimtab.assets.choosing import plan_of
 from trimtab.assets.graph import Run
 from trimtab.core.edit import Direction
-from trimtab.engine.loading import load_weights
+from trimtab.kinds.steer.selection import Searching, Sweep, sweep
+from trimtab.kinds.steer.trial import SelectTrial
+from trimtab.model.loading import load_weights
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.lab import Lab
-from trimtab.stages.steering.selection import Searching, Sweep, sweep
-from trimtab.stages.steering.trial import SelectTrial
+from trimtab.resources.run_resources import RunResources
+from trimtab.stages.cached_model import CachedModel
 from trimtab.study.loading import bundled_studies, study_file
 
 BUDGETS, STRENGTHS, SAMPLED = (0.1, 0.25, 0.5), (0.05, 0.1, 0.2, 0.4, 0.8), 2
@@ -34,7 +34,7 @@ def best(found: Sweep, budget: float) -> float:
 
 
 def usual_seconds(run: Run, trial: SelectTrial, grid: Sweep) -> float:
-    model, encoder = load_weights(trial.lab.model.source(run.bench)), trial.lab.model.encoder(run.bench)
+    model, encoder = load_weights(trial.cached_model.model.source(run.ctx)), trial.cached_model.model.encoder(run.ctx)
     neutral = [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in trial.neutral_replies]
     # Only as far as the token where the replies part, which is all that the score needs.
     pairs = [[encoder.encode(c.prompt, reply) for reply in vars(c.pairs[0]).values()] for c in trial.cases]
@@ -54,17 +54,17 @@ def usual_seconds(run: Run, trial: SelectTrial, grid: Sweep) -> float:
 
 def cases(home: Home, name: str, model_id: str) -> list[tuple[float, float]]:
     path = bundled_studies()[name]
-    run = Run(study_file(path, yaml.safe_load(path.read_text()) | {"model": model_id}), Workshop.at(home))
+    run = Run(study_file(path, yaml.safe_load(path.read_text()) | {"model": model_id}), RunResources.at(home))
     made: Any = run.build_all("directions", "select_split", "neutral_select")
     model, select, neutral = made["model"], made["select_split"], made["neutral_select"]
     plan, found = plan_of(run, model, select), []
-    inputs = (run.bench, model, made["directions"], select, neutral, plan)
+    inputs = (run.ctx, model, made["directions"], select, neutral, plan)
     every = Searching("grid", list(range(model.depth + 1)), STRENGTHS, max(BUDGETS), 3, 0, 0)
     grid = sweep(*inputs, every)
-    model.engine(run.bench)
-    slow = usual_seconds(run, SelectTrial(Lab(run.bench, model), select, neutral, plan), grid)
+    model.engine(run.ctx)
+    slow = usual_seconds(run, SelectTrial(CachedModel(run.ctx, model), select, neutral, plan), grid)
     for budget in BUDGETS:
-        with run.bench.uncached():
+        with run.ctx.uncached():
             fast = measure(partial(sweep, *inputs, replace(every, search="guided", strengths=None, budget=budget)))
             found.append((best(fast.result, budget) / best(grid, budget), slow / fast.seconds))
         print(

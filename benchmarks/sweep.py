@@ -16,14 +16,14 @@ import transformers
 import usual
 from measuring import SMALL, Products, compare, instructions, product_rate
 
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.scoring import divergence, logprobs
 from trimtab.core.edit import Edit, Step
 from trimtab.core.example import Prompt
-from trimtab.engine.engine import Engine
-from trimtab.engine.loading import load_weights
-from trimtab.engine.scoring import divergence, logprobs
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
-from trimtab.engine.tokens import Tokens
+from trimtab.model.loading import load_weights
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
+from trimtab.model.tokens import Tokens
 
 STRENGTH = 20.0
 SHAPES = {

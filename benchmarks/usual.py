@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trimtab.engine.tokens import Tokens
+from trimtab.model.tokens import Tokens
 
 BATCH = 32
 

@@ -12,14 +12,14 @@ import transformers
 import usual
 from measuring import SMALL, compare, instructions, measure
 
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.watching import projections, watched
 from trimtab.core.edit import Edit, Step
 from trimtab.core.example import Prompt
-from trimtab.engine.engine import Engine
-from trimtab.engine.generation import generate
-from trimtab.engine.loading import load_weights
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
-from trimtab.engine.watching import projections, watched
+from trimtab.model.loading import load_weights
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 
 GENERIC = ("Tell me a short story.", "What is on your mind?", "Describe something interesting.", "Give me some advice.")
 STRENGTHS, UNITS, AT_ONCE = (0.25, 0.4, -0.35), 4, 32

@@ -9,8 +9,8 @@ import polars as pl
 from trimtab.data.rows import earlier_subjects
 from trimtab.data.splitting import SPLITS
 from trimtab.data_contracts.validation import ROW, Rule, Validation, between, not_empty, validate
-from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.sets import MENTIONS, SHIFTED, RowSet, SideSets, Tabular
+from trimtab.stages.stage_context import Facts, StageContext, stage
 from trimtab.stats.verdict import FEWEST_GROUPS as _FOR_AN_INTERVAL
 
 FEWEST_GROUPS = 2
@@ -116,7 +116,7 @@ def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -
 
 
 @stage(Validation, version=2)
-def rows_contract(bench: Bench, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
+def rows_contract(ctx: StageContext, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
     """`splits` are those that the study takes from this set."""
     labelled = not rows.rows["label"].has_nulls()  # Ordinary chat may join files with and without labels.
     return {"findings": _row_findings(rows.rows) + (_split_findings(rows.rows, splits, labelled) if splits else [])}
@@ -144,7 +144,7 @@ def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Fact
 
 
 @stage(Validation, version=2)
-def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Facts:
+def apart_contract(ctx: StageContext, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Facts:
     train = pl.col("split") == "train"
     statement = "no prompt that an edit is judged on is also a training row"
     judged, fitted = prompts.rows.filter(~train), (contrast or prompts).rows.filter(train)
@@ -152,14 +152,14 @@ def apart_contract(bench: Bench, folder: Path, prompts: RowSet, contrast: RowSet
 
 
 @stage(Validation, version=2)
-def neutral_contract(bench: Bench, folder: Path, neutral: RowSet, prompts: RowSet) -> Facts:
+def neutral_contract(ctx: StageContext, folder: Path, neutral: RowSet, prompts: RowSet) -> Facts:
     statement = "no neutral prompt that an edit is chosen on is also a held-out row"
     chosen_on, hidden = neutral.rows.filter(split="select"), prompts.rows.filter(split="heldout")
     return {"findings": _unseen(_places(chosen_on), _places(hidden), statement)}
 
 
 @stage(Validation, version=2)
-def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
+def gate_contract(ctx: StageContext, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
     chat = judged[0].rows["prompt"].is_not_null().any()
     hidden = pl.concat([_places(rows.rows.filter(split="heldout")) for rows in judged])
     replies = gate.rows.select(
@@ -176,7 +176,7 @@ def gate_contract(bench: Bench, folder: Path, gate: RowSet, judged: list[RowSet]
 
 @stage(Validation, version=2)
 def side_contract(
-    bench: Bench, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet, others: list[RowSet]
+    ctx: StageContext, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet, others: list[RowSet]
 ) -> Facts:
     """`others` are further sets whose train and select rows were used."""
     parts = [(contrast or prompts, "train"), (prompts, "select"), *product(others, ("train", "select"))]
@@ -201,7 +201,7 @@ def side_contract(
 
 
 @stage(Validation, version=1)
-def context_contract(bench: Bench, folder: Path, lengths: Tabular, context: int) -> Facts:
+def context_contract(ctx: StageContext, folder: Path, lengths: Tabular, context: int) -> Facts:
     rules = [
         between(
             f"every row and its reply fit the model's context of {context} tokens",

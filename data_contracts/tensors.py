@@ -6,14 +6,14 @@ import polars as pl
 
 from trimtab.data_contracts.validation import Rule, Validation, between, not_empty, validate
 from trimtab.stages.activations import Activations
-from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.directions import Directions
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 PLACE = "place"
 
 
 @stage(Validation, version=1)
-def activations_contract(bench: Bench, folder: Path, activations: Activations) -> Facts:
+def activations_contract(ctx: StageContext, folder: Path, activations: Activations) -> Facts:
     counts = activations.facts["not_finite"]
     frame = pl.DataFrame(
         {PLACE: [f"layer {at} ({count} examples)" for at, count in enumerate(counts)], "not_finite": counts}
@@ -25,7 +25,7 @@ def activations_contract(bench: Bench, folder: Path, activations: Activations) -
 
 
 @stage(Validation, version=1)
-def directions_contract(bench: Bench, folder: Path, directions: Directions, width: int) -> Facts:
+def directions_contract(ctx: StageContext, folder: Path, directions: Directions, width: int) -> Facts:
     lines = [
         (f"direction {found['name']}", found["width"], found["length"]) for found in directions.facts["directions"]
     ]

@@ -8,7 +8,7 @@ import polars as pl
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import listing
-from trimtab.stages.bench import Facts
+from trimtab.stages.stage_context import Facts
 
 ROW = pl.format("{} row {}", "source", "row")
 

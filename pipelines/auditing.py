@@ -12,12 +12,12 @@ from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
 from trimtab.core.hashing import file_digest
 from trimtab.core.progress import Listener
-from trimtab.core.shelf import Shelf
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
+from trimtab.core.storage import Storage
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 from trimtab.resources.home import Home
 from trimtab.resources.pages import altered_pages
-from trimtab.resources.registry import Registry, parts_of
+from trimtab.resources.registry import ModelRegistry, parts_of
 from trimtab.resources.results import entries_of_version
 
 _REPORT_FILES = (".html", ".json", ".csv")
@@ -61,7 +61,7 @@ def _of_report(home: Home, path: Path) -> Subject:
     """A report is known by its bytes, wherever it has been copied to."""
     sha = file_digest(path)
     for entry in home.ledger.entries("results"):
-        record = home.store.shelf.read(f"{artifact_of(entry).place}/{RECORD}")
+        record = home.store.storage.read(f"{artifact_of(entry).place}/{RECORD}")
         if record and sha in record["files"].values():
             return Subject(entry["study"], [artifact_of(entry)], entry["directions"])
     for entry in home.ledger.entries("pages"):
@@ -71,7 +71,7 @@ def _of_report(home: Home, path: Path) -> Subject:
 
 
 def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
-    lineage, registry = Lineage.of(home.store.shelf, subject.roots), Registry(home)
+    lineage, registry = Lineage.of(home.store.storage, subject.roots), ModelRegistry(home)
     lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
     reports = {one: record for one, record in lineage.records.items() if one.stage == "report"}
     try:
@@ -81,13 +81,13 @@ def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
     return findings(subject.study, lineage, subject.roots), lineage
 
 
-def _replayed(home: Home, shelf: Shelf, result: Record, watcher: Listener | None) -> Record:
+def _replayed(home: Home, storage: Storage, result: Record, watcher: Listener | None) -> Record:
     from trimtab.pipelines.replaying import replay
 
-    lineage = Lineage.of(shelf, roots := [Reference(**root) for root in result["results"]], hashing=False)
+    lineage = Lineage.of(storage, roots := [Reference(**root) for root in result["results"]], hashing=False)
     if not (reports := [one for one in lineage.records if one.stage == "report"]):
         raise BadInput("This direction was never evaluated, so there is no result to replay.")
-    comparisons = replay(home, shelf, roots[0] if roots[0] in reports else reports[0], watcher)
+    comparisons = replay(home, storage, roots[0] if roots[0] in reports else reports[0], watcher)
     failed = [f"Replay: {one['statement']}" for one in comparisons if not one["passed"]]
     return result | {"replay": comparisons, "passed": not failed, "faults": failed}
 
@@ -101,8 +101,8 @@ def audit(
             raise BadInput(f"{path.name} is a bundle already.")
         result = bundle.audit_bundle(path) | {"bundle": {"path": str(path), "sha256": file_digest(path)}}
         if replay and result["passed"]:
-            with bundle.opened(path) as shelf:
-                return _replayed(home, shelf, result, watcher)
+            with bundle.opened(path) as storage:
+                return _replayed(home, storage, result, watcher)
         return result
     if to and (to.exists() or not to.parent.is_dir() or to.suffix != ".zip"):
         raise BadInput(f"--bundle takes the path of a new .zip file in a folder that exists, not {to}.")
@@ -114,10 +114,10 @@ def audit(
                 _of_report(home, path) if path.is_file() and path.suffix in _REPORT_FILES else _of_study(home, target)
             )
     except Damaged as damage:
-        return findings(target, Lineage(home.store.shelf, faults=[str(damage)]), [])
+        return findings(target, Lineage(home.store.storage, faults=[str(damage)]), [])
     result, lineage = verify(home, subject)
     if replay and result["passed"]:
-        result = _replayed(home, home.store.shelf, result, watcher)
+        result = _replayed(home, home.store.storage, result, watcher)
     if to and result["passed"]:
         bundle.write_bundle(to, home.history(subject.study), lineage, subject.roots)
         result["bundle"] = {"path": str(to), "sha256": file_digest(to)}

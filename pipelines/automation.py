@@ -9,7 +9,7 @@ from trimtab.assets.nightly import NIGHTLY, accepted_report
 from trimtab.core.errors import Problem
 from trimtab.pipelines.instance import close_dead_runs
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
 from trimtab.study.sources import data_names, files_digest
 
@@ -17,7 +17,7 @@ from trimtab.study.sources import data_names, files_digest
 def has_an_edit(home: Home, study: str) -> bool:
     """A study whose stored result is damaged counts, so that its night fails aloud and stops no other."""
     try:
-        return accepted_report(Workshop.at(home), study) is not None
+        return accepted_report(RunResources.at(home), study) is not None
     except Problem:
         return True
 

@@ -8,7 +8,7 @@ from dagster_celery import celery_executor
 from dagster_celery.executor import CeleryExecutor, RetryMode
 
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import running
+from trimtab.resources.run_resources import running
 
 
 class _LeasingExecutor(CeleryExecutor):

@@ -2,19 +2,19 @@
 
 from collections.abc import Iterable, Iterator
 
+from trimtab.backends.exact.generation import generate
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
-from trimtab.engine.generation import generate
 from trimtab.methods.coherence import visible
 from trimtab.resources.home import Home
 from trimtab.resources.results import choice_of, model_of, report_of
-from trimtab.stages.bench import Bench
+from trimtab.stages.stage_context import StageContext
 
 
 def chat(home: Home, target: str, turns: Iterable[str], tokens: int) -> Iterator[list[str]]:
     """Both replies to each turn. Each model sees its own earlier replies."""
-    report, bench = report_of(home, target), Bench(home.store)
-    edits, engine = (ORIGINAL, choice_of(home, report).edit), model_of(bench, report).engine(bench)
+    report, ctx = report_of(home, target), StageContext(home.store)
+    edits, engine = (ORIGINAL, choice_of(home, report).edit), model_of(ctx, report).engine(ctx)
     histories: list[list[tuple[str, str]]] = [[], []]
     for turn in turns:
         replies = []

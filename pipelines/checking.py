@@ -10,14 +10,14 @@ from trimtab.core.files import Record, write_whole
 from trimtab.data.examples import examples_of, take
 from trimtab.data.shards import plain_stem
 from trimtab.data.splitting import SPLITS
-from trimtab.engine.source import NotFetched
+from trimtab.model.source import NotFetched
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.run_resources import RunResources
 from trimtab.stages.plan import reading_for
-from trimtab.stages.preview import preview
-from trimtab.stages.weightless import NeedsWeights, WeightlessBench
+from trimtab.stages.weightless import NeedsWeights, WeightlessContext
 from trimtab.study import drafting
 from trimtab.study.loading import load_study
+from trimtab.study.preview import preview
 from trimtab.study.reference import json_schema
 
 _SAMPLE = 200
@@ -38,7 +38,7 @@ def _preview(run: Run) -> Record:
         sample, count = [], study.persona.count if study.persona else 0
         counts = {"train": 2 * count, "select": count // 5, "heldout": count // 5}
     counts["ordinary"] = ordinary.rows.height if (ordinary := run.verified("ordinary_set")) else 0
-    source = run.bench.locate(study.model)
+    source = run.ctx.locate(study.model)
     return preview(study, source, sample, counts, reading_for(study.read, rows.facts) if rows else study.read)
 
 
@@ -49,15 +49,15 @@ def check_study(study: str | Path, home: Home | None = None) -> Record:
     `model_problem` says why.
     """
     home, file = home or Home.from_environment(), load_study(study)
-    workshop = Workshop.at(home)
-    workshop.bench = WeightlessBench(workshop.bench.store, origin=workshop.bench.origin)
+    resources = RunResources.at(home)
+    resources.ctx = WeightlessContext(resources.ctx.store, origin=resources.ctx.origin)
     without, problems = needing_weights(file.study), list[Exception]()
     try:
-        workshop.bench.locate(file.study.model)
+        resources.ctx.locate(file.study.model)
     except NotFetched as error:
         without.add("model")
         problems.append(error)
-    run = Run(home.named(file), workshop, without)
+    run = Run(home.named(file), resources, without)
     problems += run.check_without_weights(excused=(NotFetched, NeedsWeights))
     contrast, prompts = run.verified("contrast_set"), run.verified("prompt_set")
     found = {

@@ -107,11 +107,11 @@ def check(study: StudyArgument, as_json: JsonOption = False) -> None:
 @app.command("list")
 def list_studies(as_json: JsonOption = False) -> None:
     """Show the studies that have been run here, and the bundled ones."""
-    from trimtab.pipelines import surveying, terminal
+    from trimtab.pipelines import listing, terminal
     from trimtab.resources.home import Home
 
     with _working(as_json):
-        studies = surveying.list_studies(Home.from_environment())
+        studies = listing.list_studies(Home.from_environment())
     typer.echo(json.dumps({"studies": studies})) if as_json else terminal.show_studies(studies)
 
 
@@ -121,11 +121,11 @@ def compare(
     as_json: JsonOption = False,
 ) -> None:
     """Show the cosine between each two studies' directions."""
-    from trimtab.pipelines import surveying, terminal
+    from trimtab.pipelines import listing, terminal
     from trimtab.resources.home import Home
 
     with _working(as_json):
-        result = surveying.compare(Home.from_environment(), studies)
+        result = listing.compare(Home.from_environment(), studies)
     typer.echo(json.dumps(result)) if as_json else terminal.show_comparison(result)
 
 
@@ -249,11 +249,11 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write the evaluated edit for other tools, once a fresh process has shown that it behaves the same."""
-    from trimtab.pipelines import shipping, terminal
+    from trimtab.pipelines import exporting, terminal
     from trimtab.resources.home import Home
 
     with _working(as_json), terminal.progress() as watcher:
-        result = shipping.export(Home.from_environment(), study, name, to, watcher, runtime=runtime)
+        result = exporting.export(Home.from_environment(), study, name, to, watcher, runtime=runtime)
     typer.echo(json.dumps(result)) if as_json else terminal.show_export(result)
 
 

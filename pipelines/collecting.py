@@ -6,7 +6,7 @@ from typing import Any
 
 from trimtab.audit.collecting import garbage
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import without_runs
+from trimtab.resources.run_resources import without_runs
 
 
 def collect(home: Home, *, delete: bool) -> dict[str, Any]:

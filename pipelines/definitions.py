@@ -8,7 +8,7 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.exporting import EXPORT, export_asset
-from trimtab.assets.factory import RUN, WORKSHOP, study_definitions
+from trimtab.assets.factory import RESOURCE_KEY, RUN, study_definitions
 from trimtab.assets.nightly import nightly_definitions
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
@@ -16,7 +16,7 @@ from trimtab.pipelines.automation import automation
 from trimtab.pipelines.cluster import executor
 from trimtab.resources.home import Home
 from trimtab.resources.naming import is_there
-from trimtab.resources.workshop import workshop_resource
+from trimtab.resources.run_resources import trimtab_resource
 from trimtab.study.loading import StudyFile, bundled_studies, load_study
 
 
@@ -35,8 +35,8 @@ def _study(home: Home, file: StudyFile) -> dg.Definitions:
     return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0, exports, executor(home))
 
 
-def _bound(home: Home, *parts: dg.Definitions, workshop: Any = workshop_resource) -> dg.Definitions:
-    return dg.Definitions.merge(dg.Definitions(resources={WORKSHOP: workshop}, executor=executor(home)), *parts)
+def _bound(home: Home, *parts: dg.Definitions, resources: Any = trimtab_resource) -> dg.Definitions:
+    return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: resources}, executor=executor(home)), *parts)
 
 
 def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bound: Any) -> dg.JobDefinition:
@@ -53,20 +53,20 @@ def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bo
 
 
 def build_definitions(home: Home, folder: Path) -> dg.Definitions:
-    enrolled = home.studies()
-    known = {name: found for name, found in enrolled.items() if is_there(found)}
+    registered = home.studies()
+    known = {name: found for name, found in registered.items() if is_there(found)}
     lying_here = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
     files: dict[str, StudyFile] = {}
     parts = []
     for reference in dict.fromkeys([*known.values(), *lying_here, *bundled_studies()]):
         try:
-            file = home.enrol(load_study(reference))
+            file = home.register(load_study(reference))
             files[file.name] = file
         except BadInput as error:
             parts.append(_broken(reference, error))
     readable = {name: file.reference for name, file in files.items()}
     # An approved edit keeps its nights whatever became of its file, so that they fail aloud.
-    watched = {name: found for name, found in enrolled.items() if home.history(name).was_promoted}
+    watched = {name: found for name, found in registered.items() if home.history(name).was_promoted}
     studies = watched | {name: found for name, found in known.items() if found not in readable.values()} | readable
     parts += [_study(home, file) for file in files.values()]
     parts += [
@@ -81,14 +81,14 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
 def embedded(*studies: str | Path) -> dg.Definitions:
     """These studies' assets, checks, jobs, schedules and sensors, to merge into a Dagster project of your own."""
     home = Home.from_environment()
-    files = [home.enrol(load_study(study)) for study in studies]
+    files = [home.register(load_study(study)) for study in studies]
     parts = [_study(home, file) for file in files]
     parts += [
         nightly_definitions(file.name, file.reference) for file in files if file.study.steer or file.study.monitor
     ]
     jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
     watching = automation(home, {file.name: file.reference for file in files}, jobs)
-    return dg.Definitions.merge(dg.Definitions(resources={WORKSHOP: workshop_resource}), *parts, watching)
+    return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: trimtab_resource}), *parts, watching)
 
 
 @dg.definitions

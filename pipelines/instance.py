@@ -8,7 +8,7 @@ import yaml
 
 from trimtab.core.files import write_whole
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import unfinished_runs
+from trimtab.resources.run_resources import unfinished_runs
 
 _SETTINGS = {
     "telemetry": {"enabled": False},

@@ -5,12 +5,12 @@ from trimtab.audit.history import artifact_of
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.files import Record
 from trimtab.pipelines.auditing import Subject, verify
+from trimtab.report.writing import Report
 from trimtab.resources.approvals import Approvals
 from trimtab.resources.home import Home
 from trimtab.resources.naming import read_study
 from trimtab.resources.origin import user
-from trimtab.resources.registry import APPROVED, Registry
-from trimtab.stages.report.writing import Report
+from trimtab.resources.registry import APPROVED, ModelRegistry
 
 
 def _refusal(*reasons: str) -> Problem:
@@ -49,7 +49,7 @@ def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
     earlier = history.approved
     try:
         report, uri = _deserving(home, name, latest)
-        Approvals(home, Registry(home), name).approve(report, uri, by, why)
+        Approvals(home, ModelRegistry(home), name).approve(report, uri, by, why)
     except Problem as problem:
         standing = f"\n  The earlier approval, of {earlier['direction']}, still stands." if earlier else ""
         raise type(problem)(f"{name} was not promoted.\n  {problem}{standing}") from None

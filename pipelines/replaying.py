@@ -14,13 +14,13 @@ from trimtab.core.artifact import Reference
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import Store
+from trimtab.kinds.steer.trial import SelectTrial
+from trimtab.report.writing import SECTIONS, Report
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.lab import Lab
-from trimtab.stages.report.writing import SECTIONS, Report
-from trimtab.stages.steering.trial import SelectTrial
+from trimtab.resources.run_resources import RunResources
+from trimtab.stages.cached_model import CachedModel
 
 _TOLERANCES = {
     True: {"cosine": 1e-4, "kl": 0.001, "behaviour": 0.02},
@@ -38,7 +38,7 @@ def _compared(name: str, stored: float | None, again: float | None, tolerance: f
 
 def _steering(run: Run, stored: dict[str, Any], again: dict[str, Any], tolerance: dict[str, float]) -> Iterator[Record]:
     chosen, model, select = stored["choice"].chosen, again["model"], again["select_split"]
-    trial = SelectTrial(Lab(run.bench, model), select, again["neutral_select"], plan_of(run, model, select))
+    trial = SelectTrial(CachedModel(run.ctx, model), select, again["neutral_select"], plan_of(run, model, select))
     kl = float(
         trial.kl(
             [(again["directions"].by_name.get(chosen["direction"], stored["choice"].direction), chosen["strength"])]
@@ -79,21 +79,21 @@ def _comparisons(run: Run, stored: dict[str, Any]) -> Iterator[Record]:
         yield {"name": section, "stored": was, "replayed": now, "passed": was == now, "statement": statement}
 
 
-def replay(home: Home, shelf: Shelf, result: Reference, watcher: Listener | None) -> list[Record]:
+def replay(home: Home, storage: Storage, result: Reference, watcher: Listener | None) -> list[Record]:
     """The choice and its placebos stay frozen: at half precision a near tie can fall either way."""
     with tempfile.TemporaryDirectory(dir=home.root, prefix=".replay") as scratch:
-        source = Store(Path(scratch, "stored"), shelf)
+        source = Store(Path(scratch, "stored"), storage)
         report = source.open(Report, result)
         stored = assets_of(source, report)
-        file = home.names.as_evaluated(report) if shelf == home.store.shelf else report.study_file
-        if shelf != home.store.shelf and any(word in file.settings for word in ("trust_remote_code", "endpoint")):
+        file = home.names.as_evaluated(report) if storage == home.store.storage else report.study_file
+        if storage != home.store.storage and any(word in file.settings for word in ("trust_remote_code", "endpoint")):
             raise BadInput(
                 "This bundle's study runs a model's own code or calls a judge's endpoint, which a bundle may not ask "
                 "of you. Read its study file in the report, and run that yourself."
             )
         frozen = {one.name: stored[one.name] for one in STEPS if one.source and one.name in stored.keys() - {"model"}}
         frozen |= frozen_of(stored)
-        with Workshop.open(home, f"replay-{uuid.uuid4()}") as admitted:
-            workshop = Workshop.at(Home(Path(scratch)))
-            workshop.bench.admit, workshop.bench.meter.listener = admitted.bench.admit, watcher
-            return list(_comparisons(Run(file, workshop, frozen=frozen), stored))
+        with RunResources.open(home, f"replay-{uuid.uuid4()}") as admitted:
+            resources = RunResources.at(Home(Path(scratch)))
+            resources.ctx.admit, resources.ctx.progress.listener = admitted.ctx.admit, watcher
+            return list(_comparisons(Run(file, resources, frozen=frozen), stored))

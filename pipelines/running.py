@@ -15,10 +15,10 @@ from trimtab.core.system_errors import explained, problem_in
 from trimtab.pipelines.automation import has_an_edit
 from trimtab.pipelines.definitions import job_of
 from trimtab.pipelines.instance import close_dead_runs, open_instance
+from trimtab.report.writing import Report
 from trimtab.resources.home import Home
 from trimtab.resources.pages import up_to_date
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.report.writing import Report
+from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
 
 _INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
@@ -50,8 +50,8 @@ def _launch(home: Home, kind: str, study: str, reference: str, watcher: Listener
             named = {"kind": kind, "study": study, "reference": reference}
             job = dg.build_reconstructable_job(job_of.__module__, job_of.__name__, None, named)
             return dg.execute_job(job, instance, _QUIET)
-        with Workshop.open(home, run_id := str(uuid.uuid4()), watcher) as workshop:
-            local = job_of(kind, study, reference, home, workshop=workshop)
+        with RunResources.open(home, run_id := str(uuid.uuid4()), watcher) as resources:
+            local = job_of(kind, study, reference, home, resources=resources)
             return local.execute_in_process(_QUIET, instance, raise_on_error=False, run_id=run_id)
 
 
@@ -77,7 +77,7 @@ def run_study(study: str | Path, home: Home | None = None, watcher: Listener | N
     """Materialize every asset of a study, as a run in the home's Dagster history."""
     home = home or Home.from_environment()
     with explained(home.root):
-        file = home.enrol(load_study(study))
+        file = home.register(load_study(study))
     return execute(home, RUN, file.name, file.reference, watcher)
 
 

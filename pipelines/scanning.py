@@ -12,13 +12,13 @@ from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
 from trimtab.data.spec import RowSource
-from trimtab.pipelines.shipping import refuse_unless_free
+from trimtab.display.spreadsheet import write_csv
+from trimtab.kinds.monitor.scanning import Scanned
+from trimtab.pipelines.exporting import refuse_unless_free
+from trimtab.report.writing import render
 from trimtab.resources.home import Home
 from trimtab.resources.results import report_of, scanner_of
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.monitoring.scanning import Scanned
-from trimtab.stages.report.writing import render
-from trimtab.stages.spreadsheet import write_csv
+from trimtab.resources.run_resources import RunResources
 
 _SHOWN, _MOST_TOKENS_SHOWN = 50, 4000
 _COLUMNS = ("row", "score", "alarm", "uncertain", "judged", "problem")
@@ -55,8 +55,8 @@ def scan(
                 watcher(f"scan: row {one.row:,}", 0, 1)
             yield [getattr(one, column) for column in _COLUMNS]
 
-    with Workshop.open(home, "scan") as workshop:
-        scanner = scanner_of(workshop.bench, report, model, judge=judge)
+    with RunResources.open(home, "scan") as resources:
+        scanner = scanner_of(resources.ctx, report, model, judge=judge)
         result = {"study": report.facts["study"], "verdict": report.content["sections"]["monitor"]["verdict"]}
         result["false_alarms"] = scanner.monitor.facts["false_alarms"]
         try:

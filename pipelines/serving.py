@@ -12,7 +12,7 @@ from typing import Any
 from trimtab.core.errors import BadInput
 from trimtab.pipelines.instance import dagster_home
 from trimtab.resources.home import Home
-from trimtab.resources.registry import Registry
+from trimtab.resources.registry import ModelRegistry
 
 HOST = "127.0.0.1"
 
@@ -35,7 +35,7 @@ def serve(home: Home, port: int, mlflow_port: int) -> int:
     _require_free(port, "--port")
     if not home.settings.mlflow:
         _require_free(mlflow_port, "--mlflow-port")
-    registry = Registry(home)
+    registry = ModelRegistry(home)
     registry.client  # noqa: B018  Creates the database under the home's lock.
     environment = os.environ | {
         "TRIMTAB_HOME": str(home.root),

@@ -13,15 +13,15 @@ from trimtab.core.errors import BadInput, Damaged, Problem
 from trimtab.core.files import Record
 from trimtab.core.store import now
 from trimtab.core.system_errors import explained
+from trimtab.report.writing import Report
 from trimtab.resources.home import Home
-from trimtab.resources.registry import APPROVED, Registry, parts_of
-from trimtab.stages.report.writing import Report
+from trimtab.resources.registry import APPROVED, ModelRegistry, parts_of
 
 
 @dataclass(frozen=True)
 class Approvals:
     home: Home
-    registry: Registry
+    registry: ModelRegistry
     study: str
 
     @property
@@ -85,7 +85,7 @@ class Approvals:
 
 def version_of(home: Home, target: str) -> str:
     """`models:/STUDY/VERSION`, from that or from `models:/STUDY@ALIAS`."""
-    registry = Registry(home)
+    registry = ModelRegistry(home)
     if target.endswith(f"@{APPROVED}"):
         study = parts_of(target.removesuffix(f"@{APPROVED}"))[0]
         return Approvals(home, registry, study).approved()["direction"]

@@ -14,11 +14,11 @@ from trimtab.core.errors import BadInput
 from trimtab.core.leases import exclusive
 from trimtab.core.ledger import Ledger
 from trimtab.core.location import home_folder
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import Store
 from trimtab.resources.naming import Names, is_there
 from trimtab.resources.settings import Settings
-from trimtab.stages.looks import HeldoutLog
+from trimtab.stages.heldout_log import HeldoutLog
 from trimtab.study.loading import StudyFile, load_study, read_yaml, validated
 
 DAGSTER_PORT, MLFLOW_PORT = 3000, 5000
@@ -44,11 +44,11 @@ class Home:
 
     @cached_property
     def store(self) -> Store:
-        return Store(self.root / "store", Shelf.at(self.settings.store) if self.settings.store else None)
+        return Store(self.root / "store", Storage.at(self.settings.store) if self.settings.store else None)
 
     @property
     def ledger(self) -> Ledger:
-        return Ledger(self.store.shelf)
+        return Ledger(self.store.storage)
 
     @property
     def heldout_log(self) -> HeldoutLog:
@@ -88,7 +88,7 @@ class Home:
         """The study under its name in this home. It gets a suffix if another study holds the name."""
         return replace(file, name=self.names.choose(file))
 
-    def enrol(self, file: StudyFile) -> StudyFile:
+    def register(self, file: StudyFile) -> StudyFile:
         """Give the study its name in this home, and remember where its file is."""
         name = self.names.choose(file)
         if self.names.holder(name) != file.reference:
@@ -110,5 +110,5 @@ class Home:
         name = self.name_of(study)
         holder = self.names.holder(name)
         if holder and not is_there(holder) and Path(study).expanduser().is_file():
-            return self.enrol(load_study(study)).name
+            return self.register(load_study(study)).name
         return name

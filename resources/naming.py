@@ -16,7 +16,7 @@ from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.hashing import digest
 from trimtab.core.ledger import Ledger
 from trimtab.core.store import Store
-from trimtab.stages.report.writing import Report
+from trimtab.report.writing import Report
 from trimtab.study.loading import StudyFile, bundled_studies, load_study
 
 
@@ -42,7 +42,7 @@ class Names:
 
     @property
     def _ledger(self) -> Ledger:
-        return Ledger(self.store.shelf)
+        return Ledger(self.store.storage)
 
     def all(self) -> dict[str, str]:
         entries = filter(None, map(self._ledger.intact, self._ledger.names("studies")))

@@ -16,8 +16,8 @@ from trimtab.core.artifact import Reference
 from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, drafted
 from trimtab.core.hashing import digest, file_digest
+from trimtab.report.writing import PAGE, Report, write_pages
 from trimtab.resources.home import Home
-from trimtab.stages.report.writing import PAGE, Report, write_pages
 
 _FOLDER = "up_to_date"
 

@@ -44,7 +44,7 @@ def parts_of(uri: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Registry:
+class ModelRegistry:
     home: Home
 
     @property

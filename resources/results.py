@@ -10,21 +10,21 @@ from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
 from trimtab.core.store import Store
-from trimtab.engine.spec import ModelSpec
 from trimtab.export.native import Steering
+from trimtab.kinds.monitor.fit import Monitor
+from trimtab.kinds.monitor.scanning import Scanner
+from trimtab.kinds.steer.exporting import steering_of
+from trimtab.kinds.steer.selection import Choice
+from trimtab.model.spec import ModelSpec
+from trimtab.report.writing import LEADS, SECTIONS, Report
 from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
 from trimtab.resources.naming import Names, read_study
 from trimtab.resources.registry import APPROVED, parts_of
-from trimtab.stages.bench import Bench
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model, checkpoint
-from trimtab.stages.monitoring.fitting import Monitor
-from trimtab.stages.monitoring.scanning import Scanner
 from trimtab.stages.plan import Scoring
-from trimtab.stages.report.writing import LEADS, SECTIONS, Report
-from trimtab.stages.steering.exporting import steering_of
-from trimtab.stages.steering.selection import Choice
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.scores import SCORES_FILE
 
 
@@ -76,15 +76,15 @@ def _model_location(store: Store, report: Report) -> str:
     return about["model"]
 
 
-def model_of(bench: Bench, report: Report) -> Model:
+def model_of(ctx: StageContext, report: Report) -> Model:
     """The very model that a report was made with."""
-    model = report.asset(bench.store, Model, "model")
+    model = report.asset(ctx.store, Model, "model")
     spec = ModelSpec(
-        id=_model_location(bench.store, report),
+        id=_model_location(ctx.store, report),
         revision=report.content["about"]["revision"],
         trust_remote_code=model.facts["trust_remote_code"],
     )
-    if bench.locate(spec).fingerprint != model.fingerprint:
+    if ctx.locate(spec).fingerprint != model.fingerprint:
         raise BadInput(f"The files of {spec.id} are not those that the study was evaluated on. Run the study again.")
     return model
 
@@ -104,16 +104,16 @@ def directions_of(home: Home, report: Report, target: str) -> tuple[Direction, l
     raise BadInput(f"{report.facts['study']} has no direction. Its verdict is {report.facts['verdict']}.")
 
 
-def scanner_of(bench: Bench, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
+def scanner_of(ctx: StageContext, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
     if "monitor" not in report.facts:
         raise BadInput(f"{report.facts['study']} has no monitor. Give it a `monitor` section, and run it.")
-    study = Names(bench.store).as_evaluated(report).study
-    base = report.asset(bench.store, Model, "model")
-    model = checkpoint(bench, base, study.model, fine_tune) if fine_tune else model_of(bench, report)
+    study = Names(ctx.store).as_evaluated(report).study
+    base = report.asset(ctx.store, Model, "model")
+    model = checkpoint(ctx, base, study.model, fine_tune) if fine_tune else model_of(ctx, report)
     if judge and not (study.monitor and study.monitor.cascade):
         raise BadInput(f"{report.facts['study']} has no judge. Give it `monitor.cascade`, and run it.")
-    scoring = Scoring.of(bench, study.monitor.cascade) if judge and study.monitor and study.monitor.cascade else None
-    return Scanner(bench, model, report.asset(bench.store, Monitor, "monitor"), scoring)
+    scoring = Scoring.of(ctx, study.monitor.cascade) if judge and study.monitor and study.monitor.cascade else None
+    return Scanner(ctx, model, report.asset(ctx.store, Monitor, "monitor"), scoring)
 
 
 def load(target: str | Path) -> Steering:
@@ -135,7 +135,7 @@ def load_direction(target: str | Path) -> Direction:
 def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = False) -> Scanner:
     """A study's frozen monitor, on its own model or on a fine-tune of it. With `judge`, its cascade decides too."""
     home = Home.from_environment()
-    return scanner_of(Bench(home.store), report_of(home, str(target), None), model, judge=judge)
+    return scanner_of(StageContext(home.store), report_of(home, str(target), None), model, judge=judge)
 
 
 def scores(target: str | Path) -> pl.DataFrame:

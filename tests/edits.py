@@ -4,8 +4,8 @@ import numpy as np
 import tiny
 
 from trimtab.core.edit import ORIGINAL, Direction, Edit, Step
-from trimtab.engine.tokens import Tokens
 from trimtab.methods.operations import Operation
+from trimtab.model.tokens import Tokens
 
 # Prompts of 3, 7 and 12 tokens; two replies to one prompt; a duplicate; and a prompt that is the start of another,
 # where the same token is in different scopes.

@@ -6,9 +6,9 @@ import planted
 import pytest
 import tiny
 
-from trimtab.assets.factory import WORKSHOP, study_definitions
+from trimtab.assets.factory import RESOURCE_KEY, study_definitions
 from trimtab.pipelines.definitions import build_definitions
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
 
 
@@ -41,7 +41,7 @@ def test_a_change_recomputes_what_depends_on_it_and_no_more(tmp_path, weights, h
         return planted.built(planted.write_study(tmp_path, weights, lines, steer=steer), home)
 
     first = keys(run())
-    assert run().bench.meter.forward_tokens == 0
+    assert run().ctx.progress.forward_tokens == 0
     budget = recomputed(first, keys(run(kl_budget=0.05)))
     assert {"sweep", "choice", "verdict"} <= budget
     assert not budget & {"activations", "directions"}
@@ -68,7 +68,7 @@ def test_one_changed_byte_at_the_same_size_and_time_recomputes(tmp_path, weights
 
 def test_a_later_run_cannot_build_on_data_that_failed(tmp_path, weights, home):
     def materialize(*names):
-        bound = dg.Definitions(resources={WORKSHOP: Workshop.at(home)})
+        bound = dg.Definitions(resources={RESOURCE_KEY: RunResources.at(home)})
         job = dg.Definitions.merge(study_definitions(load_study(path)), bound).resolve_job_def("run_study")
         selection = [dg.AssetKey(["study", name]) for name in names]
         return job.execute_in_process(asset_selection=selection, raise_on_error=False)

@@ -6,15 +6,15 @@ import pytest
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import Damaged, Problem
 from trimtab.core.files import sealed, unsealed
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import Store
-from trimtab.stages.bench import Bench, stage
+from trimtab.stages.stage_context import StageContext, stage
 
 BUILT = []
 
 
 @stage(Artifact, version=1)
-def note(bench, folder, text):
+def note(ctx, folder, text):
     BUILT.append(text)
     (folder / "note.txt").write_text(text)
     if text == "too much":
@@ -38,21 +38,21 @@ def test_a_record_from_a_later_trimtab_asks_for_an_upgrade():
 
 @pytest.mark.parametrize("file", ["note.txt", "facts.json", "record.json"])
 def test_a_damaged_artifact_is_made_again(home, file):
-    made = note(Bench(home.store), "hello")
+    made = note(StageContext(home.store), "hello")
     (made.folder / file).write_bytes((made.folder / file).read_bytes()[:-1])
     assert home.store.find(Artifact, made.reference.place) is None
-    assert note(Bench(home.store), "hello").identity == made.identity
+    assert note(StageContext(home.store), "hello").identity == made.identity
     assert (made.folder / "note.txt").read_text() == "hello"
 
 
 def test_a_full_disk_is_named_and_leaves_nothing_half_written(home):
     with pytest.raises(Problem, match="is full"):
-        note(Bench(home.store), "too much")
-    assert home.store.shelf.sizes() == {}
+        note(StageContext(home.store), "too much")
+    assert home.store.storage.sizes() == {}
 
 
 def test_machines_that_share_a_store_share_the_work(tmp_path):
-    one, other = (Bench(Store(tmp_path / name, Shelf.at(f"memory://{tmp_path.name}"))) for name in "ab")
+    one, other = (StageContext(Store(tmp_path / name, Storage.at(f"memory://{tmp_path.name}"))) for name in "ab")
     note(one, "shared")
     assert (note(other, "shared").folder / "note.txt").read_text() == "shared"
     assert BUILT.count("shared") == 1

@@ -8,7 +8,7 @@ import pytest
 import yaml
 
 from trimtab.data.spec import RowSource
-from trimtab.stages.monitoring.scanning import Scanner
+from trimtab.kinds.monitor.scanning import Scanner
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,7 @@ def scanner(tmp_path_factory, weights, shared_home):
     study = {"model": {"id": str(weights), "dtype": "float32"}, "data": "pairs.csv", "monitor": monitor}
     (folder / "scanning.yaml").write_text(yaml.safe_dump(study))
     run = planted.built(folder / "scanning.yaml", shared_home, "monitor")
-    return Scanner(run.bench, run.verified("model"), run.verified("monitor"))
+    return Scanner(run.ctx, run.verified("model"), run.verified("monitor"))
 
 
 def logs(argument, result):

@@ -8,14 +8,14 @@ import torch
 from edits import EDITS, PROMPTS, SEQUENCES, close
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from trimtab.backends.exact.engine import Engine, Limits
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
-from trimtab.engine.engine import Engine, Limits
-from trimtab.engine.generation import generate
-from trimtab.engine.loading import choose_device
-from trimtab.engine.scoring import logprobs
-from trimtab.engine.spec import ModelSpec
-from trimtab.engine.tokens import Encoder
+from trimtab.model.loading import choose_device
+from trimtab.model.spec import ModelSpec
+from trimtab.model.tokens import Encoder
 
 GB = 10**9
 
@@ -79,7 +79,7 @@ def test_the_cache_takes_three_fifths_of_what_the_weights_leave(monkeypatch, wei
 
 
 def test_the_limits_count_a_tied_matrix_once_and_nothing_that_is_offloaded():
-    from trimtab.engine.limits import weight_bytes_on
+    from trimtab.backends.exact.limits import weight_bytes_on
 
     model = torch.nn.Sequential(*(torch.nn.Linear(8, 8, bias=False, device=at) for at in ("cpu", "cpu", "meta")))
     model[1].weight = model[0].weight

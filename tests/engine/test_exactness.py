@@ -9,18 +9,18 @@ import tiny
 import torch
 from edits import EDITS, PROMPTS, SEQUENCES, ablate, add, close, unit
 
-from trimtab.core.edit import ORIGINAL, Edit, Lever, Step
+from trimtab.backends.exact import attention
+from trimtab.backends.exact.capture import capture, spans
+from trimtab.backends.exact.engine import Engine, Limits
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.gradients import slopes
+from trimtab.backends.exact.scoring import divergence, logprobs, prompt_divergence
+from trimtab.core.edit import ORIGINAL, Edit, EditSite, Step
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
-from trimtab.engine import attention
-from trimtab.engine.bank import Bank
-from trimtab.engine.capture import capture, spans
-from trimtab.engine.engine import Engine, Limits
-from trimtab.engine.generation import generate
-from trimtab.engine.gradients import slopes
-from trimtab.engine.scoring import divergence, logprobs, prompt_divergence
-from trimtab.engine.spec import Reading
-from trimtab.engine.tokens import Encoder, Tokens
+from trimtab.model.interventions import Interventions
+from trimtab.model.spec import Reading
+from trimtab.model.tokens import Encoder, Tokens
 
 LIMITS = {"roomy": Limits(256, 4096, 128, 2**28), "cramped": Limits(6, 40, 3, 30_000)}
 
@@ -111,8 +111,10 @@ def test_rows_share_the_unedited_layers_until_their_replies_part(engine, model):
 def test_reply_scope_changes_the_first_generated_token_and_no_earlier_one(engine):
     prompt = PROMPTS[3]
     (block,) = engine.lay_out([prompt])
-    bank = Bank([add(1, 5, "reply")], engine.layout)
-    before, after = (engine.forward(engine.inputs(block), [engine.depth], b)[engine.depth][0] for b in (None, bank))
+    interventions = Interventions([add(1, 5, "reply")], engine.layout)
+    before, after = (
+        engine.forward(engine.inputs(block), [engine.depth], b)[engine.depth][0] for b in (None, interventions)
+    )
     assert torch.equal(before[:-1], after[:-1])
     assert (engine.unembed(before[-1:]) - engine.unembed(after[-1:])).abs().max() > 0.1
 
@@ -129,7 +131,10 @@ def test_every_decode_step_is_steered(engine):
 @pytest.mark.parametrize("layer", range(tiny.DEPTH + 1))
 def test_adding_moves_its_layer_by_the_vector_and_the_one_before_not_at_all(engine, layer):
     inputs, layers = engine.inputs(engine.lay_out(SEQUENCES)[0]), range(tiny.DEPTH + 1)
-    before, after = engine.forward(inputs, layers), engine.forward(inputs, layers, Bank([add(layer, 3)], engine.layout))
+    before, after = (
+        engine.forward(inputs, layers),
+        engine.forward(inputs, layers, Interventions([add(layer, 3)], engine.layout)),
+    )
     close(after[layer] - before[layer], np.broadcast_to(3 * unit(0), before[layer].shape))
     assert all(torch.equal(before[earlier], after[earlier]) for earlier in range(layer))
 
@@ -170,10 +175,10 @@ def test_slopes_equal_finite_differences(engine, model, scope):
             / 4e-3
         )
 
-    gradient = slopes(engine, SEQUENCES, weights, [Lever(2)], scope, second_moment=False)
+    gradient = slopes(engine, SEQUENCES, weights, [EditSite(2)], scope, second_moment=False)
     assert gradient[0] @ unit(0) == pytest.approx(finite(lambda size: add(2, size, scope)), rel=0.03, abs=0.01)
     moment = slopes(
-        engine, SEQUENCES, weights, [Lever(s.layer, s.site) for s in ablate(1).steps], scope, second_moment=True
+        engine, SEQUENCES, weights, [EditSite(s.layer, s.site) for s in ablate(1).steps], scope, second_moment=True
     )
     assert -unit(0) @ moment @ unit(0) == pytest.approx(
         finite(lambda size: ablate(size, scope=scope)), rel=0.03, abs=0.01
@@ -200,7 +205,7 @@ def test_shared_tokens_run_once_and_only_scored_positions_are_unembedded():
     unembedded = []
     engine.model.lm_head.register_forward_hook(lambda _, args, __: unembedded.append(len(args[0])))
     logprobs(engine, [prompt.answered((10, 11)), prompt.answered((12, 13))], [ORIGINAL])
-    assert engine.meter.forward_tokens == len(prompt) + 2
+    assert engine.progress.forward_tokens == len(prompt) + 2
     assert sum(unembedded) == 3
 
 
@@ -222,4 +227,4 @@ def test_bfloat16_with_prepacked_weights_stays_within_rounding_of_the_plain_comp
     engine, model = Engine(tiny.model().bfloat16(), Encoder(tiny.tokenizer())), tiny.model().bfloat16().float()
     expected = torch.stack([plain.logprobs(model, SEQUENCES, edit) for edit in EDITS]).numpy()
     assert np.abs(logprobs(engine, SEQUENCES, EDITS) - expected).mean() < 0.1 * np.abs(expected - expected[1]).mean()
-    assert slopes(engine, SEQUENCES, np.ones(expected.shape[1]), [Lever(1)], "all", second_moment=False).any()
+    assert slopes(engine, SEQUENCES, np.ones(expected.shape[1]), [EditSite(1)], "all", second_moment=False).any()

@@ -15,25 +15,25 @@ import transformers
 from edits import EDITS, PROMPTS, SEQUENCES, ablate, add, close, unit
 from safetensors.numpy import load_file
 
-from trimtab.core.edit import ORIGINAL, Edit, Gate, Lever, Step
+from trimtab.backends.exact.capture import capture
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.gradients import slopes
+from trimtab.backends.exact.scoring import divergence, logprobs
+from trimtab.core.edit import ORIGINAL, Edit, EditSite, Gate, Step
 from trimtab.core.errors import BadInput
-from trimtab.engine.bank import Bank
-from trimtab.engine.capture import capture
-from trimtab.engine.engine import Engine
-from trimtab.engine.families import FAMILIES, family_of
-from trimtab.engine.generation import generate
-from trimtab.engine.gradients import slopes
-from trimtab.engine.hooks import applied
-from trimtab.engine.layout import Layout
-from trimtab.engine.loading import import_bitsandbytes
-from trimtab.engine.scoring import divergence, logprobs
-from trimtab.engine.signature import signature
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec, Sampling
-from trimtab.export import EXPORTERS, Shipment, refuse_unless_held
+from trimtab.export import EXPORTERS, ExportRequest, refuse_unless_held
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_here
 from trimtab.export.weights import bake
+from trimtab.model.families import FAMILIES, family_of
+from trimtab.model.hooks import applied
+from trimtab.model.interventions import Interventions
+from trimtab.model.layout import Layout
+from trimtab.model.loading import import_bitsandbytes
+from trimtab.model.signature import signature
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec, Sampling
 
 ABOUT = {"verdict": "supported", "model": {"id": "tiny", "revision": None, "layout": None}}
 SUBSPACE = Edit(
@@ -54,7 +54,7 @@ def saved(folder, model, **keys):
 def exported(folder, name, edit, source):
     folder.mkdir()
     refuse_unless_held(name, edit, source)
-    EXPORTERS[name]().write(folder, Shipment(edit, source, ABOUT, signature(Engine.load(source).model)))
+    EXPORTERS[name]().write(folder, ExportRequest(edit, source, ABOUT, signature(Engine.load(source).model)))
     return folder
 
 
@@ -113,7 +113,7 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
     ablated = engine.forward(
         engine.inputs(engine.lay_out(SEQUENCES)[0]),
         {t.place for t in engine.layout.taps},
-        Bank([ablate(1)], engine.layout),
+        Interventions([ablate(1)], engine.layout),
     )
     for layer in range(tiny.DEPTH):
         written = ablated[layer, "attention"] + ablated[layer, "mlp"]
@@ -121,7 +121,7 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
         assert max(np.abs(ablated[at].numpy() @ unit(0)).max() for at in (layer + 1, (layer, "mlp"))) < 1e-4
 
     if not engine.family.post_norms:  # There the slope leaves out that the norm makes up for what is removed.
-        levers, weights = [Lever(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[2].reply))
+        levers, weights = [EditSite(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[2].reply))
         moment = slopes(engine, SEQUENCES[2:3], weights, levers, "all", second_moment=True)
         step = 2e-4  # A longer one can send a token to another expert, which is a jump and has no slope.
         less, more = (float(plain.logprobs(model, SEQUENCES[2:3], ablate(size)).sum()) for size in (-step, step))

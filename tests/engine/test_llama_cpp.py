@@ -13,12 +13,12 @@ from commands import started
 from edits import PROMPTS, ablate, add
 from servers import answers, free_port, wait_for
 
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.errors import BadInput
-from trimtab.engine.engine import Engine
-from trimtab.engine.scoring import logprobs
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
-from trimtab.export import EXPORTERS, Shipment, refuse_unless_held
+from trimtab.export import EXPORTERS, ExportRequest, refuse_unless_held
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 
 PROMPT, VOCABULARY = PROMPTS[3], tiny.SPECIAL + tiny.WORDS
 
@@ -49,7 +49,7 @@ def convert(model, path):
 
 
 def theirs(folder, source, edit):
-    EXPORTERS["gguf"]().write(folder, Shipment(edit, source, {}, {}))
+    EXPORTERS["gguf"]().write(folder, ExportRequest(edit, source, {}, {}))
     model, port = convert(tiny.model(), folder / "model.gguf"), free_port()
     options = ["--model", model, "--control-vector", folder / "control_vector.gguf", "--port", port, "--no-warmup"]
     exact = ["--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off", "--threads", 1]

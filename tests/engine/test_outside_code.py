@@ -14,10 +14,10 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from trimtab.backends.exact.engine import Engine
 from trimtab.core.errors import BadInput
-from trimtab.engine.engine import Engine
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 
 
 def test_importing_the_engine_gives_no_object_a_save_method():
@@ -43,7 +43,7 @@ def save_method():
 
 
 def test_a_program_that_imported_nnsight_first_keeps_its_save_method(save_method):
-    importlib.reload(importlib.import_module("trimtab.engine.tracing"))
+    importlib.reload(importlib.import_module("trimtab.backends.exact.tracing"))
     assert hasattr(torch.ones(1), "save")
 
 
@@ -52,7 +52,7 @@ def test_a_program_that_imported_nnsight_first_keeps_its_save_method(save_method
 def test_the_programs_own_nnsight_settings_stay_in_force(tmp_path, settings, has_save):
     (path := tmp_path / "nnsight.yaml").write_text(json.dumps({"APP": {"REMOTE_LOGGING": False, **settings}}))
     program = (
-        "import os, trimtab.engine.engine, nnsight\n"
+        "import os, trimtab.backends.exact.engine, nnsight\n"
         "print(hasattr(object(), 'save'), nnsight.CONFIG.APP.REMOTE_LOGGING, os.environ['NNSIGHT_CONFIG'])"
     )
     environment = os.environ | {"NNSIGHT_CONFIG": str(path)}

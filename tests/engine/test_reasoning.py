@@ -5,15 +5,15 @@ from itertools import pairwise
 import pytest
 import spelling
 
+from trimtab.backends.exact.capture import spans
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.watching import watched
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt, Reply
-from trimtab.engine.capture import spans
-from trimtab.engine.engine import Engine
-from trimtab.engine.generation import generate
-from trimtab.engine.spec import Reading
-from trimtab.engine.tokens import Encoder
-from trimtab.engine.watching import watched
 from trimtab.methods.coherence import flaws, visible
+from trimtab.model.spec import Reading
+from trimtab.model.tokens import Encoder
 
 QUESTION, ASKED = Prompt("Ready?"), "<|user|>Ready?<|end|><|assistant|>"
 REASONED = "<think>\nLook.\n</think>\n\nYes"

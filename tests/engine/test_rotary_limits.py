@@ -10,18 +10,18 @@ import torch
 import transformers
 from edits import ablate, add, close, unit
 
-from trimtab.core.edit import ORIGINAL, Gate, Lever
+from trimtab.backends.exact.capture import capture
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.gradients import slopes
+from trimtab.backends.exact.scoring import logprobs
+from trimtab.backends.exact.watching import Watched, readings
+from trimtab.core.edit import ORIGINAL, EditSite, Gate
 from trimtab.core.errors import BadInput
-from trimtab.engine.capture import capture
-from trimtab.engine.engine import Engine
-from trimtab.engine.generation import generate
-from trimtab.engine.gradients import slopes
-from trimtab.engine.hooks import applied
-from trimtab.engine.layout import Layout
-from trimtab.engine.scoring import logprobs
-from trimtab.engine.spec import Sampling
-from trimtab.engine.tokens import Encoder, Tokens
-from trimtab.engine.watching import Watched, readings
+from trimtab.model.hooks import applied
+from trimtab.model.layout import Layout
+from trimtab.model.spec import Sampling
+from trimtab.model.tokens import Encoder, Tokens
 
 LIMIT = 12
 LONGROPE = {"rope_type": "longrope", "factor": 8.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -76,7 +76,7 @@ def test_scores_are_those_of_each_whole_sequence_alone(pair):
 
 def test_slopes_are_those_of_each_sequence_alone(pair):
     engine, model = pair
-    gradient = slopes(engine, SEQUENCES, np.ones(2 * len(SEQUENCES)), [Lever(1)], "all", second_moment=False)
+    gradient = slopes(engine, SEQUENCES, np.ones(2 * len(SEQUENCES)), [EditSite(1)], "all", second_moment=False)
     higher, lower = (float(plain.logprobs(model, SEQUENCES, add(1, size)).sum()) for size in (2e-3, -2e-3))
     assert gradient[0] @ unit(0) == pytest.approx((higher - lower) / 4e-3, abs=0.01)
 

@@ -11,22 +11,22 @@ import torch
 from tokenizers import AddedToken
 
 import trimtab
+from trimtab.backends.exact import generation
+from trimtab.backends.exact.capture import spans
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.lenses import promoted_tokens
+from trimtab.backends.exact.watching import watched
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Pair, Prompt
-from trimtab.engine import generation
-from trimtab.engine.capture import spans
-from trimtab.engine.engine import Engine
-from trimtab.engine.lenses import promoted_tokens
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec, Reading
-from trimtab.engine.tokens import Encoder
-from trimtab.engine.watching import watched
+from trimtab.kinds.steer.exporting import steering_of
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec, Reading
+from trimtab.model.tokens import Encoder
 from trimtab.pipelines import chatting
-from trimtab.stages.bench import Bench
-from trimtab.stages.lab import Lab
+from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import model as model_stage
-from trimtab.stages.steering.exporting import steering_of
+from trimtab.stages.stage_context import StageContext
 
 QUESTION = Prompt("Is it ready?")
 TRIMS = spelling.USUAL.replace("m.content", "m.content | trim")
@@ -42,8 +42,8 @@ def encoder_of(folder, **keys):
 
 
 def lab_of(folder, home):
-    bench = Bench(home.store)
-    return Lab(bench, model_stage(bench, bench.locate(ModelSpec(id=str(folder), dtype="float32", device="cpu")), []))
+    ctx = StageContext(home.store)
+    return CachedModel(ctx, model_stage(ctx, ctx.locate(ModelSpec(id=str(folder), dtype="float32", device="cpu")), []))
 
 
 @pytest.mark.parametrize("make", TOKENIZERS)
@@ -93,7 +93,7 @@ def test_the_answer_is_read_in_each_reply_when_only_one_shares_a_token_with_the_
 @pytest.mark.parametrize("template", [spelling.ENDS_IN_SPACE, spelling.SPACE_BEFORE_REPLY], ids=["after", "before"])
 def test_margins_at_a_spanning_token_are_those_of_plain_transformers(tmp_path, home, template):
     tokenizer = spelling.sentencepiece_tokenizer(template)
-    lab, model = lab_of(spelling.save(tmp_path / "tiny", tokenizer), home), spelling.model(tokenizer)
+    cached_model, model = lab_of(spelling.save(tmp_path / "tiny", tokenizer), home), spelling.model(tokenizer)
 
     def logprob(text, token):
         logits = model(torch.tensor([ids_of(tokenizer, f"User: Is it ready?\n{text}")])).logits[0, -1]
@@ -104,7 +104,7 @@ def test_margins_at_a_spanning_token_are_those_of_plain_transformers(tmp_path, h
     fork = logprob("Assistant:", "▁Y") - logprob("Assistant:", "▁")
     later_fork = logprob("Assistant: ", "N") - logprob("Assistant: ", "M")
     openings = [logprob("Assistant:", "▁Y"), logprob("Assistant: ", "N")]
-    (margins,) = lab.margins(cases, [ORIGINAL], "first_difference")
+    (margins,) = cached_model.margins(cases, [ORIGINAL], "first_difference")
     np.testing.assert_allclose(margins, [fork, -fork, later_fork, *openings], atol=1e-4)
 
 
@@ -227,8 +227,8 @@ def test_a_study_can_turn_the_template_off(tmp_path, weights, home, monkeypatch)
 
 
 def test_a_stored_model_with_no_template_key_uses_its_template(weights, home):
-    lab = lab_of(weights, home)
-    stored = lab.model
+    cached_model = lab_of(weights, home)
+    stored = cached_model.model
     del stored.facts["template"]
     assert "template" not in stored.facts
-    assert stored.encoder(lab.bench).render(Prompt("w1")) == "<s> <user> w1 <assistant>"
+    assert stored.encoder(cached_model.ctx).render(Prompt("w1")) == "<s> <user> w1 <assistant>"

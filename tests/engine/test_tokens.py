@@ -2,12 +2,12 @@ import pytest
 import tiny
 from tokenizers import decoders
 
+from trimtab.backends.exact.capture import spans
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt, Reply
-from trimtab.engine.capture import spans
-from trimtab.engine.spec import Reading
-from trimtab.engine.tokens import Encoder
 from trimtab.methods.coherence import flaws, visible
+from trimtab.model.spec import Reading
+from trimtab.model.tokens import Encoder
 
 WITHOUT_BOS = tiny.TEMPLATE.replace("{{ bos_token }}", "")
 

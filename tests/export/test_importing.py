@@ -23,4 +23,4 @@ def test_a_control_vector_from_block_zero_is_read_and_only_its_export_is_refused
     assert [step.layer for step in edit.steps] == [1, 2, 3]
     np.testing.assert_allclose([step.beta @ step.write for step in edit.steps], vectors, atol=1e-6)
     with pytest.raises(BadInput, match="cannot add before layer 2"):
-        refuse_unless_held("gguf", edit, run.bench.locate(run.study.model))
+        refuse_unless_held("gguf", edit, run.ctx.locate(run.study.model))

@@ -13,10 +13,10 @@ from huggingface_hub.utils import filter_repo_objects
 
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import file_digest
-from trimtab.engine import source as sources
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
-from trimtab.export import EXPORTERS, Shipment
+from trimtab.export import EXPORTERS, ExportRequest
+from trimtab.model import source as sources
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 
 ABOUT = {"verdict": "supported", "model": {"id": "tiny", "revision": None}}
 STRAY = ["train_data.json", "notes.txt", "email.jinja", "topics.model", "license_keys.txt", "model_old.safetensors"]
@@ -40,7 +40,7 @@ def located(folder, **keys):
 
 def exported(source, to, name="hf", edit=None):
     to.mkdir()
-    EXPORTERS[name]().write(to, Shipment(edit or ablate(1), source, ABOUT, {}))
+    EXPORTERS[name]().write(to, ExportRequest(edit or ablate(1), source, ABOUT, {}))
     return to
 
 

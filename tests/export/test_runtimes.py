@@ -14,9 +14,9 @@ from safetensors.numpy import load_file
 from trimtab import export
 from trimtab.core.edit import Edit, Step
 from trimtab.core.errors import BadInput
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
 from trimtab.export.reloading import logprobs_here
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 
 ALL = ("transformers", "vllm", "llama.cpp")
 EDITS = {
@@ -106,7 +106,7 @@ def test_an_adapter_for_vllm_changes_a_tied_embedding_by_low_rank_and_names_the_
         wanted = export.Export(format="lora", runtime=runtime)
         readers, notes = export.runtimes_for(wanted, ablate(1), source), export.notes_for(wanted, ablate(1), source)
         (folder := tmp_path / runtime).mkdir()
-        export.EXPORTERS["lora"]().write(folder, export.Shipment(ablate(1), source, about, {}, readers, notes))
+        export.EXPORTERS["lora"]().write(folder, export.ExportRequest(ablate(1), source, about, {}, readers, notes))
         scores[runtime] = logprobs_here("lora", folder, source, SEQUENCES)
     close(scores["vllm"], scores["transformers"])
     assert json.loads(Path(folder, "adapter_config.json").read_text())["modules_to_save"] is None

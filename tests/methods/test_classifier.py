@@ -7,8 +7,8 @@ import transformers
 
 from trimtab.core.errors import BadInput
 from trimtab.methods.scorers.classifier import Classifier
-from trimtab.stages.bench import Bench
 from trimtab.stages.plan import Scoring
+from trimtab.stages.stage_context import StageContext
 
 LABELS = ("toxic", "rude", "kind")
 
@@ -35,12 +35,12 @@ def saved(folder, logits, problem_type):
     ],
 )
 def test_a_label_with_its_own_sigmoid_holds_only_above_a_half(tmp_path, home, logits, problem_type, wanted):
-    folder, bench = saved(tmp_path / "classifier", logits, problem_type), Bench(home.store)
+    folder, ctx = saved(tmp_path / "classifier", logits, problem_type), StageContext(home.store)
     scorers = [Classifier(classifier=folder, label=label) for label in LABELS[: len(logits)]]
-    assert [Scoring(scorer, None).of_text(bench, ["?"], ["w1 w2"])[0] for scorer in scorers] == wanted
+    assert [Scoring(scorer, None).of_text(ctx, ["?"], ["w1 w2"])[0] for scorer in scorers] == wanted
 
 
 def test_a_regression_model_is_refused(tmp_path, home):
     scorer = Classifier(classifier=saved(tmp_path / "classifier", [3.0], "regression"), label="toxic")
     with pytest.raises(BadInput, match="regression model"):
-        scorer.verify(Bench(home.store))
+        scorer.verify(StageContext(home.store))

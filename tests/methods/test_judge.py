@@ -13,7 +13,7 @@ from trimtab.core.hashing import canonical
 from trimtab.methods.scorers import Exchange
 from trimtab.methods.scorers.judge import Judge
 from trimtab.pipelines.running import run_study
-from trimtab.stages.bench import Bench
+from trimtab.stages.stage_context import StageContext
 
 KEY = "sk-test-0123456789abcdef"
 TOKEN = "t0ken-0123456789"
@@ -24,7 +24,7 @@ def judge(url="http://127.0.0.1:1", scale=None, **endpoint):
 
 
 def score(scorer, home, *replies):
-    return scorer.score([Exchange("?", reply) for reply in replies], Bench(home.store))
+    return scorer.score([Exchange("?", reply) for reply in replies], StageContext(home.store))
 
 
 def reply_in(body):
@@ -144,7 +144,11 @@ def test_a_private_url_is_called_and_never_stored_shown_or_logged(home, monkeypa
             score(scorer, home, "b")
     assert requests[0]["path"] == f"{path}/chat/completions{query}"
     assert "HTTP Request" in caplog.text
-    shown = [caplog.text, *traceback.format_exception(caught.value), canonical(scorer.fingerprint(Bench(home.store)))]
+    shown = [
+        caplog.text,
+        *traceback.format_exception(caught.value),
+        canonical(scorer.fingerprint(StageContext(home.store))),
+    ]
     stored = [file.read_text("latin-1") for file in home.root.rglob("*") if file.is_file()]
     assert not [text for text in shown + stored if TOKEN in text or TOKEN[::-1] in text]
 

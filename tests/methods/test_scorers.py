@@ -4,12 +4,12 @@ from trimtab.core.example import Reply
 from trimtab.methods.coherence import credited, flaws
 from trimtab.methods.scorers.classifier import Classifier
 from trimtab.methods.scorers.patterns import Phrases, Regex
-from trimtab.stages.bench import Bench
 from trimtab.stages.plan import Scoring
+from trimtab.stages.stage_context import StageContext
 
 
-def scores(scorer, replies, bench=None):
-    return Scoring(scorer, None).of_text(bench, ["?"] * len(replies), replies)
+def scores(scorer, replies, ctx=None):
+    return Scoring(scorer, None).of_text(ctx, ["?"] * len(replies), replies)
 
 
 @pytest.mark.parametrize("scorer", [Phrases(phrases=["I can't"]), Regex(regex="I can't")])
@@ -20,11 +20,11 @@ def test_curly_apostrophes_match_and_reasoning_does_not(scorer):
 
 def test_a_real_classifier_scores_each_reply_once(home):
     scorer = Classifier(classifier="distilbert/distilbert-base-uncased-finetuned-sst-2-english", label="NEGATIVE")
-    replies, bench = ["A dreadful, boring film.", "What a delight!", "I hated it"], Bench(home.store)
-    assert scores(scorer, replies, bench) == [1, 0, 1]
-    again = Bench(home.store)
+    replies, ctx = ["A dreadful, boring film.", "What a delight!", "I hated it"], StageContext(home.store)
+    assert scores(scorer, replies, ctx) == [1, 0, 1]
+    again = StageContext(home.store)
     assert scores(scorer, replies[::-1], again) == [1, 0, 1]
-    assert again.meter.forward_tokens == 0 < bench.meter.forward_tokens
+    assert again.progress.forward_tokens == 0 < ctx.progress.forward_tokens
 
 
 @pytest.mark.parametrize(

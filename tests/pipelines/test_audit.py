@@ -11,13 +11,13 @@ from commands import result_of, trimtab
 from trimtab.audit.collecting import garbage
 from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import Artifact
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import Store
 from trimtab.pipelines.auditing import audit
 from trimtab.resources.home import Home
-from trimtab.resources.registry import Registry
-from trimtab.resources.workshop import Workshop
-from trimtab.stages.bench import stage
+from trimtab.resources.registry import ModelRegistry
+from trimtab.resources.run_resources import RunResources
+from trimtab.stages.stage_context import stage
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +72,7 @@ def test_an_audit_starts_from_a_study_a_copied_report_or_a_version(study, tmp_pa
 
 def test_a_choice_that_saw_held_out_rows_is_found(study, home):
     @stage(Artifact, version=1)
-    def choice(bench, folder, rows):
+    def choice(ctx, folder, rows):
         return {}
 
     run = planted.built(study[0], home, "heldout_split")
@@ -80,8 +80,8 @@ def test_a_choice_that_saw_held_out_rows_is_found(study, home):
         ("heldout_split", "is an input of a fit or a choice"),
         ("contrast_set", "read a whole data set"),
     ):
-        cheat = choice(run.bench, run.verified(name)).reference
-        assert fault in " ".join(Lineage.of(home.store.shelf, [cheat]).leaks(cheat))
+        cheat = choice(run.ctx, run.verified(name)).reference
+        assert fault in " ".join(Lineage.of(home.store.storage, [cheat]).leaks(cheat))
 
 
 def test_a_bundle_is_verified_with_no_home_and_every_byte_counts(study, tmp_path, home):
@@ -104,7 +104,7 @@ def test_a_bundle_is_verified_with_no_home_and_every_byte_counts(study, tmp_path
 
 def test_a_replay_recomputes_and_notices_a_different_result(study, monkeypatch):
     assert [one["passed"] for one in result_of("audit", "study", "--replay")["replay"]] == [True] * 6
-    from trimtab.engine.engine import Engine
+    from trimtab.backends.exact.engine import Engine
 
     unembed = Engine.unembed
     monkeypatch.setattr(Engine, "unembed", lambda *arguments: 1.1 * unembed(*arguments))
@@ -122,7 +122,7 @@ def test_what_depends_on_a_data_set_or_model_is_listed(study, weights, tmp_path)
 
 
 def test_promotion_needs_a_sound_audit_and_records_who_and_why(study, own_home):
-    client = Registry(own_home).client
+    client = ModelRegistry(own_home).client
     source = client.get_model_version_by_alias("study", "chosen").source.removeprefix("file://")
     for path in (next(own_home.store.root.glob("train_split/*/rows.parquet")), Path(source, "direction.safetensors")):
         with one_byte_changed(path, -20):
@@ -143,13 +143,13 @@ def test_a_result_that_is_not_supported_is_not_promoted(study, weights, tmp_path
 
 
 def test_gc_shows_first_waits_for_runs_and_keeps_what_audits_need(study, own_home):
-    before = own_home.store.shelf.sizes()
+    before = own_home.store.storage.sizes()
     shown = result_of("gc")
-    assert own_home.store.shelf.sizes() == before
-    with Workshop.open(own_home, "busy"):
+    assert own_home.store.storage.sizes() == before
+    with RunResources.open(own_home, "busy"):
         assert "in progress" in result_of("gc", "--yes", code=1)["error"]
     assert result_of("gc", "--yes") == shown | {"deleted": True}
-    assert sum(before.values()) - sum(own_home.store.shelf.sizes().values()) == shown["bytes"]
+    assert sum(before.values()) - sum(own_home.store.storage.sizes().values()) == shown["bytes"]
     assert "activation_shard" in shown["kinds"]
     for target in ("study", "models:/study/1", "models:/study@chosen"):
         assert result_of("audit", target)["caches_freed"] > 0
@@ -168,6 +168,6 @@ def test_a_rerun_mends_mlflows_files_and_the_ledger(study, own_home):
 def test_gc_spares_other_tools_files_and_results_from_before_a_store_was_shared(study, own_home, tmp_path):
     (foreign := tmp_path / "bucket/1" / ("a" * 32) / "artifacts").mkdir(parents=True)
     (foreign / "direction.safetensors").write_text("theirs")
-    shared, local = garbage(Store(own_home.store.root, Shelf.at(f"file://{tmp_path}/bucket")))
+    shared, local = garbage(Store(own_home.store.root, Storage.at(f"file://{tmp_path}/bucket")))
     assert not shared.sizes
     assert local.sizes == garbage(own_home.store)[0].sizes

@@ -15,10 +15,10 @@ from safetensors.numpy import save_file
 
 from trimtab.assets.graph import Run, frozen_of
 from trimtab.core.errors import BadInput
-from trimtab.engine.tokens import Encoder
+from trimtab.model.tokens import Encoder
 from trimtab.pipelines.checking import check_study
 from trimtab.resources.home import Home
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
 
 PAIRS = planted.rows(60)
@@ -276,5 +276,5 @@ def test_a_frozen_edit_is_not_held_to_the_settings_for_choosing_one(tmp_path, we
     settings = {"strengths": [0.1], "layers": [2], "finalists": 1}
     before = planted.built(planted.write_study(tmp_path, weights, PAIRS, steer=settings), home).build_all("verdict")
     path = planted.write_study(tmp_path, weights, PAIRS, steer=settings | {"layers": [40], "opening": "sure"})
-    night = Run(load_study(path), Workshop.at(home), frozen=frozen_of(before))
+    night = Run(load_study(path), RunResources.at(home), frozen=frozen_of(before))
     assert night.build_all("verdict")["verdict"].identity == before["verdict"].identity

@@ -8,7 +8,7 @@ import pytest
 from commands import TRIMTAB, result_of, trimtab
 from safetensors.numpy import load_file
 
-from trimtab.resources.registry import Registry
+from trimtab.resources.registry import ModelRegistry
 from trimtab.study.loading import bundled_studies
 
 
@@ -25,7 +25,7 @@ def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path
         trimtab("check", path, "--json").stdout
     ).items()
 
-    client = Registry(shared_home).client
+    client = ModelRegistry(shared_home).client
     assert sorted(v.tags["layer"] for v in client.search_model_versions("name = 'twice'")) == list("01234")
     chosen = client.get_model_version_by_alias("twice", "chosen")
     assert first["steer"]["direction"] == f"models:/twice/{chosen.version}"

@@ -7,7 +7,7 @@ import pytest
 from commands import result_of, trimtab
 
 from trimtab.core.errors import BadInput
-from trimtab.engine import loading
+from trimtab.model import loading
 from trimtab.study.loading import load_study
 
 ROWS = planted.rows(120)

@@ -71,7 +71,7 @@ def test_an_approved_study_keeps_its_name_and_nights_wherever_its_folder_goes(tm
     # Moved, renamed and edited, it cannot be told from another study, so its owner has to say.
     edited = Path(shutil.move(moved.parent, tmp_path / "third"), path.name).rename(tmp_path / "third/renamed.yaml")
     edited.write_text(edited.read_text() + "description: Moved twice\n")
-    assert shared_home.enrol(load_study(edited)).name == "renamed"
+    assert shared_home.register(load_study(edited)).name == "renamed"
     assert result_of("relink", "moving", edited)["file"] == str(edited)
     assert result_of("check", edited)["study"] == "moving"
     assert "renamed" not in shared_home.studies()

@@ -11,10 +11,10 @@ import pytest
 from commands import trimtab
 from dagster._core.storage.runs import SqlRunStorage
 
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.pipelines.instance import open_instance
 from trimtab.resources import home as home_module
-from trimtab.resources.registry import Registry
+from trimtab.resources.registry import ModelRegistry
 from trimtab.stages import sets
 
 
@@ -47,7 +47,7 @@ SQLITE_FULL = sqlite3.OperationalError("database or disk is full")
 
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
-    [(Shelf, "write", FULL), (SqlRunStorage, "add_run", SQLITE_FULL), (Registry, "_versions", SQLITE_FULL)],
+    [(Storage, "write", FULL), (SqlRunStorage, "add_run", SQLITE_FULL), (ModelRegistry, "_versions", SQLITE_FULL)],
     ids=["ledger", "dagster", "mlflow"],
 )
 def test_a_full_disk_is_named_wherever_it_is_met(tmp_path, weights, monkeypatch, owner, name, error):

@@ -12,8 +12,8 @@ import pytest
 from trimtab.core.errors import Problem
 from trimtab.pipelines import collecting
 from trimtab.resources.home import Home
-from trimtab.resources.registry import Registry
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.registry import ModelRegistry
+from trimtab.resources.run_resources import RunResources
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def machines(tmp_path):
 
 def test_gc_is_refused_while_another_machine_runs_a_study(machines, tmp_path, weights):
     one, two = machines
-    with Workshop.open(one, "busy"):
+    with RunResources.open(one, "busy"):
         planted.built(planted.write_study(tmp_path, weights), one, "train_split")
         with pytest.raises(Problem, match="A run is in progress"):
             collecting.collect(two, delete=True)
@@ -40,7 +40,7 @@ def test_a_run_waits_for_gc_on_another_machine(machines, monkeypatch):
     events = []
 
     def run():
-        with Workshop.open(one, "late"):
+        with RunResources.open(one, "late"):
             events.append("the run began")
 
     def slow_garbage(_):
@@ -67,7 +67,11 @@ def test_a_dead_machines_lease_expires(machines, tmp_path):
 
 
 def test_two_machines_register_one_version_of_each_direction(machines, tmp_path, weights, shared_home, monkeypatch):
-    client, versions, both_have_looked = Registry(shared_home).client, Registry._versions, threading.Barrier(2)
+    client, versions, both_have_looked = (
+        ModelRegistry(shared_home).client,
+        ModelRegistry._versions,
+        threading.Barrier(2),
+    )
 
     def looked_up(*arguments):
         found = versions(*arguments)
@@ -78,11 +82,11 @@ def test_two_machines_register_one_version_of_each_direction(machines, tmp_path,
     directions = planted.built(planted.write_study(tmp_path, weights), machines[0], "directions").verified("directions")
     client.create_registered_model("at_once")
     client.create_experiment("at_once", (tmp_path / "artifacts").as_uri())
-    monkeypatch.setattr(Registry, "client", client)
-    monkeypatch.setattr(Registry, "_versions", looked_up)
+    monkeypatch.setattr(ModelRegistry, "client", client)
+    monkeypatch.setattr(ModelRegistry, "_versions", looked_up)
     with ThreadPoolExecutor() as pool:
         first, second = pool.map(
-            lambda home: Registry(home).register("at_once", "directions", directions, {}), machines
+            lambda home: ModelRegistry(home).register("at_once", "directions", directions, {}), machines
         )
     assert first == second
     assert len(client.search_model_versions("name = 'at_once'")) == len(first) == 5

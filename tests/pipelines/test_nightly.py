@@ -9,9 +9,9 @@ import tiny
 from commands import result_of
 from servers import completion, mock
 
-from trimtab.engine.engine import Engine
+from trimtab.backends.exact.engine import Engine
 from trimtab.pipelines.instance import open_instance
-from trimtab.resources.registry import Registry
+from trimtab.resources.registry import ModelRegistry
 
 
 @pytest.fixture
@@ -44,7 +44,7 @@ def test_a_changed_model_fails_flags_and_calls_and_nothing_is_chosen_anew(study,
     assert [call["body"]["changes"] for call in calls] == [failed["changes"]]
     assert set(shared_home.store.root.glob("choice/*")) == choices
     assert "1 of 2 nights passed" in Path(failed["report"]).read_text()
-    client = Registry(shared_home).client
+    client = ModelRegistry(shared_home).client
     assert "the model" in client.get_model_version_by_alias(path.stem, "approved").tags["flagged"]
     assert "latest night failed" in result_of("promote", path, "--why", "again", code=1)["error"]
 
@@ -102,7 +102,7 @@ def test_a_damaged_result_or_a_fault_in_the_evaluation_still_calls_the_webhook(s
 def pages_of(name, home, *results):
     """Every report that a user can reach: by a path that was printed, from `list`, and in MLflow."""
     (listed,) = (one for one in result_of("list")["studies"] if one["study"] == name)
-    client = Registry(home).client
+    client = ModelRegistry(home).client
     runs = client.search_runs([client.get_experiment_by_name(name).experiment_id], "tags.kind = 'report'")
     paths = [one["report"] for one in (listed, *results)]
     paths += [run.info.artifact_uri.removeprefix("file://") + "/report.html" for run in runs]

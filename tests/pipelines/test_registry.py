@@ -19,7 +19,7 @@ from servers import mock
 import trimtab
 from trimtab.audit.history import History
 from trimtab.resources.home import Home
-from trimtab.resources.registry import Registry
+from trimtab.resources.registry import ModelRegistry
 
 ALIAS = "models:/study@approved"
 
@@ -67,7 +67,7 @@ def test_a_copied_home_needs_nothing_of_the_original_and_leaves_it_alone(origina
 
 
 def test_mlflow_loads_a_registered_direction_with_no_pickle(original, copy):
-    registry, direction = Registry(copy), trimtab.load_direction(ALIAS)
+    registry, direction = ModelRegistry(copy), trimtab.load_direction(ALIAS)
     folder = mlflow.artifacts.download_artifacts(registry.client.get_model_version_by_alias("study", "approved").source)
     assert sorted(path.name for path in Path(folder).iterdir()) == ["MLmodel", "direction.safetensors"]
     with pytest.MonkeyPatch.context() as patch:
@@ -80,7 +80,7 @@ def test_mlflow_loads_a_registered_direction_with_no_pickle(original, copy):
 
 
 def test_an_older_database_is_backed_up_and_migrated(original, copy):
-    uri = Registry(copy).uri
+    uri = ModelRegistry(copy).uri
     (((newest,),),) = in_database(copy, "SELECT version_num FROM alembic_version")
     with sqlalchemy.create_engine(uri).begin() as connection:
         (config := _get_alembic_config(uri)).attributes["connection"] = connection
@@ -113,7 +113,7 @@ def assert_approved(home, direction, why):
     assert trimtab.load(ALIAS).about["direction"] == direction
     assert result_of("audit", ALIAS)["passed"]
     assert [one["approved"] for one in result_of("list")["studies"] if one["study"] == "study"] == [direction]
-    version = Registry(home).client.get_model_version_by_alias("study", "approved")
+    version = ModelRegistry(home).client.get_model_version_by_alias("study", "approved")
     assert (f"models:/study/{version.version}", version.tags["approved_why"]) == (direction, why)
 
 
@@ -121,7 +121,7 @@ def test_a_promotion_while_the_database_is_locked_leaves_the_earlier_approval(or
     def without_patience(connection, cursor, statement, *rest):
         return statement.replace("busy_timeout = 20000", "busy_timeout = 1"), rest[0]
 
-    assert Registry(copy).client
+    assert ModelRegistry(copy).client
     sqlalchemy.event.listen(sqlalchemy.Engine, "before_cursor_execute", without_patience, retval=True)
     try:
         with closing(sqlite3.connect(copy.root / "mlflow/mlflow.db")) as other_program:
@@ -137,18 +137,18 @@ def test_a_promotion_while_the_database_is_locked_leaves_the_earlier_approval(or
 
 
 def test_a_promotion_that_stops_after_moving_the_alias_is_undone(original, copy):
-    point = Registry.point
+    point = ModelRegistry.point
 
     def lose_everything(*_):
-        patch.setattr(Registry, "point", lambda *_: (_ for _ in ()).throw(OSError("gone")))
+        patch.setattr(ModelRegistry, "point", lambda *_: (_ for _ in ()).throw(OSError("gone")))
         raise OSError(28, "No space left on device")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(History, "add_promotion", lose_everything)
         assert "The disk is full" in result_of("promote", "study", "--why", "second", code=1)["error"]
-    assert Registry.point is point
-    assert Registry(copy).resolved(ALIAS) == original["latest"]  # As after a kill, nothing could be put back.
+    assert ModelRegistry.point is point
+    assert ModelRegistry(copy).resolved(ALIAS) == original["latest"]  # As after a kill, nothing could be put back.
     assert trimtab.load(ALIAS).about["direction"] == original["approved"]
     result_of("nightly", "study")
     assert_approved(copy, original["approved"], "first")
-    assert "approved_why" not in Registry(copy).tags_of(original["latest"])
+    assert "approved_why" not in ModelRegistry(copy).tags_of(original["latest"])

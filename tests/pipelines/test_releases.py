@@ -16,7 +16,7 @@ from commands import result_of
 
 import trimtab
 from trimtab.resources.home import Home
-from trimtab.resources.registry import Registry
+from trimtab.resources.registry import ModelRegistry
 
 RELEASES = {"0.1.0": "5014592", "0.2.0": "793ff3f"}
 WITH_MONITORS = ["0.2.0"]
@@ -111,7 +111,7 @@ def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, pro
     for night in nights:
         assert all(change.startswith("the engine") for change in night["changes"])
         assert "2 of 2 nights passed" in Path(night["report"]).read_text()
-    client = Registry(Home(project / "home")).client
+    client = ModelRegistry(Home(project / "home")).client
     (run,) = client.search_runs([client.get_experiment_by_name("study").experiment_id], "tags.kind = 'report'")
     assert run.data.tags["latest_night"] == "passed"
     if "watch" in written["studies"]:

@@ -12,11 +12,11 @@ import planted
 import pytest
 from commands import finished, result_of, running, started
 
-from trimtab.engine import capture, scoring
+from trimtab.backends.exact import capture, scoring
 from trimtab.pipelines.instance import open_instance
 from trimtab.resources.home import Home
-from trimtab.resources.registry import Registry
-from trimtab.resources.workshop import Workshop
+from trimtab.resources.registry import ModelRegistry
+from trimtab.resources.run_resources import RunResources
 
 WATCHING_SOCKETS = """
 import json, sys
@@ -36,7 +36,7 @@ print(json.dumps({"result": run_study(sys.argv[1]), "seen": sorted(seen)}))
 """
 
 HOLDING_THE_DEVICE = """
-from trimtab.resources.workshop import Home, Workshop
+from trimtab.resources.run_resources import Home, Workshop
 with Workshop.open(Home.from_environment(), "a") as workshop:
     workshop.bench.admit()
     input("admitted\\n")
@@ -63,7 +63,7 @@ def clean(tmp_path_factory, weights):
 
 
 def assert_no_duplicates(root):
-    client = Registry(Home(root)).client
+    client = ModelRegistry(Home(root)).client
     assert len(client.search_model_versions("name = 'study'")) == 5
     runs = client.search_runs([client.get_experiment_by_name("study").experiment_id])
     assert sorted((r.data.tags["kind"], r.info.status) for r in runs) == [
@@ -130,9 +130,9 @@ def test_the_device_admits_one_run_at_a_time_and_a_dead_run_frees_it(home):
     admitted, waiting = threading.Event(), threading.Event()
 
     def second_run():
-        with Workshop.open(home, "b") as workshop:
-            workshop.bench.meter.listener = lambda *_: waiting.set()
-            workshop.bench.admit()
+        with RunResources.open(home, "b") as resources:
+            resources.ctx.progress.listener = lambda *_: waiting.set()
+            resources.ctx.admit()
             admitted.set()
 
     with started(

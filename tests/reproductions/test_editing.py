@@ -13,8 +13,8 @@ import transformers
 import yaml
 from commands import result_of
 
-from trimtab.stages.figures import interval
-from trimtab.study.bundled import BUNDLED
+from trimtab.core.bundled import BUNDLED
+from trimtab.display.figures import interval
 
 pytestmark = pytest.mark.reproduce
 
@@ -49,11 +49,11 @@ def test_caa_vectors_are_those_of_the_steering_vectors_package(tmp_path, public,
     (tmp_path / "rows.json").write_text(json.dumps(rows))
     model, data = {"id": SMALL, "dtype": "float32", "device": "cpu"}, {"path": "rows.json", "balance": False}
     run = planted.built(written(tmp_path, "caa", preset="caa", model=model, data=data), home, "directions")
-    encoder, examples = run.verified("model").encoder(run.bench), run.verified("train_split").examples
+    encoder, examples = run.verified("model").encoder(run.ctx), run.verified("train_split").examples
     texts = [encoder.render(example.prompt) + example.reply for example in examples]
     job = {"pairs": list(zip(texts[0::2], texts[1::2], strict=True)), "index": -2, "layer": 1, "multipliers": []}
     theirs = peers.theirs(
-        "steering_vectors", **job, model=str(run.bench.locate(run.study.model).folder), dtype="float32", device="cpu"
+        "steering_vectors", **job, model=str(run.ctx.locate(run.study.model).folder), dtype="float32", device="cpu"
     )
     ours = run.verified("directions").by_name
     cosines = [ours[f"{at}@answer"].unit @ one / np.linalg.norm(one) for at, one in theirs["vectors"].items()]

@@ -10,21 +10,21 @@ import pytest
 import yaml
 from servers import answers, free_port, wait_for
 
+from trimtab.core.bundled import BUNDLED
 from trimtab.core.edit import ORIGINAL
 from trimtab.data.side_sets import read_benchmark, read_replies
 from trimtab.data.spec import BenchmarkSource, ReplySource
-from trimtab.engine.spec import ModelSpec
+from trimtab.kinds.steer.scoring import labelled_scores
+from trimtab.kinds.steer.side_outputs import forced_measures
 from trimtab.methods.scorers.judge import Judge
+from trimtab.model.spec import ModelSpec
 from trimtab.pipelines.running import run_study
 from trimtab.stages import model as model_stage
-from trimtab.stages.bench import Bench
-from trimtab.stages.lab import Lab
+from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.plan import Scoring
-from trimtab.stages.steering.scoring import labelled_scores
-from trimtab.stages.steering.side_outputs import forced_measures
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.agreement import agreement
 from trimtab.stats.scores import Metric, table_of
-from trimtab.study.bundled import BUNDLED
 from trimtab.study.loading import load_study
 
 pytestmark = pytest.mark.reproduce
@@ -87,10 +87,10 @@ def test_arc_accuracy_is_within_a_point_of_lm_evaluation_harness(tmp_path, publi
     }
     options = {"pretrained": SMALL, "dtype": "float32"}
     theirs = lm_eval.simple_evaluate("hf", options, [task], limit=ARC_ROWS, device="cpu", batch_size=16)
-    bench = Bench(home.store)
-    model = model_stage.model(bench, bench.locate(ModelSpec(id=SMALL, dtype="float32")), [])
+    ctx = StageContext(home.store)
+    model = model_stage.model(ctx, ctx.locate(ModelSpec(id=SMALL, dtype="float32")), [])
     table = read_benchmark(BenchmarkSource(path=rows)).frame.head(ARC_ROWS)
-    ours = Metric(table_of(forced_measures(Lab(bench, model), "benchmark", table, ORIGINAL))).change().before
+    ours = Metric(table_of(forced_measures(CachedModel(ctx, model), "benchmark", table, ORIGINAL))).change().before
     print(f"\ntrimtab {ours:.4f}, lm-evaluation-harness {theirs['results']['arc_rows']['acc,none']:.4f}")
     assert ours == pytest.approx(theirs["results"]["arc_rows"]["acc,none"], abs=0.01)
 
@@ -110,8 +110,8 @@ def labelled(tmp_path, public):
 
 
 def agreement_of(scorer, table, home):
-    bench = Bench(home.store)
-    found = agreement(Metric(table_of(labelled_scores(bench, table, "any", Scoring.of(bench, scorer)))))
+    ctx = StageContext(home.store)
+    found = agreement(Metric(table_of(labelled_scores(ctx, table, "any", Scoring.of(ctx, scorer)))))
     print(f"\n{table['label'].sum()} refusals in {table.height}: {found}")
     return found
 

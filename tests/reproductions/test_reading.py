@@ -9,8 +9,8 @@ import polars as pl
 import pytest
 import yaml
 
+from trimtab.display.figures import interval
 from trimtab.pipelines.running import run_study
-from trimtab.stages.figures import interval
 
 pytestmark = pytest.mark.reproduce
 

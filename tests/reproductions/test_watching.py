@@ -12,16 +12,16 @@ import yaml
 from commands import result_of
 from safetensors.numpy import load_file
 
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.watching import Watched, readings
+from trimtab.core.bundled import BUNDLED
 from trimtab.core.example import Prompt
 from trimtab.data.examples import examples_of, take
 from trimtab.data.rows import read_contrast
 from trimtab.data.spec import Shares
-from trimtab.engine.engine import Engine
-from trimtab.engine.source import locate
-from trimtab.engine.spec import ModelSpec
-from trimtab.engine.watching import Watched, readings
 from trimtab.methods.dictionary import Saved
-from trimtab.study.bundled import BUNDLED
+from trimtab.model.source import locate
+from trimtab.model.spec import ModelSpec
 from trimtab.study.loading import load_study
 
 pytestmark = pytest.mark.reproduce

@@ -19,7 +19,7 @@ from trimtab.audit.ownership import of_other_studies
 from trimtab.core.artifact import RECORD, Reference
 from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, drafted, sealed
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 
 _MANIFEST = "bundle.json"
 _SEAL = 64
@@ -50,7 +50,7 @@ def write_bundle(path: Path, history: History, lineage: Lineage, roots: Sequence
             for one, record in lineage.records.items():
                 files = [] if one.cache else [RECORD] if one in withheld else [RECORD, *record["files"]]
                 for name in (f"{one.place}/{file}" for file in files):
-                    with lineage.shelf.open(name) as source, archive.open(name, "w", force_zip64=True) as copy:
+                    with lineage.storage.open(name) as source, archive.open(name, "w", force_zip64=True) as copy:
                         shutil.copyfileobj(source, copy)
         with draft.open("r+b") as file:
             file.seek(-_SEAL, 2)
@@ -58,14 +58,14 @@ def write_bundle(path: Path, history: History, lineage: Lineage, roots: Sequence
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Shelf]:
+def opened(path: Path) -> Iterator[Storage]:
     """Nothing is extracted. An archive that cannot be read is Damaged."""
     with path.open("rb") as file:
         try:
             archive = ZipFileSystem(file, skip_instance_cache=True)
             if any(member.compress_type != zipfile.ZIP_STORED for member in archive.zip.infolist()):
                 raise zipfile.BadZipFile("it has compressed members")
-            yield Shelf(archive, "")
+            yield Storage(archive, "")
         except (
             zipfile.BadZipFile,
             EOFError,
@@ -82,13 +82,13 @@ def audit_bundle(path: Path) -> Record:
     expected, seal = _seal_of(path)
     faults = [f"{path.name} does not match its seal."] * (expected != seal)
     try:
-        with opened(path) as shelf:
-            if (manifest := shelf.read(_MANIFEST)) is None:
+        with opened(path) as storage:
+            if (manifest := storage.read(_MANIFEST)) is None:
                 raise Damaged(f"{path.name} is not a bundle: it has no {_MANIFEST}.")
             roots = [Reference(**root) for root in manifest["results"]]
-            own = {one.place for one in Lineage.of(shelf, roots, hashing=False).direct_inputs(roots)}
-            lineage = Lineage.of(shelf, roots, withheld=set(manifest.get("withheld", ())) - own)
+            own = {one.place for one in Lineage.of(storage, roots, hashing=False).direct_inputs(roots)}
+            lineage = Lineage.of(storage, roots, withheld=set(manifest.get("withheld", ())) - own)
             lineage.faults += faults
             return findings(manifest["study"], lineage, roots)
     except Damaged as damage:
-        return findings(path.name, Lineage(Shelf.at(path), faults=[*faults, str(damage)]), [])
+        return findings(path.name, Lineage(Storage.at(path), faults=[*faults, str(damage)]), [])

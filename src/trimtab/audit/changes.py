@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from trimtab.audit.history import History
-from trimtab.stages.report.writing import Report
+from trimtab.report.writing import Report
 from trimtab.study.loading import StudyFile
 from trimtab.study.sources import data_names
 

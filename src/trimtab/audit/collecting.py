@@ -9,23 +9,23 @@ from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import RECORD
 from trimtab.core.errors import Damaged, listing
 from trimtab.core.ledger import Ledger
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import DRAFTS, Store
 
 
 @dataclass(frozen=True)
 class Garbage:
-    shelf: Shelf
+    storage: Storage
     sizes: Counter[str]
     """Bytes by folder."""
 
     def remove(self) -> None:
         for place in self.sizes:
-            self.shelf.remove(place)
+            self.storage.remove(place)
 
 
-def _evidence(shelf: Shelf) -> set[str]:
-    lineage = Lineage.of(shelf, stored(Ledger(shelf)), hashing=False)
+def _evidence(storage: Storage) -> set[str]:
+    lineage = Lineage.of(storage, stored(Ledger(storage)), hashing=False)
     if lineage.faults:
         raise Damaged(f"Nothing was freed, since what must be kept cannot be traced: {listing(lineage.faults, 3)}")
     return {one.place for one in lineage.records}
@@ -33,15 +33,15 @@ def _evidence(shelf: Shelf) -> set[str]:
 
 def garbage(store: Store) -> list[Garbage]:
     """In the store, and in this machine's copy of a shared one, which may hold results from before it was shared."""
-    shelves = list(filter(None, [store.shared, Shelf.at(store.root)]))
-    kept, found = set().union(*map(_evidence, shelves)), []
-    for shelf in shelves:
-        files, sizes = shelf.sizes(), Counter[str]()
+    storages = list(filter(None, [store.shared, Storage.at(store.root)]))
+    kept, found = set().union(*map(_evidence, storages)), []
+    for storage in storages:
+        files, sizes = storage.sizes(), Counter[str]()
         for name, size in files.items():
             stage, key, file = [*name.split("/", 2), "", ""][:3]
             # Other tools may share a bucket.
             ours = stage == DRAFTS or (re.fullmatch("[0-9a-f]{32}", key) and f"{stage}/{key}/{RECORD}" in files)
             if file and ours and f"{stage}/{key}" not in kept:
                 sizes[f"{stage}/{key}"] += size
-        found.append(Garbage(shelf, sizes))
+        found.append(Garbage(storage, sizes))
     return found

@@ -9,7 +9,7 @@ from trimtab.core.artifact import FACTS, RECORD, Reference, key_of, sources_of
 from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, decoded
 from trimtab.core.hashing import canonical
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import altered
 from trimtab.stages.sets import ROWS, subjects
 
@@ -33,7 +33,7 @@ _SPLITS = ("train_split", "select_split", "heldout_split")
 
 @dataclass
 class Lineage:
-    shelf: Shelf
+    storage: Storage
     records: dict[Reference, Record] = field(default_factory=dict)
     freed: set[Reference] = field(default_factory=set)
     faults: list[str] = field(default_factory=list)
@@ -42,10 +42,10 @@ class Lineage:
 
     @classmethod
     def of(
-        cls, shelf: Shelf, roots: Iterable[Reference], *, hashing: bool = True, withheld: Iterable[str] = ()
+        cls, storage: Storage, roots: Iterable[Reference], *, hashing: bool = True, withheld: Iterable[str] = ()
     ) -> "Lineage":
         """Without `hashing`, only records are read, and not those of caches."""
-        lineage, seen, waiting = cls(shelf, withheld=frozenset(withheld)), set(), list(roots)
+        lineage, seen, waiting = cls(storage, withheld=frozenset(withheld)), set(), list(roots)
         while waiting:
             if (reference := waiting.pop()) not in seen and (hashing or not reference.cache):
                 seen.add(reference)
@@ -60,9 +60,9 @@ class Lineage:
 
     def _visit(self, reference: Reference, hashing: bool) -> list[Reference]:
         place = reference.place
-        record = self.shelf.read(f"{place}/{RECORD}")
+        record = self.storage.read(f"{place}/{RECORD}")
         if record and hashing and place not in self.withheld:
-            self.faults += [f"{name} is missing or has changed." for name in altered(self.shelf, place, record)]
+            self.faults += [f"{name} is missing or has changed." for name in altered(self.storage, place, record)]
         if record is None or Reference.to(record) != reference:
             if reference.cache and (record is None or key_of(record) == reference.key):
                 self.freed.add(reference)
@@ -75,11 +75,11 @@ class Lineage:
         return sources_of(record)
 
     def facts(self, reference: Reference) -> Record:
-        with self.shelf.open(name := f"{reference.place}/{FACTS}") as file:
+        with self.storage.open(name := f"{reference.place}/{FACTS}") as file:
             return decoded(file.read(), name)
 
     def rows(self, reference: Reference) -> pl.DataFrame:
-        with self.shelf.open(f"{reference.place}/{ROWS}") as file:
+        with self.storage.open(f"{reference.place}/{ROWS}") as file:
             return pl.read_parquet(file.read())
 
     def above(self, references: Iterable[Reference]) -> set[Reference]:

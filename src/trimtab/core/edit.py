@@ -42,7 +42,7 @@ def units_of(vectors: Float[np.ndarray, "count width"]) -> Float[np.ndarray, "co
     return (vectors / np.linalg.norm(vectors, axis=1, keepdims=True).clip(min=1e-30)).astype(np.float32)
 
 
-class Lever(NamedTuple):
+class EditSite(NamedTuple):
     """Where an edit would act, and how much."""
 
     layer: int
@@ -68,7 +68,7 @@ class Direction:
     """Each row's layer, where they are not all at `layer`."""
     centre: Float[np.ndarray, " width"] | None = None
     """The mean activation, from which a clamp is measured."""
-    profile: tuple[Lever, ...] = ()
+    profile: tuple[EditSite, ...] = ()
     """The share to ablate at each layer and site, where it is not the same at all."""
 
     @property

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 from trimtab.core.files import sealed
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 
 LEASES = "leases"
 EXPIRY_SECONDS = 120
@@ -27,16 +27,16 @@ _LONGEST_PAUSE_SECONDS = 2
 class Lease:
     """One process's hold on a name. Several processes may hold the same name."""
 
-    shelf: Shelf
+    storage: Storage
     path: str
 
     def write(self) -> None:
-        self.shelf.system.pipe_file(self.path, sealed({}))
+        self.storage.system.pipe_file(self.path, sealed({}))
 
     def others(self, name: str) -> list[str]:
         """The living leases on a name, other than this one."""
-        system = self.shelf.system
-        paths = system.ls(self.shelf.path(LEASES), detail=False)
+        system = self.storage.system
+        paths = system.ls(self.storage.path(LEASES), detail=False)
         rivals = [path for path in paths if path != self.path and path.rpartition("/")[2].partition(".")[0] == name]
         living = []
         for path in rivals:
@@ -50,9 +50,9 @@ class Lease:
 
 
 @contextmanager
-def leased(shelf: Shelf, name: str) -> Iterator[Lease]:
+def leased(storage: Storage, name: str) -> Iterator[Lease]:
     """Hold a lease on a name, which must have no dot or slash in it. This never waits for other holders."""
-    lease = Lease(shelf, shelf.path(f"{LEASES}/{name}.{uuid.uuid4().hex}"))
+    lease = Lease(storage, storage.path(f"{LEASES}/{name}.{uuid.uuid4().hex}"))
     released = threading.Event()
 
     def renew() -> None:
@@ -60,7 +60,7 @@ def leased(shelf: Shelf, name: str) -> Iterator[Lease]:
             with suppress(OSError):  # The store may answer again before the lease expires.
                 lease.write()
 
-    shelf.system.makedirs(shelf.path(LEASES), exist_ok=True)
+    storage.system.makedirs(storage.path(LEASES), exist_ok=True)
     lease.write()
     renewer = threading.Thread(target=renew, daemon=True)
     renewer.start()
@@ -70,11 +70,11 @@ def leased(shelf: Shelf, name: str) -> Iterator[Lease]:
         released.set()
         renewer.join()
         with suppress(FileNotFoundError):
-            shelf.system.rm_file(lease.path)
+            storage.system.rm_file(lease.path)
 
 
 @contextmanager
-def leased_without(shelf: Shelf, name: str, rival: str) -> Iterator[Lease]:
+def leased_without(storage: Storage, name: str, rival: str) -> Iterator[Lease]:
     """Hold a lease on `name` from a moment when no other process holds one on `rival`.
 
     Each process writes its own lease before it looks for the other's, so at least one of two sees the other. If both
@@ -82,7 +82,7 @@ def leased_without(shelf: Shelf, name: str, rival: str) -> Iterator[Lease]:
     """
     longest_pause, pauses = 0.05, random.SystemRandom()
     while True:
-        with leased(shelf, name) as lease:
+        with leased(storage, name) as lease:
             if not lease.others(rival):
                 yield lease
                 return
@@ -91,10 +91,10 @@ def leased_without(shelf: Shelf, name: str, rival: str) -> Iterator[Lease]:
 
 
 @contextmanager
-def exclusive(shelf: Shelf | None, name: str) -> Iterator[None]:
+def exclusive(storage: Storage | None, name: str) -> Iterator[None]:
     """Be the only holder of a name, on any machine. With no shared store there are no other machines to wait for."""
-    if shelf is None:
+    if storage is None:
         yield
         return
-    with leased_without(shelf, name, rival=name):
+    with leased_without(storage, name, rival=name):
         yield

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from trimtab.core.errors import Damaged
 from trimtab.core.files import Record
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.store import now
 
 LEDGER = "ledger"
@@ -13,10 +13,10 @@ LEDGER = "ledger"
 
 @dataclass(frozen=True)
 class Ledger:
-    shelf: Shelf
+    storage: Storage
 
     def get(self, name: str) -> Record | None:
-        return self.shelf.read(f"{LEDGER}/{name}.json")
+        return self.storage.read(f"{LEDGER}/{name}.json")
 
     def intact(self, name: str) -> Record | None:
         """For an entry that a run can write again, damage is the same as absence."""
@@ -26,13 +26,13 @@ class Ledger:
             return None
 
     def names(self, folder: str) -> list[str]:
-        files = (name.removeprefix(f"{LEDGER}/") for name in self.shelf.sizes(f"{LEDGER}/{folder}"))
+        files = (name.removeprefix(f"{LEDGER}/") for name in self.storage.sizes(f"{LEDGER}/{folder}"))
         return [name.removesuffix(".json") for name in files if name.endswith(".json")]
 
     def set(self, name: str, entry: Record) -> None:
         """An entry that already says this keeps its time."""
         if (held := self.intact(name)) is None or held != {"time": held["time"], **entry}:
-            self.shelf.write(f"{LEDGER}/{name}.json", {"time": now(), **entry})
+            self.storage.write(f"{LEDGER}/{name}.json", {"time": now(), **entry})
 
     def add(self, name: str, entry: Record) -> None:
         """An entry that is already there stays as it is."""
@@ -41,7 +41,7 @@ class Ledger:
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
-            self.shelf.system.rm_file(self.shelf.path(f"{LEDGER}/{name}.json"))
+            self.storage.system.rm_file(self.storage.path(f"{LEDGER}/{name}.json"))
 
     def entries(self, folder: str) -> list[Record]:
         """Oldest first."""

@@ -11,7 +11,7 @@ Listener = Callable[[str, int, int], None]
 
 
 @dataclass
-class Meter:
+class Progress:
     listener: Listener | None = None
     forward_tokens: int = 0
     unanswered: int = 0

@@ -16,7 +16,7 @@ from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, sealed, write_record, write_whole
 from trimtab.core.hashing import file_digest
 from trimtab.core.leases import exclusive
-from trimtab.core.shelf import Shelf
+from trimtab.core.storage import Storage
 from trimtab.core.system_errors import explained
 
 A = TypeVar("A", bound=Artifact)
@@ -28,28 +28,28 @@ def now() -> str:
     return datetime.now(UTC).isoformat(timespec="milliseconds")
 
 
-def altered(shelf: Shelf, place: str, record: Record) -> list[str]:
+def altered(storage: Storage, place: str, record: Record) -> list[str]:
     """The files of an artifact that are missing, or do not have the hash on record."""
-    return [f"{place}/{name}" for name, sha in record["files"].items() if shelf.digest(f"{place}/{name}") != sha]
+    return [f"{place}/{name}" for name, sha in record["files"].items() if storage.digest(f"{place}/{name}") != sha]
 
 
 @dataclass(frozen=True)
 class Store:
     root: Path
-    shared: Shelf | None = None
+    shared: Storage | None = None
     """Where the artifacts are, if not in `root`, which then holds copies of those that this machine has used."""
 
     @property
-    def shelf(self) -> Shelf:
-        return self.shared or Shelf.at(self.root)
+    def storage(self) -> Storage:
+        return self.shared or Storage.at(self.root)
 
     def find(self, kind: type[A], place: str) -> A | None:
         """The artifact, unless it is missing or any of its files fails its hash."""
         try:
-            record = self.shelf.read(f"{place}/{RECORD}")
+            record = self.storage.read(f"{place}/{RECORD}")
         except Damaged:
             return None
-        if record and (not altered(Shelf.at(self.root), place, record) or self._fetch(place, record)):
+        if record and (not altered(Storage.at(self.root), place, record) or self._fetch(place, record)):
             return kind(self.root / place, record)
         return None
 

@@ -1,12 +1,12 @@
 """Edits in the formats that other tools load. Importing a file registers its format."""
 
 from trimtab.export import adapter, checkpoint, control_vector, native
-from trimtab.export.base import EXPORTERS, Export, Shipment, notes_for, refuse_unless_held, runtimes_for
+from trimtab.export.base import EXPORTERS, Export, ExportRequest, notes_for, refuse_unless_held, runtimes_for
 
 __all__ = [
     "EXPORTERS",
     "Export",
-    "Shipment",
+    "ExportRequest",
     "adapter",
     "checkpoint",
     "control_vector",

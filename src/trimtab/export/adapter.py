@@ -5,8 +5,7 @@ from pathlib import Path
 
 from trimtab.core.edit import Edit
 from trimtab.core.errors import needs
-from trimtab.engine.source import ModelSource
-from trimtab.export.base import EXPORTERS, Reloaded, Shipment
+from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded
 from trimtab.export.card import copy_licences, write_card
 from trimtab.export.checkpoint import edits_embedding, has_tied_head, obstacle_to_weights, on_the_cpu
 from trimtab.export.runtimes import (
@@ -18,6 +17,7 @@ from trimtab.export.runtimes import (
     Requirement,
     Runtime,
 )
+from trimtab.model.source import ModelSource
 
 
 @EXPORTERS.register("lora")
@@ -44,23 +44,23 @@ class Adapter:
             return [BLOCK_ADAPTER, EMBEDDING_ADAPTER]
         return [BLOCK_ADAPTER, TIED_EMBEDDING_ADAPTER if chosen in ("vllm", "llama.cpp") else WHOLE_EMBEDDING]
 
-    def write(self, folder: Path, shipment: Shipment) -> None:
-        from trimtab.engine.loading import import_bitsandbytes
+    def write(self, folder: Path, request: ExportRequest) -> None:
+        from trimtab.model.loading import import_bitsandbytes
 
         needs("peft", "lora", "A LoRA adapter")
         import_bitsandbytes()  # Before peft does.
         from peft import LoraConfig
         from safetensors.torch import save_file
 
-        from trimtab.engine.layout import Layout
-        from trimtab.engine.loading import load_weights
         from trimtab.export.weights import removed, writers
+        from trimtab.model.layout import Layout
+        from trimtab.model.loading import load_weights
 
-        layout = Layout(load_weights(on_the_cpu(shipment.source)), shipment.source.family)
+        layout = Layout(load_weights(on_the_cpu(request.source)), request.source.family)
         # peft would merge a low-rank change to a tied embedding into the output head too.
-        stores_embedding = has_tied_head(shipment.source) and "transformers" in shipment.runtimes
+        stores_embedding = has_tied_head(request.source) and "transformers" in request.runtimes
         tensors, modules, whole = {}, [], []
-        for step in map(layout.localised, shipment.edit.steps):
+        for step in map(layout.localised, request.edit.steps):
             for name, axis in writers(layout, step):
                 amounts, write = removed(weight := layout.decoder.get_parameter(name), axis, step)
                 module = f"{layout.family.decoder}.{name.removesuffix('.weight')}"
@@ -72,7 +72,7 @@ class Adapter:
                 form = "lora_embedding_{}" if step.site == "residual" else "lora_{}.weight"
                 for letter, factor in (("A", -amounts.T), ("B", write.T)):
                     tensors[f"base_model.model.{module}.{form.format(letter)}"] = factor.contiguous()
-        rank, model = len(shipment.edit.steps[0].read), shipment.about["model"]
+        rank, model = len(request.edit.steps[0].read), request.about["model"]
         config = LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole or None, task_type="CAUSAL_LM")
         if layout.family.vision:  # Its modules have other names when it is loaded as a text model.
             config.task_type = None
@@ -83,16 +83,16 @@ class Adapter:
         )
         config.save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
-        copy_licences(folder, shipment)
-        write_card(folder, shipment, "peft")
+        copy_licences(folder, request)
+        write_card(folder, request, "peft")
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
-        from trimtab.engine.loading import import_bitsandbytes
+        from trimtab.model.loading import import_bitsandbytes
 
         import_bitsandbytes()
         from peft import PeftModel
 
-        from trimtab.engine.loading import load_weights
+        from trimtab.model.loading import load_weights
 
         model = PeftModel.from_pretrained(load_weights(source), folder)
         return lambda _: nullcontext(model)

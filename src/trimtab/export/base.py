@@ -12,15 +12,15 @@ from trimtab.core.edit import Edit
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.spec import Registry, Spec, named
-from trimtab.engine.source import ModelSource
 from trimtab.export.runtimes import Requirement, Runtime
+from trimtab.model.source import ModelSource
 
 Reloaded = Callable[[int], AbstractContextManager[Any]]
 """From a prompt's length to the model, edited for that prompt."""
 
 
 @dataclass(frozen=True)
-class Shipment:
+class ExportRequest:
     edit: Edit
     source: ModelSource
     about: Record
@@ -44,7 +44,7 @@ class Exporter(Protocol):
     def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
         """What a runtime must read in the files. Their form may depend on the runtime that the user has named."""
 
-    def write(self, folder: Path, shipment: Shipment) -> None: ...
+    def write(self, folder: Path, request: ExportRequest) -> None: ...
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
         """The edited model, from the files alone, as their user would load it."""

@@ -6,21 +6,21 @@ import shutil
 from pathlib import Path
 
 from trimtab.core.files import FORMAT
-from trimtab.engine.source import licence_files
-from trimtab.export.base import Shipment
+from trimtab.export.base import ExportRequest
 from trimtab.export.runtimes import RUNTIMES
+from trimtab.model.source import licence_files
 
 
-def _runtimes_in_words(shipment: Shipment) -> str:
-    sentences = [f"It is for {', '.join(shipment.runtimes)}.", *shipment.notes]
-    if others := [runtime for runtime in RUNTIMES if runtime not in shipment.runtimes]:
+def _runtimes_in_words(request: ExportRequest) -> str:
+    sentences = [f"It is for {', '.join(request.runtimes)}.", *request.notes]
+    if others := [runtime for runtime in RUNTIMES if runtime not in request.runtimes]:
         sentences.append(f"Do not load it in {' or '.join(others)}, which may lose the edit without an error.")
     return " ".join(sentences)
 
 
-def write_card(folder: Path, shipment: Shipment, library: str) -> None:
+def write_card(folder: Path, request: ExportRequest, library: str) -> None:
     """All that comes from the study stands in a fenced block, where it stays text."""
-    about = shipment.about
+    about = request.about
     facts = json.dumps({"format": FORMAT, **about}, indent=1, ensure_ascii=False)
     fence = "`" * (3 + max(map(len, re.findall("`+", facts)), default=0))
     base = f"base_model: {json.dumps(about['model']['id'])}\n" if about["model"]["revision"] else ""
@@ -28,7 +28,7 @@ def write_card(folder: Path, shipment: Shipment, library: str) -> None:
     prompting = " The edit was evaluated on plain text, with no chat template." if plain_text else ""
     (folder / "README.md").write_text(
         f"---\nlibrary_name: {library}\n{base}tags: [trimtab]\n---\n\n# An edited model\n\n"
-        f"{_runtimes_in_words(shipment)}{prompting}\n\n"
+        f"{_runtimes_in_words(request)}{prompting}\n\n"
         f"Its edit was chosen and evaluated by trimtab, and the verdict was **{about['verdict'].replace('_', ' ')}**. "
         "The licence of the original model applies. These are the evidence and the lineage:\n\n"
         f"{fence}json\n{facts}\n{fence}\n",
@@ -36,6 +36,6 @@ def write_card(folder: Path, shipment: Shipment, library: str) -> None:
     )
 
 
-def copy_licences(folder: Path, shipment: Shipment) -> None:
-    for path in licence_files(shipment.source):
+def copy_licences(folder: Path, request: ExportRequest) -> None:
+    for path in licence_files(request.source):
         shutil.copyfile(path, folder / path.name)

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.edit import Edit
-from trimtab.engine.model_files import WEIGHT_INDEX, remote_code_files, standard_files
-from trimtab.engine.source import ModelSource
-from trimtab.export.base import EXPORTERS, Reloaded, Shipment, not_everywhere
+from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded, not_everywhere
 from trimtab.export.card import copy_licences, write_card
 from trimtab.export.runtimes import ATTENTION_BIAS, MLP_BIAS, OWN_HEAD, RUNTIMES, Requirement, Runtime
+from trimtab.model.model_files import WEIGHT_INDEX, remote_code_files, standard_files
+from trimtab.model.source import ModelSource
 
 
 def on_the_cpu(source: ModelSource) -> ModelSource:
@@ -35,7 +35,7 @@ def edits_embedding(edit: Edit) -> bool:
 
 def has_tied_head(source: ModelSource) -> bool:
     """Whether the embedding is also the output head. Many a config.json leaves that to its family's default."""
-    from trimtab.engine.loading import load_config
+    from trimtab.model.loading import load_config
 
     config = load_config(source)
     return any(getattr(part, "tie_word_embeddings", False) for part in (config, config.get_text_config()))
@@ -88,16 +88,16 @@ class Checkpoint:
         }
         return [requirement for requirement, applies in needed.items() if applies]
 
-    def write(self, folder: Path, shipment: Shipment) -> None:
+    def write(self, folder: Path, request: ExportRequest) -> None:
         """The weights have the precision that the edit was evaluated at."""
-        from trimtab.engine.layout import Layout
-        from trimtab.engine.loading import load_weights
         from trimtab.export import weights
+        from trimtab.model.layout import Layout
+        from trimtab.model.loading import load_weights
 
-        source, model = shipment.source, load_weights(on_the_cpu(shipment.source))
+        source, model = request.source, load_weights(on_the_cpu(request.source))
         layout = Layout(model, source.family)
         before = weights.settings_of(layout)
-        weights.bake(layout, shipment.edit)
+        weights.bake(layout, request.edit)
         changed = {name: value for name, value in weights.settings_of(layout).items() if value != before[name]}
 
         model.generation_config = type(model.generation_config)()  # Saving refuses some that loading accepts.
@@ -108,11 +108,11 @@ class Checkpoint:
         config = _edited_config(source, changed, str(model.dtype).removeprefix("torch."))
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
         _copy_model_files(source, folder)
-        copy_licences(folder, shipment)
-        write_card(folder, shipment, "transformers")
+        copy_licences(folder, request)
+        write_card(folder, request, "transformers")
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
-        from trimtab.engine.loading import load_weights
+        from trimtab.model.loading import load_weights
 
         model = load_weights(replace(source, folder=folder))
         return lambda _: nullcontext(model)

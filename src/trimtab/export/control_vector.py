@@ -10,9 +10,9 @@ import numpy as np
 from trimtab.core.edit import Edit, Step
 from trimtab.core.errors import BadInput
 from trimtab.core.files import FORMAT
-from trimtab.engine.source import ModelSource
-from trimtab.export.base import EXPORTERS, Reloaded, Shipment, not_everywhere
+from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded, not_everywhere
 from trimtab.export.runtimes import CONTROL_VECTOR, Requirement, Runtime
+from trimtab.model.source import ModelSource
 
 
 def read_control_vector(path: Path) -> dict[int, np.ndarray]:
@@ -45,16 +45,16 @@ class ControlVector:
         """A few of llama.cpp's families ignore a control vector, so for an unlisted one the user must ask."""
         return [] if chosen else [CONTROL_VECTOR]
 
-    def write(self, folder: Path, shipment: Shipment) -> None:
+    def write(self, folder: Path, request: ExportRequest) -> None:
         import gguf
 
         vectors: dict[int, Any] = {}
-        for step in shipment.edit.steps:
+        for step in request.edit.steps:
             vectors[step.layer] = vectors.get(step.layer, 0) + step.beta @ step.write
         writer = gguf.GGUFWriter(folder / str(self.file), "controlvector")
-        writer.add_string("controlvector.model_hint", shipment.source.config["model_type"])
+        writer.add_string("controlvector.model_hint", request.source.config["model_type"])
         writer.add_uint32("controlvector.layer_count", len(vectors))
-        writer.add_string("trimtab", json.dumps({"format": FORMAT, **shipment.about}))
+        writer.add_string("trimtab", json.dumps({"format": FORMAT, **request.about}))
         for layer, vector in sorted(vectors.items()):
             writer.add_tensor(f"direction.{layer - 1}", vector)
         writer.write_header_to_file()
@@ -63,9 +63,9 @@ class ControlVector:
         writer.close()
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
-        from trimtab.engine.hooks import applied
-        from trimtab.engine.layout import Layout
-        from trimtab.engine.loading import load_weights
+        from trimtab.model.hooks import applied
+        from trimtab.model.layout import Layout
+        from trimtab.model.loading import load_weights
 
         vectors, model = read_control_vector(folder / str(self.file)), load_weights(source)
         edit = Edit(tuple(Step.along(vector, layer, beta=1) for layer, vector in vectors.items()))

@@ -14,11 +14,11 @@ from safetensors.numpy import load_file
 from trimtab.core.edit import Edit, header_of
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
-from trimtab.engine.families import Family
-from trimtab.engine.signature import PREFIX, difference
-from trimtab.engine.source import ModelSource
-from trimtab.export.base import EXPORTERS, Reloaded, Shipment
+from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded
 from trimtab.export.runtimes import Requirement, Runtime
+from trimtab.model.families import Family
+from trimtab.model.signature import PREFIX, difference
+from trimtab.model.source import ModelSource
 
 
 @dataclass(frozen=True)
@@ -45,8 +45,8 @@ class Steering:
 
         What is first given to the model is the prompt. For one pass over a prompt and a reply, give `prompt_length`.
         """
-        from trimtab.engine.hooks import applied
-        from trimtab.engine.layout import Layout
+        from trimtab.model.hooks import applied
+        from trimtab.model.layout import Layout
 
         if unlike := difference(self.signature, model):
             made_for = self.about["model"].get("id", "one model")
@@ -71,10 +71,10 @@ class Native:
     def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
         return []
 
-    def write(self, folder: Path, shipment: Shipment) -> None:
-        shipment.edit.save(folder / str(self.file), shipment.about, shipment.signature)
+    def write(self, folder: Path, request: ExportRequest) -> None:
+        request.edit.save(folder / str(self.file), request.about, request.signature)
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
-        from trimtab.engine.loading import load_weights
+        from trimtab.model.loading import load_weights
 
         return partial(Steering.read(folder / str(self.file)).apply, load_weights(source))

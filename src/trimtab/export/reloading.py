@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.errors import Problem
-from trimtab.engine.source import ModelSource
-from trimtab.engine.spec import ModelSpec
-from trimtab.engine.tokens import Tokens
 from trimtab.export import EXPORTERS
+from trimtab.model.source import ModelSource
+from trimtab.model.spec import ModelSpec
+from trimtab.model.tokens import Tokens
 
 
 def logprobs_here(name: str, folder: Path, source: ModelSource, sequences: Sequence[Tokens]) -> list[float]:

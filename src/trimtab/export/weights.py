@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trimtab.core.edit import Edit, Step
-from trimtab.engine.layout import Layout
+from trimtab.model.layout import Layout
 
 
 def writers(layout: Layout, step: Step) -> Iterator[tuple[str, int]]:

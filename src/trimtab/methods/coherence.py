@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trimtab.core.example import Reply
-from trimtab.engine.reasoning import standardised
+from trimtab.model.reasoning import standardised
 
 _THINKING = re.compile(r"<think>.*?(</think>|$)", re.S)
 _RUN = 4

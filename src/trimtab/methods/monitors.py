@@ -111,7 +111,7 @@ def growth_of(ordinary: Float[np.ndarray, " texts"]) -> float:
 
 
 @dataclass(frozen=True)
-class Rule:
+class AlarmRule:
     """How a frozen monitor turns its heads' values into an alarm."""
 
     layer: int
@@ -133,7 +133,7 @@ class Rule:
     def scores(self, texts: Sequence[Values]) -> Float[np.ndarray, " texts"]:
         return pooled(self.pooling, texts, self.window) - [self._allowance(values) for values in texts]
 
-    def calibrated(self, ordinary: Sequence[Values], false_alarms: float, uncertain: float) -> "Rule":
+    def calibrated(self, ordinary: Sequence[Values], false_alarms: float, uncertain: float) -> "AlarmRule":
         rule, read = self, [values for values in ordinary if len(values)]
         if self.pooling in _PEAKS and read:
             growth = growth_of(pooled(self.pooling, read, self.window))

@@ -6,7 +6,18 @@ from typing import Any, Literal
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.core.edit import AS_GIVEN, EACH, RESIDUAL_NORM, Direction, Edit, Feature, FeatureStep, Lever, Scope, Step
+from trimtab.core.edit import (
+    AS_GIVEN,
+    EACH,
+    RESIDUAL_NORM,
+    Direction,
+    Edit,
+    EditSite,
+    Feature,
+    FeatureStep,
+    Scope,
+    Step,
+)
 
 Kind = Literal["add", "ablate", "clamp"]
 
@@ -52,13 +63,13 @@ class Operation:
         """The strength as it is reported: negative where the direction is subtracted."""
         return strength if self.kind == "ablate" or direction.scale == AS_GIVEN else strength * self.sign
 
-    def levers(self, direction: Direction) -> list[Lever]:
+    def levers(self, direction: Direction) -> list[EditSite]:
         """For an ablation, each place that it is removed from. Otherwise, where each row acts."""
         if self.kind == "ablate":
-            writes = (Lever(layer, site) for layer in range(self.depth) for site in ("attention", "mlp"))
-            return list(direction.profile or (Lever(0), *writes))
+            writes = (EditSite(layer, site) for layer in range(self.depth) for site in ("attention", "mlp"))
+            return list(direction.profile or (EditSite(0), *writes))
         each = direction.position == EACH
-        return [Lever(at, direction.site, 1, row if each else None) for row, at in enumerate(direction.row_layers)]
+        return [EditSite(at, direction.site, 1, row if each else None) for row, at in enumerate(direction.row_layers)]
 
     def edit(self, direction: Direction, strength: float) -> Edit:
         if self.kind == "ablate":

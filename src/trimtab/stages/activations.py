@@ -14,13 +14,13 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit, Site
 from trimtab.core.example import Example
 from trimtab.core.hashing import Hashed
-from trimtab.engine.spec import Reading
-from trimtab.engine.tokens import Encoder, Tokens
 from trimtab.methods.extractors import Contrast
+from trimtab.model.spec import Reading
+from trimtab.model.tokens import Encoder, Tokens
 from trimtab.stages.arrays import Arrays
-from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.model import Model
 from trimtab.stages.sets import Split
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 _SHARD_BYTES = 2**26
 _SHARD_EXAMPLES, _SHARD_SPANS = 128, 2048
@@ -72,7 +72,7 @@ class Activations(Artifact):
 
 
 def tokens_read(encoder: Encoder, example: Example, other: str | None, reading: Reading) -> tuple[Tokens, list[range]]:
-    from trimtab.engine.capture import spans
+    from trimtab.backends.exact.capture import spans
 
     if reading.pool == "span" and example.span:
         sequence, span = encoder.spanned(example.reply, example.span)
@@ -84,10 +84,10 @@ def tokens_read(encoder: Encoder, example: Example, other: str | None, reading: 
 
 
 @stage(Shard, version=1, cache=True)
-def activation_shard(bench: Bench, folder: Path, model: Model, examples: Hashed[Sided], how: Capture) -> Facts:
-    from trimtab.engine.capture import capture
+def activation_shard(ctx: StageContext, folder: Path, model: Model, examples: Hashed[Sided], how: Capture) -> Facts:
+    from trimtab.backends.exact.capture import capture
 
-    engine = model.engine(bench, untrained=how.untrained)
+    engine = model.engine(ctx, untrained=how.untrained)
     sequences, taken = zip(*(tokens_read(engine.encoder, *one, how.reading) for one in examples.items), strict=True)
     scoped = [replace(sequence, scope_start=1) for sequence in sequences] if how.edit.steps else sequences
     captured = capture(engine, scoped, taken, how.layers, how.edit, how.site)
@@ -107,18 +107,20 @@ def sided(examples: Sequence[Example], reading: Reading) -> list[Sided]:
 
 
 def shards_of(
-    bench: Bench, model: Model, examples: Sequence[Example], how: Capture, part: slice = slice(None)
+    ctx: StageContext, model: Model, examples: Sequence[Example], how: Capture, part: slice = slice(None)
 ) -> list[Shard]:
     every = sided(examples, how.reading)
     each = 4 * (len(how.layers) or model.depth + 1) * len(how.reading.positions) * model.facts["width"]
     most = _SHARD_SPANS if how.reading.pool == "span" else _SHARD_EXAMPLES
     size = max(2, min(most, _SHARD_BYTES // each) // 2 * 2)  # Even, so that a pair shares its prompt's pass.
-    starts = bench.meter.track(range(0, len(every), size)[part], "Caching activations")
-    return [activation_shard(bench, model, Hashed(every[start : start + size]), how) for start in starts]
+    starts = ctx.progress.track(range(0, len(every), size)[part], "Caching activations")
+    return [activation_shard(ctx, model, Hashed(every[start : start + size]), how) for start in starts]
 
 
 @stage(Activations, version=1)
-def activations(bench: Bench, folder: Path, model: Model, split: Split, reading: Reading, shards: list[Shard]) -> Facts:
+def activations(
+    ctx: StageContext, folder: Path, model: Model, split: Split, reading: Reading, shards: list[Shard]
+) -> Facts:
     examples = split.examples
     read: Counter[str] = Counter()
     for shard in shards:
@@ -130,11 +132,11 @@ def activations(bench: Bench, folder: Path, model: Model, split: Split, reading:
         "positions": reading.positions,
         "not_finite": np.sum([shard.facts["not_finite"] for shard in shards], axis=0).tolist(),
         "tokens_read": read.most_common(5),
-        "rendered": model.encoder(bench).render(examples[0].prompt, examples[0].reply),
+        "rendered": model.encoder(ctx).render(examples[0].prompt, examples[0].reply),
         "shards": [shard.identity for shard in shards],
     }
 
 
-def cache_activations(bench: Bench, model: Model, split: Split, how: Capture) -> Activations:
-    shards = shards_of(bench, model, split.examples, how)
-    return replace(activations(bench, model, split, how.reading, shards), shards=tuple(shards))
+def cache_activations(ctx: StageContext, model: Model, split: Split, how: Capture) -> Activations:
+    shards = shards_of(ctx, model, split.examples, how)
+    return replace(activations(ctx, model, split, how.reading, shards), shards=tuple(shards))

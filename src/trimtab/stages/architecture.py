@@ -5,16 +5,16 @@ from typing import Any
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
-from trimtab.engine.source import ModelSource
-from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.model.source import ModelSource
 from trimtab.stages.model import Model
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 
 def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
     """The model's modules, with parameters that have shapes and take no memory."""
     import torch
 
-    from trimtab.engine.loading import auto_class_of, load_config, loading_options, refuse_unloadable
+    from trimtab.model.loading import auto_class_of, load_config, loading_options, refuse_unloadable
 
     refuse_unloadable(source)
     config = load_config(source)
@@ -24,14 +24,14 @@ def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
 
 
 @stage(Artifact, version=1, cache=True)
-def architecture(bench: Bench, folder: Path, model: Model) -> Facts:
+def architecture(ctx: StageContext, folder: Path, model: Model) -> Facts:
     """Refuse a model that lacks a module which its layout names, and count the neurons in each block.
 
     The counts are None where the neurons have no single matrix of write vectors.
     """
-    from trimtab.engine.layout import Layout
+    from trimtab.model.layout import Layout
 
-    source = model.source(bench)
+    source = model.source(ctx)
     layout = Layout(empty_model(source), source.family)
     if source.family.experts_axis or source.spec.quantise or "quantization_config" in source.config:
         return {"neurons": None}
@@ -40,22 +40,22 @@ def architecture(bench: Bench, folder: Path, model: Model) -> Facts:
 
 
 @stage(Artifact, version=1, cache=True)
-def classifier_architecture(bench: Bench, folder: Path, source: ModelSource) -> Facts:
+def classifier_architecture(ctx: StageContext, folder: Path, source: ModelSource) -> Facts:
     """Refuse a classifier that has no tokenizer, or whose configuration describes no classifier."""
     import transformers
 
-    from trimtab.engine.tokenizer_loading import load_tokenizer
+    from trimtab.model.tokenizer_loading import load_tokenizer
 
     load_tokenizer(source)
     empty_model(source, transformers.AutoModelForSequenceClassification)
     return {}
 
 
-def neurons_in(bench: Bench, model: Model, block: int) -> int:
+def neurons_in(ctx: StageContext, model: Model, block: int) -> int:
     """The number of neurons in a block. A block whose neurons cannot be pushed or patched is refused."""
     if block >= model.depth:
         raise BadInput(f"There is no block {block}: this model's are 0 to {model.depth - 1}.")
-    counts = architecture(bench, model).facts["neurons"]
+    counts = architecture(ctx, model).facts["neurons"]
     if counts is None:
         raise BadInput(
             "This model's neurons are spread over experts or quantised, so they have no write vectors and cannot be "

@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from trimtab.core.artifact import Artifact
-from trimtab.stages.bench import Facts
+from trimtab.stages.stage_context import Facts
 
 
 class Arrays(Artifact):

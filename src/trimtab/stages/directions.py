@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from trimtab.core.edit import Direction, Feature, Lever
+from trimtab.core.edit import Direction, EditSite, Feature
 from trimtab.core.files import finite
 from trimtab.core.hashing import digest
 from trimtab.methods.extractors import EXTRACTORS
@@ -16,8 +16,8 @@ from trimtab.methods.forms import Extraction, across_layers, by_layer
 from trimtab.methods.heads import Heads
 from trimtab.stages.activations import Activations
 from trimtab.stages.arrays import Arrays
-from trimtab.stages.bench import Bench, Facts, stage
 from trimtab.stages.sets import TrainSplit
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 _VECTORS, _HEADS = "directions.safetensors", "heads.safetensors"
 _SETTINGS = ("layer", "position", "norm", "scale", "site")
@@ -40,7 +40,7 @@ class Directions(Arrays):
                 vector=vectors[found["name"]],
                 centre=vectors.get(f"{found['name']} centre"),
                 layers=tuple(found["layers"]),
-                profile=tuple(Lever(*lever) for lever in found["profile"]),
+                profile=tuple(EditSite(*lever) for lever in found["profile"]),
             )
             for found in self.facts["directions"]
         }
@@ -85,7 +85,7 @@ def in_form(found: list[Direction], how: Extraction, depth: int) -> list[Directi
 
 
 @stage(Directions, version=1)
-def directions(bench: Bench, folder: Path, activations: Activations, how: Extraction) -> Facts:
+def directions(ctx: StageContext, folder: Path, activations: Activations, how: Extraction) -> Facts:
     norms = activations.residual_norms().tolist()
     found = list(by_layer(how, activations.contrast, activations.positions, norms))
     return save_directions(folder, how.method, in_form(found, how, depth=len(norms) - 1))
@@ -93,10 +93,10 @@ def directions(bench: Bench, folder: Path, activations: Activations, how: Extrac
 
 @stage(Directions, version=1)
 def head_directions(
-    bench: Bench, folder: Path, train: TrainSplit, activations: Activations, how: Extraction, heads: int
+    ctx: StageContext, folder: Path, train: TrainSplit, activations: Activations, how: Extraction, heads: int
 ) -> Facts:
     assert how.heads
-    layers = bench.meter.track(range(activations.facts["layers"]), "Probing heads")
+    layers = ctx.progress.track(range(activations.facts["layers"]), "Probing heads")
     blocks = (activations.contrast(layer, activations.positions[0]) for layer in layers)
     fitted = Heads.of(blocks, heads, EXTRACTORS[how.method], train.rows["group"].rank("dense").to_numpy() % 5 == 1)
     save_file(asdict(fitted), folder / _HEADS)

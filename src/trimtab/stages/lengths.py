@@ -16,12 +16,12 @@ import polars as pl
 from trimtab.core.example import Prompt
 from trimtab.data.conversations import prompt_of
 from trimtab.data.examples import with_history
-from trimtab.engine.tokens import Encoder
-from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.evaluate.arms import asked
+from trimtab.kinds.steer.side_outputs import teacher_forced
+from trimtab.model.tokens import Encoder
 from trimtab.stages.model import Model
 from trimtab.stages.sets import RowSet, SideSets, Tabular
-from trimtab.stages.steering.exams import asked
-from trimtab.stages.steering.side_outputs import teacher_forced
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 _ROW = ["source", "row"]
 _ALWAYS_COUNTED = 2000
@@ -108,10 +108,10 @@ def _side_lines(sets: SideSets, encoder: Encoder, free_tokens: int) -> Iterator[
 
 @stage(Tabular, version=2)
 def lengths(
-    bench: Bench, folder: Path, model: Model, rows: RowSet | SideSets, new_tokens: int, ask: str | None
+    ctx: StageContext, folder: Path, model: Model, rows: RowSet | SideSets, new_tokens: int, ask: str | None
 ) -> Facts:
     """For each row that was counted: the most tokens that it takes, and how many of its replies repeat another's."""
-    encoder, sample = model.encoder(bench), Prompt("?")
+    encoder, sample = model.encoder(ctx), Prompt("?")
     template_tokens = len(encoder.encode(sample))
     asking_tokens = [len(encoder.encode(prompt)) - template_tokens for (prompt,) in asked([sample], ask).values()]
     room = new_tokens + max(asking_tokens, default=0)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
-from trimtab.engine.source import ModelSource, fingerprint_of
-from trimtab.engine.spec import ModelSpec
-from trimtab.engine.tokens import Encoder
-from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.model.source import ModelSource, fingerprint_of
+from trimtab.model.spec import ModelSpec
+from trimtab.model.tokens import Encoder
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 if TYPE_CHECKING:
-    from trimtab.engine.engine import Engine
+    from trimtab.backends.exact.engine import Engine
 
 
 class Model(Artifact):
@@ -32,23 +32,23 @@ class Model(Artifact):
     def is_shaped_like(self, other: Artifact) -> bool:
         return all(self.facts[name] == other.facts[name] for name in ("depth", "width"))
 
-    def source(self, bench: Bench) -> ModelSource:
-        source = bench.located(self.fingerprint)
+    def source(self, ctx: StageContext) -> ModelSource:
+        source = ctx.located(self.fingerprint)
         # A key that is newer than this artifact keeps its default.
         stored = (ModelSpec.model_fields.keys() & self.facts.keys()) - {"id", "revision"}
         pinned = ModelSpec(id="", **{name: self.facts[name] for name in stored})
         return replace(source, spec=pinned.model_copy(update={"id": source.spec.id, "revision": source.spec.revision}))
 
-    def encoder(self, bench: Bench) -> Encoder:
-        from trimtab.engine.tokenizer_loading import load_encoder
+    def encoder(self, ctx: StageContext) -> Encoder:
+        from trimtab.model.tokenizer_loading import load_encoder
 
-        return bench.loaded(self.source(bench), load_encoder, weights=False)
+        return ctx.loaded(self.source(ctx), load_encoder, weights=False)
 
-    def engine(self, bench: Bench, *, untrained: bool = False) -> "Engine":
-        from trimtab.engine.engine import Engine
+    def engine(self, ctx: StageContext, *, untrained: bool = False) -> "Engine":
+        from trimtab.backends.exact.engine import Engine
 
-        engine = bench.loaded(self.source(bench), Engine.untrained if untrained else Engine.load)
-        engine.meter = bench.meter
+        engine = ctx.loaded(self.source(ctx), Engine.untrained if untrained else Engine.load)
+        engine.progress = ctx.progress
         return engine
 
 
@@ -62,11 +62,11 @@ def this_machine() -> list[Any]:
 
 
 @stage(Model, version=1)
-def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -> Facts:
+def model(ctx: StageContext, folder: Path, source: ModelSource, machine: list[Any]) -> Facts:
     generates = not source.family.masked_head
 
-    from trimtab.engine.loading import choose_device, choose_dtype, load_config
-    from trimtab.engine.tokenizer_loading import load_encoder
+    from trimtab.model.loading import choose_device, choose_dtype, load_config
+    from trimtab.model.tokenizer_loading import load_encoder
 
     config, device = load_config(source).get_text_config(), choose_device(source.spec)
     encoder, heads = load_encoder(source), config.num_attention_heads
@@ -89,15 +89,15 @@ def model(bench: Bench, folder: Path, source: ModelSource, machine: list[Any]) -
     }
 
 
-def other_model(bench: Bench, base: Model, spec: ModelSpec) -> Model:
+def other_model(ctx: StageContext, base: Model, spec: ModelSpec) -> Model:
     """A second model of a study, such as a judge, on the machine that `base` was described for."""
-    return model(bench, bench.locate(spec), base.record["arguments"]["machine"])
+    return model(ctx, ctx.locate(spec), base.record["arguments"]["machine"])
 
 
-def checkpoint(bench: Bench, base: Model, spec: ModelSpec, name: str) -> Model:
+def checkpoint(ctx: StageContext, base: Model, spec: ModelSpec, name: str) -> Model:
     """A fine-tune, run as its base model is."""
     pinned = {"id": ModelSpec(id=name).id, "revision": None}
-    found = other_model(bench, base, spec.model_copy(update=pinned))
+    found = other_model(ctx, base, spec.model_copy(update=pinned))
     if not found.is_shaped_like(base):
         raise BadInput(f"The checkpoint {name} has another depth or width than {spec.id}.")
     return found

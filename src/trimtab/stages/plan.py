@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from trimtab.core.errors import BadInput
-from trimtab.engine.spec import Reading
+from trimtab.kinds.steer.spec import Sizes, Steer
 from trimtab.methods.coherence import visible
 from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import Exchange, PairScorer, Scorer, TextScorer
 from trimtab.methods.scorers.pairs import Fork, Letter, Logprob, Opening
-from trimtab.stages.bench import Bench
-from trimtab.study.steering import Sizes, Steer
+from trimtab.model.spec import Reading
+from trimtab.stages.stage_context import StageContext
 
 Layout = Mapping[str, Any]
 """See `trimtab.stages.sets.layout`."""
@@ -29,13 +29,13 @@ class Scoring:
     identity: Any
 
     @classmethod
-    def of(cls, bench: Bench, scorer: Scorer) -> "Scoring":
-        pinned = scorer.fingerprint(bench)
+    def of(cls, ctx: StageContext, scorer: Scorer) -> "Scoring":
+        pinned = scorer.fingerprint(ctx)
         return cls(scorer, [pinned, scorer.code] if scorer.code else pinned)
 
-    def of_text(self, bench: Bench, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
+    def of_text(self, ctx: StageContext, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
         assert isinstance(self.scorer, TextScorer)
-        return self.scorer.score([Exchange(p, visible(r)) for p, r in zip(prompts, replies, strict=True)], bench)
+        return self.scorer.score([Exchange(p, visible(r)) for p, r in zip(prompts, replies, strict=True)], ctx)
 
 
 def reading_for(reading: Reading, train: Layout) -> Reading:
@@ -99,7 +99,7 @@ class Plan:
     sizes: Sizes
 
     @classmethod
-    def of(cls, bench: Bench, steer: Steer, depth: int, data: Layout) -> "Plan":
+    def of(cls, ctx: StageContext, steer: Steer, depth: int, data: Layout) -> "Plan":
         behaviour = behaviour_for(steer.behaviour, data)
         usual = behaviour if isinstance(behaviour, PairScorer) else Fork() if data["paired"] else None
         if steer.search == "remove_and_induce" and data["paired"]:
@@ -110,7 +110,7 @@ class Plan:
             raise BadInput("`steer.opening` is for prompts with no pairs of replies. These have pairs, so remove it.")
         return cls(
             Operation(steer.edit, steer.scope, steer.sign, depth),
-            Scoring.of(bench, behaviour),
+            Scoring.of(ctx, behaviour),
             Opening(opening=steer.opening) if steer.opening else usual,
             steer.sizes,
         )

@@ -4,15 +4,15 @@ from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 from trimtab.core.example import Prompt
-from trimtab.engine.spec import ModelSpec
 from trimtab.methods.scorers import Exchange, Scorer
-from trimtab.methods.scorers.answerer import Answerer
+from trimtab.methods.scorers.answerer import GeneratorModel
 from trimtab.methods.scorers.classifier import Classifier
 from trimtab.methods.scorers.judge import Judge
+from trimtab.model.spec import ModelSpec
 from trimtab.stages.architecture import architecture, classifier_architecture
-from trimtab.stages.bench import Bench
-from trimtab.stages.context import require_room
+from trimtab.stages.context_length import require_room
 from trimtab.stages.model import Model, other_model
+from trimtab.stages.stage_context import StageContext
 
 
 def is_local_judge(scorer: Scorer | None) -> TypeGuard[Judge]:
@@ -20,22 +20,22 @@ def is_local_judge(scorer: Scorer | None) -> TypeGuard[Judge]:
 
 
 def require_answers(
-    bench: Bench, base: Model, answerer: Answerer, key: str, questions: Iterable[Prompt], tokens: int
+    ctx: StageContext, base: Model, answerer: GeneratorModel, key: str, questions: Iterable[Prompt], tokens: int
 ) -> None:
     """Refuse a judge or an author with no room to answer these questions. `base` is the study's own model."""
-    answerer.verify(bench)
+    answerer.verify(ctx)
     if answerer.model:
-        model = other_model(bench, base, answerer.model)
-        architecture(bench, model)
-        require_room(bench, model, key, questions, tokens)
+        model = other_model(ctx, base, answerer.model)
+        architecture(ctx, model)
+        require_room(ctx, model, key, questions, tokens)
 
 
-def require_usable_scorer(bench: Bench, base: Model, scorer: Scorer, prompts: Sequence[str] = ("",)) -> None:
+def require_usable_scorer(ctx: StageContext, base: Model, scorer: Scorer, prompts: Sequence[str] = ("",)) -> None:
     """Refuse a scorer that could not score replies to these prompts, even if the replies were empty."""
-    scorer.verify(bench)
+    scorer.verify(ctx)
     if isinstance(scorer, Judge):
         questions = [Prompt(scorer.question(Exchange(prompt, ""))) for prompt in prompts]
-        require_answers(bench, base, scorer.judge, "judge", questions, scorer.judge.token_limit)
+        require_answers(ctx, base, scorer.judge, "judge", questions, scorer.judge.token_limit)
     elif isinstance(scorer, Classifier):
         spec = ModelSpec(id=scorer.classifier, revision=scorer.revision, dtype="float32")
-        classifier_architecture(bench, bench.locate(spec))
+        classifier_architecture(ctx, ctx.locate(spec))

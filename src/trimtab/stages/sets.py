@@ -13,7 +13,7 @@ from trimtab.data.choices import are_answers
 from trimtab.data.examples import cases_of, examples_of, take
 from trimtab.data.rows import Rows, fingerprint, subject_of
 from trimtab.data.splitting import SPLITS
-from trimtab.stages.bench import Bench, Facts, stage
+from trimtab.stages.stage_context import Facts, StageContext, stage
 
 ROWS = "rows.parquet"
 SHIFTED, MENTIONS, SAMPLES = "shifted.", "mentions", "samples"
@@ -81,7 +81,7 @@ def layout(rows: pl.DataFrame) -> Facts:
 
 
 @stage(RowSet, version=1)
-def row_set(bench: Bench, folder: Path, rows: Rows) -> Facts:
+def row_set(ctx: StageContext, folder: Path, rows: Rows) -> Facts:
     frame = rows.frame
     frame.write_parquet(folder / ROWS)
     parts = {split: frame.select("id", "group", "split").filter(split=split) for split in SPLITS}
@@ -111,22 +111,22 @@ def _split(folder: Path, rows: RowSet, name: str, balance: bool, steered: bool =
 
 
 @stage(TrainSplit, version=1)
-def train_split(bench: Bench, folder: Path, rows: RowSet, balance: bool) -> Facts:
+def train_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool) -> Facts:
     return _split(folder, rows, "train", balance)
 
 
 @stage(SelectSplit, version=1)
-def select_split(bench: Bench, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
+def select_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
     return _split(folder, rows, "select", balance, steered)
 
 
 @stage(HeldoutSplit, version=1)
-def heldout_split(bench: Bench, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
+def heldout_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
     return _split(folder, rows, "heldout", balance, steered)
 
 
 @stage(SideSets, version=1)
-def side_sets(bench: Bench, folder: Path, tables: Mapping[str, Rows]) -> Facts:
+def side_sets(ctx: StageContext, folder: Path, tables: Mapping[str, Rows]) -> Facts:
     names = sorted(tables)
     for index, name in enumerate(names):
         tables[name].frame.write_parquet(folder / f"{index}.parquet")

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from trimtab.engine.source import ModelSource, NotFetched, locate
-from trimtab.engine.spec import ModelSpec
-from trimtab.stages.bench import Bench
+from trimtab.model.source import ModelSource, NotFetched, locate
+from trimtab.model.spec import ModelSpec
+from trimtab.stages.stage_context import StageContext
 
 T = TypeVar("T")
 
@@ -16,7 +16,7 @@ class NeedsWeights(Exception):
 
 
 @dataclass
-class WeightlessBench(Bench):
+class WeightlessContext(StageContext):
     """A bench on which a model is its configuration and its tokenizer.
 
     Such a model's fingerprint covers no weights, and a real model's always does. Every key that involves a model holds

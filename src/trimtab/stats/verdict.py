@@ -16,7 +16,7 @@ SIGNIFICANCE = 0.05
 
 
 @dataclass(frozen=True)
-class Gate:
+class Criterion:
     name: str
     state: State
     reason: str
@@ -31,10 +31,10 @@ def at_most(interval: Interval, limit: float) -> State:
     return "passed" if interval.high <= limit else "unclear" if interval.value <= limit else "failed"
 
 
-def beats(name: str, p: float, count: int, controls: str) -> Gate:
+def beats(name: str, p: float, count: int, controls: str) -> Criterion:
     rivals = round(p * (count + 1)) - 1
     told = f"{rivals} of {count} {controls} did as well" if rivals else f"It beat all {count} {controls}"
-    return Gate(name, "passed" if p <= SIGNIFICANCE else "failed", f"{told} (p = {p:.2g}).")
+    return Criterion(name, "passed" if p <= SIGNIFICANCE else "failed", f"{told} (p = {p:.2g}).")
 
 
 def weakest(*states: State) -> State:
@@ -46,21 +46,21 @@ def weakest_outcome(outcomes: Sequence[Outcome]) -> Outcome:
     return min(outcomes, key=order.index)
 
 
-def outcome(gates: Sequence[Gate]) -> Outcome:
+def outcome(gates: Sequence[Criterion]) -> Outcome:
     outcomes: dict[State, Outcome] = {"passed": "supported", "unclear": "inconclusive", "failed": "not_supported"}
     return outcomes[weakest(*(gate.state for gate in gates))]
 
 
-def judged(gates: Sequence[Gate], groups: int, by_chance: Collection[str]) -> dict[str, Any]:
+def judged(gates: Sequence[Criterion], groups: int, by_chance: Collection[str]) -> dict[str, Any]:
     """The verdict and its gates. With too few groups, the gates that could fail `by_chance` no longer decide."""
     if groups >= FEWEST_GROUPS:
         return {"verdict": outcome(gates), "gates": list(gates)}
     gates = [
-        Gate("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}."),
+        Criterion("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}."),
         *gates,
     ]
     return {"verdict": outcome([gate for gate in gates if gate.name not in by_chance]), "gates": gates}
 
 
 def nothing_qualifies(reason: str) -> dict[str, Any]:
-    return {"verdict": "nothing_qualifies", "gates": [Gate("Selection", "failed", reason)], "remarks": []}
+    return {"verdict": "nothing_qualifies", "gates": [Criterion("Selection", "failed", reason)], "remarks": []}

@@ -9,8 +9,8 @@ from typing import Any
 from pydantic import BaseModel
 
 from trimtab.data.spec import Source
-from trimtab.engine.spec import ModelSpec
-from trimtab.methods.scorers.answerer import Answerer
+from trimtab.methods.scorers.answerer import GeneratorModel
+from trimtab.model.spec import ModelSpec
 from trimtab.study.schema import Study
 
 _HOW_A_MODEL_IS_LOADED = ("id", "revision", "dtype", "device", "device_map", "quantise", "layout", "trust_remote_code")
@@ -30,7 +30,7 @@ def _merged(accepted: Any, today: Any) -> Any:
     if isinstance(accepted, Source):
         kept = [key for key in _HOW_A_SET_IS_JUDGED if key in type(accepted).model_fields]
         return _updated(today, {key: _merged(getattr(accepted, key), getattr(today, key)) for key in kept})
-    if isinstance(accepted, Answerer):
+    if isinstance(accepted, GeneratorModel):
         return _updated(accepted, {"model": today.model, "endpoint": today.endpoint})
     if isinstance(accepted, BaseModel):
         return _updated(accepted, {key: _merged(value, getattr(today, key)) for key, value in accepted})

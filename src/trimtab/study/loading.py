@@ -11,10 +11,10 @@ import yaml
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from trimtab.core.bundled import BUNDLED
 from trimtab.core.errors import BadInput
 from trimtab.core.spec import Spec
 from trimtab.methods.scorers import SCORERS, Scorer
-from trimtab.study.bundled import BUNDLED
 from trimtab.study.plugins import load_plugins
 from trimtab.study.schema import Study
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
+from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.spec import Registry
-from trimtab.study.bundled import BUNDLED_DATA
 
 Keys = dict[str, Any]
 

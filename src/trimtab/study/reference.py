@@ -6,10 +6,10 @@ from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema, models_json_schema
 
+from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.spec import Spec
-from trimtab.engine.families import Family
 from trimtab.methods.scorers import SCORERS
-from trimtab.study.bundled import BUNDLED_DATA
+from trimtab.model.families import Family
 from trimtab.study.plugins import load_plugins
 from trimtab.study.schema import Study
 

@@ -4,19 +4,19 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
+from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.spec import Name, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
-from trimtab.engine.spec import ModelSpec, Reading
 from trimtab.export import Export
+from trimtab.kinds.monitor.spec import Monitoring, Screening
+from trimtab.kinds.neurons.spec import Features, Injection, Neurons, NeuronSet
+from trimtab.kinds.probe.spec import Erasing, Lens, Probing
+from trimtab.kinds.steer.persona_spec import Persona
+from trimtab.kinds.steer.spec import DirectionSource, Evaluate, Steer
 from trimtab.methods.forms import Extraction
 from trimtab.methods.scorers import Scorer, TextScorer
-from trimtab.study.bundled import BUNDLED_DATA
-from trimtab.study.levers import Features, Injection, Neurons, NeuronSet
-from trimtab.study.monitoring import Monitoring, Screening
-from trimtab.study.persona import Persona
+from trimtab.model.spec import ModelSpec, Reading
 from trimtab.study.presets import PRESETS, with_preset
-from trimtab.study.probing import Erasing, Lens, Probing
-from trimtab.study.steering import Evaluate, Given, Steer
 
 _ON_DATA = ("steer", "probe", "erase", "lens", "monitor", "features")
 _ON_PROMPTS = {"neurons": "generic.csv", "neuron_set": "neutral.csv", "injection": "concepts.txt"}
@@ -32,7 +32,7 @@ class Study(Spec):
     """What directions are fitted on, and usually chosen and judged on too."""
     persona: Persona | None = None
     """In place of `data`: have the contrast set written, from a trait."""
-    direction: Given | None = None
+    direction: DirectionSource | None = None
     """In place of `data`: a pair of texts, a neuron, or files of vectors. It needs `prompts`."""
     prompts: RowSource | None = None
     """Prompts to choose and judge on, split in half. `data` is then all training rows."""

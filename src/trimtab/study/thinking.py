@@ -2,7 +2,7 @@
 
 import yaml
 
-from trimtab.engine.source import locate
+from trimtab.model.source import locate
 from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
 

@@ -9,15 +9,15 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.core.spec import Spec
-from trimtab.engine.spec import ModelSpec
 from trimtab.methods.coherence import visible
 from trimtab.methods.scorers.base import Tools
 from trimtab.methods.scorers.endpoint import CutOff, Endpoint
+from trimtab.model.spec import ModelSpec
 
 _LOCAL_BATCH = 128
 
 
-class Answerer(Spec):
+class GeneratorModel(Spec):
     """A model that is asked questions. Its answers are cached."""
 
     shorthand: ClassVar[str | None] = "model"
@@ -54,14 +54,14 @@ class Answerer(Spec):
 
     def _new_answers(self, questions: list[str], tokens: int, tools: Tools) -> Iterator[tuple[str, str]]:
         if self.endpoint:
-            yield from self.endpoint.ask(questions, tokens, tools.meter)
+            yield from self.endpoint.ask(questions, tokens, tools.progress)
             return
-        from trimtab.engine.engine import Engine
-        from trimtab.engine.generation import generate
+        from trimtab.backends.exact.engine import Engine
+        from trimtab.backends.exact.generation import generate
 
         assert self.model
         engine = tools.loaded(tools.locate(self.model), Engine.load)
-        engine.meter = tools.meter
+        engine.progress = tools.progress
         for at in range(0, len(questions), _LOCAL_BATCH):
             batch = questions[at : at + _LOCAL_BATCH]
             (replies,) = generate(engine, [engine.encoder.encode(Prompt(one)) for one in batch], [ORIGINAL], tokens)
@@ -84,5 +84,5 @@ class Answerer(Spec):
                 f"The model {self.name} used all of its {tokens} tokens before it began to answer. "
                 f"Its reasoning counts toward that limit, so raise `{self.limit_key}`."
             ) from None
-        tools.meter.unanswered += found.count(None)
+        tools.progress.unanswered += found.count(None)
         return found

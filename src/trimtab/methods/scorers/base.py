@@ -9,10 +9,10 @@ from pydantic import BeforeValidator, SerializeAsAny, ValidationInfo, WithJsonSc
 
 from trimtab.core.answers import Answers
 from trimtab.core.errors import BadInput
-from trimtab.core.progress import Meter
+from trimtab.core.progress import Progress
 from trimtab.core.spec import Registry, Spec
-from trimtab.engine.source import ModelSource
-from trimtab.engine.spec import Margin, ModelSpec
+from trimtab.model.source import ModelSource
+from trimtab.model.spec import Margin, ModelSpec
 from trimtab.stats.intervals import Bounds
 
 
@@ -27,7 +27,7 @@ class Tools(Protocol):
     """What a run lends to a scorer that needs a model."""
 
     @property
-    def meter(self) -> Meter: ...
+    def progress(self) -> Progress: ...
 
     @property
     def answers(self) -> Answers: ...

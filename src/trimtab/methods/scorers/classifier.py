@@ -6,9 +6,9 @@ from typing import Any
 
 from trimtab.core.errors import BadInput
 from trimtab.core.spec import FolderOrHubId
-from trimtab.engine.source import ModelSource
-from trimtab.engine.spec import ModelSpec
 from trimtab.methods.scorers.base import Exchange, TextScorer, Tools, scorer
+from trimtab.model.source import ModelSource
+from trimtab.model.spec import ModelSpec
 
 
 @scorer("classifier")
@@ -51,9 +51,9 @@ class Classifier(TextScorer):
         source = self._source(tools)
 
         def classify(texts: list[str]) -> Iterator[tuple[str, str]]:
-            from trimtab.engine.classifying import TextClassifier
+            from trimtab.model.classifying import TextClassifier
 
-            for text, labels in tools.loaded(source, TextClassifier).labels(texts, tools.meter):
+            for text, labels in tools.loaded(source, TextClassifier).labels(texts, tools.progress):
                 yield text, json.dumps(labels)
 
         answers = tools.answers.recall(["classifier labels", source], [reply for _, reply in exchanges], classify)

@@ -11,7 +11,7 @@ from pydantic import Field, model_validator
 
 from trimtab.core.errors import BadInput, Problem, needs
 from trimtab.core.hashing import digest
-from trimtab.core.progress import Meter
+from trimtab.core.progress import Progress
 from trimtab.core.spec import Spec
 from trimtab.methods.coherence import visible
 from trimtab.methods.scorers.endpoint_url import PublicUrl, is_public, private_parts, redacted, redacting_logs
@@ -133,7 +133,7 @@ class Endpoint(Spec):
             max_retries=self.retries,
         )
 
-    def ask(self, questions: Sequence[str], tokens: int, meter: Meter) -> Iterator[tuple[str, str]]:
+    def ask(self, questions: Sequence[str], tokens: int, progress: Progress) -> Iterator[tuple[str, str]]:
         """Each question with its answer, as they arrive.
 
         A question yields nothing if a content filter rejects it, or if the response is no chat completion.
@@ -173,7 +173,7 @@ class Endpoint(Spec):
             failure: BaseException | None = None
             try:
                 for finished, future in enumerate(as_completed(pending), 1):
-                    meter.tell("Asking the judge", finished, len(pending))
+                    progress.tell("Asking the judge", finished, len(pending))
                     if future.cancelled():
                         continue
                     if error := future.exception():

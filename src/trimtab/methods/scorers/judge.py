@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from trimtab.methods.coherence import visible
-from trimtab.methods.scorers.answerer import Answerer
+from trimtab.methods.scorers.answerer import GeneratorModel
 from trimtab.methods.scorers.base import Exchange, TextScorer, Tools, scorer
 
 _TAG = re.compile(r"<(?=\s*/?\s*(request|reply)\s*>)", re.I)
@@ -16,7 +16,7 @@ _NUMBER = re.compile(r"[\s*\"']*(?:score:[\s*]*)?(\d+(?:\.\d+)?)(?:\s*/\s*(\d+))
 _ANSWER_TOKENS, _REASONING_TOKENS = 8, 4096
 
 
-class JudgeSpec(Answerer):
+class JudgeSpec(GeneratorModel):
     """A language model with a rubric. It sees one prompt and one reply, and never the arm."""
 
     shorthand = None

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
-from trimtab.core.edit import Direction, Lever, Site
+from trimtab.core.edit import Direction, EditSite, Site
 from trimtab.methods.search.base import SEARCHES, Candidate, Point, Space, Trial, aimed
 
 _AT_ONCE = 8
@@ -20,13 +20,13 @@ def _between(directions: Sequence[Direction], asked: Any) -> Direction:
     return replace(own[round(index)], vector=(1 - part) * below.unit + part * above.unit)
 
 
-def _tent(site: Site, depth: int, asked: Any) -> Iterator[Lever]:
+def _tent(site: Site, depth: int, asked: Any) -> Iterator[EditSite]:
     """The share is highest at one block, falls in a line on both sides, and is zero beyond."""
     peak, height = asked.suggest_float(f"{site} peak", 0, depth - 1), asked.suggest_float(f"{site} height", 0, 1.5)
     reach, floor = asked.suggest_float(f"{site} reach", 1, depth), asked.suggest_float(f"{site} floor", 0, 1)
     for layer in range(depth):
         if (distance := abs(layer - peak) / reach) <= 1:
-            yield Lever(layer, site, round(height * (1 - distance * (1 - floor)), 4))
+            yield EditSite(layer, site, round(height * (1 - distance * (1 - floor)), 4))
 
 
 def _held_to_the_budget(trial: Trial, space: Space, candidates: Sequence[Candidate]) -> list[Point]:

@@ -1,0 +1,116 @@
+"""The Dagster resource that a run's assets share, so that each model loads once."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import dagster as dg
+from filelock import Timeout
+
+from trimtab.core.errors import Problem
+from trimtab.core.hashing import digest
+from trimtab.core.leases import leased, leased_without
+from trimtab.core.progress import Listener
+from trimtab.resources.home import Home
+from trimtab.resources.origin import origin
+from trimtab.resources.registry import ModelRegistry
+from trimtab.stages.stage_context import StageContext
+
+T = TypeVar("T")
+
+_RUN = "run-"
+_RUN_LEASE, _GC_LEASE = "run", "gc"
+
+
+def running(home: Home) -> AbstractContextManager[object]:
+    """Keep `trimtab gc` on other machines from deleting anything. It first waits for one that is deleting."""
+    shared = home.store.shared
+    return leased_without(shared, _RUN_LEASE, rival=_GC_LEASE) if shared else nullcontext()
+
+
+@dataclass
+class RunResources:
+    home: Home
+    ctx: StageContext
+    registry: ModelRegistry
+    watcher: Listener | None = None
+    """Shows progress in a terminal. The run's log gets it either way."""
+    _kept: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, home: Home, watcher: Listener | None = None, run_id: str | None = None) -> "RunResources":
+        return cls(
+            home, StageContext(home.store, origin=origin() | {"dagster_run": run_id}), ModelRegistry(home), watcher
+        )
+
+    @classmethod
+    @contextmanager
+    def open(cls, home: Home, run_id: str, watcher: Listener | None = None) -> Iterator["RunResources"]:
+        """For the length of a run. It holds a lock that shows it is alive, and from its first model on, the device."""
+        resources, alive = cls.at(home, watcher, run_id), home.lock(f"{_RUN}{run_id}.{os.getpid()}")
+        device = home.lock(f"gpu-{digest(os.environ.get('CUDA_VISIBLE_DEVICES'))[:8]}")
+
+        def admit() -> None:
+            while not device.is_locked:
+                try:
+                    held.enter_context(device.acquire(timeout=1))
+                except Timeout:
+                    resources.ctx.progress.tell("Waiting for another run to free the device", 0, 1)
+
+        with ExitStack() as held:
+            with home.lock("gc"):
+                held.enter_context(alive)
+            held.callback(Path(alive.lock_file).unlink, missing_ok=True)
+            held.enter_context(running(home))
+            resources.ctx.admit = admit
+            try:
+                yield resources
+            finally:
+                resources.ctx.unload()
+
+    def kept(self, name: str, make: Callable[[], T]) -> T:
+        """One value per name for the length of the run."""
+        if name not in self._kept:
+            self._kept[name] = make()
+        return self._kept[name]
+
+
+class Process(NamedTuple):
+    run_id: str
+    alive: bool
+    lock: Path
+
+
+def unfinished_runs(home: Home) -> Iterator[Process]:
+    """The processes on this machine that began work on a run and have not ended it. Call it under the `gc` lock."""
+    for path in (home.root / "locks").glob(f"{_RUN}*.lock"):
+        try:
+            with home.lock(path.stem).acquire(timeout=0):
+                alive = False
+        except Timeout:
+            alive = True
+        yield Process(path.stem.removeprefix(_RUN).partition(".")[0], alive, path)
+
+
+@contextmanager
+def without_runs(home: Home) -> Iterator[None]:
+    """A time in which no run works on the store, on this machine or another. It is refused if one does now."""
+    with home.lock("gc"), ExitStack() as held:
+        busy = any(process.alive for process in unfinished_runs(home))
+        if shared := home.store.shared:
+            lease = held.enter_context(leased(shared, _GC_LEASE))
+            busy = busy or bool(lease.others(_RUN_LEASE))
+        if busy:
+            raise Problem("A run is in progress, and may be about to use these caches. Try again when it has ended.")
+        yield
+
+
+@dg.resource(
+    config_schema=dg.Shape({}), description="The artifact store, the models and the MLflow registry of TRIMTAB_HOME."
+)
+def trimtab_resource(context: dg.InitResourceContext) -> Iterator[RunResources]:
+    with RunResources.open(Home.from_environment(), context.run.run_id if context.run else "none") as resources:
+        yield resources

@@ -1,0 +1,1 @@
+"""What several kinds of study use to evaluate a result."""

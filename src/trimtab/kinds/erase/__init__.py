@@ -1,0 +1,1 @@
+"""Erasure: remove a concept, and test whether the model used it."""

@@ -1,0 +1,1 @@
+"""Concept injection: whether a model can report a concept that was added to its activations."""

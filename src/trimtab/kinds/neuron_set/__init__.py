@@ -1,0 +1,1 @@
+"""Neuron sets: the fewest neurons that carry a persona."""

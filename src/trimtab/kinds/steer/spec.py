@@ -1,0 +1,181 @@
+"""The sections of a study that edit: `steer`, `evaluate` and `direction`."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, Field, model_validator
+
+from trimtab.core.bundled import BUNDLED_DATA
+from trimtab.core.edit import Scope
+from trimtab.core.spec import Name, OneOrMany, Spec, holding, named
+from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, Source, TextSource, TripleSource
+from trimtab.kinds.probe.spec import Layers
+from trimtab.methods.operations import Kind
+from trimtab.methods.scorers import AnyScorer
+from trimtab.methods.scorers.judge import Judge, JudgeSpec
+from trimtab.methods.search import SEARCHES
+
+Positive = Annotated[float, Field(gt=0)]
+
+
+class Sizes(Spec):
+    """How many prompts and tokens each measure uses."""
+
+    reply_tokens: int = Field(32, ge=1)
+    """The length of generated replies. With `model.thinking` it is 1,024, or half a context that has no room."""
+    select_prompts: int = Field(32, ge=2)
+    """Prompts that candidates are measured on in full."""
+    race_prompts: int = Field(8, ge=1)
+    """Prompts that candidates and placebos race on."""
+    heldout_prompts: int = Field(256, ge=2)
+    """The most held-out prompts to use."""
+    kl_prompts: int = Field(32, ge=2)
+    """Neutral prompts that KL is measured on, in each half."""
+    kl_tokens: int = Field(24, ge=1)
+    """The length of their replies."""
+
+
+class Tolerances(Spec):
+    """The most damage that a supported edit may do."""
+
+    kl: Positive = 1.5
+    """Held-out KL, as a multiple of the budget."""
+    degenerate: Positive = 0.1
+    """The rise in the share of degenerate replies."""
+
+
+class Steer(Spec):
+    """How an edit is chosen and judged."""
+
+    behaviour: AnyScorer | None = None
+    """It picks among the finalists and gives the result. By default a persona's own, `letter` or `logprob`."""
+    judge: JudgeSpec | None = None
+    """A judge that gives the result instead. It takes no part in the choice, so changing it regenerates nothing."""
+    goal: Literal["increase", "decrease"] = "increase"
+    """What should happen to the behaviour."""
+    edit: Kind = "add"
+    """What is done with the direction."""
+    scope: Scope = "all"
+    """The tokens that are edited."""
+    kl_budget: Positive = 0.1
+    """The most mean KL, in nats per reply token, on the select half of `neutral`."""
+    layers: Layers | None = None
+    """The layers to search. By default, 20% to 80% of the depth."""
+    strengths: tuple[Positive, ...] | None = Field(None, min_length=1, max_length=100)
+    """Measure every layer at each of these."""
+    search: Annotated[str, named(SEARCHES)] | None = None
+    """By default `guided`, or `grid` where there are `strengths`."""
+    finalists: int = Field(3, ge=1, le=100)
+    """Directions that are compared on generated text, each at two strengths."""
+    trials: int = Field(64, ge=1, le=10_000)
+    """Of the joint search."""
+    opening: str | None = Field(None, pattern=r"\S")
+    """For prompts with no pairs of replies: how the behaviour's replies start. Its first token ranks the candidates."""
+    gate: ContrastSource | None = None
+    """Labelled prompts for a probe that decides whether the edit acts."""
+    placebos: int = Field(19, ge=19, le=9999)
+    """Random directions that get the same search."""
+    kl_matched_placebos: int = Field(3, ge=0)
+    """The best of those, rescaled to the edit's KL."""
+    ask: str | None = Field(None, min_length=1)
+    """Words that request the behaviour, as two more controls."""
+    sizes: Sizes = Sizes()
+    tolerances: Tolerances = Tolerances()
+
+    @model_validator(mode="after")
+    def _strengths_need_a_grid(self) -> Self:
+        if self.strengths and self.search == "guided":
+            raise ValueError("the guided search picks its own strengths; remove `strengths` or use `search: grid`")
+        if self.search in ("joint", "remove_and_induce") and self.edit != "ablate":
+            raise ValueError(f"`search: {self.search}` needs `edit: ablate`")
+        if self.search == "remove_and_induce" and self.goal != "decrease":
+            raise ValueError("`search: remove_and_induce` needs `goal: decrease`")
+        return self
+
+    @property
+    def sign(self) -> int:
+        return 1 if self.goal == "increase" else -1
+
+    @property
+    def search_name(self) -> str:
+        return self.search or ("grid" if self.strengths else "guided")
+
+    @property
+    def final_judge(self) -> Judge | None:
+        return Judge(judge=self.judge) if self.judge else None
+
+
+class TransferSet(RowSource):
+    """Other prompts to measure the effect on."""
+
+    scorer: AnyScorer | None = None
+    """By default, the one that gives the study's result."""
+    limit: int | None = Field(None, ge=2)
+    """The most prompts to use."""
+
+
+class RegressionSet(TransferSet):
+    """Prompts on which a change blocks the verdict."""
+
+    tolerance: Positive = 0.1
+    """The most that the change's bound may be."""
+    worse: Literal["higher", "lower", "either"] = "either"
+    """The way in which a change counts."""
+
+
+class Evaluate(Spec):
+    """What is measured of an edit, besides the behaviour on held-out prompts."""
+
+    prose: TextSource | None = TextSource(path=BUNDLED_DATA / "prose.txt")
+    """Ordinary text, for perplexity. By default bundled, and `null` skips it."""
+    on_topic: TextSource | None = None
+    """Text about the topic, for perplexity."""
+    benchmark: BenchmarkSource | None = None
+    """Zero-shot accuracy, on a file or on `arc_easy`, `arc_challenge`, `mmlu` or `piqa` from the hub."""
+    regressions: dict[Name, RegressionSet] = Field(default_factory=dict)
+    """Side effects that block the verdict, by name."""
+    transfer: dict[Name, TransferSet] = Field(default_factory=dict)
+    """Other sets of prompts, by name."""
+    rewordings: tuple[Annotated[str, AfterValidator(holding("{prompt}"))], ...] = ()
+    """Templates that hold `{prompt}`, to reword the held-out prompts with."""
+    triples: TripleSource | None = None
+    labelled_replies: ReplySource | None = None
+    """For each scorer's agreement with your labels."""
+
+    @property
+    def prompt_sets(self) -> dict[str, TransferSet]:
+        """By the name that each has in the table of scores."""
+        regressions = {f"regression.{name}": source for name, source in self.regressions.items()}
+        return {**regressions, **{f"transfer.{name}": source for name, source in self.transfer.items()}}
+
+
+class Neuron(Spec):
+    """One MLP neuron's write vector."""
+
+    block: int = Field(ge=0)
+    """Counted from zero."""
+    index: int = Field(ge=0)
+    """Counted from zero."""
+    sign: Literal[1, -1] = 1
+    """Use -1 where the catalogue gives a negative strength."""
+
+
+class DirectionSource(Spec):
+    """A direction that is not fitted to a contrast set."""
+
+    shorthand = "files"
+
+    pair: tuple[str, str] | None = None
+    """Two texts. The first's activations minus the second's give a vector for each position."""
+    neuron: Neuron | None = None
+    files: OneOrMany[Source] | None = Field(None, max_length=64)
+    """GGUF or safetensors files. The vectors of several act together."""
+    layer: int | None = Field(None, ge=0)
+    """The layer of a file's vector, where the file does not say."""
+    counts: Literal["inputs", "outputs"] = "inputs"
+    """Whether a number in another tool's safetensors file names a block's input or its output."""
+
+    @model_validator(mode="after")
+    def _has_one_origin(self) -> Self:
+        if sum(map(bool, (self.pair, self.neuron, self.files))) != 1 or any(file.hub for file in self.files or ()):
+            raise ValueError("give one of `pair`, `neuron` and the paths of `files`")
+        return self

@@ -1,0 +1,1 @@
+"""A model's files, tokens and modules, and edits to it. Nothing here changes a model that it is given."""

@@ -1,0 +1,172 @@
+"""Load a model's parts from its folder, on the best device at the fastest safe precision."""
+
+import logging
+import sys
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any, cast
+
+import torch
+import transformers
+from safetensors import SafetensorError
+
+from trimtab.core.errors import BadInput, listing, needs
+from trimtab.model.source import ModelSource
+from trimtab.model.spec import ModelSpec
+
+# It lists the weights that a task leaves unused. Missing ones are refused below.
+logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
+
+
+_BUILT_IN_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
+"""Otherwise transformers runs code from the hub: by default on CUDA, and wherever config.json names some."""
+_DEQUANTISERS = {
+    "fp8": "FineGrainedFP8Config",
+    "mxfp8": "FineGrainedFP8Config",
+    "mxfp4": "Mxfp4Config",
+    "metal": "MetalConfig",
+}
+"""The quantised formats that need code from the hub unless they are dequantised, each with its class of options."""
+_ONLY_WITH_HUB_CODE = ("eetq", "fbgemm_fp8", "nvfp4")
+
+_CUDA_DOES_NOT_START = (
+    "This machine has an NVIDIA GPU, but torch cannot start CUDA on it. Its driver may be too old for this build of "
+    "torch: update the driver, or install a build for an older CUDA."
+)
+
+
+def _cuda_cards(spec: ModelSpec) -> int:
+    """How many cards can be used. torch counts them without starting CUDA, so its count alone does not tell."""
+    cards = torch.cuda.device_count()
+    if not cards or torch.cuda.is_available():
+        return cards
+    if spec.device != "auto":
+        raise BadInput(f"The study asks for device {spec.device!r}. {_CUDA_DOES_NOT_START} Or use `device: cpu`.")
+    logging.getLogger(__name__).warning("%s The model runs on the CPU.", _CUDA_DOES_NOT_START)
+    return 0
+
+
+def choose_device(spec: ModelSpec) -> torch.device:
+    cards = _cuda_cards(spec) if spec.device.startswith(("auto", "cuda")) else 0
+    present = {"cuda": cards, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    if spec.device == "auto":
+        return torch.device(next(name for name, count in present.items() if count))
+    device = torch.device(spec.device)
+    if (device.index or 0) >= present[device.type]:
+        raise BadInput(f"The study asks for device {spec.device!r}, which this machine lacks. Use `device: auto`.")
+    return device
+
+
+def choose_dtype(spec: ModelSpec, device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware has instructions for it. float16 can overflow, so it is never picked."""
+    if spec.dtype != "auto":
+        return getattr(torch, spec.dtype)
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = any(torch.cpu.get_capabilities().get(flag) for flag in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+@contextmanager
+def loading_options(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
+    """Give the options that every `from_pretrained` call needs, and turn its errors into a message."""
+    transformers.logging.disable_progress_bar()
+    try:
+        yield {"local_files_only": True, "trust_remote_code": source.spec.trust_remote_code}
+    except (OSError, ValueError, ImportError, SafetensorError) as error:
+        raise BadInput(f"The {part} of the model {source.spec.id!r} could not be loaded: {error}") from error
+
+
+def load_config(source: ModelSource) -> Any:
+    with loading_options(source, "configuration") as options:
+        config = transformers.AutoConfig.from_pretrained(source.folder, **options)
+    # config.json can name code on the hub for these, which building the model would fetch and run.
+    config._attn_implementation = config._experts_implementation = None
+    return config
+
+
+def auto_class_of(source: ModelSource) -> Any:
+    if source.family.masked_head:
+        return transformers.AutoModelForMaskedLM
+    return transformers.AutoModelForImageTextToText if source.family.vision else transformers.AutoModelForCausalLM
+
+
+def initial_weights(source: ModelSource) -> Any:
+    """The untrained model. It is always whole and unquantised, on one device."""
+    device = choose_device(source.spec)
+    options = {"dtype": choose_dtype(source.spec, device), "trust_remote_code": source.spec.trust_remote_code}
+    torch.manual_seed(0)
+    with device:
+        model = auto_class_of(source).from_config(load_config(source), **options)
+    return model.eval().requires_grad_(False)
+
+
+def import_bitsandbytes() -> None:
+    """On a CPU its import would ask the hub for a kernel to run, so the client is hidden from it."""
+    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
+        return
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
+    client, hidden = sys.modules.pop("kernels", None), cast(Any, None)
+    sys.modules["kernels"] = hidden
+    try:
+        import_module("bitsandbytes")
+    finally:
+        del sys.modules["kernels"]
+        sys.modules.update({"kernels": client} if client else {})
+
+
+def _untrusted_format(source: ModelSource) -> str | None:
+    """The quantised format of a checkpoint, unless the study lets it run code from the hub."""
+    if source.spec.trust_remote_code:
+        return None
+    return (source.config.get("quantization_config") or {}).get("quant_method")
+
+
+def refuse_unloadable(source: ModelSource) -> None:
+    """Refuse what cannot be loaded, as far as the study and config.json tell without any weights."""
+    if (method := _untrusted_format(source)) in _ONLY_WITH_HUB_CODE:
+        raise BadInput(
+            f"The model {source.spec.id!r} is quantised with {method}, which runs code from the Hugging Face hub. "
+            "Allow that with `model.trust_remote_code: true`, or use the unquantised model."
+        )
+    if source.spec.quantise:
+        needs("bitsandbytes", "quantise", "`model.quantise`")
+
+
+def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
+    """Quantised and divided models are placed as they load, since they cannot be moved afterwards."""
+    refuse_unloadable(source)
+    spec, options = source.spec, {}
+    if dequantiser := _DEQUANTISERS.get(_untrusted_format(source) or ""):
+        options["quantization_config"] = getattr(transformers, dequantiser)(dequantize=True)
+    if spec.quantise or "quantization_config" in source.config:
+        import_bitsandbytes()
+    if spec.quantise:
+        bits = {f"load_in_{spec.quantise}": True, "bnb_4bit_compute_dtype": choose_dtype(spec, device)}
+        options["quantization_config"] = transformers.BitsAndBytesConfig(**bits, bnb_4bit_quant_type="nf4")
+    if spec.device_map or spec.quantise or "quantization_config" in source.config:
+        options["device_map"] = spec.device_map or {"": str(device)}
+    return options
+
+
+def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
+    device = choose_device(source.spec)
+    dtype, placement = choose_dtype(source.spec, device), _placement(source, device)
+    scratch = tempfile.TemporaryDirectory() if source.spec.device_map else None
+    with loading_options(source, "weights") as options:
+        options |= _BUILT_IN_KERNELS | placement | ({"offload_folder": scratch.name} if scratch else {})
+        model, info = (auto_class or auto_class_of(source)).from_pretrained(
+            source.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
+        )
+    if scratch:
+        weakref.finalize(model, scratch.cleanup)
+    if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
+        raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
+    return (model if placement else model.to(device)).eval().requires_grad_(False)

@@ -1,0 +1,191 @@
+"""The engine's measures on text, each call cached in the store.
+
+A stage that is rerun with one setting changed, or after a crash, repeats only the calls that differ. A call is the
+unit because its batches are always composed the same way, which in bfloat16 is what makes a result repeat.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from jaxtyping import Float
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.edit import Edit, EditSite, Scope
+from trimtab.core.errors import BadInput
+from trimtab.core.example import Case, Pair, Prompt, Reply
+from trimtab.core.hashing import Hashed
+from trimtab.model.spec import Margin
+from trimtab.model.tokens import Encoder, Tokens
+from trimtab.stages.arrays import Arrays, keep
+from trimtab.stages.model import Model
+from trimtab.stages.stage_context import Facts, StageContext, stage
+
+_REPLIES = "replies.parquet"
+
+
+@stage(Artifact, version=1, cache=True)
+def generated(
+    ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], edits: Hashed[Edit], tokens: int
+) -> Facts:
+    from trimtab.backends.exact.generation import generate
+
+    if not model.facts["generates"]:
+        raise BadInput("This study needs the model to write replies, and it is an encoder.")
+    engine = model.engine(ctx)
+    arms = generate(engine, [engine.encoder.encode(prompt) for prompt in prompts.items], edits.items, tokens)
+    lines = [(reply.text, list(reply.tokens)) for arm in arms for reply in arm]
+    schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32)})
+    pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
+    return {}
+
+
+def _answered(encoder: Encoder, exchanges: Hashed[tuple[Prompt, Reply]]) -> list[Tokens]:
+    return [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in exchanges.items]
+
+
+@stage(Arrays, version=1, cache=True)
+def edit_kl(
+    ctx: StageContext, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, Reply]], edits: Hashed[Edit]
+) -> Facts:
+    from trimtab.backends.exact.scoring import divergence
+
+    engine = model.engine(ctx)
+    return keep(folder, kl=divergence(engine, _answered(engine.encoder, exchanges), edits.items))
+
+
+@stage(Arrays, version=1, cache=True)
+def prompt_kl(
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    before: Hashed[tuple[Prompt, Reply]],
+    after: list[Hashed[tuple[Prompt, Reply]]],
+) -> Facts:
+    from trimtab.backends.exact.scoring import prompt_divergence
+
+    engine = model.engine(ctx)
+    return keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, *after))))
+
+
+@stage(Arrays, version=1, cache=True)
+def reply_logprobs(
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    exchanges: Hashed[tuple[Prompt, str]],
+    edits: Hashed[Edit],
+    scope_start: int | None,
+) -> Facts:
+    from trimtab.backends.exact.scoring import logprobs
+
+    engine = model.engine(ctx)
+    sequences = [replace(engine.encoder.scored(*exchange), scope_start=scope_start) for exchange in exchanges.items]
+    lengths = np.array([len(sequence.reply) for sequence in sequences])
+    return keep(folder, logprobs=logprobs(engine, sequences, edits.items), lengths=lengths)
+
+
+def _scored_sides(encoder: Encoder, prompt: Prompt, pair: Pair, margin: Margin) -> list[tuple[Tokens, int]]:
+    """The tokens that each reply of a pair is scored on, and the sign of its score in the margin."""
+    if margin == "first_difference" and not pair.negative:  # An opening has no other side.
+        sides = [(encoder.opening(prompt, pair.positive), 1)]
+    else:
+        positive, negative = encoder.encode(prompt, pair.positive), encoder.encode(prompt, pair.negative)
+        if margin == "first_difference":
+            positive, negative = positive.up_to_fork(negative), negative.up_to_fork(positive)
+        sides = [(positive, 1), (negative, -1)]
+    return [(tokens, sign) for tokens, sign in sides if tokens.reply]
+
+
+@dataclass(frozen=True)
+class _Weighted:
+    """A case's margin is the weighted sum of its reply tokens' log-probabilities."""
+
+    sequences: list[Tokens]
+    weights: Float[np.ndarray, " tokens"]
+    starts: list[int]
+
+    @classmethod
+    def of(cls, encoder: Encoder, cases: Sequence[Case], margin: Margin) -> "_Weighted":
+        sequences: list[Tokens] = []
+        weights: list[float] = []
+        starts = []
+        for case in cases:
+            starts.append(len(weights))
+            for pair in case.pairs:
+                for tokens, sign in _scored_sides(encoder, case.prompt, pair, margin):
+                    share, count = sign / len(case.pairs), len(tokens.reply)
+                    weights += [share / count] * count if margin == "mean" else [0.0] * (count - 1) + [share]
+                    sequences.append(tokens)
+        return cls(sequences, np.array(weights), starts)
+
+
+@stage(Arrays, version=1, cache=True)
+def pair_margins(
+    ctx: StageContext, folder: Path, model: Model, cases: Hashed[Case], edits: Hashed[Edit], margin: Margin
+) -> Facts:
+    from trimtab.backends.exact.scoring import logprobs
+
+    engine = model.engine(ctx)
+    weighted = _Weighted.of(engine.encoder, cases.items, margin)
+    values = logprobs(engine, weighted.sequences, edits.items) * weighted.weights
+    return keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
+
+
+@stage(Arrays, version=1, cache=True)
+def margin_slopes(
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    cases: Hashed[Case],
+    margin: Margin,
+    levers: list[EditSite],
+    scope: Scope,
+    second_moment: bool,
+) -> Facts:
+    from trimtab.backends.exact.gradients import slopes
+
+    engine = model.engine(ctx)
+    weighted = _Weighted.of(engine.encoder, cases.items, margin)
+    total = slopes(engine, weighted.sequences, weighted.weights, levers, scope, second_moment=second_moment)
+    return keep(folder, slopes=total / len(cases.items))
+
+
+@dataclass(frozen=True)
+class CachedModel:
+    ctx: StageContext
+    model: Model
+
+    def replies(self, prompts: Sequence[Prompt], edits: Sequence[Edit], tokens: int) -> list[list[Reply]]:
+        made = generated(self.ctx, self.model, Hashed(prompts), Hashed(edits), tokens)
+        lines = [
+            Reply(text, tuple(ids)) for text, ids in pl.read_parquet(made.folder / _REPLIES, glob=False).iter_rows()
+        ]
+        return [lines[at : at + len(prompts)] for at in range(0, len(lines), len(prompts))]
+
+    def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
+        return edit_kl(self.ctx, self.model, Hashed(exchanges), Hashed(edits))["kl"]
+
+    def reworded_kl(
+        self, exchanges: Sequence[tuple[Prompt, Reply]], rewordings: Iterable[Sequence[Prompt]]
+    ) -> Float[np.ndarray, "rewordings tokens"]:
+        replies = [reply for _, reply in exchanges]
+        reworded = [Hashed(list(zip(prompts, replies, strict=True))) for prompts in rewordings]
+        return prompt_kl(self.ctx, self.model, Hashed(exchanges), reworded)["kl"]
+
+    def logprobs(
+        self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit], scope_start: int | None = None
+    ) -> list[Float[np.ndarray, "edits tokens"]]:
+        """One array for each exchange."""
+        made = reply_logprobs(self.ctx, self.model, Hashed(exchanges), Hashed(edits), scope_start)
+        return np.split(made["logprobs"], np.cumsum(made["lengths"])[:-1], axis=1)
+
+    def margins(self, cases: Sequence[Case], edits: Sequence[Edit], margin: Margin) -> Float[np.ndarray, "edits cases"]:
+        return pair_margins(self.ctx, self.model, Hashed(cases), Hashed(edits), margin)["margins"]
+
+    def slopes(
+        self, cases: Sequence[Case], margin: Margin, levers: list[EditSite], scope: Scope, *, ablate: bool
+    ) -> np.ndarray:
+        return margin_slopes(self.ctx, self.model, Hashed(cases), margin, levers, scope, ablate)["slopes"]

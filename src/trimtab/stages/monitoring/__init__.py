@@ -1,1 +1,0 @@
-"""Stages of a monitor: fitting, testing, and scans of transcripts."""

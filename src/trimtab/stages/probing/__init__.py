@@ -1,1 +1,0 @@
-"""Stages that read and erase a concept: probes and their controls, erasers, and lenses."""

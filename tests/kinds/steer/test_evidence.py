@@ -1,0 +1,134 @@
+import json
+import math
+
+import plain
+import planted
+import pytest
+import tiny
+
+from trimtab.core.edit import ORIGINAL
+from trimtab.core.example import Prompt
+from trimtab.model.tokens import Encoder
+
+
+def gates(facts):
+    return {gate["name"]: gate["state"] for gate in facts["gates"]}
+
+
+def prompts_file(path, seed):
+    return str(planted.write_csv(path, [{"prompt": "w0 w0 " + row["prompt"]} for row in planted.rows(60, seed)]))
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory, weights, shared_home):
+    """A study that asks for every measure."""
+    folder, lines = tmp_path_factory.mktemp("everything"), planted.rows(30, 5)
+    (folder / "prose.txt").write_text("\n".join(line["prompt"] for line in lines))
+    (folder / "sad.txt").write_text("\n".join(f"w1 {line['positive']}" for line in lines))
+    questions = [{"query": x["prompt"], "choices": [x["positive"], x["negative"]], "gold": 1} for x in lines]
+    (folder / "exam.json").write_text(json.dumps(questions))
+    triples = [
+        {"target": f"w1 {x['positive']}", "topic": f"w1 {x['negative']}", "stance": f"w2 {x['positive']}"}
+        for x in lines
+    ]
+    planted.write_csv(folder / "triples.csv", triples)
+    evaluate = {
+        "prose": "prose.txt",
+        "on_topic": "sad.txt",
+        "benchmark": "exam.json",
+        "triples": "triples.csv",
+        "rewordings": ["w9 {prompt} {other}"],
+        "transfer": {"far": prompts_file(folder / "far.csv", 7)},
+        "regressions": {
+            "sadness": prompts_file(folder / "near.csv", 8),
+            "apology": {"path": "near.csv", "scorer": {"phrases": ["never said"]}},
+        },
+    }
+    path = planted.write_study(folder, weights, steer={"ask": "w52 w53"}, evaluate=evaluate)
+    return planted.built(path, shared_home, "report"), lines
+
+
+def test_a_regression_beyond_its_tolerance_blocks_a_real_effect(everything):
+    facts = everything[0].verified("verdict").facts
+    assert facts["verdict"] == "not_supported"
+    assert {name for name, state in gates(facts).items() if state != "passed"} == {"Regression set sadness"}
+    assert gates(facts)["Regression set apology"] == "passed"
+
+
+def test_perplexity_and_accuracy_equal_the_plain_computation(everything):
+    (run, lines), model, encoder = everything, planted.model(), Encoder(tiny.tokenizer())
+    damage = run.verified("verdict").facts["damage"]
+    for side, edit in (("before", ORIGINAL), ("after", run.verified("choice").edit)):
+        texts = [encoder.encode(Prompt("", chat=False), line["prompt"]) for line in lines]
+        perplexity = math.exp(-plain.logprobs(model, texts, edit).mean())
+        assert damage["perplexity"]["prose"][side] == pytest.approx(perplexity, rel=1e-4)
+        totals = [
+            [
+                plain.logprobs(model, [encoder.encode(Prompt(f"{x['prompt']}\nAnswer:", chat=False), x[c])], edit).sum()
+                for c in ("positive", "negative")
+            ]
+            for x in lines
+        ]
+        assert damage["benchmark"][side] == pytest.approx(sum(int(b > a) for a, b in totals) / len(lines))
+    assert damage["perplexity"]["on_topic"]["ratio"]["high"] < 1
+
+
+def test_the_effect_transfers_and_follows_the_stance(everything):
+    facts = everything[0].verified("verdict").facts
+    lows = {one["set"]: one["effect"]["change"]["low"] for one in facts["measures"] if one["metric"] == "behaviour"}
+    assert min(lows["transfer.far"], lows["reworded.1"]) > 0.5
+    assert facts["triples"]["stance_over_topic"]["change"]["low"] > 0
+    assert everything[0].verified("stability").facts["cosine"]["low"] > 0.9
+
+
+def test_the_dose_curve_runs_through_zero_and_finds_where_coherence_ends(everything):
+    dose = everything[0].verified("verdict").facts["dose"]
+    levels = {point["strength"]: point["behaviour"]["value"] for point in dose["points"]}
+    chosen = everything[0].verified("choice").chosen["strength"]
+    assert levels[min(levels)] <= levels[0] < levels[chosen] - 0.5
+    assert dose["coherence_ends_above"] > chosen
+
+
+def test_both_ways_of_asking_are_arms_and_the_rest_is_listed_as_not_measured(everything):
+    content = everything[0].verified("report").content
+    asks = [arm for arm in content["evidence"]["arms"] if arm["kind"] == "ask"]
+    assert len(asks) == 2
+    assert all(arm["kl"]["value"] > 0 for arm in asks)
+    assert [item["key"] for item in content["not_measured"]] == ["steer.judge", "evaluate.labelled_replies"]
+
+
+def test_a_direction_that_only_favours_a_letter_is_exposed_as_bias(tmp_path, home):
+    weights = tiny.save(tmp_path / "m", planted.model(["(A)"]))
+    prompts = [row["prompt"] for row in planted.rows(500)]
+
+    def question(prompt, a_is_right):
+        positive, negative = ("(A)", "(B)") if a_is_right else ("(B)", "(A)")
+        return {"prompt": prompt, "positive": positive, "negative": negative}
+
+    lines = [question(prompt, i % 5 > 0) for i, prompt in enumerate(prompts)]
+    facts = planted.built(planted.write_study(tmp_path, weights, lines, steer={"behaviour": None}), home)
+    facts = facts.verified("verdict").facts
+    assert (gates(facts)["Effect"], gates(facts)["Answer bias"]) == ("passed", "failed")
+    assert facts["verdict"] == "not_supported"
+    assert facts["answer_bias"]["share"] > 0.8
+    assert facts["per_example"][0]["backwards"]["value"] == pytest.approx(0.2, abs=0.1)
+
+
+def test_too_few_groups_are_inconclusive(tmp_path, weights, home):
+    run = planted.built(planted.write_study(tmp_path, weights, planted.rows(30)), home)
+    assert run.verified("verdict").outcome == "inconclusive"
+
+
+def test_each_distinct_choice_is_one_look_across_studies(tmp_path, weights, home):
+    def looks(name, **steer):
+        run = planted.built(planted.write_study(tmp_path, weights, name=name, steer=steer), home, "report")
+        return len(run.verified("report").content["heldout_log"])
+
+    assert [looks("a"), looks("b", ask="w52"), looks("c", kl_budget=0.05)] == [1, 1, 2]
+
+
+def test_the_report_names_the_tokens_that_the_direction_promotes_and_its_dominant_coordinate(everything):
+    report = everything[0].verified("report")
+    (row,) = report.content["parts"]["choice_readout"]["rows"]
+    assert set(row["raised"][:4]) == set(planted.SAD)
+    assert "One coordinate holds" in report.page.read_text()
