@@ -186,7 +186,7 @@ class Run:
         """By key in the study, the column that each role was read from."""
         self._artifacts: dict[str, Artifact] = dict(self.frozen)
         self._validations: dict[Callable[..., Validation], Validation] = {}
-        self._met: set[Callable[..., None]] = set()
+        self._met: dict[Callable[..., None], list[Artifact]] = {}
         self._checked = False
 
     def _inputs(self, name: str) -> list[Any]:
@@ -234,9 +234,17 @@ class Run:
             if name in self.steps and not self.steps[name].gpu:  # A split may not have had its turn yet.
                 self._made(name, build=True)
         arguments = [self.verified(name) for name in names]
-        with self.bench.building(True):
+        with self.bench.building(True), self.bench.tracing() as consulted:
             precondition(self, *arguments)
-        self._met.add(precondition)
+        self._met[precondition] = list(consulted.values())
+
+    def consulted(self) -> list[Artifact]:
+        """The artifacts that the study's preconditions rest on. A report names them, so that audits cover them."""
+        for one in self.steps.values():
+            for precondition in one.preconditions:
+                self._meet(precondition)
+        found = {artifact.reference.place: artifact for artifact in chain.from_iterable(self._met.values())}
+        return [found[place] for place in sorted(found)]
 
     def check_without_weights(self, excused: tuple[type[Exception], ...] = ()) -> list[Exception]:
         """Raise BadInput for whatever any step of the study would refuse that can be known without weights.

@@ -99,7 +99,7 @@ def report(
     looks = run.workshop.home.heldout_log.looks(
         [*texts, *(subjects(heldout_split.rows) if {*run.study.sections} - {"steer", "lens"} else ())]
     )
-    return writing.report(run.bench, _about(run), run.validations(), looks, assets)
+    return writing.report(run.bench, _about(run), run.validations(), looks, assets, run.consulted())
 
 
 class Published(NamedTuple):

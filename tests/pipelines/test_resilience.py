@@ -149,9 +149,11 @@ def test_a_models_own_code_runs_only_if_the_study_asks(tmp_path, weights):
     folder = shutil.copytree(weights, tmp_path / "m")
     (folder / "custom.py").write_text(
         f"open({str(tmp_path / 'ran')!r}, 'w')\nimport transformers\nclass Own(transformers.LlamaConfig): pass\n"
+        "class OwnModel(transformers.LlamaForCausalLM): config_class = Own\n"
     )
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"auto_map": {"AutoConfig": "custom.Own"}}))
+    classes = {"AutoConfig": "custom.Own", "AutoModelForCausalLM": "custom.OwnModel"}
+    (folder / "config.json").write_text(json.dumps(config | {"auto_map": classes}))
     assert result_of("run", planted.write_study(tmp_path, folder))["verdict"] == "supported"
     assert not (tmp_path / "ran").exists()
     model = {"id": str(folder), "trust_remote_code": True}

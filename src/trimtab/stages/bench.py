@@ -44,7 +44,7 @@ class Bench:
     _loaded: dict[tuple[ModelSpec, Any], Any] = field(default_factory=dict)
     _with_weights: dict[ModelSpec, Any] = field(default_factory=dict)
     """For each model whose weights are in memory, the function that loaded them."""
-    _calls: list[dict[Reference, None]] = field(default_factory=list)
+    _calls: list[dict[Reference, Artifact]] = field(default_factory=list)
 
     @property
     def answers(self) -> Answers:
@@ -102,14 +102,19 @@ class Bench:
             finally:
                 self.store = kept
 
+    @contextmanager
+    def tracing(self) -> Iterator[dict[Reference, Artifact]]:
+        """Collect the artifacts that stages give meanwhile."""
+        self._calls.append({})
+        try:
+            yield self._calls[-1]
+        finally:
+            self._calls.pop()
+
     def made(self, kind: type[A], recipe: Recipe, build: Callable[[Path], Facts]) -> A:
         def traced(folder: Path) -> tuple[Facts, Facts]:
-            calls: dict[Reference, None] = {}
-            self._calls.append(calls)
-            try:
+            with self.tracing() as calls:
                 facts = build(folder)
-            finally:
-                self._calls.pop()
             called = [call.model_dump() for call in calls]
             return facts, {"calls": called, "model": _model_behind(recipe), "origin": self.origin}
 
@@ -118,7 +123,7 @@ class Bench:
                 raise NotBuilt(recipe.stage)
             artifact = self.store.make(kind, recipe, traced)
         if self._calls:
-            self._calls[-1][artifact.reference] = None
+            self._calls[-1][artifact.reference] = artifact
         return artifact
 
 

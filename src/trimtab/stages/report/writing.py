@@ -206,6 +206,7 @@ def report(
     checks: dict[str, Artifact],
     looks: Sequence[Facts],
     assets: dict[str, Any],
+    consulted: list[Artifact],
 ) -> Facts:
     """`study` is what the report says about the study itself: its name, settings, data and command.
 
