@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -43,13 +44,12 @@ class Task:
         return auroc(targets == 1, outputs[:, 1] - outputs[:, 0])
 
     def chance(self, targets: np.ndarray) -> float:
-        return (
-            0
-            if self.numeric
-            else 0.5
-            if self.metric == "auroc"
-            else np.unique_counts(targets).counts.max() / len(targets)
-        )
+        """The best score that can be had without looking at the activations."""
+        if self.numeric:
+            return 0
+        if self.metric == "auroc":
+            return 0.5
+        return np.unique_counts(targets).counts.max() / len(targets)
 
     def matrix(self, targets: np.ndarray) -> Outputs:
         return targets if self.numeric else (targets[:, None] == np.arange(len(self.names))).astype(np.float64)
@@ -96,6 +96,15 @@ def _for_a_fixed_time() -> Iterator[None]:
         yield
 
 
+@cache
+def _thread_pools() -> Any:
+    """The thread pools of NumPy and SciPy. Finding them takes longer than a small fit, so they are found once."""
+    import scipy.linalg  # noqa: F401  Only the pools of libraries that are loaded can be found.
+    from threadpoolctl import ThreadpoolController
+
+    return ThreadpoolController()
+
+
 def _of_classes(task: Task, seen: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Linear:
     every, offsets = np.zeros((len(task.names), weights.shape[1]), np.float32), np.full(len(task.names), _UNSEEN)
     every[seen], offsets[seen] = weights, bias - bias.min()
@@ -105,14 +114,13 @@ def _of_classes(task: Task, seen: np.ndarray, weights: np.ndarray, bias: np.ndar
 @PROBES.register("logistic")
 def logistic(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
     from sklearn.linear_model import LogisticRegression
-    from threadpoolctl import threadpool_limits
 
     standard, mean, scale = standardised(features)
     seen = np.unique(targets)
     weights, bias = np.zeros((len(seen), features.shape[1])), np.zeros(len(seen))
     if len(seen) > 1:
         # L-BFGS alternates between NumPy's and SciPy's BLAS, whose idle threads spin against each other.
-        with _for_a_fixed_time(), threadpool_limits(1, "blas"):
+        with _for_a_fixed_time(), _thread_pools().limit(limits=1, user_api="blas"):
             fitted = LogisticRegression(C=1 / penalty, max_iter=100).fit(standard, targets)
         own = slice(len(seen) - len(fitted.coef_), None)  # For two classes there is only the second's row.
         weights[own], bias[own] = fitted.coef_ / scale, fitted.intercept_

@@ -1,7 +1,8 @@
 """95% intervals for means of grouped values."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache, lru_cache
 
 import numpy as np
 from jaxtyping import Float
@@ -16,18 +17,52 @@ Bounds = tuple[float, float]
 
 @dataclass(frozen=True)
 class Interval:
+    """An estimate, with the ends of its 95% interval."""
+
     value: float
     low: float
     high: float
 
     def times(self, sign: float) -> "Interval":
-        return Interval(self.value * sign, *sorted((self.low * sign, self.high * sign)))
+        """The interval of the estimate multiplied by a number, which may be negative."""
+        low, high = sorted((self.low * sign, self.high * sign))
+        return Interval(self.value * sign, low, high)
 
 
+@cache
 def _tail(groups: int) -> float:
+    """The share of the resamples to leave out at each end. It nears 2.5% as the number of groups grows."""
     from scipy import stats
 
-    return stats.norm.cdf(np.sqrt(groups / (groups - 1)) * stats.t.ppf(0.025, groups - 1)) if groups > 1 else 0
+    if groups <= 1:
+        return 0
+    widening = np.sqrt(groups / (groups - 1))
+    return stats.norm.cdf(widening * stats.t.ppf(0.025, groups - 1))
+
+
+@lru_cache(maxsize=4)
+def _all_resamples(count: int) -> np.ndarray:
+    """Every resample of a few groups. A study takes many intervals over the same groups, so they are drawn once."""
+    return np.random.default_rng(SEED).integers(count, size=(RESAMPLES, count))
+
+
+def _resamples(count: int) -> Iterator[np.ndarray]:
+    """Batches of resamples. Each row of a batch holds `count` indices of groups, drawn with replacement."""
+    if count < _GROUPS_AT_ONCE:
+        yield _all_resamples(count)
+        return
+    generator = np.random.default_rng(SEED)
+    batch_count = min(RESAMPLES, 1 + count // _GROUPS_AT_ONCE)
+    for batch in np.array_split(np.arange(RESAMPLES), batch_count):
+        yield generator.integers(count, size=(len(batch), count))
+
+
+def _resampled_means(sums: np.ndarray, sizes: np.ndarray) -> Iterator[np.ndarray]:
+    """Batches of the resamples' means, given each group's sum and number of rows."""
+    sizes_are_equal = (sizes == sizes[0]).all()
+    for draws in _resamples(len(sizes)):
+        rows = sizes.sum() if sizes_are_equal else sizes.take(draws).sum(axis=1)
+        yield sums.take(draws).sum(axis=1) / rows
 
 
 def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bounds: Bounds | None = None) -> Interval:
@@ -41,40 +76,59 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     a sample of this size 2.5% of the time. Graded values show their own spread, and need no such allowance.
     """
     _, group_of = np.unique(np.asarray(groups), return_inverse=True)
-    sums, sizes = np.bincount(group_of, weights=values), np.bincount(group_of)
-    count, value = len(sizes), float(np.mean(values))
-    generator = np.random.default_rng(SEED)
-    batches = np.array_split(np.arange(RESAMPLES), min(RESAMPLES, 1 + count // _GROUPS_AT_ONCE))
-    draws = (generator.integers(count, size=(len(batch), count)) for batch in batches)
-    means = np.concatenate([sums[draw].sum(axis=1) / sizes[draw].sum(axis=1) for draw in draws])
-    low, high = np.quantile(means, [tail := _tail(count), 1 - tail])
+    sums = np.bincount(group_of, weights=values)
+    sizes = np.bincount(group_of)
+    value = float(np.mean(values))
+    means = np.concatenate(list(_resampled_means(sums, sizes)))
+    tail = _tail(len(sizes))
+    low, high = np.quantile(means, [tail, 1 - tail])
     if bounds and np.array_equal(values, np.round(values)):
-        unseen = 1 - 0.025 ** (1 / count)
-        low, high = min(low, value - unseen * (value - bounds[0])), max(high, value + unseen * (bounds[1] - value))
+        unseen = 1 - 0.025 ** (1 / len(sizes))
+        low = min(low, value - unseen * (value - bounds[0]))
+        high = max(high, value + unseen * (bounds[1] - value))
     return Interval(value, float(min(low, value)), float(max(high, value)))
 
 
 def statistic_interval(statistic: Callable[[np.ndarray], float], groups: Sequence[str]) -> Interval | None:
-    """For a figure that is no mean. `statistic` takes the indices of the rows in a resample of whole groups."""
+    """The interval of a figure that is not a mean, or None if the figure is not defined.
+
+    `statistic` takes the indices of the rows in a resample of whole groups.
+    """
     _, group_of = np.unique(np.asarray(groups), return_inverse=True)
-    generator, count, rows = np.random.default_rng(SEED), group_of.max() + 1, np.arange(len(groups))
-    draws = (np.bincount(generator.integers(count, size=count), minlength=count) for _ in range(RESAMPLES // 4))
-    values, value = [statistic(np.repeat(rows, copies[group_of])) for copies in draws], statistic(rows)
+    count = int(group_of.max()) + 1
+    rows = np.arange(len(groups))
+    value = statistic(rows)
     if not np.isfinite(value):
         return None
-    low, high = np.nanquantile(values, [tail := _tail(count), 1 - tail])
+    generator = np.random.default_rng(SEED)
+    resampled = []
+    for _ in range(RESAMPLES // 4):
+        copies = np.bincount(generator.integers(count, size=count), minlength=count)
+        resampled.append(statistic(np.repeat(rows, copies[group_of])))
+    tail = _tail(count)
+    low, high = np.nanquantile(resampled, [tail, 1 - tail])
     return Interval(float(value), float(min(low, value)), float(max(high, value)))
 
 
 def auroc(labels: np.ndarray, scores: np.ndarray) -> float:
-    """NaN with one class. scikit-learn's spends ten times as long on checks, which a bootstrap would repeat."""
-    from scipy.stats import rankdata
+    """The chance that a positive row outscores a negative one, with a tie counted as half.
 
-    pairs = (count := int(labels.sum())) * (len(labels) - count)
-    return float((rankdata(scores)[labels].sum() - count * (count + 1) / 2) / pairs) if pairs else np.nan
+    It is NaN if there is only one class, or if a score is NaN. The functions of scikit-learn and SciPy spend most of
+    their time on checks, which a bootstrap would repeat a thousand times.
+    """
+    scores = np.asarray(scores)
+    positives = np.sort(scores[labels])
+    negatives = np.sort(scores[~labels])
+    pairs = len(positives) * len(negatives)
+    if not pairs or np.isnan(scores).any():
+        return np.nan
+    wins = negatives.searchsorted(positives, side="left").sum()
+    wins_and_ties = negatives.searchsorted(positives, side="right").sum()
+    return float((wins + wins_and_ties) / 2 / pairs)
 
 
 def auroc_interval(labels: np.ndarray, scores: np.ndarray, groups: Sequence[str]) -> Interval | None:
+    """The AUROC with its interval, or None if there is only one class."""
     return statistic_interval(lambda rows: auroc(labels[rows], scores[rows]), groups)
 
 
