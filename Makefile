@@ -13,10 +13,14 @@ run: $(READY)
 ui: $(READY)
 	$(BIN)/trimtab ui
 
+# Tests write and sync many small files, which is quicker in memory. A failed run's files are kept.
+IN_MEMORY = $(shell df -Pk /dev/shm 2>/dev/null | awk 'NR == 2 && $$4 > 4000000 { print "-p /dev/shm" }')
+
 # Tests start many processes. Where Python may not write bytecode, each would compile the package anew.
 test: $(READY)
 	$(BIN)/python -m compileall -q src assets data_contracts pipelines resources
-	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
+	scratch=$$(mktemp -d $(IN_MEMORY)) && \
+	TMPDIR=$$scratch $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder && rm -rf $$scratch
 
 # mypy and import-linter cannot follow an editable install's mapped folders, so they get the package as it is installed.
 lint: $(READY)

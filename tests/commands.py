@@ -43,8 +43,13 @@ def running(study, home, **options):
     return started(TRIMTAB, "run", study, "--json", home=home, stdout=subprocess.PIPE, **options)
 
 
+def repeatable_part(output):
+    """The part of a run's JSON output that must be the same however the run went."""
+    return {name: value for name, value in json.loads(output).items() if name not in ("report", "forward_tokens")}
+
+
 def finished(process):
-    """What must be the same however the run went."""
+    """Wait for a run to succeed, and return the repeatable part of its result."""
     output = process.communicate(timeout=1500)[0]
     assert process.returncode == 0, output
-    return {name: value for name, value in json.loads(output).items() if name not in ("report", "forward_tokens")}
+    return repeatable_part(output)

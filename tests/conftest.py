@@ -1,44 +1,83 @@
+"""Fixtures that all tests share, and the settings that keep the suite quick.
+
+Heavy libraries are imported inside the fixtures. The limit on threads must be set before they load, and the process
+that only hands tests out to the workers needs none of them.
+"""
+
 import gc
 import os
+import shutil
 import sqlite3
 from pathlib import Path
 
-import planted
 import pytest
-import sqlalchemy
-import tiny
-import torch
+from startup import sitecustomize
 
-from trimtab.resources.home import Home
+import trimtab  # noqa: F401  It turns off the telemetry of libraries, so it must be imported before them.
 
-gc.set_threshold(700, 10, 1000)  # As the command line does.
+STARTUP = str(Path(sitecustomize.__file__).parent)
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another many times over.
-    torch.set_num_threads(1)
     os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
-@sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
-def without_waiting_for_the_disk(connection, _):
-    """For Dagster's and MLflow's databases in this process. The tests of crashes run others."""
-    if isinstance(connection, sqlite3.Connection):
-        connection.execute("PRAGMA synchronous = OFF")
+@pytest.fixture(scope="session", autouse=True)
+def without_waiting_for_the_disk():
+    """For Dagster's and MLflow's databases in this process. The tests of crashes run other processes."""
+    import sqlalchemy
+
+    @sqlalchemy.event.listens_for(sqlalchemy.Engine, "connect")
+    def never_sync(connection, _):
+        if isinstance(connection, sqlite3.Connection):
+            connection.execute("PRAGMA synchronous = OFF")
 
 
 @pytest.fixture(autouse=True)
 def libraries_out_of_the_collectors_way():
     """Each run collects garbage to free its model, and would walk the libraries' millions of objects to do so."""
     gc.freeze()
+    gc.set_threshold(700, 10, 1000)  # As the command line does.
+
+
+@pytest.fixture(scope="session", autouse=True)
+def mlflow_database_created_once(tmp_path_factory):
+    """MLflow takes a second to create its database, so each home gets a copy of one that was created once.
+
+    Commands that run in a process of their own still create theirs.
+    """
+    from trimtab.core.files import drafted
+    from trimtab.resources.database import Database
+
+    create = Database._create
+    empty = Database(tmp_path_factory.mktemp("mlflow"))
+
+    def copy_the_empty_database(database):
+        if not empty.path.exists():
+            create(empty)
+        with drafted(database.path) as draft:
+            shutil.copyfile(empty.path, draft)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Database, "_create", copy_the_empty_database)
+        yield
 
 
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
+    """The folder of the tiny model with a planted concept."""
+    import planted
+    import tiny
+
     return tiny.save(tmp_path_factory.mktemp("planted"), planted.model())
 
 
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
-    """The TRIMTAB_HOME of tests that need no empty one, since MLflow takes seconds to create its database."""
+    """The TRIMTAB_HOME of tests that need no empty one, so that they share what they have computed."""
+    from trimtab.resources.home import Home
+
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TRIMTAB_HOME", str(tmp_path_factory.mktemp("home")))
         yield Home.from_environment()
@@ -46,6 +85,9 @@ def shared_home(tmp_path_factory):
 
 @pytest.fixture
 def home(tmp_path):
+    """An empty home."""
+    from trimtab.resources.home import Home
+
     (tmp_path / "home").mkdir()
     return Home(tmp_path / "home")
 
@@ -59,11 +101,10 @@ def public():
 
 @pytest.fixture(scope="module")
 def browser():
-    from shutil import which
-
     from playwright.sync_api import sync_playwright
 
-    if not (chromium := which("chromium")):
+    chromium = shutil.which("chromium")
+    if not chromium:
         pytest.skip("chromium is not on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)

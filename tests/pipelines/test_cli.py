@@ -1,11 +1,11 @@
 import json
-import subprocess
 from pathlib import Path
 
+import forks
 import mlflow
 import planted
 import pytest
-from commands import TRIMTAB, result_of, trimtab
+from commands import result_of, trimtab
 from safetensors.numpy import load_file
 
 from trimtab.resources.registry import ModelRegistry
@@ -14,8 +14,7 @@ from trimtab.study.loading import bundled_studies
 
 def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path, weights, shared_home):
     path = planted.write_study(tmp_path, weights, planted.rows(seed=77), name="twice")
-    command = [TRIMTAB, "run", path, "--json"]
-    first = json.loads(subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout)
+    first = json.loads(forks.output_of(["run", path, "--json"]))
     second = json.loads(trimtab("run", path, "--json").stdout)
     assert first["verdict"] == "supported"
     assert first["forward_tokens"] > 0

@@ -1,14 +1,11 @@
 """What an earlier release stored still opens. Each home is written by that release's own code, from git's history."""
 
-import json
-import os
 import random
 import shutil
-import site
 import subprocess
-import sys
 from pathlib import Path
 
+import forks
 import planted
 import pytest
 import yaml
@@ -20,13 +17,6 @@ from trimtab.resources.registry import ModelRegistry
 
 RELEASES = {"0.1.0": "5014592", "0.2.0": "793ff3f"}
 WITH_MONITORS = ["0.2.0"]
-
-COMMANDS_IN_ONE_PROCESS = """
-import json, sys
-from trimtab.pipelines.cli import app
-for command in json.loads(sys.argv[1]):
-    assert not app(command, standalone_mode=False), command
-"""
 
 
 def source_of(release, folder):
@@ -71,15 +61,8 @@ def written(request, tmp_path_factory, weights):
         ["audit", "study", "--bundle", folder / "evidence.zip"],
         ["export", "study", "--format", "safetensors", "--to", folder / "edit.safetensors"],
     ]
-    # With -S the editable install's finder is not loaded, so only the release's files can serve.
-    search_path = os.pathsep.join([str(source_of(release, folder / "source")), *site.getsitepackages()])
-    done = subprocess.run(
-        [sys.executable, "-S", "-c", COMMANDS_IN_ONE_PROCESS, json.dumps(commands, default=str)],
-        env=os.environ | {"PYTHONPATH": search_path, "TRIMTAB_HOME": str(project / "home")},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    source = source_of(release, folder / "source")
+    forks.output_of(*commands, environment={"TRIMTAB_HOME": project / "home"}, source=source)
     shutil.copytree(project, folder / "untouched")
     return {"folder": folder, "studies": [path.stem for path in studies]}
 

@@ -8,9 +8,10 @@ import time
 from contextlib import ExitStack
 
 import dagster as dg
+import forks
 import planted
 import pytest
-from commands import finished, result_of, running, started
+from commands import finished, repeatable_part, result_of, running, started
 
 from trimtab.backends.exact import capture, scoring
 from trimtab.pipelines.instance import open_instance
@@ -36,9 +37,10 @@ print(json.dumps({"result": run_study(sys.argv[1]), "seen": sorted(seen)}))
 """
 
 HOLDING_THE_DEVICE = """
-from trimtab.resources.run_resources import Home, Workshop
-with Workshop.open(Home.from_environment(), "a") as workshop:
-    workshop.bench.admit()
+from trimtab.resources.home import Home
+from trimtab.resources.run_resources import RunResources
+with RunResources.open(Home.from_environment(), "a") as resources:
+    resources.ctx.admit()
     input("admitted\\n")
 """
 
@@ -82,8 +84,8 @@ def test_a_killed_run_finishes_on_rerun_with_the_same_result(clean, home, seed):
         time.sleep(moment := random.Random(seed).uniform(0.1, 0.95) * clean["seconds"])
     made = len(list(home.root.glob("store/*/*/record.json")))
     print(f"\nKilled at {moment:.1f} of {clean['seconds']:.1f} s, with {made} artifacts")
-    with running(clean["path"], home.root) as rerun:
-        assert finished(rerun) == clean["result"]
+    rerun = forks.output_of(["run", clean["path"], "--json"], environment={"TRIMTAB_HOME": home.root})
+    assert repeatable_part(rerun) == clean["result"]
     assert_no_duplicates(home.root)
     with open_instance(home) as instance:
         assert all(run.is_finished for run in instance.get_runs())

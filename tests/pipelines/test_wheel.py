@@ -1,12 +1,11 @@
 import json
-import os
 import shutil
-import site
 import subprocess
 import sys
 import zipfile
 from pathlib import Path
 
+import forks
 import planted
 
 ROOT = Path(__file__).parents[2]
@@ -26,9 +25,6 @@ def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, weig
             assert (
                 tmp_path / "installed/trimtab" / str(path.relative_to(source)).removeprefix("src/trimtab/")
             ).exists()
-    # With -S the editable install's finder is not loaded, so only the wheel's files can serve.
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(tmp_path / "installed"), *site.getsitepackages()])}
-    command = [sys.executable, "-S", "-c", "from trimtab.pipelines.cli import app; app()", "run", "--json"]
     study = planted.write_study(tmp_path, weights, planted.rows(seed=78))
-    done = subprocess.run([*command, study], cwd=tmp_path, env=environment, capture_output=True, check=True)
-    assert json.loads(done.stdout)["verdict"] == "supported"
+    output = forks.output_of(["run", "--json", study], source=tmp_path / "installed", cwd=tmp_path)
+    assert json.loads(output)["verdict"] == "supported"

@@ -1,0 +1,72 @@
+"""Runs trimtab's commands in a new process without paying again for the third-party imports, which take seconds.
+
+The process is forked from a server that has imported those libraries, and nothing of trimtab. A test about imports,
+the hash seed or the installed `trimtab` program needs a new interpreter, which `commands.started` gives.
+"""
+
+import gc
+import multiprocessing
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+LIBRARIES = [
+    "dagster",
+    "great_expectations",
+    "matplotlib.figure",
+    "mlflow",
+    "mlflow.store.tracking.sqlalchemy_store",
+    "scipy.stats",
+    "sklearn.linear_model",
+    "torch",
+    "transformers.models.auto.tokenization_auto",
+    "transformers.models.llama.modeling_llama",
+]
+TIMEOUT_SECONDS = 1500
+
+
+def output_of(*commands, environment=(), source=None, cwd=None):
+    """Run the commands, each a list of arguments, in one new process, and return its standard output.
+
+    Every command must succeed. `source` is a folder that holds a `trimtab` package to run in place of the checkout's.
+    """
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(LIBRARIES)
+    arguments = [[str(argument) for argument in command] for command in commands]
+    variables = os.environ | {name: str(value) for name, value in dict(environment).items()}
+    with tempfile.TemporaryDirectory() as folder:
+        stdout = Path(folder, "stdout")
+        stderr = Path(folder, "stderr")
+        process = context.Process(target=_run, args=(arguments, variables, source, cwd or Path.cwd(), stdout, stderr))
+        process.start()
+        try:
+            process.join(TIMEOUT_SECONDS)
+        finally:
+            process.kill()
+        assert process.exitcode == 0, stdout.read_text() + stderr.read_text()
+        return stdout.read_text()
+
+
+def _run(commands, variables, source, cwd, stdout, stderr):
+    """What the new process does."""
+    gc.freeze()
+    for descriptor, path in ((1, stdout), (2, stderr)):
+        with path.open("w") as file:
+            os.dup2(file.fileno(), descriptor)
+    os.environ.clear()
+    os.environ.update(variables)
+    os.chdir(cwd)
+    if source:
+        # The editable install's finder would supply from the checkout whatever the source lacks.
+        sys.meta_path[:] = [finder for finder in sys.meta_path if not finder.__module__.startswith("__editable__")]
+        sys.path.insert(0, str(source))
+
+    from trimtab.pipelines.cli import app
+
+    for command in commands:
+        exit_code = app(command, standalone_mode=False)
+        assert not exit_code, command
+    if source:
+        files = [module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "trimtab"]
+        assert all(Path(file).is_relative_to(source) for file in files if file), files
