@@ -64,6 +64,25 @@ def mlflow_database_created_once(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def migration_scripts_read_once():
+    """Dagster imports its dozens of migration scripts anew for every database that it opens, only to name the last."""
+    from alembic.script import ScriptDirectory
+
+    read = ScriptDirectory.from_config
+    directories = {}
+
+    def read_once(config):
+        location = config.get_main_option("script_location")
+        if location not in directories:
+            directories[location] = read(config)
+        return directories[location]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(ScriptDirectory, "from_config", staticmethod(read_once))
+        yield
+
+
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     """The folder of the tiny model with a planted concept."""
