@@ -1,7 +1,7 @@
 """Fixtures that all tests share, and the settings that keep the suite quick.
 
-Heavy libraries are imported inside the fixtures. The limit on threads must be set before they load, and the process
-that only hands tests out to the workers needs none of them.
+Heavy libraries are imported inside the fixtures. The process that hands tests out to the workers needs none of
+them, and the workers wait for it.
 """
 
 import gc
@@ -18,9 +18,15 @@ import trimtab  # noqa: F401  It turns off the telemetry of libraries, so it mus
 STARTUP = str(Path(sitecustomize.__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 
-if "PYTEST_XDIST_WORKER" in os.environ:  # Workers that each take every core slow one another many times over.
-    os.environ["OMP_NUM_THREADS"] = "1"
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
+
+def pytest_configure(config):
+    """Give each worker one thread, since workers that each take every core slow one another many times over.
+
+    The workers inherit the limit. A worker could not set its own, because a plug-in loads NumPy before this file.
+    """
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
 @pytest.fixture(scope="session", autouse=True)
