@@ -34,7 +34,7 @@ class OpenEventLog(SqliteEventLogStorage):
 
     def run_connection(self, run_id: str | None = None) -> Any:
         """A transaction on the database of one run."""
-        assert run_id
+        assert run_id is not None  # It is empty for events that belong to no run.
         return self._transaction(run_id)
 
     def index_connection(self) -> Any:

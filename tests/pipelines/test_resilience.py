@@ -14,7 +14,7 @@ import pytest
 from commands import finished, repeatable_part, result_of, running, started
 
 from trimtab.backends.exact import capture, scoring
-from trimtab.pipelines.instance import open_instance
+from trimtab.pipelines.instance import dagster_home, open_instance
 from trimtab.resources.home import Home
 from trimtab.resources.registry import ModelRegistry
 from trimtab.resources.run_resources import RunResources
@@ -163,3 +163,19 @@ def test_a_models_own_code_runs_only_if_the_study_asks(tmp_path, weights):
         patch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
         planted.built(planted.write_study(tmp_path, folder, model=model), Home.from_environment(), "model")
     assert (tmp_path / "ran").exists()
+
+
+def test_dagster_itself_reads_the_events_of_an_instance_that_is_still_open(home):
+    with open_instance(home) as ours:
+        ours.report_runless_asset_event(dg.AssetMaterialization("made"))
+        with dg.DagsterInstance.from_config(str(dagster_home(home))) as dagsters:
+            assert dagsters.get_asset_keys() == [dg.AssetKey("made")]
+
+
+def test_the_storage_that_a_user_names_in_dagster_yaml_is_used(home, tmp_path):
+    with (dagster_home(home) / "dagster.yaml").open("a") as file:
+        file.write(f"storage: {{sqlite: {{base_dir: '{tmp_path / 'elsewhere'}'}}}}\n")
+    with open_instance(home) as instance:
+        instance.report_runless_asset_event(dg.AssetMaterialization("made"))
+    with dg.DagsterInstance.local_temp(str(tmp_path / "elsewhere")) as elsewhere:
+        assert elsewhere.get_asset_keys() == [dg.AssetKey("made")]
