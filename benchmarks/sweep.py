@@ -115,7 +115,7 @@ def main() -> None:
     rate = product_rate(engine.device, engine.dtype) / 1e9
     print(f"{SMALL}, {engine.dtype} on {engine.device}, {torch.get_num_threads()} threads, {rate:.0f} GFLOP/s")
     scaling(engine, repeats)
-    model = load_weights(source)
+    model = load_weights(source).requires_grad_(False)
     for kind, prompts, candidates in (("reference", 32, 30), ("no system prompt", 32, 8), ("long", 1, 2)):
         against_the_usual_loop(kind, engine, model, work(engine, kind, prompts, candidates), repeats)
     for name, shape in SHAPES.items() if engine.device.type == "cuda" else ():

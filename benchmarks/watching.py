@@ -118,7 +118,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
     repeats, source = parser.parse_args().repeats, locate(ModelSpec(id=SMALL))
-    engine, model = Engine.load(source), load_weights(source)
+    engine = Engine.load(source)
+    model = load_weights(source).requires_grad_(False)
     scanning(engine, model, repeats)
     sweeping(engine, model, repeats)
     if torch.cuda.is_available():

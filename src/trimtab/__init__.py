@@ -6,14 +6,13 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-# These libraries report their use to their makers unless told otherwise before they are imported.
-os.environ.update(
-    DAGSTER_DISABLE_TELEMETRY="1",
-    GX_ANALYTICS_ENABLED="false",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_UPDATE_DOWNLOAD_COUNTS="0",
-    MLFLOW_DISABLE_TELEMETRY="true",
-)
+# These libraries report their use to their makers unless told otherwise before they are imported. A value that the
+# host program has set is kept.
+os.environ.setdefault("DAGSTER_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("GX_ANALYTICS_ENABLED", "false")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 _PUBLIC = {

@@ -2,12 +2,13 @@
 
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 from trimtab.core.edit import Edit
 from trimtab.core.errors import needs
 from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded
 from trimtab.export.card import copy_licences, write_card
-from trimtab.export.checkpoint import edits_embedding, has_tied_head, obstacle_to_weights, on_the_cpu
+from trimtab.export.checkpoint import edits_embedding, has_tied_head, load_for_export, obstacle_to_weights
 from trimtab.export.runtimes import (
     BLOCK_ADAPTER,
     EMBEDDING_ADAPTER,
@@ -20,8 +21,35 @@ from trimtab.export.runtimes import (
 from trimtab.model.source import ModelSource
 
 
+def _adapter_tensors(layout: Any, edit: Edit, stores_embedding: bool) -> tuple[dict[str, Any], list[str], list[str]]:
+    """The adapter's tensors by peft's names, the modules that get a low-rank change, and those stored whole."""
+    from trimtab.export.weights import removed, writers
+
+    tensors = {}
+    low_rank_modules = []
+    whole_modules = []
+    for step in map(layout.localised, edit.steps):
+        is_embedding = step.site == "residual"
+        for name, axis in writers(layout, step):
+            weight = layout.decoder.get_parameter(name)
+            amounts, write = removed(weight, axis, step)
+            module = f"{layout.family.decoder}.{name.removesuffix('.weight')}"
+            prefix = f"base_model.model.{module}"
+            if is_embedding and stores_embedding:
+                whole_modules.append(module)
+                tensors[f"{prefix}.weight"] = (weight - amounts @ write).to(weight.dtype)
+                continue
+            low_rank_modules.append(module)
+            a, b = ("lora_embedding_A", "lora_embedding_B") if is_embedding else ("lora_A.weight", "lora_B.weight")
+            tensors[f"{prefix}.{a}"] = (-amounts.T).contiguous()
+            tensors[f"{prefix}.{b}"] = write.T.contiguous()
+    return tensors, low_rank_modules, whole_modules
+
+
 @EXPORTERS.register("lora")
 class Adapter:
+    """Writes an ablation as a folder that peft loads."""
+
     file: str | None = None
     runtimes: tuple[Runtime, ...] = RUNTIMES
 
@@ -52,35 +80,21 @@ class Adapter:
         from peft import LoraConfig
         from safetensors.torch import save_file
 
-        from trimtab.export.weights import removed, writers
         from trimtab.model.layout import Layout
-        from trimtab.model.loading import load_weights
 
-        layout = Layout(load_weights(on_the_cpu(request.source)), request.source.family)
+        layout = Layout(load_for_export(request.source), request.source.family)
         # peft would merge a low-rank change to a tied embedding into the output head too.
         stores_embedding = has_tied_head(request.source) and "transformers" in request.runtimes
-        tensors, modules, whole = {}, [], []
-        for step in map(layout.localised, request.edit.steps):
-            for name, axis in writers(layout, step):
-                amounts, write = removed(weight := layout.decoder.get_parameter(name), axis, step)
-                module = f"{layout.family.decoder}.{name.removesuffix('.weight')}"
-                if stores_embedding and step.site == "residual":
-                    whole.append(module)
-                    tensors[f"base_model.model.{module}.weight"] = (weight - amounts @ write).to(weight.dtype)
-                    continue
-                modules.append(module)
-                form = "lora_embedding_{}" if step.site == "residual" else "lora_{}.weight"
-                for letter, factor in (("A", -amounts.T), ("B", write.T)):
-                    tensors[f"base_model.model.{module}.{form.format(letter)}"] = factor.contiguous()
-        rank, model = len(request.edit.steps[0].read), request.about["model"]
-        config = LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole or None, task_type="CAUSAL_LM")
+        tensors, low_rank_modules, whole_modules = _adapter_tensors(layout, request.edit, stores_embedding)
+        rank = len(request.edit.steps[0].read)
+        config = LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole_modules or None, task_type="CAUSAL_LM")
         if layout.family.vision:  # Its modules have other names when it is loaded as a text model.
             config.task_type = None
             config.auto_mapping = {"base_model_class": type(layout.model).__name__, "parent_library": "transformers"}
-        config.base_model_name_or_path, config.revision = model["id"], model["revision"]
-        config.target_modules = (
-            modules  # Given earlier, they would become a set, whose order would differ between runs.
-        )
+        config.base_model_name_or_path = request.about["model"]["id"]
+        config.revision = request.about["model"]["revision"]
+        # Given to the constructor, these would become a set, whose order would differ between runs.
+        config.target_modules = low_rank_modules
         config.save_pretrained(str(folder))
         save_file(tensors, folder / "adapter_model.safetensors", {"format": "pt"})
         copy_licences(folder, request)

@@ -21,6 +21,8 @@ Reloaded = Callable[[int], AbstractContextManager[Any]]
 
 @dataclass(frozen=True)
 class ExportRequest:
+    """What an exporter is asked to write."""
+
     edit: Edit
     source: ModelSource
     about: Record
@@ -33,6 +35,8 @@ class ExportRequest:
 
 
 class Exporter(Protocol):
+    """A format that edits can be written in."""
+
     file: str | None
     """The one file that it writes, or None for a folder."""
     runtimes: tuple[Runtime, ...]
@@ -44,7 +48,8 @@ class Exporter(Protocol):
     def requirements(self, edit: Edit, source: ModelSource, chosen: Runtime | None) -> list[Requirement]:
         """What a runtime must read in the files. Their form may depend on the runtime that the user has named."""
 
-    def write(self, folder: Path, request: ExportRequest) -> None: ...
+    def write(self, folder: Path, request: ExportRequest) -> None:
+        """Write the files into an existing folder."""
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
         """The edited model, from the files alone, as their user would load it."""
@@ -70,6 +75,7 @@ class Export(Spec):
 
     @classmethod
     def from_label(cls, label: str) -> Self:
+        """The export whose `label` this is."""
         name, _, runtime = label.partition("_for_")
         return cls.model_validate({"format": name, "runtime": runtime.replace("_", ".") or None})
 
@@ -80,10 +86,13 @@ def not_everywhere(edit: Edit) -> str | None:
         return "it has a gate"
     if any(step.per_position for step in edit.steps):
         return "it has a vector for each position"
-    return "it acts on some tokens only (`steer.scope`)" if any(s.scope != "all" for s in edit.steps) else None
+    if any(step.scope != "all" for step in edit.steps):
+        return "it acts on some tokens only (`steer.scope`)"
+    return None
 
 
 def refuse_unless_held(name: str, edit: Edit, source: ModelSource) -> None:
+    """Refuse a format that cannot hold an edit, and name the formats that can."""
     if obstacle := EXPORTERS[name]().obstacle(edit, source):
         able = [other for other, exporter in EXPORTERS.items() if not exporter().obstacle(edit, source)]
         raise BadInput(f"The format {name} cannot hold this edit, since {obstacle}. These can: {', '.join(able)}.")
@@ -91,7 +100,8 @@ def refuse_unless_held(name: str, edit: Edit, source: ModelSource) -> None:
 
 def _readers(name: str, edit: Edit, source: ModelSource, chosen: Runtime | None) -> tuple[Runtime, ...]:
     """The runtimes that read the form in which a format is written for the chosen runtime."""
-    exporter, model_type = EXPORTERS[name](), source.config.get("model_type", "")
+    exporter = EXPORTERS[name]()
+    model_type = source.config.get("model_type", "")
     requirements = exporter.requirements(edit, source, chosen)
     return tuple(one for one in exporter.runtimes if all(need.is_met_by(one, model_type) for need in requirements))
 
@@ -101,7 +111,8 @@ def runtimes_for(wanted: Export, edit: Edit, source: ModelSource) -> tuple[Runti
 
     It is refused unless they include the one that the user has named, or, with none named, all that load its format.
     """
-    name, exporter = wanted.format, EXPORTERS[wanted.format]()
+    name = wanted.format
+    exporter = EXPORTERS[name]()
     refuse_unless_held(name, edit, source)
     if wanted.runtime and wanted.runtime not in exporter.runtimes:
         raise BadInput(f"The format {name} is for {' and '.join(exporter.runtimes)}, and not for {wanted.runtime}.")
@@ -121,7 +132,9 @@ def runtimes_for(wanted: Export, edit: Edit, source: ModelSource) -> tuple[Runti
         f"study's `export`: {' or '.join(able)}."
     )
     for other, kind in EXPORTERS.items():
-        if other != name and not kind().obstacle(edit, source) and {*unable} <= {*_readers(other, edit, source, None)}:
+        if other == name or kind().obstacle(edit, source):
+            continue
+        if set(unable) <= set(_readers(other, edit, source, None)):
             message += f" Or use the format {other}, which works in {' and '.join(unable)}."
     raise BadInput(message)
 

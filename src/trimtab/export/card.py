@@ -19,10 +19,11 @@ def _runtimes_in_words(request: ExportRequest) -> str:
 
 
 def write_card(folder: Path, request: ExportRequest, library: str) -> None:
-    """All that comes from the study stands in a fenced block, where it stays text."""
+    """Write the model card. Whatever comes from the study is put in a fenced block, so it is never read as markup."""
     about = request.about
-    facts = json.dumps({"format": FORMAT, **about}, indent=1, ensure_ascii=False)
-    fence = "`" * (3 + max(map(len, re.findall("`+", facts)), default=0))
+    evidence = json.dumps({"format": FORMAT, **about}, indent=1, ensure_ascii=False)
+    most_backticks = max(map(len, re.findall("`+", evidence)), default=0)
+    fence = "`" * (3 + most_backticks)
     base = f"base_model: {json.dumps(about['model']['id'])}\n" if about["model"]["revision"] else ""
     plain_text = about["model"].get("template") is False
     prompting = " The edit was evaluated on plain text, with no chat template." if plain_text else ""
@@ -31,11 +32,12 @@ def write_card(folder: Path, request: ExportRequest, library: str) -> None:
         f"{_runtimes_in_words(request)}{prompting}\n\n"
         f"Its edit was chosen and evaluated by trimtab, and the verdict was **{about['verdict'].replace('_', ' ')}**. "
         "The licence of the original model applies. These are the evidence and the lineage:\n\n"
-        f"{fence}json\n{facts}\n{fence}\n",
+        f"{fence}json\n{evidence}\n{fence}\n",
         encoding="utf-8",
     )
 
 
 def copy_licences(folder: Path, request: ExportRequest) -> None:
+    """Copy the original model's licences and notices into an exported folder."""
     for path in licence_files(request.source):
         shutil.copyfile(path, folder / path.name)

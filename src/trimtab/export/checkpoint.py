@@ -16,20 +16,27 @@ from trimtab.model.model_files import WEIGHT_INDEX, remote_code_files, standard_
 from trimtab.model.source import ModelSource
 
 
-def on_the_cpu(source: ModelSource) -> ModelSource:
-    return replace(source, spec=source.spec.model_copy(update={"device": "cpu", "device_map": None}))
+def load_for_export(source: ModelSource) -> Any:
+    """The whole model on the CPU, with no gradients, so that its weights can be read and changed in place."""
+    from trimtab.model.loading import load_weights
+
+    on_the_cpu = source.spec.model_copy(update={"device": "cpu", "device_map": None})
+    return load_weights(replace(source, spec=on_the_cpu)).requires_grad_(False)
 
 
 def obstacle_to_weights(edit: Edit, source: ModelSource) -> str | None:
+    """Why an edit cannot be put into this model's weights in any format, if it cannot."""
     if source.spec.quantise or "quantization_config" in source.config:
         return "the weights are quantised"
-    linear = (step.projects and (step.site in ("attention", "mlp") or step.place == 0) for step in edit.steps)
-    if any(step.alpha and not own for step, own in zip(edit.steps, linear, strict=True)):
-        return "weights cannot clamp the residual stream"
+    for step in edit.steps:
+        follows_a_matrix = step.site in ("attention", "mlp") or step.place == 0
+        if step.alpha and not (step.projects and follows_a_matrix):
+            return "weights cannot clamp the residual stream"
     return not_everywhere(edit)
 
 
 def edits_embedding(edit: Edit) -> bool:
+    """Whether putting an edit into the weights changes the embedding matrix."""
     return any(step.site == "residual" and not step.adds for step in edit.steps)
 
 
@@ -59,7 +66,7 @@ def _edited_config(source: ModelSource, settings: Mapping[str, bool], dtype: str
 
 
 def _copy_model_files(source: ModelSource, folder: Path) -> None:
-    """The tokenizer, templates, processor and remote code, byte for byte."""
+    """Copy the tokenizer, templates, processor and remote code, byte for byte."""
     names = {*standard_files(source.files), *remote_code_files(source.folder, source.files)}
     for name in sorted(names - {"config.json", WEIGHT_INDEX}):
         if not name.endswith(".safetensors"):
@@ -69,6 +76,8 @@ def _copy_model_files(source: ModelSource, folder: Path) -> None:
 
 @EXPORTERS.register("hf")
 class Checkpoint:
+    """Writes the edited model as a folder that transformers loads."""
+
     file: str | None = None
     runtimes: tuple[Runtime, ...] = RUNTIMES
 
@@ -89,19 +98,21 @@ class Checkpoint:
         return [requirement for requirement, applies in needed.items() if applies]
 
     def write(self, folder: Path, request: ExportRequest) -> None:
-        """The weights have the precision that the edit was evaluated at."""
+        """Write the model at the precision that the edit was evaluated at."""
         from trimtab.export import weights
         from trimtab.model.layout import Layout
-        from trimtab.model.loading import load_weights
+        from trimtab.model.loading import quiet_transformers
 
-        source, model = request.source, load_weights(on_the_cpu(request.source))
+        source = request.source
+        model = load_for_export(source)
         layout = Layout(model, source.family)
         before = weights.settings_of(layout)
         weights.bake(layout, request.edit)
         changed = {name: value for name, value in weights.settings_of(layout).items() if value != before[name]}
 
         model.generation_config = type(model.generation_config)()  # Saving refuses some that loading accepts.
-        model.save_pretrained(folder)
+        with quiet_transformers():
+            model.save_pretrained(folder)
         for path in folder.iterdir():
             if path.suffix != ".safetensors" and path.name != WEIGHT_INDEX:
                 path.unlink()

@@ -31,6 +31,8 @@ def read_control_vector(path: Path) -> dict[int, np.ndarray]:
 
 @EXPORTERS.register("gguf")
 class ControlVector:
+    """Writes vectors to add as a GGUF file."""
+
     file: str | None = "control_vector.gguf"
     runtimes: tuple[Runtime, ...] = ("llama.cpp",)
 
@@ -67,6 +69,6 @@ class ControlVector:
         from trimtab.model.layout import Layout
         from trimtab.model.loading import load_weights
 
-        vectors, model = read_control_vector(folder / str(self.file)), load_weights(source)
+        vectors = read_control_vector(folder / str(self.file))
         edit = Edit(tuple(Step.along(vector, layer, beta=1) for layer, vector in vectors.items()))
-        return partial(applied, Layout(model, source.family), edit)
+        return partial(applied, Layout(load_weights(source), source.family), edit)

@@ -16,19 +16,23 @@ from trimtab.export.control_vector import read_control_vector
 _LARGEST_FILE = 2**28
 
 Found = list[tuple[int | None, np.ndarray]]
+"""Vectors, each with its layer if the file gives one."""
 
 
 @dataclass(frozen=True, eq=False)
 class Vectors:
+    """The vectors of one file."""
+
     name: str
     rows: Float[np.ndarray, "rows width"]
     layers: Sequence[int | None]
     """None where the file does not say."""
     scaled: bool
-    """They are meant to be added all at once, as they stand."""
+    """Whether the vectors are meant to be added all at once, as they stand."""
 
 
 def _of_edit(path: Path) -> tuple[Found, bool]:
+    """The vectors of an edit that trimtab wrote, and whether they are already scaled."""
     edit = Edit.load(path)
     if not edit.gate and all(step.adds and step.site == "residual" for step in edit.steps):
         return [(step.layer, step.beta @ step.write) for step in edit.steps], True
@@ -40,19 +44,23 @@ def _of_edit(path: Path) -> tuple[Found, bool]:
 
 
 def _of_tensors(path: Path, offset: int) -> Found:
+    """The vectors of any other safetensors file. `offset` is added to the layers that the file gives."""
     from safetensors.torch import load_file  # NumPy has no bfloat16.
 
     header = header_of(path)
     found: Found = []
     tensors = {name: tensor.double().squeeze().numpy() for name, tensor in load_file(path).items()}
+    is_alone = not header and len(tensors) == 1
     for name, tensor in sorted(tensors.items()):
         numbers = re.findall(r"\d+", name)
         if header and tensor.ndim == 1:
             found.append((int(header["layer"]), tensor))
         elif tensor.ndim == 1 and len(numbers) == 1:
             found.append((int(numbers[0]) + offset, tensor))
-        elif not header and len(tensors) == 1 and tensor.ndim in (1, 2):
-            found += enumerate(tensor, offset) if tensor.ndim == 2 else [(None, tensor)]
+        elif is_alone and tensor.ndim == 1:
+            found.append((None, tensor))
+        elif is_alone and tensor.ndim == 2:
+            found += enumerate(tensor, offset)
         else:
             raise BadInput(
                 f"{path.name} holds {listing(tensors, 4)}. It must hold one vector, one matrix with a row for each "
@@ -62,6 +70,11 @@ def _of_tensors(path: Path, offset: int) -> Found:
 
 
 def read_vectors(path: Path, layer: int | None, *, counts_outputs: bool) -> Vectors:
+    """Read a file of vectors.
+
+    `layer` is used for a vector whose layer the file does not give. With `counts_outputs`, the number N in another
+    tool's safetensors file means the output of block N, which is layer N + 1.
+    """
     if not path.is_file() or path.suffix.lower() not in (".gguf", ".safetensors"):
         raise BadInput(f"There is no .gguf or .safetensors file {path}. Other formats can run code, so convert them.")
     if path.stat().st_size > _LARGEST_FILE:
@@ -70,11 +83,16 @@ def read_vectors(path: Path, layer: int | None, *, counts_outputs: bool) -> Vect
     try:
         if path.suffix.lower() == ".gguf":
             found, scaled = [*read_control_vector(path).items()], True
+        elif "steps" in header_of(path):
+            found, scaled = _of_edit(path)
         else:
-            found, scaled = _of_edit(path) if "steps" in header_of(path) else (_of_tensors(path, counts_outputs), False)
+            found, scaled = _of_tensors(path, offset=int(counts_outputs)), False
     except (SafetensorError, KeyError, TypeError, ValueError) as error:
         raise BadInput(f"{path.name} could not be read as vectors: {error}.") from error
-    if len({row.shape for _, row in found}) != 1 or not all(r.ndim == 1 and np.isfinite(r).all() for _, r in found):
+    shapes = {row.shape for _, row in found}
+    all_finite_vectors = all(row.ndim == 1 and np.isfinite(row).all() for _, row in found)
+    if len(shapes) != 1 or not all_finite_vectors:
         raise BadInput(f"{path.name} must hold finite vectors of one width.")
     rows = np.stack([row for _, row in found]).astype(np.float32)
-    return Vectors(path.name, rows, [layer if at is None else at for at, _ in found], scaled)
+    layers = [layer if given is None else given for given, _ in found]
+    return Vectors(path.name, rows, layers, scaled)

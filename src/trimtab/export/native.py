@@ -31,10 +31,11 @@ class Steering:
 
     @classmethod
     def read(cls, path: Path) -> "Steering":
+        """Read a file that this format wrote."""
         try:
-            about, tensors = header_of(path), load_file(path)
-            signature = {name: values for name, values in tensors.items() if name.startswith(PREFIX)}
-            return cls(Edit.load(path), {name: about[name] for name in about.keys() - {"steps", "gate"}}, signature)
+            about = {key: value for key, value in header_of(path).items() if key not in ("steps", "gate")}
+            signature = {name: values for name, values in load_file(path).items() if name.startswith(PREFIX)}
+            return cls(Edit.load(path), about, signature)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
             raise BadInput(
                 f"{path.name} is not an edit that trimtab wrote. A study's `direction` can test it."
@@ -52,16 +53,15 @@ class Steering:
             made_for = self.about["model"].get("id", "one model")
             raise BadInput(f"This edit was made for {made_for}, and this model is not that one: {unlike}.")
         described = self.about["model"]["layout"]
-        return applied(
-            Layout(model, described and Family(**described)),
-            self.edit,
-            prompt_length,
-            self.about["model"].get("first_token"),
-        )
+        family = Family(**described) if described else None
+        first_token = self.about["model"].get("first_token")
+        return applied(Layout(model, family), self.edit, prompt_length, first_token)
 
 
 @EXPORTERS.register("safetensors")
 class Native:
+    """Writes any edit, with its verdict, its lineage and the signature of its model."""
+
     file: str | None = "edit.safetensors"
     runtimes: tuple[Runtime, ...] = ("transformers",)
 

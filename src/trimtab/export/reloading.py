@@ -17,23 +17,27 @@ from trimtab.model.tokens import Tokens
 
 
 def logprobs_here(name: str, folder: Path, source: ModelSource, sequences: Sequence[Tokens]) -> list[float]:
-    """One sequence at a time, by the model's own forward pass."""
+    """Each reply token's log-probability under an export, from a plain forward pass on one sequence at a time."""
     import torch
 
-    found, edited = [], EXPORTERS[name]().reloaded(folder, source)
-    for one in sequences:
-        with edited(one.prompt_length) as model, torch.no_grad():
-            logits = model(torch.tensor([one.ids], device=model.device), use_cache=False).logits[0, one.predictors]
-            found += logits.float().log_softmax(-1)[range(len(one.reply)), list(one.reply)].tolist()
+    edited_for = EXPORTERS[name]().reloaded(folder, source)
+    found = []
+    for sequence in sequences:
+        with edited_for(sequence.prompt_length) as model, torch.no_grad():
+            ids = torch.tensor([sequence.ids], device=model.device)
+            logits = model(ids, use_cache=False).logits[0, sequence.predictors]
+        distributions = logits.float().log_softmax(-1)
+        found += distributions[range(len(sequence.reply)), list(sequence.reply)].tolist()
     return found
 
 
 def logprobs_elsewhere(name: str, folder: Path, source: ModelSource, sequences: Sequence[Tokens]) -> np.ndarray:
+    """Run `logprobs_here` in a new process, which has nothing but the exported files and the original model."""
     job = {
         "format": name,
         "folder": str(folder),
         "model": [source.spec.model_dump(mode="json"), str(source.folder)],
-        "sequences": [[one.ids, one.prompt_length] for one in sequences],
+        "sequences": [[sequence.ids, sequence.prompt_length] for sequence in sequences],
     }
     with tempfile.TemporaryDirectory() as scratch:
         command = [sys.executable, "-m", __name__, "logprobs.json"]
@@ -43,8 +47,15 @@ def logprobs_elsewhere(name: str, folder: Path, source: ModelSource, sequences: 
         return np.array(json.loads(Path(scratch, "logprobs.json").read_bytes()))
 
 
-if __name__ == "__main__":
+def _main() -> None:
+    """Read a job from standard input, and write its log-probabilities to the file that the argument names."""
     job = json.load(sys.stdin)
-    original = ModelSource(ModelSpec(**job["model"][0]), Path(job["model"][1]), None, {})
-    scored = [Tokens(tuple(ids), length) for ids, length in job["sequences"]]
-    Path(sys.argv[1]).write_text(json.dumps(logprobs_here(job["format"], Path(job["folder"]), original, scored)))
+    spec, model_folder = job["model"]
+    original = ModelSource(ModelSpec(**spec), Path(model_folder), revision=None, files={})
+    sequences = [Tokens(tuple(ids), prompt_length) for ids, prompt_length in job["sequences"]]
+    logprobs = logprobs_here(job["format"], Path(job["folder"]), original, sequences)
+    Path(sys.argv[1]).write_text(json.dumps(logprobs))
+
+
+if __name__ == "__main__":
+    _main()

@@ -18,9 +18,12 @@ def writers(layout: Layout, step: Step) -> Iterator[tuple[str, int]]:
     elif step.site == "mlp" and family.experts_axis:
         yield from layout.expert_writers(step.layer)
     else:
-        name, module = layout.in_block(step.layer, *([family.mlp_out] if step.site == "mlp" else family.attention_out))
-        yield f"{name}.weight", 0 if isinstance(module, torch.nn.Linear) else 1  # GPT-2 stores its matrices turned.
-        yield from [(f"{name}.bias", 0)] * (module.bias is not None)
+        candidates = (family.mlp_out,) if step.site == "mlp" else family.attention_out
+        name, module = layout.in_block(step.layer, *candidates)
+        axis = 0 if isinstance(module, torch.nn.Linear) else 1  # GPT-2 stores its matrices transposed.
+        yield f"{name}.weight", axis
+        if module.bias is not None:
+            yield f"{name}.bias", 0
 
 
 def removed(weight: Tensor, axis: int, step: Step) -> tuple[Tensor, Tensor]:
@@ -37,7 +40,7 @@ def settings_of(layout: Layout) -> dict[str, bool]:
 
 
 def _untie(layout: Layout) -> None:
-    """The output head must stay as it was."""
+    """Give the output head a matrix of its own, so that editing the embedding leaves the head as it was."""
     head = layout.model.get_output_embeddings()
     head.weight = torch.nn.Parameter(head.weight.clone(), requires_grad=False)
     layout.model.config.tie_word_embeddings = layout.config.tie_word_embeddings = False
@@ -55,21 +58,22 @@ def _switch_on(layout: Layout, setting: str | None) -> None:
 
 
 def _add(layout: Layout, step: Step) -> None:
-    """A bias of the experts serves too, since their shares sum to 1."""
+    """Add a step's vector through a bias. The experts' biases serve too, since the experts' shares sum to 1."""
     vector = torch.tensor(step.beta @ step.write)
-    _switch_on(layout, layout.family.biases["heads" if step.site == "heads" else "residual"])
-    layer, site = (step.layer, "attention") if step.site == "heads" else (step.layer - 1, "mlp")
-    (matrix, axis), (bias, _) = writers(layout, Step.along(step.write, layer, site=site))
-    if step.site == "heads":
+    if step.site == "heads":  # The vector passes through the attention's output matrix, into that matrix's bias.
+        _switch_on(layout, layout.family.biases["heads"])
+        (matrix, axis), (bias, _) = writers(layout, Step.along(step.write, step.layer, site="attention"))
         vector = vector @ layout.decoder.get_parameter(matrix).float().movedim(axis, -1)
-    else:
+    else:  # The last bias before a layer is that of the previous block's MLP.
+        _switch_on(layout, layout.family.biases["residual"])
+        _, (bias, _) = writers(layout, Step.along(step.write, step.layer - 1, site="mlp"))
         vector = vector / layout.residual_multiplier
     layout.decoder.get_parameter(bias).add_(vector)
 
 
 @torch.no_grad()
 def bake(layout: Layout, edit: Edit) -> None:
-    """For an edit that `checkpoint.Checkpoint` finds no obstacle to."""
+    """Change a model's weights in place. The edit must be one to which `Checkpoint.obstacle` finds no obstacle."""
     for step in map(layout.localised, edit.steps):
         if step.adds:
             _add(layout, step)
@@ -77,5 +81,6 @@ def bake(layout: Layout, edit: Edit) -> None:
         if step.site == "residual":
             _untie(layout)
         for name, axis in writers(layout, step):
-            amounts, write = removed(weight := layout.decoder.get_parameter(name), axis, step)
+            weight = layout.decoder.get_parameter(name)
+            amounts, write = removed(weight, axis, step)
             weight.copy_(weight.float() - (amounts @ write).movedim(-1, axis))

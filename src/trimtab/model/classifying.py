@@ -17,11 +17,13 @@ _BATCH = 64
 
 
 class TextClassifier:
+    """A transformers sequence classifier with its tokenizer."""
+
     def __init__(self, source: ModelSource) -> None:
         self._tokenizer = load_tokenizer(source)
-        self._model = load_weights(source, transformers.AutoModelForSequenceClassification)
+        self._model = load_weights(source, transformers.AutoModelForSequenceClassification).requires_grad_(False)
 
-    def _holding(self, logits: Float[Tensor, " labels"]) -> list[str]:
+    def _labels_of(self, logits: Float[Tensor, " labels"]) -> list[str]:
         """The labels that hold for one text.
 
         Where labels exclude one another, that is the likeliest. With one output, or in a multi-label classifier, each
@@ -39,10 +41,16 @@ class TextClassifier:
         encoded = self._tokenizer(list(texts), truncation=True, max_length=longest)["input_ids"]
         ids = {text: tokens or [self._tokenizer.eos_token_id] for text, tokens in zip(texts, encoded, strict=True)}
         size = _BATCH if config.pad_token_id is not None else 1  # Decoders refuse a batch without a padding token.
-        alike = [list(run) for _, run in groupby(sorted(ids, key=lambda t: len(ids[t])), key=lambda t: len(ids[t]))]
-        batches = [run[at : at + size] for run in alike for at in range(0, len(run), size)]
+
+        def length_of(text: str) -> int:
+            return len(ids[text])
+
+        batches = []
+        for _, group in groupby(sorted(ids, key=length_of), key=length_of):
+            equally_long = list(group)
+            batches += [equally_long[at : at + size] for at in range(0, len(equally_long), size)]
         for batch in progress.track(batches, "Classifying replies"):
             tokens = torch.tensor([ids[text] for text in batch], device=self._model.device)
             progress.forward_tokens += tokens.numel()
             logits = self._model(input_ids=tokens).logits.cpu()
-            yield from zip(batch, map(self._holding, logits), strict=True)
+            yield from zip(batch, map(self._labels_of, logits), strict=True)

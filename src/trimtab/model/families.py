@@ -157,6 +157,7 @@ _UNSUPPORTED = {
 
 
 def family_of(model_type: str) -> Family:
+    """The family of a `model_type` from config.json. An unknown or unsupported type is refused."""
     if reason := _UNSUPPORTED.get(model_type.removesuffix("_text")):
         raise BadInput(f"trimtab cannot work with {model_type!r} models: {reason}. It knows {', '.join(FAMILIES)}.")
     if model_type not in FAMILIES:

@@ -1,4 +1,4 @@
-"""Load a model's parts from its folder, on the best device at the fastest safe precision."""
+"""Load a plain transformers model from its folder, on the best device at the fastest safe precision."""
 
 import logging
 import sys
@@ -17,10 +17,6 @@ from safetensors import SafetensorError
 from trimtab.core.errors import BadInput, listing, needs
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
-
-# It lists the weights that a task leaves unused. Missing ones are refused below.
-logging.getLogger("transformers.modeling_utils").addFilter(lambda record: "LOAD REPORT" not in record.getMessage())
-
 
 _BUILT_IN_KERNELS = {"use_kernels": False, "attn_implementation": None, "experts_implementation": None}
 """Otherwise transformers runs code from the hub: by default on CUDA, and wherever config.json names some."""
@@ -51,6 +47,7 @@ def _cuda_cards(spec: ModelSpec) -> int:
 
 
 def choose_device(spec: ModelSpec) -> torch.device:
+    """The device that a study names or, for `auto`, the first of CUDA, MPS and the CPU that this machine has."""
     cards = _cuda_cards(spec) if spec.device.startswith(("auto", "cuda")) else 0
     present = {"cuda": cards, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     if spec.device == "auto":
@@ -75,16 +72,40 @@ def choose_dtype(spec: ModelSpec, device: torch.device) -> torch.dtype:
 
 
 @contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Hide transformers' progress bars and its report on the loaded weights, until the `with` block ends.
+
+    The report lists the weights that a task leaves unused. Missing weights are refused by `load_weights`.
+    """
+
+    def is_not_load_report(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    def hidden_bar(make_bar: Any, args: Any, options: dict[str, Any]) -> Any:
+        return make_bar(*args, **options | {"disable": True})
+
+    logger = logging.getLogger("transformers.modeling_utils")
+    logger.addFilter(is_not_load_report)
+    previous_hook = transformers.logging.set_tqdm_hook(hidden_bar)
+    try:
+        yield
+    finally:
+        transformers.logging.set_tqdm_hook(previous_hook)
+        logger.removeFilter(is_not_load_report)
+
+
+@contextmanager
 def loading_options(source: ModelSource, part: str) -> Iterator[dict[str, Any]]:
     """Give the options that every `from_pretrained` call needs, and turn its errors into a message."""
-    transformers.logging.disable_progress_bar()
     try:
-        yield {"local_files_only": True, "trust_remote_code": source.spec.trust_remote_code}
+        with quiet_transformers():
+            yield {"local_files_only": True, "trust_remote_code": source.spec.trust_remote_code}
     except (OSError, ValueError, ImportError, SafetensorError) as error:
         raise BadInput(f"The {part} of the model {source.spec.id!r} could not be loaded: {error}") from error
 
 
 def load_config(source: ModelSource) -> Any:
+    """A model's transformers configuration, without any kernel that it names."""
     with loading_options(source, "configuration") as options:
         config = transformers.AutoConfig.from_pretrained(source.folder, **options)
     # config.json can name code on the hub for these, which building the model would fetch and run.
@@ -93,33 +114,51 @@ def load_config(source: ModelSource) -> Any:
 
 
 def auto_class_of(source: ModelSource) -> Any:
+    """The transformers class that loads a model of this family."""
     if source.family.masked_head:
         return transformers.AutoModelForMaskedLM
     return transformers.AutoModelForImageTextToText if source.family.vision else transformers.AutoModelForCausalLM
 
 
+@contextmanager
+def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seed the generators of the CPU and of one device, and give both their own states back afterwards."""
+    accelerators = [] if device.type == "cpu" else [device]
+    with torch.random.fork_rng(accelerators, device_type=device.type):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        elif device.type == "mps":
+            torch.mps.manual_seed(seed)
+        yield
+
+
 def initial_weights(source: ModelSource) -> Any:
-    """The untrained model. It is always whole and unquantised, on one device."""
+    """The untrained model, whole and unquantised on one device. Its weights are the same at every call."""
     device = choose_device(source.spec)
     options = {"dtype": choose_dtype(source.spec, device), "trust_remote_code": source.spec.trust_remote_code}
-    torch.manual_seed(0)
-    with device:
+    with _seeded(device, 0), device:
         model = auto_class_of(source).from_config(load_config(source), **options)
-    return model.eval().requires_grad_(False)
+    return model.eval()
 
 
 def import_bitsandbytes() -> None:
-    """On a CPU its import would ask the hub for a kernel to run, so the client is hidden from it."""
+    """Import bitsandbytes with the `kernels` package hidden, since on a CPU it would ask the hub for code to run."""
     if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
         return
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
-    client, hidden = sys.modules.pop("kernels", None), cast(Any, None)
-    sys.modules["kernels"] = hidden
+    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")  # It warns that it found no kernel.
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    kernels = sys.modules.pop("kernels", None)
+    sys.modules["kernels"] = cast(Any, None)  # Importing a module whose entry is None fails.
     try:
         import_module("bitsandbytes")
     finally:
+        logger.setLevel(level)
         del sys.modules["kernels"]
-        sys.modules.update({"kernels": client} if client else {})
+        if kernels:
+            sys.modules["kernels"] = kernels
 
 
 def _untrusted_format(source: ModelSource) -> str | None:
@@ -141,9 +180,10 @@ def refuse_unloadable(source: ModelSource) -> None:
 
 
 def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
-    """Quantised and divided models are placed as they load, since they cannot be moved afterwards."""
+    """The options that quantise a model or spread it over devices. Such a model cannot be moved once it is loaded."""
     refuse_unloadable(source)
-    spec, options = source.spec, {}
+    spec = source.spec
+    options = {}
     if dequantiser := _DEQUANTISERS.get(_untrusted_format(source) or ""):
         options["quantization_config"] = getattr(transformers, dequantiser)(dequantize=True)
     if spec.quantise or "quantization_config" in source.config:
@@ -157,16 +197,21 @@ def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
 
 
 def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
+    """The model as transformers loads it: in evaluation mode, with nothing patched or frozen, so it can be trained."""
     device = choose_device(source.spec)
-    dtype, placement = choose_dtype(source.spec, device), _placement(source, device)
-    scratch = tempfile.TemporaryDirectory() if source.spec.device_map else None
+    dtype = choose_dtype(source.spec, device)
+    placement = _placement(source, device)
+    auto_class = auto_class or auto_class_of(source)
+    offloaded = tempfile.TemporaryDirectory() if source.spec.device_map else None
     with loading_options(source, "weights") as options:
-        options |= _BUILT_IN_KERNELS | placement | ({"offload_folder": scratch.name} if scratch else {})
-        model, info = (auto_class or auto_class_of(source)).from_pretrained(
+        options |= _BUILT_IN_KERNELS | placement
+        if offloaded:
+            options["offload_folder"] = offloaded.name
+        model, info = auto_class.from_pretrained(
             source.folder, dtype=dtype, use_safetensors=True, output_loading_info=True, **options
         )
-    if scratch:
-        weakref.finalize(model, scratch.cleanup)
+    if offloaded:
+        weakref.finalize(model, offloaded.cleanup)
     if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
-    return (model if placement else model.to(device)).eval().requires_grad_(False)
+    return model if placement else model.to(device)

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Positions:
+    """The lengths at which one model's treatment of positions changes."""
+
     rotary_limits: tuple[int, ...]
     """The lengths past which the model uses other rotary frequencies, in rising order.
 
@@ -20,6 +22,7 @@ class Positions:
 
     @classmethod
     def of(cls, config: Any) -> "Positions":
+        """Read the lengths from a text model's transformers configuration."""
         rope = getattr(config, "rope_parameters", None) or {}
         # A model has either one set of parameters, or a set for each type of layer.
         sets = [one for one in (rope, *rope.values()) if isinstance(one, dict) and "rope_type" in one]
@@ -47,6 +50,7 @@ class Positions:
         Those whose replies can reach a limit share a batch only with prompts of the same length. Then no row is padded,
         and all rows reach the limit at the same step.
         """
-        first, longest = self.frequencies(prompt_length), prompt_length + new_tokens - 1
+        first = self.frequencies(prompt_length)
+        longest = prompt_length + new_tokens - 1
         steady = first == self.frequencies(longest) and self.fits_a_row(longest)
         return first, None if steady else prompt_length

@@ -30,11 +30,14 @@ def fingerprint_of(files: Mapping[str, str]) -> str:
 
 @dataclass(frozen=True)
 class ModelSource:
+    """A model's files on this machine, and what the study says about the model."""
+
     spec: ModelSpec
     folder: Path
     revision: str | None
     """The hub commit, or None for a folder."""
     files: dict[str, str]
+    """The SHA-256 of each file, by its name."""
 
     @property
     def fingerprint(self) -> str:

@@ -16,6 +16,7 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 
 
 def load_tokenizer(source: ModelSource) -> Any:
+    """The model's transformers tokenizer."""
     with loading_options(source, "tokenizer") as options:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing.
@@ -24,6 +25,7 @@ def load_tokenizer(source: ModelSource) -> Any:
 
 
 def load_encoder(source: ModelSource) -> Encoder:
+    """The encoder that turns prompts and replies into this model's tokens, as the study asks."""
     spec = source.spec
     tokenizer = load_tokenizer(source)
     if spec.template and tokenizer.chat_template is None:

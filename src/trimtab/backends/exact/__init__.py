@@ -1,4 +1,4 @@
-"""All access to models. `spec`, `source` and `families` import no torch, so a cached run never pays for it."""
+"""The exact backend, which runs a transformers model's own modules on many sequences and edits at once."""
 
 import os
 

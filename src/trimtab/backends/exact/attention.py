@@ -17,60 +17,70 @@ from transformers.masking_utils import eager_mask
 NAME = "trimtab_cpu"
 
 _QUERIES = 96
-"""Neighbours in a prefix tree have nearly the same ancestors, so this many see few keys between them."""
+"""The size of a chunk of queries. Neighbours in a prefix tree share most ancestors, so a chunk sees few keys."""
 _SHORT = 160
 """Torch's softmax of rows shorter than this is quicker in float32 than in bfloat16, even with the copies."""
 
 
-class _Part(NamedTuple):
+class _Chunk(NamedTuple):
+    """Some neighbouring queries, and the keys that at least one of them may see."""
+
     queries: slice
     keys: slice | Int[Tensor, " keys"]
     mask: Float[Tensor, "batch 1 queries keys"]
 
-    def of(self, states: Float[Tensor, "batch groups tokens size"]) -> Float[Tensor, "batch groups keys size"]:
+    def visible(self, states: Float[Tensor, "batch groups tokens size"]) -> Float[Tensor, "batch groups keys size"]:
         return states[:, :, self.keys] if isinstance(self.keys, slice) else states.index_select(2, self.keys)
 
 
-_PARTS: Any = WeakTensorKeyDictionary()
-"""By mask, since every layer of a pass gets the same one."""
+_CHUNKS_BY_MASK: Any = WeakTensorKeyDictionary()
+"""Every layer of a pass gets the same mask, so its chunks are found once."""
 
 
-def _parts(mask: Float[Tensor, "batch 1 queries keys"]) -> list[_Part]:
+def _chunks(mask: Float[Tensor, "batch 1 queries keys"]) -> list[_Chunk]:
     if mask.shape[2] <= _QUERIES:
-        return [_Part(slice(None), slice(None), mask)]
-    if mask not in _PARTS:
-        rows, parts = mask[:1] if mask.stride(0) == 0 else mask, []
-        for queries in (slice(at, at + _QUERIES) for at in range(0, mask.shape[2], _QUERIES)):
-            seen = (rows[:, 0, queries] == 0).flatten(0, 1).any(0).nonzero()[:, 0]
+        return [_Chunk(slice(None), slice(None), mask)]
+    if mask not in _CHUNKS_BY_MASK:
+        rows = mask[:1] if mask.stride(0) == 0 else mask  # An expanded mask has one distinct row.
+        chunks = []
+        for start in range(0, mask.shape[2], _QUERIES):
+            queries = slice(start, start + _QUERIES)
+            allowed = rows[:, 0, queries] == 0
+            seen = allowed.flatten(0, 1).any(0).nonzero()[:, 0]
             end = int(seen[-1]) + 1 if len(seen) else 1  # Padding sees nothing.
-            keys = seen if 0 < len(seen) < end else slice(end)
-            parts.append(_Part(queries, keys, rows[:, :, queries, keys].clone()))
-        _PARTS[mask] = parts
-    return _PARTS[mask]
+            has_gaps = 0 < len(seen) < end
+            keys = seen if has_gaps else slice(end)
+            chunks.append(_Chunk(queries, keys, rows[:, :, queries, keys].clone()))
+        _CHUNKS_BY_MASK[mask] = chunks
+    return _CHUNKS_BY_MASK[mask]
 
 
 @lru_cache(maxsize=4)
-def _bags(matrices: int, sharing: int, rows: int, used: int) -> tuple[Tensor, Tensor]:
-    first = torch.arange(matrices, dtype=torch.int32).repeat_interleave(sharing) * rows
-    return (first[:, None] + torch.arange(used, dtype=torch.int32)).flatten(), torch.arange(
-        len(first), dtype=torch.int32
-    ) * used
+def _bags(matrices: int, heads_per_matrix: int, rows: int, used: int) -> tuple[Tensor, Tensor]:
+    """The indices and offsets with which `embedding_bag` sums, for each head, the first `used` rows of its matrix."""
+    first_rows = torch.arange(matrices, dtype=torch.int32).repeat_interleave(heads_per_matrix) * rows
+    indices = first_rows[:, None] + torch.arange(used, dtype=torch.int32)
+    offsets = torch.arange(len(first_rows), dtype=torch.int32) * used
+    return indices.flatten(), offsets
 
 
 def _weighted_rows(
     weights: Float[Tensor, "batch heads used"], matrices: Float[Tensor, "batch groups rows size"]
 ) -> Float[Tensor, "batch heads size"]:
-    """A product with each matrix's first rows. For so few queries, the embedding-bag kernel is twice as fast."""
-    (batch, heads, used), (_, groups, rows, size) = weights.shape, matrices.shape
+    """Multiply each head's weights by its matrix's first rows. `embedding_bag` does that twice as fast as `matmul`."""
+    batch, heads, used = weights.shape
+    _, groups, rows, size = matrices.shape
     indices, offsets = _bags(batch * groups, heads // groups, rows, used)
-    table, amounts = matrices.view(-1, size), weights.flatten()
-    return embedding_bag(indices, table, offsets, mode="sum", per_sample_weights=amounts).view(batch, heads, size)
+    sums = embedding_bag(indices, matrices.view(-1, size), offsets, mode="sum", per_sample_weights=weights.flatten())
+    return sums.view(batch, heads, size)
 
 
 def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Float[Tensor, "batch 1 heads size"]:
-    used = int((mask[0, 0, 0] == 0).nonzero()[-1]) + 1  # Every row has filled as much of its room.
-    scores = _weighted_rows(query[:, :, 0], key.mT)[..., :used].float().add_(mask[:, 0, :, :used])
-    return _weighted_rows(scores.softmax(-1).to(value.dtype), value)[:, None]
+    """Attention for one step of decoding, over a preallocated cache whose keys are stored transposed."""
+    filled = int((mask[0, 0, 0] == 0).nonzero()[-1]) + 1  # It is the same for every row.
+    scores = _weighted_rows(query[:, :, 0], key.mT)[..., :filled].float()
+    weights = scores.add_(mask[:, 0, :, :filled]).softmax(-1)
+    return _weighted_rows(weights.to(value.dtype), value)[:, None]
 
 
 def grouped_attention(
@@ -82,19 +92,28 @@ def grouped_attention(
     scaling: float | None = None,
     **options: Any,
 ) -> tuple[Float[Tensor, "batch queries heads size"], None]:
-    """The heads that share a key head are stacked as extra queries, so that keys and values are not repeated."""
+    """Attention for a CPU. Heads that share a key head are stacked as extra queries, so no key or value is repeated."""
     if attention_mask is None:
         return sdpa_attention_forward(module, query, key, value, attention_mask, scaling=scaling, **options)
-    (batch, heads, length, size), groups, outputs = query.shape, key.shape[1], []
-    if length == 1 < key.shape[2] and key.mT.is_contiguous() and value.is_contiguous():
-        return _one_token(query * (scaling or size**-0.5), key, value, attention_mask), None
-    for part in _parts(attention_mask):
-        keys, values = part.of(key), part.of(value)
-        stacked = (query[:, :, part.queries] * (scaling or size**-0.5)).reshape(batch, groups, -1, size)
-        scores = (stacked @ keys.transpose(2, 3)).view(batch, heads, -1, keys.shape[2])
-        scores = scores.float() if keys.shape[2] < _SHORT else scores
-        weights = scores.add_(part.mask).softmax(-1).to(values.dtype).view(batch, groups, -1, keys.shape[2])
-        outputs.append((weights @ values).view(batch, heads, -1, values.shape[3]).transpose(1, 2))
+    batch, heads, length, size = query.shape
+    groups = key.shape[1]
+    scale = scaling or size**-0.5
+    is_decoding = length == 1 and key.shape[2] > 1
+    if is_decoding and key.mT.is_contiguous() and value.is_contiguous():
+        return _one_token(query * scale, key, value, attention_mask), None
+
+    outputs = []
+    for chunk in _chunks(attention_mask):
+        keys = chunk.visible(key)
+        values = chunk.visible(value)
+        key_count = keys.shape[2]
+        stacked = (query[:, :, chunk.queries] * scale).reshape(batch, groups, -1, size)
+        scores = (stacked @ keys.transpose(2, 3)).view(batch, heads, -1, key_count)
+        if key_count < _SHORT:
+            scores = scores.float()
+        weights = scores.add_(chunk.mask).softmax(-1).to(values.dtype)
+        output = weights.view(batch, groups, -1, key_count) @ values
+        outputs.append(output.view(batch, heads, -1, values.shape[3]).transpose(1, 2))
     return torch.cat(outputs, dim=1).contiguous(), None
 
 

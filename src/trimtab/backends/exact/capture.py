@@ -1,31 +1,19 @@
 """Read activations at every layer in one pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import numpy as np
 import torch
-from jaxtyping import Float
 
-from trimtab.backends.exact.engine import Engine, shrinking
+from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
+from trimtab.backends.protocol import Captured, Spans
 from trimtab.core.edit import ORIGINAL, Edit, Site, place_of
 from trimtab.model.interventions import Interventions
 from trimtab.model.spec import Reading
 from trimtab.model.tokens import Tokens
 
-Spans = list[range]
-"""For each position that is cached, the token indices whose mean it is."""
-
-
-@dataclass(frozen=True)
-class Captured:
-    pooled: Float[np.ndarray, "layers examples positions width"]
-    norms: Float[np.ndarray, "layers examples"]
-    """Each example's median norm over its tokens."""
-
 
 def spans(sequence: Tokens, reading: Reading, counterpart: Tokens | None = None) -> Spans:
-    """The tokens that a reading takes. `answer` needs the other side of the pair."""
+    """The tokens of a sequence that a reading takes. For the pool `answer`, `counterpart` is the pair's other side."""
     if reading.pool == "answer" and counterpart:
         indices = [sequence.answer_index(counterpart)]
     elif reading.pool == "reply" and sequence.reply:
@@ -39,7 +27,7 @@ def spans(sequence: Tokens, reading: Reading, counterpart: Tokens | None = None)
     return [range(index, index + 1) for index in indices]
 
 
-@shrinking
+@retry_with_smaller_batches
 def capture(
     engine: Engine,
     sequences: Sequence[Tokens],
@@ -48,15 +36,21 @@ def capture(
     edit: Edit = ORIGINAL,
     site: Site = "residual",
 ) -> Captured:
-    """At every layer, unless some are named."""
-    places = [place_of(layer, site) for layer in layers or range(engine.depth + (site == "residual"))]
-    pooled, norms, interventions = {}, torch.empty(len(places), len(sequences)), Interventions([edit], engine.layout)
-    for block in engine.lay_out(sequences):
-        streams = engine.forward(engine.inputs(block), places, interventions)
-        stream = torch.stack([streams.pop(place).flatten(0, 1) for place in places])
-        norm = torch.linalg.vector_norm(stream, dim=-1, dtype=torch.float32).cpu()
-        for index, path in block.paths.items():
-            means = [stream[:, path[span.start : span.stop]].float().mean(1) for span in read[index]]
+    """The activations at each sequence's spans, at every layer unless `layers` names some."""
+    if not layers:  # The residual stream has one more layer than the model has blocks.
+        layers = range(engine.depth + 1 if site == "residual" else engine.depth)
+    places = [place_of(layer, site) for layer in layers]
+    interventions = Interventions.from_edits([edit], engine.layout)
+    pooled = {}
+    median_norms = torch.empty(len(places), len(sequences))
+    for batch in engine.lay_out(sequences):
+        streams = engine.forward(engine.inputs(batch), places, interventions)
+        states = torch.stack([streams.pop(place).flatten(0, 1) for place in places])  # Layers, tokens, width.
+        norms = torch.linalg.vector_norm(states, dim=-1, dtype=torch.float32).cpu()
+        for index, path in batch.paths.items():
+            means = [states[:, path[span.start : span.stop]].float().mean(1) for span in read[index]]
             pooled[index] = torch.stack(means, dim=1).cpu()
-            norms[:, index] = norm[:, path[1:] if len(path) > 1 else path].median(dim=1).values
-    return Captured(torch.stack([pooled[i] for i in range(len(sequences))], dim=1).numpy(), norms.numpy())
+            after_first_token = path[1:] if len(path) > 1 else path
+            median_norms[:, index] = norms[:, after_first_token].median(dim=1).values
+    in_order = torch.stack([pooled[index] for index in range(len(sequences))], dim=1)
+    return Captured(in_order.numpy(), median_norms.numpy())

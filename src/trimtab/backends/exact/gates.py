@@ -12,12 +12,15 @@ from trimtab.model.tokens import Tokens
 
 
 def closed(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> Bool[np.ndarray, "edits sequences"]:
-    """Where an edit has a gate that does not fire, so that the model is the original."""
-    found = np.zeros((len(edits), len(sequences)), bool)
-    if layers := sorted({edit.gate.layer for edit in edits if edit.gate}):
-        prompts = [sequence.answered(()) for sequence in sequences]
-        streams = capture(engine, prompts, [[range(len(p) - 1, len(p))] for p in prompts], layers).pooled[:, :, 0]
-        for i, edit in enumerate(edits):
-            if edit.gate:
-                found[i] = ~edit.gate.fires(streams[layers.index(edit.gate.layer)])
-    return found
+    """True where an edit has a gate that does not fire on a sequence's prompt, so that the edit does not act."""
+    is_closed = np.zeros((len(edits), len(sequences)), bool)
+    layers = sorted({edit.gate.layer for edit in edits if edit.gate})
+    if not layers:
+        return is_closed
+    prompts = [sequence.answered(()) for sequence in sequences]
+    last_tokens = [[range(len(prompt) - 1, len(prompt))] for prompt in prompts]
+    states = capture(engine, prompts, last_tokens, layers).pooled[:, :, 0]
+    for index, edit in enumerate(edits):
+        if edit.gate:
+            is_closed[index] = ~edit.gate.fires(states[layers.index(edit.gate.layer)])
+    return is_closed

@@ -4,50 +4,59 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 
-from trimtab.backends.exact.engine import Engine, shrinking
-from trimtab.backends.exact.scoring import scored_blocks, target_logprobs
+from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
+from trimtab.backends.exact.scoring import scoring_batches, target_logprobs
 from trimtab.core.edit import EditSite, Scope, place_of
+from trimtab.model.interventions import BatchIndex
 from trimtab.model.tokens import Tokens
 
 
-@shrinking
+def _edited_tokens(batch: BatchIndex, scope: Scope, position: int | None) -> Bool[torch.Tensor, "rows length"]:
+    """The tokens that an edit with this scope acts on. With a `position`, only those that stand there."""
+    in_scope = {"all": torch.ones_like(batch.in_reply), "reply": batch.in_reply, "prompt": ~batch.in_reply}[scope]
+    return in_scope if position is None else in_scope & (batch.positions == position)
+
+
+@retry_with_smaller_batches
 def slopes(
     engine: Engine,
     sequences: Sequence[Tokens],
     weights: Float[np.ndarray, " tokens"],
-    levers: Sequence[EditSite],
+    sites: Sequence[EditSite],
     scope: Scope,
     *,
     second_moment: bool,
 ) -> Float[np.ndarray, "rows width"]:
     """How a weighted sum of reply tokens' log-probabilities responds to an edit.
 
-    With g the gradient at a token and h its activation, this is Σg for each lever, whose dot product with v is the
-    slope of adding v there. With `second_moment` it is M = Σ g hᵀ over all levers, and -uᵀMu is the slope of ablating
+    With g the gradient at a token and h its activation, this is Σg for each site, whose dot product with v is the
+    slope of adding v there. With `second_moment` it is M = Σ g hᵀ over all sites, and -uᵀMu is the slope of ablating
     the unit vector u at them.
     """
-    places, start = [place_of(lever.layer, lever.site) for lever in levers], min(lever.layer for lever in levers)
+    places = [place_of(site.layer, site.site) for site in sites]
+    start = min(site.layer for site in sites)
     total = torch.zeros(())
-    for scored in engine.progress.track(scored_blocks(engine, sequences), "Taking gradients"):
-        inputs = engine.inputs(scored.block)
+    for batch in engine.progress.track(scoring_batches(engine, sequences), "Taking gradients"):
+        inputs = engine.inputs(batch.packed)
         entering = engine.forward(inputs, [start])[start].requires_grad_()
         with torch.enable_grad():
             streams = engine.forward(inputs, {*places, engine.depth}, resume=(start, entering))
-            values = target_logprobs(
-                engine, streams[engine.depth].to(engine.device).flatten(0, 1)[scored.slots], scored
-            )
-            objective = values @ torch.tensor(weights[scored.columns.numpy()], dtype=values.dtype, device=engine.device)
+            states = streams[engine.depth].to(engine.device).flatten(0, 1)[batch.predictors]
+            logprobs = target_logprobs(engine, states, batch)
+            objective = logprobs @ logprobs.new_tensor(weights[batch.columns.numpy()])
             gradients = torch.autograd.grad(objective, [streams[place] for place in places])
-        in_scope = inputs.in_reply == (scope == "reply") if scope != "all" else torch.ones_like(inputs.in_reply)
-        parts = []
-        for lever, place, gradient in zip(levers, places, gradients, strict=True):
-            own = in_scope if lever.position is None else in_scope & (inputs.positions == lever.position)
-            gradient = lever.share * gradient[own.to(gradient.device)].float()
+
+        sums = []
+        for site, place, gradient in zip(sites, places, gradients, strict=True):
+            edited = _edited_tokens(inputs, scope, site.position).to(gradient.device)
+            at_edited = site.share * gradient[edited].float()
             if second_moment:
-                total = total + (gradient.T @ streams[place][own.to(gradient.device)].float()).to(engine.device)
+                moment = at_edited.T @ streams[place][edited].float()
+                total = total + moment.to(engine.device)
             else:
-                parts.append(gradient.sum(0).to(engine.device))
-        total = total + torch.stack(parts) if parts else total
+                sums.append(at_edited.sum(0).to(engine.device))
+        if sums:
+            total = total + torch.stack(sums)
     return total.cpu().numpy()

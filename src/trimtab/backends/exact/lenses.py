@@ -7,25 +7,26 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from trimtab.backends.exact.engine import Engine, shrinking
+from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
 from trimtab.model.tokens import Tokens
 
 States = Float[Tensor, "tokens width"]
 Translator = Float[Tensor, "width+1 width"]
 """A matrix with its bias as the last row. It gives what to add to a layer, so zeros are the logit lens."""
 
-_BATCH, _RIDGE = 128, 0.05
+_BATCH = 128
+_RIDGE = 0.05
 
 
-@shrinking
+@retry_with_smaller_batches
 def token_states(engine: Engine, sequences: Sequence[Tokens]) -> Float[Tensor, "layers tokens width"]:
-    """Every layer at every token but each sequence's first, in the sequences' order. It is kept off the device."""
+    """Every layer at every token but each sequence's first, in the sequences' order. The result is on the CPU."""
     layers = range(engine.depth + 1)
     found: dict[int, Tensor] = {}
-    for block in engine.progress.track(engine.lay_out(sequences), "Reading tokens"):
-        streams = engine.forward(engine.inputs(block), layers)
+    for batch in engine.progress.track(engine.lay_out(sequences), "Reading tokens"):
+        streams = engine.forward(engine.inputs(batch), layers)
         stream = torch.stack([streams[layer].flatten(0, 1) for layer in layers]).cpu()
-        found |= {index: stream[:, path[1:]] for index, path in block.paths.items()}
+        found |= {index: stream[:, path[1:]] for index, path in batch.paths.items()}
     return torch.cat([found[index] for index in range(len(sequences))], dim=1)
 
 
@@ -33,43 +34,55 @@ def _kl(engine: Engine, states: States, final: States, translator: Translator | 
     states = states.to(engine.device).float()
     if translator is not None:
         states = states + states @ translator[:-1] + translator[-1]
-    target = engine.unembed(final.to(engine.device)).log_softmax(-1, dtype=torch.float32)
-    own = engine.unembed(states.to(engine.dtype)).log_softmax(-1, dtype=torch.float32)
-    return torch.linalg.vecdot(target.exp(), target - own)
+    final_logprobs = engine.unembed(final.to(engine.device)).log_softmax(-1, dtype=torch.float32)
+    lens_logprobs = engine.unembed(states.to(engine.dtype)).log_softmax(-1, dtype=torch.float32)
+    return torch.linalg.vecdot(final_logprobs.exp(), final_logprobs - lens_logprobs)
 
 
 @torch.no_grad()
 def lens_kl(
     engine: Engine, states: States, final: States, translator: Translator | None
 ) -> Float[np.ndarray, " tokens"]:
-    """KL(final prediction ‖ lens) at each token."""
-    translator = None if translator is None else translator.to(engine.device)
-    parts = zip(states.split(_BATCH), final.split(_BATCH), strict=True)
-    return torch.cat([_kl(engine, *part, translator) for part in parts]).cpu().numpy()
+    """KL(final prediction ‖ lens) at each token. Without a translator, the lens is the logit lens."""
+    if translator is not None:
+        translator = translator.to(engine.device)
+    batches = zip(states.split(_BATCH), final.split(_BATCH), strict=True)
+    kl = [_kl(engine, batch_states, batch_final, translator) for batch_states, batch_final in batches]
+    return torch.cat(kl).cpu().numpy()
 
 
 def train_translator(engine: Engine, states: States, final: States, steps: int, seed: int) -> list[Translator]:
-    """The tuned lens of Belrose et al. (2023). Ridge regression gives the start, from which few steps on KL are needed.
+    """Fit the tuned lens of Belrose et al. (2023) for one layer.
 
-    It returns both the start and the end, for the select split to choose from.
+    Ridge regression gives a start, from which a few gradient steps on the KL are enough. Both the start and the end
+    are returned, so that the select split can choose between them.
     """
-    own, wanted = states.to(engine.device).float(), (final.float() - states.float()).to(engine.device)
-    mean, scale, spread = own.mean(0), own.std(0) + 1e-6, final.float().std(0).median().item()
-    standard = (own - mean) / scale
-    gram = standard.T @ standard / len(own) + _RIDGE * torch.eye(engine.width, device=engine.device)
-    matrix = torch.linalg.solve(gram, standard.T @ (wanted - wanted.mean(0)) / len(own)).requires_grad_()
-    bias = wanted.mean(0).requires_grad_()
+    inputs = states.to(engine.device).float()
+    residuals = (final.float() - states.float()).to(engine.device)
+    mean = inputs.mean(0)
+    scale = inputs.std(0) + 1e-6
+    standardised = (inputs - mean) / scale
+    gram = standardised.T @ standardised / len(inputs) + _RIDGE * torch.eye(engine.width, device=engine.device)
+    covariance = standardised.T @ (residuals - residuals.mean(0)) / len(inputs)
+    matrix = torch.linalg.solve(gram, covariance).requires_grad_()
+    bias = residuals.mean(0).requires_grad_()
 
     def translator() -> Translator:
-        return torch.cat([matrix / scale[:, None], (bias - (mean / scale) @ matrix)[None]])
+        """The matrix and the bias for states that have not been standardised."""
+        raw_matrix = matrix / scale[:, None]
+        raw_bias = bias - (mean / scale) @ matrix
+        return torch.cat([raw_matrix, raw_bias[None]])
 
     start = translator().detach().cpu()
+    spread = final.float().std(0).median().item()
     rates = [{"params": [matrix], "lr": 0.3 * spread / engine.width}, {"params": [bias], "lr": 0.02 * spread}]
     optimiser = torch.optim.Adam(rates)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, steps)
-    for rows in torch.randint(len(own), (steps, _BATCH), generator=torch.Generator().manual_seed(seed)):
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, start_factor=1, end_factor=0, total_iters=steps)
+    generator = torch.Generator().manual_seed(seed)
+    for rows in torch.randint(len(inputs), (steps, _BATCH), generator=generator):
         optimiser.zero_grad()
-        _kl(engine, states[rows], final[rows], translator()).mean().backward()
+        loss = _kl(engine, states[rows], final[rows], translator()).mean()
+        loss.backward()
         optimiser.step()
         schedule.step()
     return [start, translator().detach().cpu()]
@@ -77,20 +90,25 @@ def train_translator(engine: Engine, states: States, final: States, steps: int, 
 
 @torch.no_grad()
 def promoted_tokens(engine: Engine, vector: np.ndarray, norm: float, count: int) -> list[list[str]]:
-    """The tokens whose logits a direction raises most, and those that it lowers most."""
+    """The tokens whose logits a direction of length `norm` raises most, and those whose logits it lowers most."""
     step = torch.tensor(vector / np.linalg.norm(vector) * norm, device=engine.device, dtype=engine.dtype)
-    toward, away = engine.unembed(torch.stack([step, -step])).float()[:, : len(engine.encoder.tokenizer)]
-    ends = [(sign * (toward - away)).topk(count).indices.tolist() for sign in (1, -1)]
-    return [[engine.encoder.token_label(token) for token in end] for end in ends]
+    vocabulary = len(engine.encoder.tokenizer)  # The output head may have unused rows beyond these.
+    toward, away = engine.unembed(torch.stack([step, -step])).float()[:, :vocabulary]
+    raised = (toward - away).topk(count).indices.tolist()
+    lowered = (away - toward).topk(count).indices.tolist()
+    return [[engine.encoder.token_label(token) for token in tokens] for tokens in (raised, lowered)]
 
 
 @torch.no_grad()
 def aligned_neurons(engine: Engine, vector: np.ndarray, layer: int, count: int) -> list[tuple[int, int, float]]:
     """Block, neuron and cosine, for the MLP neurons below a layer whose output is most nearly along a direction."""
-    unit, found = torch.tensor(vector / np.linalg.norm(vector), device=engine.device, dtype=torch.float32), []
-    for index in range(layer):
-        if (writes := engine.layout.neuron_writes(index)) is None:
+    unit = torch.tensor(vector / np.linalg.norm(vector), device=engine.device, dtype=torch.float32)
+    found = []
+    for block in range(layer):
+        writes = engine.layout.neuron_writes(block)
+        if writes is None:
             continue
         cosines = torch.nn.functional.normalize(writes, dim=1) @ unit.to(writes.device)
-        found += [(index, neuron, float(cosines[neuron])) for neuron in cosines.abs().topk(count).indices.tolist()]
-    return sorted(found, key=lambda neuron: -abs(neuron[2]))[:count]
+        most_aligned = cosines.abs().topk(count).indices.tolist()
+        found += [(block, neuron, float(cosines[neuron])) for neuron in most_aligned]
+    return sorted(found, key=lambda entry: -abs(entry[2]))[:count]

@@ -23,12 +23,17 @@ class Limits:
     """
 
     row_tokens: int
+    """The tokens in one prefix tree beyond its first sequence, or in one batch of padded rows."""
     batch_tokens: int
+    """The tokens in one pass, counted once for each edit."""
     logit_rows: int
+    """The positions that are unembedded at once."""
     cache_bytes: int
+    """The memory for the key-value cache."""
 
     @classmethod
     def of(cls, device: torch.device, weight_bytes: int) -> "Limits":
+        """The limits for a device that holds this many bytes of weights."""
         if device.type == "cpu":  # Sized to stay in the processor's caches.
             return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=7 * 2**27)
         if device.type == "mps":  # Its memory is also the whole machine's, so the cache takes little of it.
@@ -38,6 +43,7 @@ class Limits:
         return cls(row_tokens=1024, batch_tokens=16384, logit_rows=1024, cache_bytes=int(_CACHE_SHARE * left))
 
     def halved(self) -> "Limits":
+        """The limits to try after the device has run out of memory."""
         return Limits(*(max(1, limit // 2) for limit in vars(self).values()))
 
 
@@ -47,4 +53,5 @@ def weight_bytes_on(device: torch.device, model: Any) -> int:
 
 
 def is_out_of_memory(error: RuntimeError) -> bool:
+    """Whether an error says that a device, of any type, has run out of memory."""
     return isinstance(error, torch.OutOfMemoryError) or any(words in str(error) for words in _OUT_OF_MEMORY)

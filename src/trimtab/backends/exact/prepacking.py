@@ -13,21 +13,22 @@ _LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3")
 
 
 class _Prepacked(torch.nn.Linear):
-    """Otherwise each product first reorders its matrix, which for a few rows takes as long as the product."""
+    """A linear layer whose matrix is reordered once. Reordering it at each call takes as long as a small product."""
 
     packed: Tensor
     silu = False
+    """Whether the layer also applies SiLU, in the same kernel."""
 
     def forward(self, states: Tensor) -> Tensor:
         if states.requires_grad:  # The packed kernel has no backward pass.
-            return torch.nn.functional.silu(super().forward(states)) if self.silu else super().forward(states)
-        return torch.ops.mkldnn._linear_pointwise(
-            states, self.packed, self.bias, "swish" if self.silu else "none", [], ""
-        )
+            output = super().forward(states)
+            return torch.nn.functional.silu(output) if self.silu else output
+        activation = "swish" if self.silu else "none"
+        return torch.ops.mkldnn._linear_pointwise(states, self.packed, self.bias, activation, [], "")
 
 
 class _Norm(torch.nn.RMSNorm):
-    """Torch's own makes a new tensor at each of its steps."""
+    """An RMS norm that works in place. Torch's own makes a new tensor at each of its steps."""
 
     eps: float
 
@@ -39,28 +40,40 @@ class _Norm(torch.nn.RMSNorm):
         return wide.mul_(self.weight.float()).to(states.dtype)
 
 
-def _gated(mlp: Any, states: Tensor) -> Tensor:
+def _gated_mlp(mlp: Any, states: Tensor) -> Tensor:
+    """The forward pass of a Llama-like MLP whose `gate_proj` applies the SiLU itself."""
     return mlp.down_proj(mlp.gate_proj(states).mul_(mlp.up_proj(states)))
 
 
-def prepack(model: Any) -> None:
-    """Not a model that is spread over devices, whose modules carry hooks."""
+def _gains_from_prepacking(model: Any) -> bool:
+    is_spread_over_devices = any(hasattr(module, "_hf_hook") for module in model.modules())
     parameters = list(model.parameters())
-    suited = not any(hasattr(one, "_hf_hook") for one in model.modules()) and all(
-        one.is_cpu and one.dtype == torch.bfloat16 for one in parameters
-    )
-    if not suited or sum(one.nbytes for one in parameters) > _LARGEST_MODEL:
-        return
-    if not (torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()):
-        return
+    is_bfloat16_on_cpu = all(parameter.is_cpu and parameter.dtype == torch.bfloat16 for parameter in parameters)
+    is_small = sum(parameter.nbytes for parameter in parameters) <= _LARGEST_MODEL
+    if is_spread_over_devices or not is_bfloat16_on_cpu or not is_small:
+        return False
+    return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def prepack(model: Any) -> Any:
+    """Rewrite a model in place, if that makes it faster, and return it.
+
+    Gradients of activations stay right, but the model can no longer be trained: the packed matrices are copies that
+    do not follow the weights. So only a model that the engine has loaded for itself may be prepacked.
+    """
+    if not _gains_from_prepacking(model):
+        return model
+    model.requires_grad_(False)
     for name, module in list(model.named_modules()):
         kind = type(module).__name__
         if type(module) is torch.nn.Linear:
             module.__class__ = _Prepacked
             module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
         elif kind in (f"{family}MLP" for family in _LIKE_LLAMA) and module.config.hidden_act == "silu":
-            module.gate_proj.silu, module.forward = True, MethodType(_gated, module)
+            module.gate_proj.silu = True
+            module.forward = MethodType(_gated_mlp, module)
         elif kind in (f"{family}RMSNorm" for family in _LIKE_LLAMA):
             fused = _Norm(module.weight.shape, module.variance_epsilon)
             fused.weight = module.weight
             model.set_submodule(name, fused)
+    return model

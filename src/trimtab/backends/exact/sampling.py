@@ -13,28 +13,33 @@ from trimtab.model.tokens import Tokens
 
 
 def likeliest(logits: Float[Tensor, "rows vocabulary"]) -> Int[Tensor, " rows"]:
-    """The argmax. A maximum is much quicker to find than its place, so the place is sought in one block only."""
+    """The argmax of each row. A maximum is much quicker to find than its index, so only the best chunk is searched."""
     size = math.gcd(logits.shape[1], 256)
-    blocks = logits.view(len(logits), -1, size)
-    best = blocks.amax(-1).argmax(-1)
-    return best * size + blocks[torch.arange(len(blocks), device=best.device), best].argmax(-1)
+    chunks = logits.view(len(logits), -1, size)
+    best_chunk = chunks.amax(-1).argmax(-1)
+    rows = torch.arange(len(chunks), device=best_chunk.device)
+    return best_chunk * size + chunks[rows, best_chunk].argmax(-1)
 
 
 def draws(prompts: Sequence[Tokens], new_tokens: int, seed: int) -> Float[Tensor, "prompts tokens"]:
-    """A prompt's own random numbers. Every arm gets the same ones, which keeps comparisons paired."""
-    return torch.tensor(np.stack([np.random.default_rng([seed, *p.ids]).random(new_tokens, "f") for p in prompts]))
+    """Uniform numbers that follow from the seed and each prompt. All edits share them, which pairs comparisons."""
+    generators = [np.random.default_rng([seed, *prompt.ids]) for prompt in prompts]
+    return torch.tensor(np.stack([generator.random(new_tokens, np.float32) for generator in generators]))
 
 
 def sampled(
     logits: Float[Tensor, "rows vocabulary"],
     earlier: Int[Tensor, "rows tokens"],
     draw: Float[Tensor, " rows"],
-    how: Sampling,
+    sampling: Sampling,
 ) -> Int[Tensor, " rows"]:
-    logits = logits.float() / how.temperature
-    logits = logits.scatter_add(1, earlier, logits.new_full(earlier.shape, -how.frequency_penalty))
-    top = logits.softmax(-1).topk(min(how.top_k, logits.shape[1]))
-    total = top.values.cumsum(1)
-    nucleus = (top.values * (total - top.values < how.top_p)).sum(1)
-    rank = (total < (draw * nucleus)[:, None]).sum(1, keepdim=True).clamp(max=total.shape[1] - 1)
-    return top.indices.gather(1, rank)[:, 0]
+    """Pick each row's token from its nucleus, by a uniform `draw`. `earlier` holds each row's reply so far."""
+    logits = logits.float() / sampling.temperature
+    penalties = logits.new_full(earlier.shape, -sampling.frequency_penalty)
+    logits = logits.scatter_add(1, earlier, penalties)
+    probabilities, tokens = logits.softmax(-1).topk(min(sampling.top_k, logits.shape[1]))
+    cumulative = probabilities.cumsum(1)
+    in_nucleus = cumulative - probabilities < sampling.top_p
+    nucleus_mass = (probabilities * in_nucleus).sum(1)
+    rank = (cumulative < (draw * nucleus_mass)[:, None]).sum(1, keepdim=True)
+    return tokens.gather(1, rank.clamp(max=tokens.shape[1] - 1))[:, 0]

@@ -1,7 +1,7 @@
 """Score many edits on the same teacher-forced replies.
 
-Results have one column per reply token, the sequences' replies laid end to end. Logits exist only for a few scored
-positions of one edit at a time.
+Results have one column per reply token, with the sequences' replies laid end to end. To save memory, logits are
+computed for only a few positions of one edit at a time.
 """
 
 from collections.abc import Iterator, Sequence
@@ -10,141 +10,173 @@ from itertools import accumulate
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from trimtab.backends.exact.engine import Engine, shrinking
+from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
 from trimtab.backends.exact.gates import closed
-from trimtab.backends.exact.packing import Block
+from trimtab.backends.exact.packing import PackedBatch
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.model.tokens import Tokens
 
-States = Float[Tensor, "scored width"]
+States = Float[Tensor, "predictors width"]
+"""The last layer at the positions that predict reply tokens."""
 
 _CPU_SOFTMAX_ROWS = 16
 """Rows of float32 logits that fit a processor's cache."""
 
 
 @dataclass(frozen=True)
-class Scored:
-    """The reply tokens that one block predicts."""
+class ScoringBatch:
+    """A packed batch, and the reply tokens that it predicts."""
 
-    block: Block
-    slots: Int[Tensor, " scored"]
-    """The distinct positions to unembed."""
-    slot_of: Int[Tensor, " tokens"]
+    packed: PackedBatch
+    predictors: Int[Tensor, " predictors"]
+    """The distinct positions in the flattened rows that predict a reply token. Replies that start alike share some."""
+    predictor_of_token: Int[Tensor, " tokens"]
+    """For each reply token, its index into `predictors`."""
     targets: Int[Tensor, " tokens"]
+    """Each reply token's id."""
     columns: Int[Tensor, " tokens"]
+    """Each reply token's column in the result."""
 
 
-def _to_run(engine: Engine, sequence: Tokens) -> Tokens:
+def _tokens_to_run(engine: Engine, sequence: Tokens) -> Tokens:
     """The last token predicts nothing, so it is left out, unless it decides the whole sequence's rotary frequencies."""
     return sequence if engine.positions.changes_at(len(sequence)) else sequence.without_last()
 
 
-def scored_blocks(engine: Engine, sequences: Sequence[Tokens]) -> list[Scored]:
-    starts = [0, *accumulate(len(sequence.reply) for sequence in sequences)]
-    blocks = []
-    for block in engine.lay_out([_to_run(engine, sequence) for sequence in sequences]):
-        members = [(i, sequences[i], path) for i, path in block.paths.items() if sequences[i].reply]
-        if members:
-            predictors = torch.cat([path[sequence.predictors] for _, sequence, path in members])
-            slots, slot_of = predictors.to(engine.device).unique(return_inverse=True)
-            targets = torch.tensor([token for _, sequence, _ in members for token in sequence.reply])
-            columns = torch.cat([torch.arange(starts[i], starts[i + 1]) for i, _, _ in members])
-            blocks.append(Scored(block, slots, slot_of, targets.to(engine.device), columns))
-    return blocks
+def _reply_lengths(sequences: Sequence[Tokens]) -> list[int]:
+    return [len(sequence.reply) for sequence in sequences]
 
 
-def _last_layer(engine: Engine, scored: Scored, edits: Sequence[Edit]) -> Iterator[tuple[int, States]]:
-    """The scored positions' last layer under each edit, by its index. Those with no steps come first."""
-    inputs, real = engine.inputs(scored.block), [i for i, edit in enumerate(edits) if edit.steps]
-    streams = engine.forward(inputs, set(map(engine.first_layer, edits)))
-    yield from ((i, streams[engine.depth].flatten(0, 1)[scored.slots]) for i, one in enumerate(edits) if not one.steps)
-    for cohort in engine.cohorts([edits[i] for i in real], inputs.ids.numel()):
-        last = engine.resume(inputs, streams, cohort, scored.slots)
-        yield from zip((real[i] for i in cohort.indices), last, strict=True)
+def scoring_batches(engine: Engine, sequences: Sequence[Tokens]) -> list[ScoringBatch]:
+    """Pack sequences for scoring. A batch with no reply token is left out."""
+    first_column = [0, *accumulate(_reply_lengths(sequences))]
+    batches = []
+    for packed in engine.lay_out([_tokens_to_run(engine, sequence) for sequence in sequences]):
+        members = [index for index in packed.paths if sequences[index].reply]
+        if not members:
+            continue
+        positions = torch.cat([packed.paths[index][sequences[index].predictors] for index in members])
+        predictors, predictor_of_token = positions.to(engine.device).unique(return_inverse=True)
+        targets = torch.tensor([token for index in members for token in sequences[index].reply], device=engine.device)
+        columns = torch.cat([torch.arange(first_column[index], first_column[index + 1]) for index in members])
+        batches.append(ScoringBatch(packed, predictors, predictor_of_token, targets, columns))
+    return batches
+
+
+def _states_by_edit(engine: Engine, batch: ScoringBatch, edits: Sequence[Edit]) -> Iterator[tuple[int, States]]:
+    """Each edit's index, with the predictors' last layer under that edit. Edits with no steps come first."""
+    inputs = engine.inputs(batch.packed)
+    original = engine.forward(inputs, {engine.first_layer(edit) for edit in edits})
+    for index, edit in enumerate(edits):
+        if not edit.steps:
+            yield index, original[engine.depth].flatten(0, 1)[batch.predictors]
+
+    with_steps = [index for index, edit in enumerate(edits) if edit.steps]
+    for edit_batch in engine.edit_batches([edits[index] for index in with_steps], inputs.ids.numel()):
+        edited = engine.resume(inputs, original, edit_batch, batch.predictors)
+        for member, states in zip(edit_batch.indices, edited, strict=True):
+            yield with_steps[member], states
 
 
 def _log_softmax(engine: Engine, states: States) -> Iterator[Float[Tensor, "rows vocabulary"]]:
+    """The float32 log-probabilities of the next token, for a few states at a time."""
     rows = _CPU_SOFTMAX_ROWS if engine.device.type == "cpu" else engine.limits.logit_rows
     for part in states.split(engine.limits.logit_rows):
         for logits in engine.unembed(part).split(rows):
             yield logits.log_softmax(-1, dtype=torch.float32)
 
 
-def target_logprobs(engine: Engine, states: States, scored: Scored) -> Float[Tensor, " tokens"]:
-    order = scored.slot_of.argsort(stable=True)
-    slots, targets = scored.slot_of[order], scored.targets[order]
-    ends = [0, *torch.bincount(slots).cumsum(0).tolist()]
-    values, at = [], 0
-    for logprobs in _log_softmax(engine, states):
-        own = slice(ends[at], ends[at + len(logprobs)])
-        values.append(logprobs[slots[own] - at, targets[own]])
-        at += len(logprobs)
+def target_logprobs(engine: Engine, states: States, batch: ScoringBatch) -> Float[Tensor, " tokens"]:
+    """The log-probability of each of a batch's reply tokens, from its predictors' states."""
+    # Sorted by predictor, the tokens that each part of the distributions predicts are a slice.
+    order = batch.predictor_of_token.argsort(stable=True)
+    predictors = batch.predictor_of_token[order]
+    targets = batch.targets[order]
+    first_token_of = [0, *torch.bincount(predictors).cumsum(0).tolist()]
+    values = []
+    start = 0
+    for distributions in _log_softmax(engine, states):
+        end = start + len(distributions)
+        tokens = slice(first_token_of[start], first_token_of[end])
+        values.append(distributions[predictors[tokens] - start, targets[tokens]])
+        start = end
     return torch.cat(values)[order.argsort()]
 
 
-class _Reference:
+class _OriginalDistributions:
     """The original model's next-token distributions at some positions."""
 
     def __init__(self, engine: Engine, states: States) -> None:
         self._engine = engine
         self._parts = []
-        for logprobs in _log_softmax(engine, states):
-            probabilities = logprobs.exp()
-            self._parts.append((probabilities, torch.linalg.vecdot(probabilities, logprobs)))
+        for log_p in _log_softmax(engine, states):
+            p = log_p.exp()
+            negative_entropy = torch.linalg.vecdot(p, log_p)
+            self._parts.append((p, negative_entropy))
 
-    def divergence(self, states: States) -> Float[Tensor, " scored"]:
-        parts = zip(self._parts, _log_softmax(self._engine, states), strict=True)
-        kl = torch.cat([own - torch.linalg.vecdot(probabilities, other) for (probabilities, own), other in parts])
-        return kl.clamp(min=0)  # Rounding can dip below zero. NaN stays NaN.
-
-
-def _table(sequences: Sequence[Tokens], edits: Sequence[Edit]) -> Float[Tensor, "edits tokens"]:
-    return torch.empty(len(edits), sum(len(sequence.reply) for sequence in sequences))
-
-
-def _closed_tokens(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> np.ndarray:
-    return closed(engine, sequences, edits).repeat([len(sequence.reply) for sequence in sequences], axis=1)
+    def divergence(self, states: States) -> Float[Tensor, " predictors"]:
+        """KL(original ‖ other) at each position, where `states` are the other model's."""
+        kl = []
+        for (p, negative_entropy), log_q in zip(self._parts, _log_softmax(self._engine, states), strict=True):
+            kl.append(negative_entropy - torch.linalg.vecdot(p, log_q))
+        return torch.cat(kl).clamp(min=0)  # Rounding can dip below zero. NaN stays NaN.
 
 
-@shrinking
+def _gate_closed(
+    engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]
+) -> Bool[np.ndarray, "edits tokens"]:
+    """The reply tokens on which each edit does not act, because its gate did not fire on their prompt."""
+    return closed(engine, sequences, edits).repeat(_reply_lengths(sequences), axis=1)
+
+
+@retry_with_smaller_batches
 def logprobs(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
     """The log-probability of each reply token under each edit."""
-    shut = _closed_tokens(engine, sequences, edits)
-    table = _table(sequences, edits := [*edits, *[ORIGINAL] * int(shut.any())])
-    for scored in engine.progress.track(scored_blocks(engine, sequences), "Scoring replies"):
-        for index, states in _last_layer(engine, scored, edits):
-            table[index, scored.columns] = target_logprobs(engine, states, scored).cpu()
-    return np.where(shut, table[-1], table[:-1]) if shut.any() else table.numpy()
+    gate_closed = _gate_closed(engine, sequences, edits)
+    to_run = [*edits, ORIGINAL] if gate_closed.any() else edits
+    table = torch.empty(len(to_run), sum(_reply_lengths(sequences)))
+    for batch in engine.progress.track(scoring_batches(engine, sequences), "Scoring replies"):
+        for index, states in _states_by_edit(engine, batch, to_run):
+            table[index, batch.columns] = target_logprobs(engine, states, batch).cpu()
+    if gate_closed.any():
+        return np.where(gate_closed, table[-1], table[:-1])
+    return table.numpy()
 
 
-@shrinking
+@retry_with_smaller_batches
 def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
     """KL(original ‖ edited) of the distribution that predicts each reply token."""
-    table = _table(sequences, edits)
-    for scored in engine.progress.track(scored_blocks(engine, sequences), "Measuring KL"):
-        edited = _last_layer(engine, scored, [ORIGINAL, *edits])
-        reference = _Reference(engine, next(edited)[1])
-        for index, states in edited:
-            table[index - 1, scored.columns] = reference.divergence(states)[scored.slot_of].cpu()
-    return np.where(_closed_tokens(engine, sequences, edits), 0, table.numpy())
+    table = torch.empty(len(edits), sum(_reply_lengths(sequences)))
+    for batch in engine.progress.track(scoring_batches(engine, sequences), "Measuring KL"):
+        states_by_edit = _states_by_edit(engine, batch, [ORIGINAL, *edits])
+        _, original_states = next(states_by_edit)
+        original = _OriginalDistributions(engine, original_states)
+        for index, states in states_by_edit:
+            table[index - 1, batch.columns] = original.divergence(states)[batch.predictor_of_token].cpu()
+    return np.where(_gate_closed(engine, sequences, edits), 0, table.numpy())
 
 
-@shrinking
+def _original_states(engine: Engine, sequences: Sequence[Tokens]) -> Float[Tensor, "tokens width"]:
+    """The unedited last layer at the position that predicts each reply token."""
+    states = torch.empty(sum(_reply_lengths(sequences)), engine.width, dtype=engine.dtype, device=engine.device)
+    for batch in scoring_batches(engine, sequences):
+        _, at_predictors = next(_states_by_edit(engine, batch, [ORIGINAL]))
+        states[batch.columns] = at_predictors[batch.predictor_of_token]
+    return states
+
+
+@retry_with_smaller_batches
 def prompt_divergence(
     engine: Engine, sequences: Sequence[Tokens], *rewordings: Sequence[Tokens]
 ) -> Float[np.ndarray, "rewordings tokens"]:
     """KL at each reply token when the prompt is changed instead of the model. All lists hold the same replies."""
-
-    def states(of: Sequence[Tokens]) -> Sequence[States]:
-        last = torch.empty(_table(of, [ORIGINAL]).shape[1], engine.width, dtype=engine.dtype, device=engine.device)
-        for scored in scored_blocks(engine, of):
-            last[scored.columns] = next(_last_layer(engine, scored, [ORIGINAL]))[1][scored.slot_of]
-        return last.split(engine.limits.logit_rows)
-
-    parts = []
-    for before, *afters in zip(*map(states, (sequences, *rewordings)), strict=True):
-        parts.append(torch.stack(list(map(_Reference(engine, before).divergence, afters))))
-    return torch.cat(parts, dim=1).cpu().numpy()
+    size = engine.limits.logit_rows
+    parts = [_original_states(engine, version).split(size) for version in (sequences, *rewordings)]
+    kl = []
+    for original_states, *reworded_states in zip(*parts, strict=True):
+        original = _OriginalDistributions(engine, original_states)
+        kl.append(torch.stack([original.divergence(states) for states in reworded_states]))
+    return torch.cat(kl, dim=1).cpu().numpy()

@@ -3,13 +3,14 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from trimtab.backends.exact.engine import Engine, shrinking
+from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
 from trimtab.core.example import Prompt, Turns
 from trimtab.model.tokens import Encoder, Tokens
 
@@ -20,15 +21,20 @@ _LONGEST_PASS = 8192
 
 @dataclass(frozen=True)
 class Watched:
+    """A conversation's tokens, and which of them to read."""
+
     ids: tuple[int, ...]
     read: Sequence[int]
-    """The tokens whose activations are wanted."""
+    """The indices of the tokens whose activations are wanted."""
     pieces: Sequence[str] = ()
     """Each token's text."""
 
 
 def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns) -> Watched:
-    """What the turns say is read. The template's own tokens, reasoning markers and the system prompt are not."""
+    """Tokenize a conversation, and find the tokens of what the chosen turns say.
+
+    The template's own tokens, reasoning markers and the system prompt are not read.
+    """
 
     def marked(role: str, text: str) -> str:
         text = text.replace(_OPEN, "").replace(_CLOSE, "")
@@ -37,49 +43,79 @@ def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns) -> Watch
             return text
         return text.replace(body, _OPEN + body + _CLOSE, 1)
 
-    templated = encoder.uses_template(prompt)
+    # Splitting gives stretches of text, with a mark between each two.
     parts = re.split(f"([{_OPEN}{_CLOSE}])", encoder.render(prompt, reply, marked))
-    text = "".join(parts[::2])
-    inside = np.repeat([False, *(mark == _OPEN for mark in parts[1::2])], [len(part) for part in parts[::2]])
-    found = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
-    starts, ends = np.reshape(found["offset_mapping"], (-1, 2)).astype(int).T
-    before, first = np.concatenate([[0], inside.cumsum()]), [] if templated else [encoder.first_token]
-    read = np.flatnonzero(before[ends] > before[starts]) + len(first)
-    pieces = [""] * len(first) + [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
-    return Watched((*first, *found["input_ids"]), read.tolist(), pieces)
+    stretches, marks = parts[::2], parts[1::2]
+    text = "".join(stretches)
+    stretch_is_read = [False, *(mark == _OPEN for mark in marks)]
+    character_is_read = np.repeat(stretch_is_read, [len(stretch) for stretch in stretches])
+    read_characters_before = np.concatenate([[0], character_is_read.cumsum()])
+
+    encoded = encoder.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+    starts, ends = np.reshape(encoded["offset_mapping"], (-1, 2)).astype(int).T
+    token_is_read = read_characters_before[ends] > read_characters_before[starts]
+    pieces = [text[start:end] for start, end in zip([0, *ends], ends, strict=False)]
+
+    prefix = [] if encoder.uses_template(prompt) else [encoder.first_token]
+    read = np.flatnonzero(token_is_read) + len(prefix)
+    return Watched((*prefix, *encoded["input_ids"]), read.tolist(), [""] * len(prefix) + pieces)
 
 
-def _windows(one: Watched, size: int) -> Iterator[tuple[Tokens, list[int]]]:
-    """Each begins with the first token, whose norm is far larger than the others'."""
-    for start in range(1, one.read[-1] + 1, size - 1):
-        if read := [index - start + 1 for index in one.read if start <= index < start + size - 1]:
-            yield Tokens(one.ids[:1] + one.ids[start : start + size - 1], 1), read
+class _Window(NamedTuple):
+    """A part of a text that fits one pass."""
+
+    text: int
+    """The index of the text."""
+    tokens: Tokens
+    read: list[int]
 
 
-@shrinking
+def _windows(texts: Sequence[Watched], size: int) -> Iterator[_Window]:
+    """Cut texts into windows. Each repeats its text's first token, so that no other token gets that one's huge norm."""
+    for text_index, text in enumerate(texts):
+        if not text.read:
+            continue
+        for start in range(1, text.read[-1] + 1, size - 1):
+            end = start + size - 1
+            read = [index - start + 1 for index in text.read if start <= index < end]
+            if read:
+                yield _Window(text_index, Tokens(text.ids[:1] + text.ids[start:end], 1), read)
+
+
+@retry_with_smaller_batches
 def readings(
     engine: Engine,
     texts: Sequence[Watched],
     layers: Sequence[int],
     reduce: Callable[[Float[Tensor, "layers tokens width"]], Tensor] = lambda states: states,
 ) -> list[Float[np.ndarray, "layers tokens values"]]:
-    """`reduce` runs on the device. A text too long for one pass is read in windows, whose results are joined."""
+    """For each text, `reduce` of the activations at the tokens that are read.
+
+    `reduce` runs on the model's device. A text too long for one pass is read in windows, whose results are joined.
+    """
     size = min(engine.config.max_position_embeddings, _LONGEST_PASS)
-    windows = [(i, *window) for i, one in enumerate(texts) if one.read for window in _windows(one, size)]
+    windows = list(_windows(texts, size))
     reduced: dict[int, Tensor] = {}
-    for block in engine.lay_out([tokens for _, tokens, _ in windows]):
-        streams = engine.forward(engine.inputs(block), layers)
-        stream = torch.stack([streams[layer].flatten(0, 1) for layer in layers])
-        reduced |= {at: reduce(stream[:, path[windows[at][2]]].float()).cpu() for at, path in block.paths.items()}
-    found = [[reduce(torch.zeros(len(layers), 1, engine.width, device=engine.device))[:, :0].cpu()] for _ in texts]
-    for at, (index, *_) in enumerate(windows):
-        found[index].append(reduced[at])
-    return [torch.cat(parts, dim=1).numpy() for parts in found]
+    for batch in engine.lay_out([window.tokens for window in windows]):
+        streams = engine.forward(engine.inputs(batch), layers)
+        states = torch.stack([streams[layer].flatten(0, 1) for layer in layers])
+        for index, path in batch.paths.items():
+            read_tokens = path[windows[index].read]
+            reduced[index] = reduce(states[:, read_tokens].float()).cpu()
+
+    # A text with nothing to read gets a result of the right shape, with no tokens.
+    one_token = torch.zeros(len(layers), 1, engine.width, device=engine.device)
+    empty = reduce(one_token)[:, :0].cpu()
+    parts_of_text = [[empty] for _ in texts]
+    for index, window in enumerate(windows):
+        parts_of_text[window.text].append(reduced[index])
+    return [torch.cat(parts, dim=1).numpy() for parts in parts_of_text]
 
 
 def projections(
     engine: Engine, texts: Sequence[Watched], layers: Sequence[int], heads: Float[np.ndarray, "layers width+1 heads"]
 ) -> list[Float[np.ndarray, "layers tokens heads"]]:
-    """Each head's last row is its bias."""
-    weights = torch.tensor(heads, device=engine.device)
-    return readings(engine, texts, layers, lambda states: torch.baddbmm(weights[:, -1:], states, weights[:, :-1]))
+    """For each text, the output of linear heads at each token that is read. The last row of a head is its bias."""
+    on_device = torch.tensor(heads, device=engine.device)
+    weights, bias = on_device[:, :-1], on_device[:, -1:]
+    return readings(engine, texts, layers, lambda states: torch.baddbmm(bias, states, weights))

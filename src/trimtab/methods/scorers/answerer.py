@@ -37,7 +37,11 @@ class GeneratorModel(Spec):
 
     @property
     def name(self) -> str:
-        return self.endpoint.model if self.endpoint else self.model.id if self.model else ""
+        """The model's name, for messages."""
+        if self.endpoint:
+            return self.endpoint.model
+        assert self.model
+        return self.model.id
 
     @property
     def reasons(self) -> bool:
@@ -45,9 +49,14 @@ class GeneratorModel(Spec):
         return self.endpoint.api == "reasoning" if self.endpoint else bool(self.model and self.model.thinking)
 
     def fingerprint(self, tools: Tools) -> Any:
-        return tools.locate(self.model).identity if self.model else self.endpoint and self.endpoint.identity
+        """All that the answers depend on, apart from the questions."""
+        if self.endpoint:
+            return self.endpoint.identity
+        assert self.model
+        return tools.locate(self.model).identity
 
     def verify(self, tools: Tools) -> None:
+        """Refuse a model that cannot be found or an endpoint that is not set up, before any question is asked."""
         if self.endpoint:
             self.endpoint.verify()
         self.fingerprint(tools)
@@ -64,7 +73,8 @@ class GeneratorModel(Spec):
         engine.progress = tools.progress
         for at in range(0, len(questions), _LOCAL_BATCH):
             batch = questions[at : at + _LOCAL_BATCH]
-            (replies,) = generate(engine, [engine.encoder.encode(Prompt(one)) for one in batch], [ORIGINAL], tokens)
+            prompts = [engine.encoder.encode(Prompt(question)) for question in batch]
+            (replies,) = generate(engine, prompts, [ORIGINAL], tokens)
             any_cut_off = False
             for question, reply in zip(batch, replies, strict=True):
                 if self.reasons and len(reply.tokens) >= tokens and not visible(reply.text).strip():
@@ -76,9 +86,9 @@ class GeneratorModel(Spec):
 
     def answers(self, questions: Sequence[str], tokens: int, tools: Tools) -> list[str | None]:
         """The answer to each question, or None where an endpoint filtered it or gave no chat completion."""
-        who = [self.fingerprint(tools), tokens]
+        answerer = [self.fingerprint(tools), tokens]
         try:
-            found = tools.answers.recall(who, questions, lambda new: self._new_answers(new, tokens, tools))
+            found = tools.answers.recall(answerer, questions, lambda new: self._new_answers(new, tokens, tools))
         except CutOff:
             raise BadInput(
                 f"The model {self.name} used all of its {tokens} tokens before it began to answer. "

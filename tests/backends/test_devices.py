@@ -8,8 +8,9 @@ import torch
 from edits import EDITS, PROMPTS, SEQUENCES, close
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trimtab.backends.exact.engine import Engine, Limits
+from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
+from trimtab.backends.exact.limits import Limits
 from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput

@@ -112,8 +112,8 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
 
     ablated = engine.forward(
         engine.inputs(engine.lay_out(SEQUENCES)[0]),
-        {t.place for t in engine.layout.taps},
-        Interventions([ablate(1)], engine.layout),
+        {point.place for point in engine.layout.hook_points},
+        Interventions.from_edits([ablate(1)], engine.layout),
     )
     for layer in range(tiny.DEPTH):
         written = ablated[layer, "attention"] + ablated[layer, "mlp"]
@@ -121,8 +121,8 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
         assert max(np.abs(ablated[at].numpy() @ unit(0)).max() for at in (layer + 1, (layer, "mlp"))) < 1e-4
 
     if not engine.family.post_norms:  # There the slope leaves out that the norm makes up for what is removed.
-        levers, weights = [EditSite(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[2].reply))
-        moment = slopes(engine, SEQUENCES[2:3], weights, levers, "all", second_moment=True)
+        sites, weights = [EditSite(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[2].reply))
+        moment = slopes(engine, SEQUENCES[2:3], weights, sites, "all", second_moment=True)
         step = 2e-4  # A longer one can send a token to another expert, which is a jump and has no slope.
         less, more = (float(plain.logprobs(model, SEQUENCES[2:3], ablate(size)).sum()) for size in (-step, step))
         assert -unit(0) @ moment @ unit(0) == pytest.approx((more - less) / (2 * step), rel=0.03, abs=0.05)
