@@ -8,6 +8,7 @@ import sys
 PROGRAM = """
 import importlib, json, logging, os, pickle, pkgutil, random, sys
 import numpy, torch
+import rich.style  # Its own import draws one number from `random`. The command line imports it.
 
 def random_state():
     return pickle.dumps([random.getstate(), numpy.random.get_state(), torch.get_rng_state().tolist()])
