@@ -5,14 +5,15 @@ from typing import Any
 import dagster as dg
 
 from trimtab.assets.factory import RESOURCE_KEY, placement, working
-from trimtab.assets.graph import assets_of
 from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import Artifact
 from trimtab.export import Export
 from trimtab.kinds.steer import exporting
 from trimtab.report.writing import Report
-from trimtab.resources.results import choice_of, model_of, report_of
+from trimtab.resources.edits import choice_of, edit_report, has_edit
+from trimtab.resources.results import model_of
 from trimtab.resources.run_resources import RunResources
+from trimtab.stages.sets import SelectSplit
 
 EXPORT = "export"
 
@@ -23,8 +24,8 @@ def _export(resources: RunResources, report: Report, wanted: Export) -> tuple[Ar
     ctx.admit()
     licences = exporting.licences_of(wanted, model.source(ctx))
     files = exporting.export_files(ctx, model, report, choice, wanted, licences)
-    proof = exporting.export(ctx, model, choice, assets_of(ctx.store, report)["select_split"], files, sign)
-    history = resources.home.history(report.facts["study"])
+    proof = exporting.export(ctx, model, choice, report.asset(ctx.store, SelectSplit, "select_split"), files, sign)
+    history = resources.home.history(report.result.study)
     sources = next(entry["sources"] for entry in history.results() if artifact_of(entry) == report.reference)
     history.add_result(proof, report.directions[:1], sources)
     return files, proof
@@ -48,11 +49,11 @@ def export_asset(study: str, export: Export | str, target: str | None = None) ->
     )
     def write(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         with working(f"{EXPORT}_{name}", context) as resources:
-            report, before = report_of(resources.home, target or study), resources.ctx.progress.forward_tokens
-            if not (target or report.edit):
+            report, before = edit_report(resources.home, target or study), resources.ctx.progress.forward_tokens
+            if not (target or has_edit(report)):
                 return dg.MaterializeResult(metadata={"skipped": "The study has no edit.", "forward_tokens": 0})
             files, proof = _export(resources, report, wanted)
-        result: dict[str, Any] = {"study": study, "verdict": report.facts["verdict"], **proof.facts}
+        result: dict[str, Any] = {"study": study, "verdict": report.result.outcome, **proof.facts}
         return dg.MaterializeResult(
             data_version=dg.DataVersion(proof.key),
             metadata={

@@ -1,20 +1,26 @@
-"""Turn a study's steps into Dagster assets and asset checks."""
+"""Turn a study's graph into Dagster assets and asset checks."""
 
-import inspect
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import dagster as dg
 
 from trimtab import __version__
 from trimtab.assets import metadata
-from trimtab.assets.graph import Run, Step, broken, parameters, steps_of
+from trimtab.assets.publishing import publish_result
+from trimtab.assets.registering import publish_directions
+from trimtab.assets.reporting import REPORT, graph_of, run_of
+from trimtab.assets.study_run import StudyRun
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.hashing import digest
 from trimtab.core.system_errors import explained
-from trimtab.data_contracts.validation import Validation
+from trimtab.data_contracts.validation import broken
+from trimtab.graph.asset import Asset, Contract, assets_behind
+from trimtab.graph.study_graph import StudyGraph
 from trimtab.resources.naming import read_study
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import StudyFile
@@ -24,12 +30,20 @@ RESOURCE_KEY, RUN = "trimtab", "run"
 _LOG_EVERY_SECONDS = 5
 
 
-def _current(file: StudyFile, resources: RunResources) -> Run:
+def _current(file: StudyFile, declared: StudyGraph, resources: RunResources) -> StudyRun:
     """The study file is read again for each run, so that the UI never runs yesterday's settings."""
-    now = read_study(file.name, str(file.path))
-    if (steps_of(now.study), now.study.export) != (steps_of(file.study), file.study.export):
+    run = run_of(read_study(file.name, str(file.path)), resources)
+    if (_shape(run.graph), run.study.export) != (_shape(declared), file.study.export):
         raise BadInput(f"{file.path.name} now has other assets. Reload the definitions in Dagster.")
-    return Run(now, resources)
+    return run
+
+
+def _shape(graph: StudyGraph) -> dict[str, set[str]]:
+    """What Dagster knows of a graph: each asset's inputs and checks."""
+    return {
+        name: {*(one.name for one in asset.inputs), *(contract.name for contract in asset.contracts)}
+        for name, asset in graph.assets.items()
+    }
 
 
 def placement(*, gpu: bool) -> dict[str, Any]:
@@ -70,97 +84,104 @@ def working(name: str, context: Any) -> Iterator[RunResources]:
         ) from None
 
 
-@contextmanager
-def _running(file: StudyFile, name: str, context: Any) -> Iterator[Run]:
-    with working(name, context) as resources:
-        yield resources.kept(file.name, lambda: _current(file, resources))
+@dataclass(frozen=True)
+class _StudyDefinitions:
+    """Makes the Dagster definitions of one study. Each step looks its asset up by name in the graph of its own run."""
 
+    file: StudyFile
+    graph: StudyGraph
 
-def _shard(file: StudyFile, one: Step, upstream: list[dg.AssetKey], part: slice) -> dg.AssetsDefinition:
-    @dg.asset(
-        key=[file.name, f"{one.name}_shard_{part.start + 1}"],
-        deps=upstream,
-        group_name=file.name,
-        description=f"One worker's part of `{one.name}`.",
-        required_resource_keys={RESOURCE_KEY},
-        **placement(gpu=one.gpu),
-    )
-    def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-        with _running(file, one.name, context) as run:
-            for work in one.shards:
-                work(run, *run.inputs(one.name), part)
-            return dg.MaterializeResult(metadata={"forward_tokens": run.ctx.progress.forward_tokens})
+    def _key(self, asset: Asset) -> dg.AssetKey:
+        return dg.AssetKey([self.file.name, asset.name])
 
-    return materialize
+    @cached_property
+    def _code_version(self) -> str:
+        """Dagster sees staleness one hop away only, so every asset's version covers the whole study and its stages."""
+        stages = [asset.make.stage for asset in self.graph.assets.values()]
+        return digest([__version__, self.file.study, [stage.code_hash() for stage in stages if stage]])[:12]
 
+    @contextmanager
+    def _running(self, name: str, context: Any) -> Iterator[tuple[StudyRun, Asset]]:
+        with working(name, context) as resources:
+            run = resources.kept(self.file.name, lambda: _current(self.file, self.graph, resources))
+            yield run, run.graph.assets[name]
 
-def _asset(file: StudyFile, one: Step, upstream: list[dg.AssetKey]) -> dg.AssetsDefinition:
-    @dg.asset(
-        key=[file.name, one.name],
-        deps=upstream,
-        group_name=file.name,
-        description=inspect.getdoc(one.make),
-        # Dagster sees staleness one hop away only, so every asset's version covers the whole study.
-        code_version=digest([__version__, file.study])[:12],
-        required_resource_keys={RESOURCE_KEY},
-        **placement(gpu=one.gpu),
-    )
-    def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-        with _running(file, one.name, context) as run:
-            before = run.ctx.progress.forward_tokens
-            artifact = run.build(one.name)
-            return dg.MaterializeResult(
-                data_version=dg.DataVersion(artifact.key),
-                metadata={
-                    **run.metadata(one.name),
-                    "artifact": dg.MetadataValue.path(artifact.folder),
-                    "forward_tokens": run.ctx.progress.forward_tokens - before,
-                },
-            )
-
-    return materialize
-
-
-def _check(
-    file: StudyFile, one: Step, contract: Callable[..., Validation], others: list[dg.AssetKey]
-) -> dg.AssetChecksDefinition:
-    @dg.asset_check(
-        asset=dg.AssetKey([file.name, one.name]),
-        name=contract.__name__,
-        description=inspect.getdoc(contract),
-        blocking=True,
-        additional_deps=others,
-        required_resource_keys={RESOURCE_KEY},
-        **placement(gpu=False),
-    )
-    def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
-        with _running(file, one.name, context) as run:
-            validation = run.validate(one.name, contract)
-        failures = validation.failures
-        told = metadata.problem(broken(one.name, failures), BadInput.exit_code) if failures else {}
-        return dg.AssetCheckResult(
-            passed=not failures, metadata={"expectations": metadata.table(validation.findings, 100), **told}
+    def shard(self, declared: Asset, part: slice) -> dg.AssetsDefinition:
+        @dg.asset(
+            key=[self.file.name, f"{declared.name}_shard_{part.start + 1}"],
+            deps=list(map(self._key, declared.inputs)),
+            group_name=self.file.name,
+            description=f"One worker's part of `{declared.name}`.",
+            required_resource_keys={RESOURCE_KEY},
+            **placement(gpu=declared.gpu),
         )
+        def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+            with self._running(declared.name, context) as (run, asset):
+                run.do_part(asset, part)
+                return dg.MaterializeResult(metadata={"forward_tokens": run.ctx.progress.forward_tokens})
 
-    return check
+        return materialize
+
+    def asset(self, declared: Asset, shards: Sequence[dg.AssetsDefinition]) -> dg.AssetsDefinition:
+        @dg.asset(
+            key=self._key(declared),
+            deps=[*map(self._key, declared.inputs), *(shard.key for shard in shards)],
+            group_name=self.file.name,
+            description=declared.description,
+            code_version=self._code_version,
+            required_resource_keys={RESOURCE_KEY},
+            **placement(gpu=declared.gpu),
+        )
+        def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
+            with self._running(declared.name, context) as (run, asset):
+                tokens_before = run.ctx.progress.forward_tokens
+                artifact = run.build(asset)
+                shown = metadata.for_dagster(run.metadata(asset)) | publish_directions(run, asset)
+                if asset.name == REPORT:
+                    shown |= publish_result(run, artifact)
+                shown["artifact"] = dg.MetadataValue.path(artifact.folder)
+                shown["forward_tokens"] = run.ctx.progress.forward_tokens - tokens_before
+                return dg.MaterializeResult(data_version=dg.DataVersion(artifact.key), metadata=shown)
+
+        return materialize
+
+    def check(self, declared: Asset, contract: Contract) -> dg.AssetChecksDefinition:
+        others = [asset for asset in assets_behind(contract.check) if asset is not declared]
+
+        @dg.asset_check(
+            asset=self._key(declared),
+            name=contract.name,
+            description=contract.description,
+            blocking=True,
+            additional_deps=list(map(self._key, others)),
+            required_resource_keys={RESOURCE_KEY},
+            **placement(gpu=False),
+        )
+        def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
+            with self._running(declared.name, context) as (run, asset):
+                (current,) = (one for one in asset.contracts if one.name == contract.name)
+                validation = run.validate(asset, current)
+            findings = [finding.to_json() for finding in validation.result.findings]
+            shown: dict[str, Any] = {"expectations": metadata.table(findings)}
+            if validation.failures:
+                shown |= metadata.problem(broken(asset.name, validation.failures), BadInput.exit_code)
+            return dg.AssetCheckResult(passed=not validation.failures, metadata=shown)
+
+        return check
 
 
 def study_definitions(
     file: StudyFile, shards: int = 0, after: Sequence[dg.AssetsDefinition] = (), executor: Any = None
 ) -> dg.Definitions:
-    """A study's assets, checks and job. A cluster divides work into `shards`."""
-    steps = steps_of(file.study)
-
-    def keys(function: Callable[..., Any], own: str) -> list[dg.AssetKey]:
-        return [dg.AssetKey([file.name, name]) for name in parameters(function) if name in steps and name != own]
-
-    assets = []
-    for name, one in steps.items():
-        upstream = keys(one.make, name)
-        parts = [_shard(file, one, upstream, slice(i, None, shards)) for i in range(shards if one.shards else 0)]
-        assets += [*parts, _asset(file, one, upstream + [part.key for part in parts])]
+    """A study's assets, checks and job. A cluster divides work into `shards`, and `after` are assets to run last."""
+    graph = graph_of(file.study)
+    study = _StudyDefinitions(file, graph)
+    assets: list[dg.AssetsDefinition] = []
+    for asset in graph.assets.values():
+        parts = [study.shard(asset, slice(index, None, shards)) for index in range(shards if asset.shards else 0)]
+        assets += [*parts, study.asset(asset, parts)]
     assets += after
-    checks = [_check(file, one, check, keys(check, name)) for name, one in steps.items() for check in one.contracts]
+    checks = [study.check(asset, contract) for asset in graph.assets.values() for contract in asset.contracts]
     job = dg.define_asset_job(
         f"{RUN}_{file.name}", dg.AssetSelection.assets(*assets), description="Run the study.", executor_def=executor
     )

@@ -1,66 +1,88 @@
-"""The report, and its run in MLflow."""
+"""The report's asset, which every study ends with. It is made from what the study's sections declare."""
 
 import shlex
-from pathlib import Path
-from typing import Any, NamedTuple
-
-import dagster as dg
 
 from trimtab import __version__
-from trimtab.assets.choosing import chosen_uri
-from trimtab.assets.data import data_summary
-from trimtab.assets.evaluating import heldout_prompts, rules_of
-from trimtab.assets.fitting import registered, sources_of
-from trimtab.assets.graph import Run, step
-from trimtab.assets.persona import settled
-from trimtab.core.artifact import Artifact
-from trimtab.core.hashing import digest
-from trimtab.kinds.steer.robustness import Stability
-from trimtab.kinds.steer.selection import EDIT_FILE, Choice
-from trimtab.kinds.steer.verdict import Verdict
-from trimtab.methods.scorers.judge import Judge
+from trimtab.assets.registering import registered
+from trimtab.assets.study_run import StudyRun
+from trimtab.core.files import Record
+from trimtab.evaluate.stored_report import DirectionPlace, Section, Watched
+from trimtab.graph.asset import Asset
+from trimtab.graph.call import call
+from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
+from trimtab.graph.runner import THE_RUN
+from trimtab.graph.study_graph import StudyGraph
 from trimtab.report import writing
-from trimtab.report.writing import LEADS, SECTIONS, Report
-from trimtab.resources.pages import up_to_date
+from trimtab.report.rendering import frame_hash
+from trimtab.report.writing import HeldoutUse, Report
 from trimtab.resources.run_resources import RunResources
-from trimtab.stages.sets import HeldoutSplit, subjects
-from trimtab.stages.stage_context import Facts
+from trimtab.stages.heldout_log import Evaluation
+from trimtab.stages.sets import HeldoutSplit
+from trimtab.stats.verdict import Verdict
+from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
-from trimtab.study.sources import files_digest
+from trimtab.study.thinking import with_replies_that_fit
+
+REPORT = "report"
 
 
-def _about_steering(study: Study) -> Facts:
-    steer = study.steering
-    return {
-        **steer.model_dump(include={"edit", "goal", "scope"}),
-        "judged": steer.judge is not None or isinstance(steer.behaviour, Judge),
-        "kl_limit": rules_of(study).kl_limit,
-        "reply_tokens": steer.sizes.reply_tokens,
-        "benchmark": study.evaluate.benchmark and study.evaluate.benchmark.name,
-        "rewordings": study.evaluate.rewordings,
-    }
+def _place_of(run: StudyRun, direction: ChosenDirection | None) -> DirectionPlace | None:
+    if direction is None:
+        return None
+    asset, registration = direction.asset, direction.asset.registration
+    assert registration
+    name = run.value(direction.name) if direction.name else registration.chosen(run.verified(asset))
+    if name not in run.verified(asset).by_name:
+        return None
+    return DirectionPlace(asset=asset.name, name=name, among=(registration.among or asset).name)
 
 
-def _about(run: Run) -> Facts:
-    study, uris = run.study, {}
-    if study.steer:
-        uris["steer"] = chosen_uri(run, run.verified("choice"))
-    if probes := run.verified("probes"):
-        uris["probe"] = registered(run, "probes", probes).get(probes.chosen["direction"])
-    for section, asset in LEADS.items():
-        if found := run.verified(asset):
-            uris[section] = registered(run, asset, found).get(run.verified(SECTIONS[section]).facts.get("lead"))
-    pages = {"Dagster": f"{run.resources.home.dagster_ui}/asset-groups/{run.file.name}"}
-    first = next(filter(None, uris.values()), None)
-    return (_about_steering(settled(run)) if study.steer else {}) | {
+def _watched(run: StudyRun, assets: KindAssets, verdict: Verdict) -> Watched | None:
+    if not assets.frozen or verdict.outcome == "nothing_qualifies":
+        return None
+    tested = run.verified(assets.frozen[0]).as_tested()
+    return Watched(identity=tested.identity, strength=tested.strength) if tested else None
+
+
+def _section(run: StudyRun, kind: StudyKind, assets: KindAssets) -> Section:
+    verdict: Verdict = run.verified(assets.verdict).result
+    others = [run.verified(asset).result for asset in assets.parts if asset is not assets.verdict]
+    return Section(
+        outcome=verdict.outcome,
+        criteria=verdict.criteria,
+        remarks=[remark for result in (verdict, *others) for remark in getattr(result, "remarks", ())],
+        summary=verdict.summary(),
+        verdict_asset=assets.verdict.name,
+        scores_asset=(assets.scores or assets.verdict).name,
+        direction=_place_of(run, assets.direction),
+        watched=_watched(run, assets, verdict),
+        mlflow_files={asset.name: name for asset, name in assets.mlflow_files.items()},
+        metric_prefix=f"{kind.key}_" if kind.metric_prefix is None else kind.metric_prefix,
+    )
+
+
+def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
+    """What the report says of the study itself."""
+    uris: dict[str, str | None] = {}
+    own_settings: Record = {}
+    for kind, assets in run.graph.sections.items():
+        own_settings |= run.value(dict(assets.about))
+        if assets.direction:
+            place = sections[kind.key].direction
+            uris[kind.key] = registered(run, assets.direction.asset)[place.name] if place else None
+    links = {"Dagster": f"{run.resources.home.dagster_ui}/asset-groups/{run.file.name}"}
+    if first := next(filter(None, uris.values()), None):
+        links["MLflow"] = run.resources.registry.page_of(first)
+    assert run.data_summary
+    return own_settings | {
         "name": run.file.name,
-        "description": study.description,
-        "model": study.model.id,
-        "revision": run.ctx.locate(study.model).revision,
-        "data": data_summary(run.verified("contrast_set"), run.verified("prompt_set")),
+        "description": run.study.description,
+        "model": run.study.model.id,
+        "revision": run.ctx.locate(run.study.model).revision,
+        "data": run.data_summary.to_json(),
         "directions": uris,
-        "links": pages | ({"MLflow": run.resources.registry.page_of(first)} if first else {}),
-        "seed": study.seed,
+        "links": links,
+        "seed": run.study.seed,
         "trimtab": __version__,
         "command": shlex.join(["trimtab", "run", run.file.reference]),
         "file": run.file.settings,
@@ -68,80 +90,56 @@ def _about(run: Run) -> Facts:
     }
 
 
-@step()
-def report(
-    run: Run,
-    heldout_split: HeldoutSplit,
-    verdict: Verdict | None,
-    stability: Stability | None,
-    canary: Artifact | None,
-    leftover: Artifact | None,
-    choice_readout: Artifact | None,
-    probe_verdict: Artifact | None,
-    probe_readout: Artifact | None,
-    probe_transfer: Artifact | None,
-    ccs: Artifact | None,
-    structure_scores: Artifact | None,
-    erase_verdict: Artifact | None,
-    lens_verdict: Artifact | None,
-    monitor_verdict: Artifact | None,
-    monitor_canary: Artifact | None,
-    screening: Artifact | None,
-    feature_verdict: Artifact | None,
-    neuron_verdict: Artifact | None,
-    neuron_set_verdict: Artifact | None,
-    injection_verdict: Artifact | None,
-) -> Report:
-    """One HTML file with the verdict first, the same facts as JSON, and every reply as CSV."""
-    assets = {name: run.verified(name) for name in run.upstream("report")[:-1]}
-    texts = heldout_prompts(run.study, heldout_split) if verdict else []
-    texts += subjects(assets["ordinary_heldout"].rows) if monitor_verdict else ()
-    looks = run.resources.home.heldout_log.looks(
-        [*texts, *(subjects(heldout_split.rows) if {*run.study.sections} - {"steer", "lens"} else ())]
+def _sort_of(entry: Record, own: list[Evaluation], what: str) -> bool:
+    """Whether an entry of the held-out log is about a thing of this sort.
+
+    The first releases did not record the sort. Their entries count as any sort that also has, or lacks, a strength.
+    """
+    recorded = next((one.tested.what for one in own if one.choice == entry["choice"]), entry.get("what"))
+    if recorded:
+        return recorded == what
+    has_strength = any(one.tested.strength is not None for one in own if one.tested.what == what)
+    return has_strength == (entry["strength"] is not None)
+
+
+def _heldout_use(run: StudyRun) -> HeldoutUse:
+    own = run.ctx.evaluations
+    entries = run.ctx.heldout_log.choices_on({text for evaluation in own for text in evaluation.texts})
+    sorts = sorted({evaluation.tested.what for evaluation in own})
+    return HeldoutUse(entries, {what: sum(_sort_of(entry, own, what) for entry in entries) for what in sorts})
+
+
+def _write_report(run: StudyRun, ends: list) -> Report:
+    """`ends` are the assets that the report waits for. It reads those, and all that they are made from."""
+    graph = run.graph
+    own = [asset for asset in graph.assets.values() if asset.name != REPORT]
+    assets = {asset.name: run.verified(asset) for asset in own}
+    sections = {kind.key: _section(run, kind, declared) for kind, declared in graph.sections.items()}
+    checks = {f"{asset.name}.{one.name}": run.validate(asset, one) for asset in own for one in asset.contracts}
+    return writing.report(
+        run.ctx,
+        about=_about(run, sections),
+        sections=list(sections.items()),
+        assets=assets,
+        shown=[asset.name for declared in graph.sections.values() for asset in declared.parts],
+        pages=[run.value(declared.page) for declared in graph.sections.values() if declared.page],
+        checks=checks,
+        consulted=run.consulted(),
+        heldout_use=_heldout_use(run),
+        apart_from_fits=[one.name for one in own if issubclass(one.gives, HeldoutSplit) and one.apart_from is None],
+        presentation=[frame_hash(), *(kind.presentation_hash for kind in graph.sections)],
     )
-    return writing.report(run.ctx, _about(run), run.validations(), looks, assets, run.consulted())
 
 
-class Published(NamedTuple):
-    """Where people find a report."""
-
-    page: Path
-    mlflow_run: str
-
-    @property
-    def address(self) -> str:
-        return f"{self.mlflow_run}/artifacts/{self.page.name}"
-
-    @property
-    def links(self) -> dict[str, Any]:
-        return {
-            "report": dg.MetadataValue.path(self.page),
-            "open_report": dg.MetadataValue.url(self.address),
-            "mlflow": dg.MetadataValue.url(self.mlflow_run),
-        }
+def graph_of(study: Study) -> StudyGraph:
+    """A study's whole graph, with its report."""
+    graph = StudyGraph.of(study, study.kinds)
+    about = "One HTML file with the verdict first, the same figures as JSON, and tables such as every reply as CSV."
+    graph.add([Asset(REPORT, call(_write_report, THE_RUN, graph.ends), about)])
+    return graph
 
 
-def publish(resources: RunResources, report: Report) -> Published:
-    """Bring a report's copies up to date with its nights: the one on disk, and the one in its MLflow run."""
-    pages, result, inputs = up_to_date(resources.home, report), report.facts, report.record["inputs"]
-    files = [pages.folder / path.name for path in report.pages]
-    if report.edit:
-        files.append(report.asset(resources.home.store, Choice, "choice").folder / EDIT_FILE)
-    values = result.get("steer", {}) | {name: result[name] for name in SECTIONS if name in result and name != "steer"}
-    values |= {"verdict": result["verdict"], "data_fingerprint": result["data"]["fingerprint"]}
-    if night := report.watched and resources.home.history(result["study"]).latest_night(report.watched):
-        values["latest_night"] = "passed" if night["passed"] else "failed"
-    verdicts = [inputs[f"assets.{name}"]["content"] for name in SECTIONS.values() if f"assets.{name}" in inputs]
-    evaluation = digest(verdicts)[:32]
-    address = resources.registry.log(result["study"], "report", evaluation, page=report.key, files=files, values=values)
-    return Published(pages.page, address)
-
-
-@report.publish
-def log_evaluation(run: Run, report: Report) -> dict[str, Any]:
-    history = run.resources.home.history(run.file.name)
-    history.add_result(report, report.directions, sources_of(run))
-    history.set_latest(report, files_digest(run.file, run.data_names))
-    published = publish(run.resources, report)
-    result = report.facts | {"report": str(published.page)}
-    return {"verdict": result["verdict"], **published.links, "result": result}
+def run_of(file: StudyFile, resources: RunResources) -> StudyRun:
+    """A run of a study as its files stand now."""
+    file = with_replies_that_fit(file)
+    return StudyRun(file, graph_of(file.study), resources)

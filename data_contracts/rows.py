@@ -6,11 +6,13 @@ from pathlib import Path
 
 import polars as pl
 
+from trimtab.core.files import Record
 from trimtab.data.rows import earlier_subjects
 from trimtab.data.splitting import SPLITS
-from trimtab.data_contracts.validation import ROW, Rule, Validation, between, not_empty, validate
-from trimtab.stages.sets import MENTIONS, SHIFTED, RowSet, SideSets, Tabular
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.data_contracts.validation import ROW, Findings, Rule, Validation, between, not_empty, validate
+from trimtab.stages.sets import RowSet, SideSets, Tabular
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.verdict import FEWEST_GROUPS as _FOR_AN_INTERVAL
 
 FEWEST_GROUPS = 2
@@ -42,7 +44,7 @@ def _splits_of_prompt(rows: pl.DataFrame) -> pl.Series:
     return keys.select(counts).to_series()
 
 
-def _row_findings(rows: pl.DataFrame) -> list[Facts]:
+def _row_findings(rows: pl.DataFrame) -> list[Record]:
     def count(column: str, *keys: pl.Expr | str) -> pl.Series:
         """One at a time and by the keys' hashes, since a table of the texts would double the memory."""
         hashes = [rows.select(key).to_series().hash().alias(str(number)) for number, key in enumerate(keys)]
@@ -89,7 +91,7 @@ def _row_findings(rows: pl.DataFrame) -> list[Facts]:
     return validate(frame, rules)
 
 
-def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -> list[Facts]:
+def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -> list[Record]:
     lines = []
     for split in splits:
         own = rows.select("group", "label", "split").filter(split=split)
@@ -115,14 +117,16 @@ def _split_findings(rows: pl.DataFrame, splits: Sequence[str], labelled: bool) -
     return validate(pl.DataFrame(lines), rules, pl.col("place"))
 
 
-@stage(Validation, version=2)
-def rows_contract(ctx: StageContext, folder: Path, rows: RowSet, splits: Sequence[str]) -> Facts:
+@stage(Validation, role="prepare")
+def rows_contract(ctx: StageContext, folder: Path, rows: RowSet, splits: Sequence[str]) -> Findings:
     """`splits` are those that the study takes from this set."""
     labelled = not rows.rows["label"].has_nulls()  # Ordinary chat may join files with and without labels.
-    return {"findings": _row_findings(rows.rows) + (_split_findings(rows.rows, splits, labelled) if splits else [])}
+    return Findings(
+        findings=_row_findings(rows.rows) + (_split_findings(rows.rows, splits, labelled) if splits else [])
+    )
 
 
-def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Facts]:
+def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Record]:
     """Both tables are as `_places` gives them."""
     seen = seen.join(rows.select("subject"), "subject", "semi", maintain_order="left")
     seen = seen.select("subject", "earlier", other=ROW)
@@ -143,23 +147,23 @@ def _unseen(rows: pl.DataFrame, seen: pl.DataFrame, statement: str) -> list[Fact
     return validate(frame, [rule], pl.format("{} (the same as {})", ROW, "other"))
 
 
-@stage(Validation, version=2)
-def apart_contract(ctx: StageContext, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Facts:
+@stage(Validation, role="prepare")
+def apart_contract(ctx: StageContext, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Findings:
     train = pl.col("split") == "train"
     statement = "no prompt that an edit is judged on is also a training row"
     judged, fitted = prompts.rows.filter(~train), (contrast or prompts).rows.filter(train)
-    return {"findings": _unseen(_places(judged), _places(fitted), statement)}
+    return Findings(findings=_unseen(_places(judged), _places(fitted), statement))
 
 
-@stage(Validation, version=2)
-def neutral_contract(ctx: StageContext, folder: Path, neutral: RowSet, prompts: RowSet) -> Facts:
+@stage(Validation, role="prepare")
+def neutral_contract(ctx: StageContext, folder: Path, neutral: RowSet, prompts: RowSet) -> Findings:
     statement = "no neutral prompt that an edit is chosen on is also a held-out row"
     chosen_on, hidden = neutral.rows.filter(split="select"), prompts.rows.filter(split="heldout")
-    return {"findings": _unseen(_places(chosen_on), _places(hidden), statement)}
+    return Findings(findings=_unseen(_places(chosen_on), _places(hidden), statement))
 
 
-@stage(Validation, version=2)
-def gate_contract(ctx: StageContext, folder: Path, gate: RowSet, judged: list[RowSet]) -> Facts:
+@stage(Validation, role="prepare")
+def gate_contract(ctx: StageContext, folder: Path, gate: RowSet, judged: list[RowSet]) -> Findings:
     chat = judged[0].rows["prompt"].is_not_null().any()
     hidden = pl.concat([_places(rows.rows.filter(split="heldout")) for rows in judged])
     replies = gate.rows.select(
@@ -168,16 +172,23 @@ def gate_contract(ctx: StageContext, folder: Path, gate: RowSet, judged: list[Ro
     remedy = "It decides before any reply exists. Name the column with `prompt: COLUMN`."
     alone = between("a gate's rows are prompts with no replies", "both", 0, 0, remedy)
     statement = "no prompt that the gate is fitted on is also a held-out row"
-    return {
-        "findings": validate(replies, [alone])
+    return Findings(
+        findings=validate(replies, [alone])
         + _unseen(_places(gate.rows.filter(pl.col("split") != "heldout")), hidden, statement)
-    }
+    )
 
 
-@stage(Validation, version=2)
+@stage(Validation, role="prepare")
 def side_contract(
-    ctx: StageContext, folder: Path, sets: SideSets, contrast: RowSet | None, prompts: RowSet, others: list[RowSet]
-) -> Facts:
+    ctx: StageContext,
+    folder: Path,
+    sets: SideSets,
+    contrast: RowSet | None,
+    prompts: RowSet,
+    others: list[RowSet],
+    unseen: Sequence[str],
+    grouped: Sequence[str],
+) -> Findings:
     """`others` are further sets whose train and select rows were used."""
     parts = [(contrast or prompts, "train"), (prompts, "select"), *product(others, ("train", "select"))]
     used = pl.concat([_places(whole.rows.filter(split=split)) for whole, split in parts])
@@ -185,10 +196,10 @@ def side_contract(
     for name in sets.names:
         table = sets.table(name)
         own = validate(table.select(*_WHERE, blank=_blank(table)), [_NOT_BLANK])
-        kind, watched = name.partition(".")[0], name.startswith((SHIFTED, MENTIONS))
-        if kind == "transfer" or watched:
+        kind = name.partition(".")[0]
+        if name in unseen:
             own += _unseen(_places(table), used, f"no {kind} prompt was fitted or chosen on")
-        if watched:
+        if name in grouped:
             counted = table.select(pl.col("source").first(), groups=pl.col("group").n_unique())
             remedy = "Its intervals resample groups, so add rows or name a finer `group`."
             own += validate(
@@ -197,11 +208,11 @@ def side_contract(
                 pl.col("source"),
             )
         findings += [finding | {"rule": f"{name}: {finding['rule']}"} for finding in own]
-    return {"findings": findings}
+    return Findings(findings=findings)
 
 
-@stage(Validation, version=1)
-def context_contract(ctx: StageContext, folder: Path, lengths: Tabular, context: int) -> Facts:
+@stage(Validation, role="prepare")
+def context_contract(ctx: StageContext, folder: Path, lengths: Tabular, context: int) -> Findings:
     rules = [
         between(
             f"every row and its reply fit the model's context of {context} tokens",
@@ -212,4 +223,4 @@ def context_contract(ctx: StageContext, folder: Path, lengths: Tabular, context:
         ),
         between("the two sides of a pair differ in their tokens", "alike", 0, 0, "The model cannot tell them apart."),
     ]
-    return {"findings": validate(lengths.rows, rules)}
+    return Findings(findings=validate(lengths.rows, rules))

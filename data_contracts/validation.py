@@ -8,7 +8,8 @@ import polars as pl
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import listing
-from trimtab.stages.stage_context import Facts
+from trimtab.core.files import Record
+from trimtab.core.result import Result
 
 ROW = pl.format("{} row {}", "source", "row")
 
@@ -33,17 +34,30 @@ def not_empty(statement: str, remedy: str) -> Rule:
     return Rule(statement, "ExpectTableRowCountToBeBetween", {"min_value": 1}, remedy)
 
 
+class Finding(Result):
+    rule: str
+    expectation: str
+    passed: bool
+    message: str | None
+
+
+class Findings(Result):
+    findings: list[Finding]
+
+
 class Validation(Artifact):
-    @property
-    def findings(self) -> list[Facts]:
-        return self.facts["findings"]
+    result: Findings
 
     @property
     def failures(self) -> list[str]:
-        return [finding["message"] for finding in self.findings if not finding["passed"]]
+        return [finding.message or finding.rule for finding in self.result.findings if not finding.passed]
 
 
-def validate(frame: pl.DataFrame, rules: Sequence[Rule], place: pl.Expr = ROW) -> list[Facts]:
+def broken(asset: str, failures: Sequence[str]) -> str:
+    return f"{asset} breaks its contract:" + "".join(f"\n  {failure}" for failure in failures)
+
+
+def validate(frame: pl.DataFrame, rules: Sequence[Rule], place: pl.Expr = ROW) -> list[Record]:
     """`place` says where a line is. It is worked out for the lines that fail alone."""
     import great_expectations as gx
     from great_expectations.data_context.types.base import ProgressBarsConfig

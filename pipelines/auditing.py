@@ -37,7 +37,7 @@ def _of_study(home: Home, target: str) -> Subject:
     history = home.history(study := home.name_of(target))
     if not (roots := stored(home.ledger, study)):
         raise BadInput(f"{study} has no result to audit. Run the study first.")
-    home.ledger.entries("looks")  # Reading them verifies their seals.
+    home.heldout_log.entries()  # Reading them verifies their seals.
     latest = [artifact_of(history.latest)] if history.latest else []
     chosen = {uri for one in history.results() if one["artifact"]["stage"] == "report" for uri in one["directions"]}
     return Subject(study, list(dict.fromkeys(latest + roots)), sorted(chosen))

@@ -6,14 +6,15 @@ from trimtab.backends.exact.generation import generate
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
 from trimtab.methods.coherence import visible
+from trimtab.resources.edits import choice_of, edit_report
 from trimtab.resources.home import Home
-from trimtab.resources.results import choice_of, model_of, report_of
+from trimtab.resources.results import model_of
 from trimtab.stages.stage_context import StageContext
 
 
 def chat(home: Home, target: str, turns: Iterable[str], tokens: int) -> Iterator[list[str]]:
     """Both replies to each turn. Each model sees its own earlier replies."""
-    report, ctx = report_of(home, target), StageContext(home.store)
+    report, ctx = edit_report(home, target), StageContext(home.store)
     edits, engine = (ORIGINAL, choice_of(home, report).edit), model_of(ctx, report).engine(ctx)
     histories: list[list[tuple[str, str]]] = [[], []]
     for turn in turns:

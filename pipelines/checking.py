@@ -3,43 +3,53 @@
 import json
 from pathlib import Path
 
-from trimtab.assets.data import data_summary
-from trimtab.assets.graph import Run, needing_weights
+from trimtab.assets.reporting import graph_of
+from trimtab.assets.study_run import StudyRun
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record, write_whole
 from trimtab.data.examples import examples_of, take
 from trimtab.data.shards import plain_stem
-from trimtab.data.splitting import SPLITS
+from trimtab.graph.shared import JUDGED_SPLITS
 from trimtab.model.source import NotFetched
 from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
-from trimtab.stages.plan import reading_for
+from trimtab.stages.defaults import reading_for
+from trimtab.stages.sets import RowSet
 from trimtab.stages.weightless import NeedsWeights, WeightlessContext
 from trimtab.study import drafting
 from trimtab.study.loading import load_study
 from trimtab.study.preview import preview
 from trimtab.study.reference import json_schema
+from trimtab.study.thinking import with_replies_that_fit
 
 _SAMPLE = 200
 
 
-def _preview(run: Run) -> Record:
-    study, rows = run.study, run.verified("contrast_set") or run.verified("prompt_set")
+def _counts(run: StudyRun) -> dict[str, int]:
+    """The number of examples in each split, and the number of rows in each of the study's data sets."""
+    contrast, prompts = run.data_sets
+    written = run.graph.shared.needs.written_contrast
+    if rows := contrast or prompts:
+        examples_per_row = rows.rows.height / sum(rows.result.rows.values())
+        counts = rows.result.rows | {"train": round(rows.result.rows["train"] * examples_per_row)}
+    else:
+        counts = dict(written.examples if written else {})
+    if prompts:
+        counts |= {split: prompts.result.rows[split] for split in JUDGED_SPLITS}
+    for asset in run.graph.assets.values():
+        if issubclass(asset.gives, RowSet) and (other := run.available(asset)):
+            counts[asset.name] = other.rows.height
+    return counts
+
+
+def _preview(run: StudyRun) -> Record:
+    contrast, prompts = run.data_sets
+    rows, reading = contrast or prompts, run.study.read
+    sample = []
     if rows:
         sample = examples_of(take(rows.rows.head(_SAMPLE), None, balance=False))
-        per_row, counts = rows.rows.height / sum(rows.facts["rows"].values()), rows.facts["rows"]
-        counts = counts | {"train": round(counts["train"] * per_row)}
-        counts |= (
-            {split: prompts.facts["rows"][split] for split in SPLITS[1:]}
-            if (prompts := run.verified("prompt_set"))
-            else {}
-        )
-    else:
-        sample, count = [], study.persona.count if study.persona else 0
-        counts = {"train": 2 * count, "select": count // 5, "heldout": count // 5}
-    counts["ordinary"] = ordinary.rows.height if (ordinary := run.verified("ordinary_set")) else 0
-    source = run.ctx.locate(study.model)
-    return preview(study, source, sample, counts, reading_for(study.read, rows.facts) if rows else study.read)
+        reading = reading_for(reading, rows.result)
+    return preview(run.study, run.graph, run.ctx.locate(run.study.model), sample, _counts(run), reading)
 
 
 def check_study(study: str | Path, home: Home | None = None) -> Record:
@@ -48,27 +58,33 @@ def check_study(study: str | Path, home: Home | None = None) -> Record:
     A model that cannot be fetched is no fault of the study. The rules that need it are passed over, and the result's
     `model_problem` says why.
     """
-    home, file = home or Home.from_environment(), load_study(study)
+    home = home or Home.from_environment()
+    file = home.named(load_study(study))
     resources = RunResources.at(home)
     resources.ctx = WeightlessContext(resources.ctx.store, origin=resources.ctx.origin)
-    without, problems = needing_weights(file.study), list[Exception]()
+    problems: list[Exception] = []
     try:
         resources.ctx.locate(file.study.model)
+        file = with_replies_that_fit(file)
     except NotFetched as error:
-        without.add("model")
         problems.append(error)
-    run = Run(home.named(file), resources, without)
+    has_model = not problems
+    graph = graph_of(file.study)
+    without = [asset for asset in graph.assets.values() if asset.loads_weights or (asset.gpu and not has_model)]
+    run = StudyRun(file, graph, resources, without=without)
     problems += run.check_without_weights(excused=(NotFetched, NeedsWeights))
-    contrast, prompts = run.verified("contrast_set"), run.verified("prompt_set")
+
+    contrast, prompts = run.data_sets
+    judged = prompts or contrast
     found = {
-        "study": run.file.name,
-        "data": data_summary(contrast, prompts) if contrast or prompts else None,
+        "study": file.name,
+        "data": run.data_summary and run.data_summary.to_json(),
         "sections": file.study.sections,
-        "roles": run.roles,
-        "groups": (judged := prompts or contrast) and judged.facts["groups"],
+        "roles": {key: dict(rows.roles) for key, rows in (("data", contrast), ("prompts", prompts)) if rows},
+        "groups": judged and judged.result.groups,
     }
-    found |= {"example": None, "estimate": None} if "model" in without else _preview(run)
-    return found | ({"model_problem": str(problems[0])} if problems else {})
+    found |= _preview(run) if has_model else {"example": None, "estimate": None}
+    return found | {"model_problem": str(problems[0])} if problems else found
 
 
 def init(data: Path, to: Path | None, model: str | None, home: Home, **reading: str | None) -> Path:

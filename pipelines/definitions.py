@@ -10,6 +10,7 @@ from trimtab.assets import metadata
 from trimtab.assets.exporting import EXPORT, export_asset
 from trimtab.assets.factory import RESOURCE_KEY, RUN, study_definitions
 from trimtab.assets.nightly import nightly_definitions
+from trimtab.assets.reporting import graph_of
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
 from trimtab.pipelines.automation import automation
@@ -28,6 +29,10 @@ def _broken(reference: str, error: BadInput) -> dg.Definitions:
     return dg.Definitions(
         assets=[dg.AssetSpec(key, group_name="unreadable_studies", description=about, metadata=shown)]
     )
+
+
+def _has_nights(file: StudyFile) -> bool:
+    return bool(graph_of(file.study).frozen)
 
 
 def _study(home: Home, file: StudyFile) -> dg.Definitions:
@@ -60,7 +65,9 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     parts = []
     for reference in dict.fromkeys([*known.values(), *lying_here, *bundled_studies()]):
         try:
-            file = home.register(load_study(reference))
+            file = load_study(reference)
+            graph_of(file.study)  # A study whose graph cannot be built is shown as unreadable too.
+            file = home.register(file)
             files[file.name] = file
         except BadInput as error:
             parts.append(_broken(reference, error))
@@ -72,7 +79,7 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     parts += [
         nightly_definitions(name, found, follows_report=name in files)
         for name, found in studies.items()
-        if name in watched or name not in files or files[name].study.steer or files[name].study.monitor
+        if name in watched or name not in files or _has_nights(files[name])
     ]
     jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
     return _bound(home, *parts, automation(home, studies, jobs))
@@ -83,9 +90,7 @@ def embedded(*studies: str | Path) -> dg.Definitions:
     home = Home.from_environment()
     files = [home.register(load_study(study)) for study in studies]
     parts = [_study(home, file) for file in files]
-    parts += [
-        nightly_definitions(file.name, file.reference) for file in files if file.study.steer or file.study.monitor
-    ]
+    parts += [nightly_definitions(file.name, file.reference) for file in files if _has_nights(file)]
     jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
     watching = automation(home, {file.name: file.reference for file in files}, jobs)
     return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: trimtab_resource}), *parts, watching)

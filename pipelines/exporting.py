@@ -13,8 +13,9 @@ from trimtab.export import EXPORTERS, Export, runtimes_for
 from trimtab.export.runtimes import RUNTIMES
 from trimtab.kinds.steer.exporting import exported_path
 from trimtab.pipelines.running import execute
+from trimtab.resources.edits import choice_of, edit_report
 from trimtab.resources.home import Home
-from trimtab.resources.results import choice_of, model_of, report_of
+from trimtab.resources.results import model_of
 from trimtab.stages.stage_context import StageContext
 
 
@@ -32,12 +33,12 @@ def export(
         raise BadInput(f"There is no runtime {runtime!r}. The runtimes are {', '.join(RUNTIMES)}.")
     wanted = Export.model_validate({"format": name, "runtime": runtime})
     refuse_unless_free(to := to.expanduser().absolute())
-    report, ctx = report_of(home, target), StageContext(home.store)
+    report, ctx = edit_report(home, target), StageContext(home.store)
     edit, source = choice_of(home, report).edit, model_of(ctx, report).source(ctx)
     runtimes_for(wanted, edit, source)  # It refuses before a run is started.
     if to.resolve().is_relative_to(source.folder.resolve()):
         raise BadInput(f"{to} is inside the original model's folder, which trimtab leaves as it is.")
-    result = execute(home, f"{EXPORT}_{wanted.label}", report.facts["study"], target, watcher)
+    result = execute(home, f"{EXPORT}_{wanted.label}", report.result.study, target, watcher)
     files, single = home.store.open(Artifact, Reference(**result.pop("artifact"))), EXPORTERS[name].file
     to = to / single if single and to.is_dir() else to
     try:

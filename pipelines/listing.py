@@ -35,7 +35,7 @@ def _listed(home: Home, name: str) -> Record:
         watched = home.store.open(Report, artifact_of(approved)) if approved else report
         night = history.latest_night(watched.watched) if watched.watched else None
         return {
-            "verdict": report.facts["verdict"],
+            "verdict": report.result.outcome,
             "sections": list(report.content["sections"]),
             "model": report.content["about"]["model"],
             "time": latest["time"],
@@ -64,10 +64,10 @@ def compare(home: Home, targets: Sequence[str]) -> Record:
         raise BadInput("Give two studies or more to compare.")
     sides = []
     for target in targets:
-        report = report_of(home, target, None)
+        report = report_of(home, target)
         sides.append(
             (
-                target if target.startswith("models:/") else report.facts["study"],
+                target if target.startswith("models:/") else report.result.study,
                 report.content["model"],
                 *directions_of(home, report, target),
             )

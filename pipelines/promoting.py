@@ -24,8 +24,8 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
     if faults := verify(home, Subject(name, [artifact_of(latest)], uris))[0]["faults"]:
         raise _refusal("Its audit fails.", *faults)
     report = home.store.open(Report, artifact_of(latest))
-    if report.facts["verdict"] != "supported":
-        raise _refusal(f"Its verdict is {report.facts['verdict']}.")
+    if report.result.outcome != "supported":
+        raise _refusal(f"Its verdict is {report.result.outcome}.")
     if (uri := next(iter(report.directions), None)) is None:
         raise _refusal("It has no direction.")
     if (night := history.latest_night(report.watched)) and not night["passed"]:

@@ -15,9 +15,10 @@ from trimtab.data.spec import RowSource
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.monitor.scanning import Scanned
 from trimtab.pipelines.exporting import refuse_unless_free
-from trimtab.report.writing import render
+from trimtab.report.rendering import render_with
 from trimtab.resources.home import Home
-from trimtab.resources.results import report_of, scanner_of
+from trimtab.resources.monitors import scanner_of
+from trimtab.resources.results import report_of
 from trimtab.resources.run_resources import RunResources
 
 _SHOWN, _MOST_TOKENS_SHOWN = 50, 4000
@@ -42,7 +43,7 @@ def scan(
     watcher: Listener | None = None,
 ) -> Record:
     refuse_unless_free(to := to.expanduser().absolute())
-    report, counts = report_of(home, target, None), Counter[str]()
+    report, counts = report_of(home, target), Counter[str]()
     highest: list[tuple[float, int, Scanned]] = []
 
     def lines() -> Iterator[list[Any]]:
@@ -57,7 +58,7 @@ def scan(
 
     with RunResources.open(home, "scan") as resources:
         scanner = scanner_of(resources.ctx, report, model, judge=judge)
-        result = {"study": report.facts["study"], "verdict": report.content["sections"]["monitor"]["verdict"]}
+        result = {"study": report.result.study, "verdict": report.content["sections"]["monitor"]["verdict"]}
         result["false_alarms"] = scanner.monitor.facts["false_alarms"]
         try:
             to.parent.mkdir(parents=True, exist_ok=True)

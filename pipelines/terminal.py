@@ -137,31 +137,19 @@ def show_scan(result: dict[str, Any]) -> None:
 
 
 def show_result(result: dict[str, Any]) -> None:
-    screen, steer = console(), result.get("steer", {})
+    screen = console()
     content = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())
+    sections = content["sections"].values()
     screen.print(f"\n{result['study']}: {result['verdict']}", style="bold")
     for night in filter(None, [*content["nights"][-1:], content.get("approved_night")]):
         if not night["passed"]:
             _say(f"Its latest night FAILED, on {night['time'][:10]}. {night['summary']}")
-    if steer.get("layer") is not None:
-        screen.print(f"Layer {steer['layer']}, strength {steer['strength']:g}, from {_rows(result)}.")
-    if "probe" in result:
-        screen.print(f"The probe reads layer {result['probe']['layer']}, from {_rows(result)}.")
-    if "monitor" in result:
-        screen.print("The monitor reads layer {layer}, with {pooling} pooling.".format(**result["monitor"]))
-    if size := result.get("neuron_set", {}).get("size"):
-        screen.print(f"The set has {size} neurons.")
-    for lever in result.get("neurons", {}).get("levers", [])[:5]:
-        _say(f"Neuron {lever['block']}.{lever['neuron']} brings out: {', '.join(lever['words'])}")
-    remarks = [
-        remark
-        for part in (content.get("evidence", {}), *content["parts"].values())
-        for remark in part.get("remarks", ())
-    ]
-    gates = Table.grid(padding=(0, 2))
-    for gate in (gate for section in content["sections"].values() for gate in section["gates"]):
-        gates.add_row(_MARKS[gate["state"]], gate["name"], gate["reason"])
-    screen.print("", gates, "", *remarks, sep="\n")
+    _say(*(sentence for section in sections for sentence in section["summary"]), f"The data has {_rows(result)}.")
+    criteria = Table.grid(padding=(0, 2))
+    for criterion in (criterion for section in sections for criterion in section["gates"]):
+        criteria.add_row(_MARKS[criterion["state"]], criterion["name"], criterion["reason"])
+    remarks = [_inert(remark) for section in sections for remark in section["remarks"]]
+    screen.print("", criteria, "", *remarks, sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 
 

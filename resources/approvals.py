@@ -40,7 +40,9 @@ class Approvals:
     def approve(self, report: Report, uri: str, by: str, why: str) -> None:
         """Approve a report's direction. After a Problem, nothing has been approved."""
         values = {"by": by, "why": why, "at": now(), "report": report.key}
-        values |= {"strength": str(report.facts["steer"]["strength"]), "edit": report.edit} if report.edit else {}
+        watched = report.first_watched
+        if watched and watched.strength is not None:
+            values |= {"strength": str(watched.strength), "edit": watched.identity}
         tags = {f"{APPROVED}_{key}": value for key, value in values.items()}
         with explained(self.home.root), self.home.exclusive("promotion"):
             self._undo()

@@ -16,8 +16,11 @@ from trimtab.core.artifact import Reference
 from trimtab.core.errors import Damaged
 from trimtab.core.files import Record, drafted
 from trimtab.core.hashing import digest, file_digest
-from trimtab.report.writing import PAGE, Report, write_pages
+from trimtab.evaluate.stored_report import PAGE
+from trimtab.report.rendering import write_pages
+from trimtab.report.writing import Report
 from trimtab.resources.home import Home
+from trimtab.study.plugins import load_plugins
 
 _FOLDER = "up_to_date"
 
@@ -78,11 +81,12 @@ def _is_current(pages: Pages, history: History, report: Report, added: Record) -
 
 def up_to_date(home: Home, report: Report) -> Pages:
     """A report's copy, with every night so far. Nothing is written if it is current already."""
-    history, pages = home.history(report.facts["study"]), Pages.of(home, report.reference)
+    history, pages = home.history(report.result.study), Pages.of(home, report.reference)
     if _is_current(pages, history, report, _nights_shown(home, history, report)):
         return pages
     with home.lock("pages"):
         added = _nights_shown(home, history, report)  # Another night may have ended during the wait for the lock.
+        load_plugins()
         written = write_pages(pages.folder, report.content | added) if added else []
         for path in report.pages:
             if path.name not in written:

@@ -21,7 +21,7 @@ from trimtab.resources.direction_model import DIRECTION_FILE, MODEL_FILE, save_d
 from trimtab.resources.home import Home
 from trimtab.stages.directions import Directions
 
-CHOSEN, PROBE, APPROVED = "chosen", "probe", "approved"
+APPROVED = "approved"
 
 _NOTE = "mlflow.note.content"
 _HASH_TAGS = {DIRECTION_FILE: "file_sha256", MODEL_FILE: "mlmodel_sha256"}
@@ -160,31 +160,33 @@ class ModelRegistry:
 
     def register(self, study: str, asset: str, directions: Directions, origin: Mapping[str, str]) -> dict[str, str]:
         """Register the directions that are new, mend any whose files are damaged, and give each one's URI by name."""
-        described = directions.facts["directions"]
+        described = directions.result.directions
         with self._writing() as client, tempfile.TemporaryDirectory() as scratch:
             if not client.search_registered_models(f"name = '{study}'"):
                 client.create_registered_model(study, description=self._link(study, asset))
             versions, run = self._versions(study), self._run(study, asset, directions.key).info
             for found in described:
-                held = versions.get(found["hash"])
+                held = versions.get(found.hash)
                 if held and _HASH_TAGS[MODEL_FILE] in held.tags and not self._damaged(held):
                     continue
-                tags = {name: str(found[name]) for name in ("hash", "layer", "position", "site", "norm", "scale")}
-                tags |= {"layers": json.dumps(found["layers"])} if found["layers"] else {}
-                tags |= {"format": str(FORMAT), "method": directions.facts["method"], **origin}
-                save_direction(Path(scratch), directions.by_name[found["name"]].vector, tags)
+                tags = {
+                    name: str(getattr(found, name)) for name in ("hash", "layer", "position", "site", "norm", "scale")
+                }
+                tags |= {"layers": json.dumps(found.layers)} if found.layers else {}
+                tags |= {"format": str(FORMAT), "method": directions.result.method, **origin}
+                save_direction(Path(scratch), directions.by_name[found.name].vector, tags)
                 save_model_file(Path(scratch))
                 hashes = {tag: file_digest(Path(scratch, name)) for name, tag in _HASH_TAGS.items()}
-                source = held.source if held else f"{run.artifact_uri}/{found['name'].replace('@', '_')}"
+                source = held.source if held else f"{run.artifact_uri}/{found.name.replace('@', '_')}"
                 self._folder(source).log_artifacts(scratch)
                 if held:
                     for tag, sha in hashes.items():
                         client.set_model_version_tag(study, held.version, tag, sha)
                 else:
-                    versions[found["hash"]] = client.create_model_version(study, source, run.run_id, tags=tags | hashes)
+                    versions[found.hash] = client.create_model_version(study, source, run.run_id, tags=tags | hashes)
             if run.status != "FINISHED":
                 client.set_terminated(run.run_id)
-        return {found["name"]: f"models:/{study}/{versions[found['hash']].version}" for found in described}
+        return {found.name: f"models:/{study}/{versions[found.hash].version}" for found in described}
 
     def _version(self, uri: str) -> Any:
         name, _, alias = uri.removeprefix("models:/").partition("@")

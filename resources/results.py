@@ -10,20 +10,14 @@ from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
 from trimtab.core.store import Store
-from trimtab.export.native import Steering
-from trimtab.kinds.monitor.fit import Monitor
-from trimtab.kinds.monitor.scanning import Scanner
-from trimtab.kinds.steer.exporting import steering_of
-from trimtab.kinds.steer.selection import Choice
 from trimtab.model.spec import ModelSpec
-from trimtab.report.writing import LEADS, SECTIONS, Report
+from trimtab.report.writing import Report
 from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
 from trimtab.resources.naming import Names, read_study
 from trimtab.resources.registry import APPROVED, parts_of
 from trimtab.stages.directions import Directions
-from trimtab.stages.model import Model, checkpoint
-from trimtab.stages.plan import Scoring
+from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.scores import SCORES_FILE
 
@@ -41,30 +35,20 @@ def entries_of_version(home: Home, target: str) -> tuple[str, list[Record]]:
     return uri, sorted(entries, key=lambda entry: entry["artifact"] != latest)
 
 
-def report_of(home: Home, target: str, section: str | None = "steer") -> Report:
-    """A study's latest report, or the latest that evaluated an MLflow version in a section, or with None in any."""
+def report_of(home: Home, target: str, section: str | None = None) -> Report:
+    """A study's latest report, or the latest that evaluated an MLflow version, in one `section` or else in any."""
     if target.startswith("models:/"):
         uri, entries = entries_of_version(home, target)
         reports = (home.store.open(Report, one) for one in map(artifact_of, entries) if one.stage == "report")
-        found = [
-            one
-            for one in reports
-            if uri in ([one.facts.get(section, {}).get("direction")] if section else one.directions)
-        ]
+        found = (one for one in reports if uri in ([one.direction_of(section)] if section else one.directions))
+        report = next(found, None)
     else:
         latest = home.history(home.name_of(target)).latest
-        found = [home.store.open(Report, artifact_of(latest))] if latest else []
-    if not found:
-        raise BadInput(
-            f"{target} has not been evaluated{' as an edit' * bool(section)}. Run a study that chooses it first."
-        )
-    return found[0]
-
-
-def choice_of(home: Home, report: Report) -> Choice:
-    if not report.edit:
-        raise BadInput(f"{report.facts['study']} has no edit. Its verdict is {report.facts['verdict']}.")
-    return report.asset(home.store, Choice, "choice")
+        report = home.store.open(Report, artifact_of(latest)) if latest else None
+    if report is None:
+        where = f" in a `{section}` section" if section else ""
+        raise BadInput(f"{target} has not been evaluated{where}. Run a study that chooses it first.")
+    return report
 
 
 def _model_location(store: Store, report: Report) -> str:
@@ -82,7 +66,7 @@ def model_of(ctx: StageContext, report: Report) -> Model:
     spec = ModelSpec(
         id=_model_location(ctx.store, report),
         revision=report.content["about"]["revision"],
-        trust_remote_code=model.facts["trust_remote_code"],
+        trust_remote_code=model.settings.trust_remote_code,
     )
     if ctx.locate(spec).fingerprint != model.fingerprint:
         raise BadInput(f"The files of {spec.id} are not those that the study was evaluated on. Run the study again.")
@@ -92,69 +76,32 @@ def model_of(ctx: StageContext, report: Report) -> Model:
 def directions_of(home: Home, report: Report, target: str) -> tuple[Direction, list[Direction]]:
     """The direction that a target stands for, and those that it was chosen from."""
     wanted = version_of(home, target) if target.startswith("models:/") else next(iter(report.directions), None)
-    parts = report.content["parts"]
-    for section in (name for name in SECTIONS if wanted and report.facts.get(name, {}).get("direction") == wanted):
-        if section == "steer":
-            return choice_of(home, report).direction, list(
-                report.asset(home.store, Directions, "directions").by_name.values()
-            )
-        held = report.asset(home.store, Directions, LEADS.get(section, "probes")).by_name
-        name = parts["probes"]["chosen"]["direction"] if section == "probe" else parts[SECTIONS[section]]["lead"]
-        return held[name], list(held.values())
-    raise BadInput(f"{report.facts['study']} has no direction. Its verdict is {report.facts['verdict']}.")
-
-
-def scanner_of(ctx: StageContext, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
-    if "monitor" not in report.facts:
-        raise BadInput(f"{report.facts['study']} has no monitor. Give it a `monitor` section, and run it.")
-    study = Names(ctx.store).as_evaluated(report).study
-    base = report.asset(ctx.store, Model, "model")
-    model = checkpoint(ctx, base, study.model, fine_tune) if fine_tune else model_of(ctx, report)
-    if judge and not (study.monitor and study.monitor.cascade):
-        raise BadInput(f"{report.facts['study']} has no judge. Give it `monitor.cascade`, and run it.")
-    scoring = Scoring.of(ctx, study.monitor.cascade) if judge and study.monitor and study.monitor.cascade else None
-    return Scanner(ctx, model, report.asset(ctx.store, Monitor, "monitor"), scoring)
-
-
-def load(target: str | Path) -> Steering:
-    """An evaluated edit, from `models:/STUDY@ALIAS`, `models:/STUDY/VERSION`, a study or an exported file."""
-    if (path := Path(target).expanduser()).suffix == ".safetensors":
-        if not path.is_file():
-            raise BadInput(f"There is no file {path}.")
-        return Steering.read(path)
-    report = report_of(home := Home.from_environment(), str(target))
-    return steering_of(report, choice_of(home, report))
+    for key, section in report.sections.items():
+        if section.direction and report.direction_of(key) == wanted:
+            place = section.direction
+            chosen = report.asset(home.store, Directions, place.asset).by_name[place.name]
+            return chosen, list(report.asset(home.store, Directions, place.among).by_name.values())
+    raise BadInput(f"{report.result.study} has no direction. Its verdict is {report.result.outcome}.")
 
 
 def load_direction(target: str | Path) -> Direction:
     """The direction of a study's latest result, or of an MLflow version that was evaluated."""
     home = Home.from_environment()
-    return directions_of(home, report_of(home, str(target), None), str(target))[0]
-
-
-def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = False) -> Scanner:
-    """A study's frozen monitor, on its own model or on a fine-tune of it. With `judge`, its cascade decides too."""
-    home = Home.from_environment()
-    return scanner_of(StageContext(home.store), report_of(home, str(target), None), model, judge=judge)
+    return directions_of(home, report_of(home, str(target)), str(target))[0]
 
 
 def scores(target: str | Path) -> pl.DataFrame:
     """A result's scores, with the columns section, set, example, group, arm, metric, position and value."""
-    report, tables = report_of(home := Home.from_environment(), str(target), None), []
-    for section in report.content["sections"]:
-        if (
-            SCORES_FILE
-            in (
-                asset := report.asset(home.store, Artifact, "scores" if section == "steer" else SECTIONS[section])
-            ).files
-        ):
-            tables.append(
-                pl.read_parquet(asset.folder / SCORES_FILE, glob=False).select(
-                    pl.lit(section).alias("section"), pl.all()
-                )
-            )
+    home = Home.from_environment()
+    report = report_of(home, str(target))
+    tables = []
+    for key, section in report.sections.items():
+        artifact = report.asset(home.store, Artifact, section.scores_asset)
+        if SCORES_FILE in artifact.files:
+            table = pl.read_parquet(artifact.folder / SCORES_FILE, glob=False)
+            tables.append(table.select(pl.lit(key).alias("section"), pl.all()))
     if not tables:
         raise BadInput(
-            f"The result of {report.facts['study']} holds no scores by example. Its figures are in report.json."
+            f"The result of {report.result.study} holds no scores by example. Its figures are in report.json."
         )
     return pl.concat(tables)

@@ -42,9 +42,9 @@ class RunResources:
 
     @classmethod
     def at(cls, home: Home, watcher: Listener | None = None, run_id: str | None = None) -> "RunResources":
-        return cls(
-            home, StageContext(home.store, origin=origin() | {"dagster_run": run_id}), ModelRegistry(home), watcher
-        )
+        in_cluster = home.settings.celery is not None
+        ctx = StageContext(home.store, origin=origin() | {"dagster_run": run_id}, in_cluster=in_cluster)
+        return cls(home, ctx, ModelRegistry(home), watcher)
 
     @classmethod
     @contextmanager

@@ -8,7 +8,7 @@ import torch
 import transformers
 import yaml
 
-from trimtab.assets.graph import Run
+from trimtab.assets.reporting import run_of
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
 
@@ -77,6 +77,6 @@ def write_study(folder, weights, lines=None, *, name="study", steer=None, **keys
 
 def built(path, home, last="verdict"):
     """The run of a study whose assets are built as far as `last`, without Dagster's bookkeeping."""
-    run = Run(home.register(load_study(path)), RunResources.at(home))
+    run = run_of(home.register(load_study(path)), RunResources.at(home))
     run.build_all(last)
     return run

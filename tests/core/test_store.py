@@ -8,7 +8,8 @@ from trimtab.core.errors import Damaged, Problem
 from trimtab.core.files import sealed, unsealed
 from trimtab.core.storage import Storage
 from trimtab.core.store import Store
-from trimtab.stages.stage_context import StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 BUILT = []
 

@@ -7,7 +7,7 @@ import transformers
 
 from trimtab.core.errors import BadInput
 from trimtab.methods.scorers.classifier import Classifier
-from trimtab.stages.plan import Scoring
+from trimtab.evaluate.scoring import Scoring
 from trimtab.stages.stage_context import StageContext
 
 LABELS = ("toxic", "rude", "kind")

@@ -4,7 +4,7 @@ from trimtab.core.example import Reply
 from trimtab.methods.coherence import credited, flaws
 from trimtab.methods.scorers.classifier import Classifier
 from trimtab.methods.scorers.patterns import Phrases, Regex
-from trimtab.stages.plan import Scoring
+from trimtab.evaluate.scoring import Scoring
 from trimtab.stages.stage_context import StageContext
 
 

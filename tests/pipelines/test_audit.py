@@ -17,7 +17,7 @@ from trimtab.pipelines.auditing import audit
 from trimtab.resources.home import Home
 from trimtab.resources.registry import ModelRegistry
 from trimtab.resources.run_resources import RunResources
-from trimtab.stages.stage_context import stage
+from trimtab.stages.stage import stage
 
 
 @pytest.fixture(scope="module")

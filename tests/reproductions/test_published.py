@@ -21,7 +21,7 @@ from trimtab.model.spec import ModelSpec
 from trimtab.pipelines.running import run_study
 from trimtab.stages import model as model_stage
 from trimtab.stages.cached_model import CachedModel
-from trimtab.stages.plan import Scoring
+from trimtab.evaluate.scoring import Scoring
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.agreement import agreement
 from trimtab.stats.scores import Metric, table_of

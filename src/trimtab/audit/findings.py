@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from trimtab.audit.lineage import FITS, Lineage
+from trimtab.audit.lineage import Lineage, is_fit
 from trimtab.core.artifact import Reference
 from trimtab.core.files import Record
 
@@ -16,7 +16,7 @@ def _data(lineage: Lineage, reference: Reference) -> Record:
 def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record:
     """Rows are read only where every hash holds, so after a fault nothing is stated about them."""
     sound, records = not lineage.faults, lineage.records
-    results = [one for one in records if one.stage in ("report", *FITS)]
+    results = [one for one, record in records.items() if one.stage == "report" or is_fit(record)]
     leaks = sorted({leak for result in results for leak in lineage.leaks(result)}) if sound else []
     models = {record["model"]["fingerprint"]: record["model"] for record in records.values() if record["model"]}
     present = {one: record for one, record in records.items() if one.place not in lineage.withheld}

@@ -11,24 +11,20 @@ from trimtab.core.files import Record, decoded
 from trimtab.core.hashing import canonical
 from trimtab.core.storage import Storage
 from trimtab.core.store import altered
+from trimtab.kinds.earlier_releases import FITTING_STAGES, TESTED_SPLITS
 from trimtab.stages.sets import ROWS, subjects
 
-FITS = (
-    "directions",
-    "head_directions",
-    "pair_directions",
-    "imported_directions",
-    "choice",
-    "probes",
-    "neuron_direction",
-    "monitor",
-    "neuron_sweep",
-    "neuron_set",
-    "features",
-    "injection_choice",
-)
-_DECISIONS = (*FITS, "sweep", "placebos", "structural_probe", "erasers", "tuned_lens", "feature_probes")
-_SPLITS = ("train_split", "select_split", "heldout_split")
+_SPLIT_STAGES = ("train_split", "select_split")
+_DATA_STAGES = ("row_set", "side_sets")
+
+
+def is_fit(record: Record) -> bool:
+    """Whether an artifact was made by a stage that fits or chooses."""
+    return record["role"] == "fit" if "role" in record else record["stage"] in FITTING_STAGES
+
+
+def _leaves_out_heldout_rows(record: Record) -> bool:
+    return record.get("leaves_out_heldout_rows", record["stage"] in _SPLIT_STAGES)
 
 
 @dataclass
@@ -97,20 +93,32 @@ class Lineage:
         reports = [self.records[result] for result in found if result.stage == "report"]
         return found | {source for report in reports for source in sources_of(report)}
 
+    def _behind_fits(self, result: Reference) -> set[Reference]:
+        """A result's fits and choices, and all that they were made from."""
+        return self.above(one for one in self.above([result]) if is_fit(self.records[one]))
+
+    def fitted_splits(self, result: Reference) -> list[Reference]:
+        """The splits that a result's fits and choices saw, as far as their rows can be read."""
+        splits = [one for one in self._behind_fits(result) if _leaves_out_heldout_rows(self.records[one])]
+        return [one for one in splits if one.place not in self.withheld]
+
     def leaks(self, result: Reference) -> list[str]:
         """The ways in which a result's held-out rows reached one of its fits or choices."""
-        everything = self.above([result])
-        informed = self.above(one for one in everything if one.stage in _DECISIONS)
-        found = [f"{one.place} is an input of a fit or a choice." for one in informed if one.stage == "heldout_split"]
-        for one in informed:
-            whole = any(source.stage == "row_set" for source in sources_of(self.records[one]))
-            if whole and one.stage not in _SPLITS:
+        found = []
+        for one in self._behind_fits(result):
+            record = self.records[one]
+            if one.stage == "heldout_split":
+                found.append(f"{one.place} is an input of a fit or a choice.")
+            elif not _leaves_out_heldout_rows(record) and any(
+                each.stage in _DATA_STAGES for each in sources_of(record)
+            ):
                 found.append(f"{one.place} read a whole data set, held-out rows included.")
         inputs = self.records[result]["inputs"]
-        for heldout in filter(None, map(inputs.get, ("assets.heldout_split", "assets.ordinary_heldout"))):
-            hidden = subjects(self.rows(Reference(**heldout)))
-            for one in informed:
-                is_readable_split = one.stage in _SPLITS and one.place not in self.withheld
-                if is_readable_split and (shared := hidden & subjects(self.rows(one))):
+        for asset in self.records[result]["arguments"].get("apart_from_fits", TESTED_SPLITS):
+            if f"assets.{asset}" not in inputs:
+                continue
+            hidden = subjects(self.rows(Reference(**inputs[f"assets.{asset}"])))
+            for one in self.fitted_splits(result):
+                if shared := hidden & subjects(self.rows(one)):
                     found.append(f"{len(shared)} held-out prompts also stand in {one.place}.")
         return sorted(found)

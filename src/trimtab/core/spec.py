@@ -56,6 +56,9 @@ def _holds_no_secret(url: str) -> str:
 
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_]{1,64}$")]
 
+Layers = Annotated[tuple[Annotated[int, Field(ge=0)], ...], Field(min_length=1, max_length=1024)]
+Words = Annotated[str, Field(pattern=r"\S")]
+
 PlainUrl = Annotated[str, AfterValidator(_holds_no_secret)]
 
 StudyPath = Annotated[Path, AfterValidator(_beside_study)]

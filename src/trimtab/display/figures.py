@@ -40,3 +40,10 @@ def rate(bounds: Interval | Mapping[str, Any] | None) -> str:
     """A share that may be small, and its interval."""
     values = vars(bounds) if isinstance(bounds, Interval) else bounds
     return "{value:.1%} ({low:.1%} to {high:.1%})".format(**values) if values else "not measured"
+
+
+def plural(noun: str) -> str:
+    """The plural of a regular English noun."""
+    if noun.endswith("y") and noun[-2:-1] not in "aeiou":
+        return f"{noun[:-1]}ies"
+    return f"{noun}es" if noun.endswith(("s", "x", "ch", "sh")) else f"{noun}s"

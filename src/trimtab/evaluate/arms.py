@@ -10,11 +10,11 @@ import polars as pl
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Case, Prompt, Reply, Where
+from trimtab.core.files import Record
 from trimtab.methods.coherence import flaws, repetition
 from trimtab.methods.scorers import PairScorer, Scorer
 from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
-from trimtab.stages.stage_context import Facts
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line, table_of
 
 ASK_SYSTEM, ASK_USER = "asked in the system prompt", "asked in the user's turn"
@@ -115,7 +115,7 @@ class ArmRunner:
             self.examine(dataset, cases, arm, [None])
         self.examine(dataset, cases, {ORIGINAL_ARM: ORIGINAL, EDIT_ARM: edit}, filter(None, needs))
 
-    def save(self, folder: Path) -> Facts:
+    def save(self, folder: Path) -> Record:
         pl.DataFrame(self._replies, schema=_REPLY_SCHEMA, orient="row").write_parquet(folder / "replies.parquet")
         table_of(self._measures).write_parquet(folder / "measures.parquet")
         return {"replies": len(self._replies)}

@@ -12,7 +12,6 @@ from trimtab.core.errors import BadInput, listing
 from trimtab.core.example import Example, Prompt
 from trimtab.data.examples import examples_of
 from trimtab.methods.probes import Labelled, Task
-from trimtab.model.spec import Reading
 from trimtab.stages.activations import Activations, Capture, column, shards_of
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
@@ -88,10 +87,6 @@ def read_layer(
 ) -> np.ndarray:
     index = how.reading.positions.index(position) if position else 0
     return column(shards_of(ctx, model, examples, how), f"layer.{how.layers[0]}")[:, index]
-
-
-def reading_of(activations: Activations) -> Reading:
-    return Reading(pool=activations.facts["pool"], tokens=len(activations.positions))
 
 
 def to_predict(example: Example) -> tuple[Prompt, str]:

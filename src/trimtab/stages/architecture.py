@@ -3,11 +3,17 @@
 from pathlib import Path
 from typing import Any
 
-from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
+from trimtab.core.result import Result
 from trimtab.model.source import ModelSource
+from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.model import Model
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
+
+
+class Architecture(Result):
+    neurons: list[int] | None
 
 
 def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
@@ -23,8 +29,8 @@ def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
         return auto_class.from_config(config, trust_remote_code=source.spec.trust_remote_code)
 
 
-@stage(Artifact, version=1, cache=True)
-def architecture(ctx: StageContext, folder: Path, model: Model) -> Facts:
+@stage(role="prepare", cache=True)
+def architecture(ctx: StageContext, folder: Path, model: Model) -> Architecture:
     """Refuse a model that lacks a module which its layout names, and count the neurons in each block.
 
     The counts are None where the neurons have no single matrix of write vectors.
@@ -34,13 +40,13 @@ def architecture(ctx: StageContext, folder: Path, model: Model) -> Facts:
     source = model.source(ctx)
     layout = Layout(empty_model(source), source.family)
     if source.family.experts_axis or source.spec.quantise or "quantization_config" in source.config:
-        return {"neurons": None}
+        return Architecture(neurons=None)
     projections = [layout.in_block(block, source.family.mlp_out)[1] for block in range(model.depth)]
-    return {"neurons": [projection.weight.numel() // model.facts["width"] for projection in projections]}
+    return Architecture(neurons=[projection.weight.numel() // model.width for projection in projections])
 
 
-@stage(Artifact, version=1, cache=True)
-def classifier_architecture(ctx: StageContext, folder: Path, source: ModelSource) -> Facts:
+@stage(role="prepare", cache=True)
+def classifier_architecture(ctx: StageContext, folder: Path, source: ModelSource) -> Result:
     """Refuse a classifier that has no tokenizer, or whose configuration describes no classifier."""
     import transformers
 
@@ -48,17 +54,25 @@ def classifier_architecture(ctx: StageContext, folder: Path, source: ModelSource
 
     load_tokenizer(source)
     empty_model(source, transformers.AutoModelForSequenceClassification)
-    return {}
+    return Result()
 
 
 def neurons_in(ctx: StageContext, model: Model, block: int) -> int:
     """The number of neurons in a block. A block whose neurons cannot be pushed or patched is refused."""
     if block >= model.depth:
         raise BadInput(f"There is no block {block}: this model's are 0 to {model.depth - 1}.")
-    counts = architecture(ctx, model).facts["neurons"]
+    counts = architecture(ctx, model).result.neurons
     if counts is None:
         raise BadInput(
             "This model's neurons are spread over experts or quantised, so they have no write vectors and cannot be "
             "patched. Use a dense model with unquantised weights."
         )
     return counts[block]
+
+
+@stage(Arrays, role="prepare", cache=True)
+def neuron_writes(ctx: StageContext, folder: Path, model: Model, block: int) -> Result:
+    """The vector that each neuron adds to the residual stream, for a block that `neurons_in` accepts."""
+    writes = model.engine(ctx).layout.neuron_writes(block)
+    assert writes is not None
+    return keep(folder, writes=writes.cpu().numpy())

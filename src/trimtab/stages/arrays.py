@@ -8,7 +8,7 @@ from safetensors import safe_open
 from safetensors.numpy import save_file
 
 from trimtab.core.artifact import Artifact
-from trimtab.stages.stage_context import Facts
+from trimtab.core.result import Result
 
 
 class Arrays(Artifact):
@@ -19,6 +19,7 @@ class Arrays(Artifact):
             return file.get_tensor(name)
 
 
-def keep(folder: Path, **arrays: np.ndarray) -> Facts:
+def keep(folder: Path, **arrays: np.ndarray) -> Result:
+    """Write the arrays of an Arrays artifact. The result is empty, for a stage that has nothing else to say."""
     save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, folder / Arrays.file)
-    return {}
+    return Result()

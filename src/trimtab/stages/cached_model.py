@@ -12,65 +12,66 @@ import numpy as np
 import polars as pl
 from jaxtyping import Float
 
-from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit, EditSite, Scope
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Pair, Prompt, Reply
 from trimtab.core.hashing import Hashed
+from trimtab.core.result import Result
 from trimtab.model.spec import Margin
 from trimtab.model.tokens import Encoder, Tokens
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.model import Model
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 _REPLIES = "replies.parquet"
 
 
-@stage(Artifact, version=1, cache=True)
+@stage(role="prepare", cache=True)
 def generated(
     ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], edits: Hashed[Edit], tokens: int
-) -> Facts:
+) -> Result:
     from trimtab.backends.exact.generation import generate
 
-    if not model.facts["generates"]:
+    if not model.result.generates:
         raise BadInput("This study needs the model to write replies, and it is an encoder.")
     engine = model.engine(ctx)
     arms = generate(engine, [engine.encoder.encode(prompt) for prompt in prompts.items], edits.items, tokens)
     lines = [(reply.text, list(reply.tokens)) for arm in arms for reply in arm]
     schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32)})
     pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
-    return {}
+    return Result()
 
 
 def _answered(encoder: Encoder, exchanges: Hashed[tuple[Prompt, Reply]]) -> list[Tokens]:
     return [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in exchanges.items]
 
 
-@stage(Arrays, version=1, cache=True)
+@stage(Arrays, role="prepare", cache=True)
 def edit_kl(
     ctx: StageContext, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, Reply]], edits: Hashed[Edit]
-) -> Facts:
+) -> Result:
     from trimtab.backends.exact.scoring import divergence
 
     engine = model.engine(ctx)
     return keep(folder, kl=divergence(engine, _answered(engine.encoder, exchanges), edits.items))
 
 
-@stage(Arrays, version=1, cache=True)
+@stage(Arrays, role="prepare", cache=True)
 def prompt_kl(
     ctx: StageContext,
     folder: Path,
     model: Model,
     before: Hashed[tuple[Prompt, Reply]],
     after: list[Hashed[tuple[Prompt, Reply]]],
-) -> Facts:
+) -> Result:
     from trimtab.backends.exact.scoring import prompt_divergence
 
     engine = model.engine(ctx)
     return keep(folder, kl=prompt_divergence(engine, *(_answered(engine.encoder, side) for side in (before, *after))))
 
 
-@stage(Arrays, version=1, cache=True)
+@stage(Arrays, role="prepare", cache=True)
 def reply_logprobs(
     ctx: StageContext,
     folder: Path,
@@ -78,7 +79,7 @@ def reply_logprobs(
     exchanges: Hashed[tuple[Prompt, str]],
     edits: Hashed[Edit],
     scope_start: int | None,
-) -> Facts:
+) -> Result:
     from trimtab.backends.exact.scoring import logprobs
 
     engine = model.engine(ctx)
@@ -122,10 +123,10 @@ class _Weighted:
         return cls(sequences, np.array(weights), starts)
 
 
-@stage(Arrays, version=1, cache=True)
+@stage(Arrays, role="prepare", cache=True)
 def pair_margins(
     ctx: StageContext, folder: Path, model: Model, cases: Hashed[Case], edits: Hashed[Edit], margin: Margin
-) -> Facts:
+) -> Result:
     from trimtab.backends.exact.scoring import logprobs
 
     engine = model.engine(ctx)
@@ -134,27 +135,29 @@ def pair_margins(
     return keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
 
 
-@stage(Arrays, version=1, cache=True)
+@stage(Arrays, role="prepare", cache=True)
 def margin_slopes(
     ctx: StageContext,
     folder: Path,
     model: Model,
     cases: Hashed[Case],
     margin: Margin,
-    levers: list[EditSite],
+    sites: list[EditSite],
     scope: Scope,
     second_moment: bool,
-) -> Facts:
+) -> Result:
     from trimtab.backends.exact.gradients import slopes
 
     engine = model.engine(ctx)
     weighted = _Weighted.of(engine.encoder, cases.items, margin)
-    total = slopes(engine, weighted.sequences, weighted.weights, levers, scope, second_moment=second_moment)
+    total = slopes(engine, weighted.sequences, weighted.weights, sites, scope, second_moment=second_moment)
     return keep(folder, slopes=total / len(cases.items))
 
 
 @dataclass(frozen=True)
 class CachedModel:
+    """A model whose every call is kept in the store."""
+
     ctx: StageContext
     model: Model
 
@@ -186,6 +189,6 @@ class CachedModel:
         return pair_margins(self.ctx, self.model, Hashed(cases), Hashed(edits), margin)["margins"]
 
     def slopes(
-        self, cases: Sequence[Case], margin: Margin, levers: list[EditSite], scope: Scope, *, ablate: bool
+        self, cases: Sequence[Case], margin: Margin, sites: list[EditSite], scope: Scope, *, ablate: bool
     ) -> np.ndarray:
-        return margin_slopes(self.ctx, self.model, Hashed(cases), margin, levers, scope, ablate)["slopes"]
+        return margin_slopes(self.ctx, self.model, Hashed(cases), margin, sites, scope, ablate)["slopes"]

@@ -9,19 +9,20 @@ from collections.abc import Iterator
 from functools import lru_cache
 from itertools import combinations, zip_longest
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, get_args
 
 import polars as pl
 
-from trimtab.core.example import Prompt
+from trimtab.core.example import Prompt, Where
+from trimtab.core.result import Result
 from trimtab.data.conversations import prompt_of
 from trimtab.data.examples import with_history
-from trimtab.evaluate.arms import asked
-from trimtab.kinds.steer.side_outputs import teacher_forced
+from trimtab.data.side_texts import teacher_forced
 from trimtab.model.tokens import Encoder
 from trimtab.stages.model import Model
 from trimtab.stages.sets import RowSet, SideSets, Tabular
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 _ROW = ["source", "row"]
 _ALWAYS_COUNTED = 2000
@@ -106,16 +107,17 @@ def _side_lines(sets: SideSets, encoder: Encoder, free_tokens: int) -> Iterator[
             yield _Line(table["source"][0], line.row, line.prompt, line.reply, False)
 
 
-@stage(Tabular, version=2)
+@stage(Tabular, role="prepare")
 def lengths(
     ctx: StageContext, folder: Path, model: Model, rows: RowSet | SideSets, new_tokens: int, ask: str | None
-) -> Facts:
+) -> Result:
     """For each row that was counted: the most tokens that it takes, and how many of its replies repeat another's."""
     encoder, sample = model.encoder(ctx), Prompt("?")
     template_tokens = len(encoder.encode(sample))
-    asking_tokens = [len(encoder.encode(prompt)) - template_tokens for (prompt,) in asked([sample], ask).values()]
+    asked = [sample.told(ask, where) for where in get_args(Where)] if ask else []
+    asking_tokens = [len(encoder.encode(prompt)) - template_tokens for prompt in asked]
     room = new_tokens + max(asking_tokens, default=0)
-    free_tokens = model.facts["context"] - room - _TOKENS_PER_BYTE * len(encoder.encode(sample, "?"))
+    free_tokens = model.result.context - room - _TOKENS_PER_BYTE * len(encoder.encode(sample, "?"))
     if isinstance(rows, RowSet):
         lines = _lines(rows.rows, encoder, free_tokens)
     else:
@@ -133,4 +135,4 @@ def lengths(
     counts = [(*key, count, len(forms[key]) - len(set(forms[key]))) for key, count in longest.items()]
     schema = {"source": pl.String, "row": pl.Int64, "tokens": pl.Int64, "alike": pl.Int64}
     pl.DataFrame(counts, schema=schema, orient="row").write_parquet(folder / "rows.parquet")
-    return {}
+    return Result()

@@ -3,41 +3,80 @@
 import os
 import platform
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import ConfigDict
+
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
+from trimtab.core.result import Result
 from trimtab.model.source import ModelSource, fingerprint_of
 from trimtab.model.spec import ModelSpec
 from trimtab.model.tokens import Encoder
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 if TYPE_CHECKING:
     from trimtab.backends.exact.engine import Engine
 
 
+class ModelResult(Result):
+    """What a model is, and how it is run here. The other keys of its ModelSpec are stored beside these."""
+
+    model_config = ConfigDict(extra="allow")
+
+    fingerprint: str
+    engine: str | int
+    """The backend's name and the hash of its code. The first releases gave a number."""
+    libraries: dict[str, str]
+    files: dict[str, str]
+    family: str | None
+    generates: bool
+    depth: int
+    width: int
+    heads: int
+    head_size: int
+    context: int
+    device: str
+    dtype: str
+    chat_template: bool
+    system_role: bool
+
+
 class Model(Artifact):
     """Its content names the weights and the precision, not their location, so a moved model keeps its caches."""
 
+    result: ModelResult
+
     @property
     def depth(self) -> int:
-        return self.facts["depth"]
+        return self.result.depth
+
+    @property
+    def width(self) -> int:
+        return self.result.width
 
     @property
     def fingerprint(self) -> str:
         """It is computed from the stored file hashes, so that it compares with a model that is located today."""
-        return fingerprint_of(self.facts["files"])
+        return fingerprint_of(self.result.files)
 
-    def is_shaped_like(self, other: Artifact) -> bool:
-        return all(self.facts[name] == other.facts[name] for name in ("depth", "width"))
+    @cached_property
+    def settings(self) -> ModelSpec:
+        """The study's `model` keys, with the device and precision that were chosen, and with no id."""
+        stored_keys = ModelSpec.model_fields.keys() - {"id", "revision"}  # A newer key than these keeps its default.
+        return ModelSpec(id="", **self.result.model_dump(include=stored_keys))
+
+    def is_shaped_like(self, other: "Model") -> bool:
+        return (self.depth, self.width) == (other.depth, other.width)
 
     def source(self, ctx: StageContext) -> ModelSource:
+        """The model's files, which the context must have located, with this artifact's settings."""
         source = ctx.located(self.fingerprint)
-        # A key that is newer than this artifact keeps its default.
-        stored = (ModelSpec.model_fields.keys() & self.facts.keys()) - {"id", "revision"}
-        pinned = ModelSpec(id="", **{name: self.facts[name] for name in stored})
-        return replace(source, spec=pinned.model_copy(update={"id": source.spec.id, "revision": source.spec.revision}))
+        location = {"id": source.spec.id, "revision": source.spec.revision}
+        return replace(source, spec=self.settings.model_copy(update=location))
 
     def encoder(self, ctx: StageContext) -> Encoder:
         from trimtab.model.tokenizer_loading import load_encoder
@@ -61,32 +100,38 @@ def this_machine() -> list[Any]:
     return [platform.node(), platform.machine(), os.environ.get("CUDA_VISIBLE_DEVICES"), cards]
 
 
-@stage(Model, version=1)
-def model(ctx: StageContext, folder: Path, source: ModelSource, machine: list[Any]) -> Facts:
-    generates = not source.family.masked_head
+@stage(Model, role="prepare")
+def model(ctx: StageContext, folder: Path, source: ModelSource, machine: list[Any]) -> ModelResult:
+    generates = not source.family.masked_head  # An unknown family is refused here, before the slow imports.
 
     from trimtab.model.loading import choose_device, choose_dtype, load_config
     from trimtab.model.tokenizer_loading import load_encoder
 
-    config, device = load_config(source).get_text_config(), choose_device(source.spec)
-    encoder, heads = load_encoder(source), config.num_attention_heads
+    config = load_config(source).get_text_config()
+    device = choose_device(source.spec)
+    encoder = load_encoder(source)
+    heads = config.num_attention_heads
     # Where the two differ, `head_dim` is the size of a head's keys, and what a head writes has that of its values.
     head_size = getattr(config, "v_head_dim", None) or getattr(config, "head_dim", None)
-    return {
-        **source.identity,
-        "files": source.files,
-        "family": source.config.get("model_type"),
-        "generates": generates,
-        "depth": config.num_hidden_layers,
-        "width": config.hidden_size,
-        "heads": heads,
-        "head_size": head_size or config.hidden_size // heads,
-        "context": config.max_position_embeddings,
-        "device": str(device),
-        "dtype": str(choose_dtype(source.spec, device)).removeprefix("torch."),
-        "chat_template": encoder.has_template,
-        "system_role": encoder.has_system_role,
-    }
+    chosen = {"device": str(device), "dtype": str(choose_dtype(source.spec, device)).removeprefix("torch.")}
+    return ModelResult(
+        **(source.identity | chosen),
+        files=source.files,
+        family=source.config.get("model_type"),
+        generates=generates,
+        depth=config.num_hidden_layers,
+        width=config.hidden_size,
+        heads=heads,
+        head_size=head_size or config.hidden_size // heads,
+        context=config.max_position_embeddings,
+        chat_template=encoder.has_template,
+        system_role=encoder.has_system_role,
+    )
+
+
+def described_model(ctx: StageContext, spec: ModelSpec) -> Model:
+    """A study's own model. In a cluster, the first worker to describe it fixes its device and precision for all."""
+    return model(ctx, ctx.locate(spec), ["cluster"] if ctx.in_cluster else this_machine())
 
 
 def other_model(ctx: StageContext, base: Model, spec: ModelSpec) -> Model:

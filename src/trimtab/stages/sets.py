@@ -1,6 +1,7 @@
-"""Data as artifacts. The splits are distinct types, so held-out rows cannot be passed to a fit or a choice."""
+"""Data sets and their splits, as artifacts. The splits are distinct types, and each knows whether it is held out."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
@@ -9,18 +10,50 @@ import polars as pl
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Example
+from trimtab.core.result import Result
 from trimtab.data.choices import are_answers
 from trimtab.data.examples import cases_of, examples_of, take
 from trimtab.data.rows import Rows, fingerprint, subject_of
 from trimtab.data.splitting import SPLITS
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import LoggedRows, stage
+from trimtab.stages.stage_context import StageContext
 
 ROWS = "rows.parquet"
-SHIFTED, MENTIONS, SAMPLES = "shifted.", "mentions", "samples"
-"""Names of side sets, or how they start."""
+
+
+class DataLayout(Result):
+    """What sort of rows a data set has, which decides how it can be read and scored."""
+
+    spans: bool
+    """Whether labels are about spans of a text."""
+    replies: bool
+    """Whether every row has a prompt and a reply."""
+    paired: bool
+    """Whether every prompt has a positive and a negative reply."""
+    answers: bool
+    """Whether those replies are letters, or Yes and No."""
+
+
+class RowSetResult(DataLayout):
+    fingerprint: str
+    rows: dict[str, int]
+    groups: dict[str, int]
+
+
+class SplitResult(DataLayout):
+    split: str
+    rows: int
+    groups: int
+
+
+class SideSetsResult(Result):
+    names: list[str]
+    rows: dict[str, int]
 
 
 class Tabular(Artifact):
+    """An artifact that holds one table."""
+
     @cached_property
     def rows(self) -> pl.DataFrame:
         return pl.read_parquet(self.folder / ROWS, glob=False)
@@ -29,105 +62,136 @@ class Tabular(Artifact):
 class RowSet(Tabular):
     """Every row of a file, with its split. See `trimtab.data.rows` for the columns."""
 
+    result: RowSetResult
+    holds_heldout_rows = True
+
+    roles: Mapping[str, str] = {}
+    """The column that each role was read from. It is not stored, since the same rows may come from other columns."""
+    unread_replies: str | None = None
+    """A column of replies that was not read."""
+
 
 class Split(Tabular):
+    result: SplitResult
+
     @cached_property
     def examples(self) -> list[Example]:
         return examples_of(self.rows)
 
+    @cached_property
+    def subjects(self) -> set[str]:
+        return subjects(self.rows)
 
-class TrainSplit(Split):
-    pass
-
-
-class _Prompts(Split):
     def cases(self, sign: int, limit: int | None = None) -> list[Case]:
+        """The distinct prompts on which a behaviour can be raised, or with a negative sign, lowered."""
         return cases_of(self.rows, label=sign < 0)[:limit]
 
 
-class SelectSplit(_Prompts):
+class TrainSplit(Split):
+    leaves_out_heldout_rows = True
+
+
+class SelectSplit(Split):
+    leaves_out_heldout_rows = True
+
+
+class HeldoutSplit(Split, LoggedRows):
     pass
 
 
-class HeldoutSplit(_Prompts):
-    pass
+@dataclass(frozen=True)
+class SideTable:
+    """A further table that a section is tested on."""
+
+    read: Callable[[], Rows]
+    must_be_unseen: bool = False
+    """Whether its prompts must not be among those that were fitted or chosen on."""
+    needs_an_interval: bool = False
+    """Whether it must have enough groups for an interval."""
 
 
 class SideSets(Artifact):
-    """Tables by name, such as `prose` or `regression.over_refusal`."""
+    """Tables by name, such as `prose` or `regression.over_refusal`. They are for testing, so they count as held out."""
+
+    result: SideSetsResult
+    holds_heldout_rows = True
 
     @property
     def names(self) -> list[str]:
-        return self.facts["names"]
+        return self.result.names
 
     def table(self, name: str) -> pl.DataFrame:
         return pl.read_parquet(self.folder / f"{self.names.index(name)}.parquet", glob=False)
 
 
 def subjects(split: pl.DataFrame) -> set[str]:
+    """The rows' prompts or statements, each in the form by which copies of it are recognised."""
     return set(map(subject_of, split["prompt"].fill_null(split["reply"])))
 
 
-def layout(rows: pl.DataFrame) -> Facts:
-    """What kind of data this is, which decides how it can be read and scored."""
+def layout(rows: pl.DataFrame) -> DataLayout:
     replies = bool(rows["prompt"].is_not_null().all() and rows["reply"].is_not_null().all())
-    paired = replies and rows.select((pl.col("label").n_unique().over("id") == 2).all()).item()
-    return {
-        "spans": bool(rows["start"].is_not_null().any()),
-        "replies": replies,
-        "paired": paired,
-        "answers": paired and are_answers(rows["reply"]),
-    }
+    has_both_labels = pl.col("label").n_unique().over("id") == 2
+    paired = replies and rows.select(has_both_labels.all()).item()
+    spans = bool(rows["start"].is_not_null().any())
+    return DataLayout(spans=spans, replies=replies, paired=paired, answers=paired and are_answers(rows["reply"]))
 
 
-@stage(RowSet, version=1)
-def row_set(ctx: StageContext, folder: Path, rows: Rows) -> Facts:
+@stage(RowSet, role="prepare")
+def row_set(ctx: StageContext, folder: Path, rows: Rows) -> RowSetResult:
     frame = rows.frame
     frame.write_parquet(folder / ROWS)
     parts = {split: frame.select("id", "group", "split").filter(split=split) for split in SPLITS}
-    return {
-        "fingerprint": fingerprint(frame),
-        "rows": {split: part["id"].n_unique() for split, part in parts.items()},
-        "groups": {split: part["group"].n_unique() for split, part in parts.items()},
-        **layout(frame),
-    }
+    return RowSetResult(
+        fingerprint=fingerprint(frame),
+        rows={split: part["id"].n_unique() for split, part in parts.items()},
+        groups={split: part["group"].n_unique() for split, part in parts.items()},
+        **layout(frame).model_dump(),
+    )
 
 
-def _has_cases(frame: pl.DataFrame, label: bool) -> bool:
-    """One is enough, so a large table is not read to its end."""
-    return any(cases_of(part, label=label) for part in frame.iter_slices(1000))
+def stored_rows(ctx: StageContext, rows: Rows) -> RowSet:
+    """Store rows that have just been read, and remember which columns they came from."""
+    stored = row_set(ctx, rows)
+    stored.roles, stored.unread_replies = rows.roles, rows.unread_replies
+    return stored
 
 
-def _split(folder: Path, rows: RowSet, name: str, balance: bool, steered: bool = False) -> Facts:
+def _split(folder: Path, rows: RowSet, name: str, balance: bool, both_classes: bool = False) -> SplitResult:
     frame = take(rows.rows, name, balance=balance)
-    if steered and not (_has_cases(frame, label=False) and _has_cases(frame, label=True)):
+    if both_classes and not (cases_of(frame, label=False) and cases_of(frame, label=True)):
         raise BadInput(
             f"{rows.rows['source'][0]} leaves no prompts of its own to judge an edit on in the {name} split: its texts "
             "begin as those of other splits do. Name a file of prompts under `prompts`."
         )
     frame.write_parquet(folder / ROWS)
-    own = {"split": name, "rows": rows.facts["rows"][name], "groups": rows.facts["groups"][name]}
-    return own | {key: rows.facts[key] for key in ("spans", "replies", "paired", "answers")}
+    whole = rows.result
+    own_layout = whole.model_dump(include=set(DataLayout.model_fields))
+    return SplitResult(split=name, rows=whole.rows[name], groups=whole.groups[name], **own_layout)
 
 
-@stage(TrainSplit, version=1)
-def train_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool) -> Facts:
+@stage(TrainSplit, role="prepare")
+def train_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool = False) -> SplitResult:
     return _split(folder, rows, "train", balance)
 
 
-@stage(SelectSplit, version=1)
-def select_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
-    return _split(folder, rows, "select", balance, steered)
+@stage(SelectSplit, role="prepare")
+def select_split(
+    ctx: StageContext, folder: Path, rows: RowSet, balance: bool = False, both_classes: bool = False
+) -> SplitResult:
+    return _split(folder, rows, "select", balance, both_classes)
 
 
-@stage(HeldoutSplit, version=1)
-def heldout_split(ctx: StageContext, folder: Path, rows: RowSet, balance: bool, steered: bool = False) -> Facts:
-    return _split(folder, rows, "heldout", balance, steered)
+@stage(HeldoutSplit, role="prepare")
+def heldout_split(
+    ctx: StageContext, folder: Path, rows: RowSet, balance: bool = False, both_classes: bool = False
+) -> SplitResult:
+    return _split(folder, rows, "heldout", balance, both_classes)
 
 
-@stage(SideSets, version=1)
-def side_sets(ctx: StageContext, folder: Path, tables: Mapping[str, Rows]) -> Facts:
+@stage(SideSets, role="prepare")
+def side_sets(ctx: StageContext, folder: Path, tables: Mapping[str, Rows]) -> SideSetsResult:
     names = sorted(tables)
     for index, name in enumerate(names):
         tables[name].frame.write_parquet(folder / f"{index}.parquet")
-    return {"names": names, "rows": {name: tables[name].frame["row"].n_unique() for name in names}}
+    return SideSetsResult(names=names, rows={name: tables[name].frame["row"].n_unique() for name in names})

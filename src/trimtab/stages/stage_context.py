@@ -1,28 +1,28 @@
-"""What stages work with, and the decorator that makes a function a cached stage."""
+"""What a stage works with: the store, the run's models, and the held-out log."""
 
-import functools
+import copy
 import gc
-import inspect
 import sys
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, Self, TypeVar
 
 from trimtab.core.answers import Answers
-from trimtab.core.artifact import Artifact, Recipe, Reference
+from trimtab.core.artifact import Artifact, Exposure, Recipe, Reference
+from trimtab.core.files import Record
+from trimtab.core.ledger import Ledger
 from trimtab.core.progress import Progress
+from trimtab.core.result import Result
 from trimtab.core.store import Store
 from trimtab.model.source import ModelSource, locate
 from trimtab.model.spec import ModelSpec
+from trimtab.stages.heldout_log import Evaluation, HeldoutLog
 
 A = TypeVar("A", bound=Artifact)
 T = TypeVar("T")
-P = ParamSpec("P")
-
-Facts = dict[str, Any]
 
 
 class NotBuilt(Exception):
@@ -35,16 +35,33 @@ class StageContext:
 
     store: Store
     progress: Progress = field(default_factory=Progress)
-    origin: Facts = field(default_factory=dict)
+    origin: Record = field(default_factory=dict)
     """Who is working, with what. Every new artifact records it."""
     admit: Callable[[], None] = lambda: None
     """Waits until the device is free for weights to be loaded."""
+    in_cluster: bool = False
+    study: str = "unnamed"
+    """The name that the held-out log gives."""
     may_build: bool = True
+    exposures: Sequence[Exposure] = ()
+    """The held-out rows behind whatever is being worked on. A stage that is called meanwhile descends from them."""
+    evaluations: list[Evaluation] = field(default_factory=list)
+    """The evaluations on held-out rows that this study's stages have asked for, cached or not."""
     _sources: dict[ModelSpec, ModelSource] = field(default_factory=dict)
     _loaded: dict[tuple[ModelSpec, Any], Any] = field(default_factory=dict)
     _with_weights: dict[ModelSpec, Any] = field(default_factory=dict)
     """For each model whose weights are in memory, the function that loaded them."""
     _calls: list[dict[Reference, Artifact]] = field(default_factory=list)
+
+    def for_study(self, name: str) -> Self:
+        """A context for one study, which shares its store and its loaded models with this one."""
+        own = copy.copy(self)
+        own.study, own.evaluations = name, []
+        return own
+
+    @property
+    def heldout_log(self) -> HeldoutLog:
+        return HeldoutLog(Ledger(self.store.storage))
 
     @property
     def answers(self) -> Answers:
@@ -84,7 +101,16 @@ class StageContext:
             _free_memory()
 
     @contextmanager
+    def exposed_to(self, exposures: Sequence[Exposure]) -> Iterator[None]:
+        before, self.exposures = self.exposures, exposures
+        try:
+            yield
+        finally:
+            self.exposures = before
+
+    @contextmanager
     def building(self, allowed: bool) -> Iterator[None]:
+        """Say whether a stage with no cached result may be run. If it may not, it raises NotBuilt."""
         before, self.may_build = self.may_build, allowed
         try:
             yield
@@ -111,12 +137,14 @@ class StageContext:
         finally:
             self._calls.pop()
 
-    def made(self, kind: type[A], recipe: Recipe, build: Callable[[Path], Facts]) -> A:
-        def traced(folder: Path) -> tuple[Facts, Facts]:
+    def made(self, kind: type[A], recipe: Recipe, build: Callable[[Path], Result], about: Record) -> A:
+        """The artifact of a recipe, from the store or else newly built. `about` is added to a new one's record."""
+
+        def traced(folder: Path) -> tuple[Record, Record]:
             with self.tracing() as calls:
-                facts = build(folder)
+                result = build(folder)
             called = [call.model_dump() for call in calls]
-            return facts, {"calls": called, "model": _model_behind(recipe), "origin": self.origin}
+            return result.to_json(), about | {"calls": called, "model": _model_behind(recipe), "origin": self.origin}
 
         if (artifact := self.store.find(kind, recipe.place)) is None:
             if not self.may_build:
@@ -134,32 +162,8 @@ def _free_memory() -> None:
         torch.cuda.empty_cache()
 
 
-def _model_behind(recipe: Recipe) -> Facts | None:
+def _model_behind(recipe: Recipe) -> Record | None:
+    """What a record says of the model that its artifact was made with, if any was."""
     own = [value.provenance for value in recipe.arguments.values() if isinstance(value, ModelSource)]
-    return next(filter(None, [*own, *(artifact.record["model"] for artifact in recipe.inputs.values())]), None)
-
-
-def stage(
-    kind: type[A], version: int, *, cache: bool = False
-) -> Callable[[Callable[Concatenate[StageContext, Path, P], Facts]], Callable[Concatenate[StageContext, P], A]]:
-    """Turn `build(bench, folder, ...)`, which fills the folder and returns facts, into `stage(bench, ...) -> kind`.
-
-    Every argument is part of the key, so a stage cannot depend on a setting that its key forgets. Raise `version`
-    whenever the same arguments would give another result. `trimtab gc` may free a `cache`.
-    """
-
-    def decorate(
-        build: Callable[Concatenate[StageContext, Path, P], Facts],
-    ) -> Callable[Concatenate[StageContext, P], A]:
-        signature = inspect.signature(build)
-
-        @functools.wraps(build)
-        def cached(ctx: StageContext, /, *args: P.args, **kwargs: P.kwargs) -> A:
-            bound = signature.bind(ctx, None, *args, **kwargs)
-            bound.apply_defaults()
-            recipe = Recipe(build.__name__, version, dict(list(bound.arguments.items())[2:]), cache)
-            return ctx.made(kind, recipe, lambda folder: build(ctx, folder, *args, **kwargs))
-
-        return cached
-
-    return decorate
+    inherited = [artifact.record["model"] for artifact in recipe.inputs.values()]
+    return next(filter(None, [*own, *inherited]), None)

@@ -1,10 +1,15 @@
-"""Gates, and the verdict that follows from them."""
+"""Criteria, and the verdict that follows from them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Generic, Literal, NamedTuple, TypeVar
 
+from pydantic import Field
+
+from trimtab.core.result import Result
 from trimtab.stats.intervals import Interval
+
+H = TypeVar("H", bound=Result)
 
 State = Literal["passed", "unclear", "failed"]
 Outcome = Literal["supported", "not_supported", "inconclusive", "nothing_qualifies"]
@@ -17,6 +22,8 @@ SIGNIFICANCE = 0.05
 
 @dataclass(frozen=True)
 class Criterion:
+    """One condition that a result must meet, and a sentence on how it fared. Reports and JSON call these gates."""
+
     name: str
     state: State
     reason: str
@@ -46,21 +53,64 @@ def weakest_outcome(outcomes: Sequence[Outcome]) -> Outcome:
     return min(outcomes, key=order.index)
 
 
-def outcome(gates: Sequence[Criterion]) -> Outcome:
+def outcome(criteria: Sequence[Criterion]) -> Outcome:
     outcomes: dict[State, Outcome] = {"passed": "supported", "unclear": "inconclusive", "failed": "not_supported"}
-    return outcomes[weakest(*(gate.state for gate in gates))]
+    return outcomes[weakest(*(criterion.state for criterion in criteria))]
 
 
-def judged(gates: Sequence[Criterion], groups: int, by_chance: Collection[str]) -> dict[str, Any]:
-    """The verdict and its gates. With too few groups, the gates that could fail `by_chance` no longer decide."""
+class Judgement(NamedTuple):
+    outcome: Outcome
+    criteria: list[Criterion]
+
+
+def judged(criteria: Sequence[Criterion], groups: int, by_chance: Collection[str]) -> Judgement:
+    """The outcome that follows from the criteria, given the number of held-out groups.
+
+    With too few groups the outcome is at best inconclusive, and the criteria named in `by_chance`, which could then
+    fail by chance alone, no longer decide it.
+    """
     if groups >= FEWEST_GROUPS:
-        return {"verdict": outcome(gates), "gates": list(gates)}
-    gates = [
-        Criterion("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}."),
-        *gates,
-    ]
-    return {"verdict": outcome([gate for gate in gates if gate.name not in by_chance]), "gates": gates}
+        return Judgement(outcome(criteria), list(criteria))
+    too_few = Criterion("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}.")
+    deciding = [criterion for criterion in criteria if criterion.name not in by_chance]
+    return Judgement(outcome([too_few, *deciding]), [too_few, *criteria])
 
 
-def nothing_qualifies(reason: str) -> dict[str, Any]:
-    return {"verdict": "nothing_qualifies", "gates": [Criterion("Selection", "failed", reason)], "remarks": []}
+def nothing_qualifies(reason: str) -> Judgement:
+    """The judgement where nothing was chosen, and so the held-out rows were not opened."""
+    return Judgement("nothing_qualifies", [Criterion("Selection", "failed", reason)])
+
+
+@dataclass(frozen=True)
+class TrackedMetric:
+    """A figure that each night compares with the accepted one."""
+
+    interval: Interval
+    worse: Literal["higher", "lower"]
+    is_change_in_share: bool = False
+    """Whether it is written in percentage points."""
+
+
+class Verdict(Result, Generic[H]):
+    """The result of a section's last evaluation. A kind of study adds its own evidence in a subclass."""
+
+    outcome: Outcome = Field(alias="verdict")
+    criteria: list[Criterion] = Field(alias="gates")
+    headline: H | None = None
+    """The section's main figures, which `trimtab run --json` prints under the section's key."""
+    remarks: list[str] = Field(default_factory=list)
+    """Sentences on what a reviewer should know, though it decides nothing."""
+    figure: float | None = None
+    """One number that a replay must reproduce."""
+
+    def summary(self) -> list[str]:
+        """Sentences for the terminal that say what was chosen."""
+        return []
+
+    def tracked(self) -> dict[str, TrackedMetric]:
+        """The figures that fail a night if they get significantly worse. Each name begins a sentence."""
+        return {}
+
+    def night_figures(self) -> dict[str, Interval | None]:
+        """Figures that a night's JSON gives under these keys."""
+        return {}

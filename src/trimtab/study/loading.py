@@ -16,7 +16,7 @@ from trimtab.core.errors import BadInput
 from trimtab.core.spec import Spec
 from trimtab.methods.scorers import SCORERS, Scorer
 from trimtab.study.plugins import load_plugins
-from trimtab.study.schema import Study
+from trimtab.study.schema import Study, study_class
 
 S = TypeVar("S", bound=Spec)
 
@@ -159,6 +159,6 @@ def load_study(reference: str | Path) -> StudyFile:
 
 def study_file(path: Path, settings: dict[str, Any], *, stored: bool = False) -> StudyFile:
     load_plugins()
-    study = validated(Study, settings, path, stored=stored)
+    study = validated(study_class(), settings, path, stored=stored)
     name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]
     return StudyFile(name, path, study, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

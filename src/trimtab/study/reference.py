@@ -11,7 +11,7 @@ from trimtab.core.spec import Spec
 from trimtab.methods.scorers import SCORERS
 from trimtab.model.families import Family
 from trimtab.study.plugins import load_plugins
-from trimtab.study.schema import Study
+from trimtab.study.schema import study_class
 
 Schema = dict[str, Any]
 
@@ -58,7 +58,7 @@ def _loosened(node: Any) -> Any:
 def json_schema() -> Schema:
     """It knows the plug-ins that are loaded. Rules between keys are left to `trimtab check`."""
     load_plugins()
-    models: Any = [(one, "validation") for one in (Study, *SCORERS.values())]
+    models: Any = [(one, "validation") for one in (study_class(), *SCORERS.values())]
     parts = _loosened(models_json_schema(models, schema_generator=_Generator)[1]["$defs"])
     for part in parts.values():  # YAML reads an unquoted label or sheet as a number or a Boolean.
         for key in {"positive_label", "sheet"}.intersection(part.get("properties", ())):

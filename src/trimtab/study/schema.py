@@ -1,26 +1,32 @@
 """The keys of a study file, and the rules that hold between its sections."""
 
-from typing import Annotated, Self
+from functools import cache
+from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, create_model, model_validator
 
 from trimtab.core.bundled import BUNDLED_DATA
+from trimtab.core.errors import BadInput
 from trimtab.core.spec import Name, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.export import Export
+from trimtab.graph.kind import StudyKind
+from trimtab.kinds.erase.spec import Erasing
+from trimtab.kinds.features.spec import Features
+from trimtab.kinds.injection.spec import Injection
+from trimtab.kinds.lens.spec import Lens
 from trimtab.kinds.monitor.spec import Monitoring, Screening
-from trimtab.kinds.neurons.spec import Features, Injection, Neurons, NeuronSet
-from trimtab.kinds.probe.spec import Erasing, Lens, Probing
+from trimtab.kinds.neuron_set.spec import NeuronSet
+from trimtab.kinds.neurons.spec import Neurons
+from trimtab.kinds.probe.spec import Probing
+from trimtab.kinds.registry import KINDS, OWN_KINDS
 from trimtab.kinds.steer.persona_spec import Persona
 from trimtab.kinds.steer.spec import DirectionSource, Evaluate, Steer
 from trimtab.methods.forms import Extraction
-from trimtab.methods.scorers import Scorer, TextScorer
+from trimtab.methods.scorers import TextScorer
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.study.presets import PRESETS, with_preset
 
-_ON_DATA = ("steer", "probe", "erase", "lens", "monitor", "features")
-_ON_PROMPTS = {"neurons": "generic.csv", "neuron_set": "neutral.csv", "injection": "concepts.txt"}
-"""The sections that need no contrast set, each with its usual prompts."""
 _MOST_CANDIDATES = 100_000
 
 
@@ -67,26 +73,31 @@ class Study(Spec):
     def _with_defaults(cls, keys: object) -> object:
         if not isinstance(keys, dict):
             return keys
-        bare: dict[str, object] = {name: {} for name in (*_ON_DATA, *_ON_PROMPTS) if keys.get(name, 0) is None}
-        usual = next(({"prompts": str(BUNDLED_DATA / file)} for name, file in _ON_PROMPTS.items() if name in keys), {})
-        return with_preset(usual | keys | bare)
+        bare_sections: dict[str, object] = {key: {} for key in KINDS if key in keys and keys[key] is None}
+        usual_prompts = [kind.default_prompts for key, kind in KINDS.items() if key in keys and kind.default_prompts]
+        defaults = {"prompts": str(usual_prompts[0])} if usual_prompts else {}
+        return with_preset(defaults | keys | bare_sections)
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if not self.sections:
+            raise ValueError(f"give at least one of the sections {', '.join(KINDS)}")
         origins = [name for name in ("data", "persona", "direction") if getattr(self, name)]
-        if not (sections := self.sections):
-            raise ValueError(f"give at least one of the sections {', '.join([*_ON_DATA, *_ON_PROMPTS])}")
-        if alone := [name for name in sections if name in _ON_PROMPTS]:
-            if others := [name for name in (*origins, *sections) if name != alone[0]] or ["null prompts"] * (
-                not self.prompts
-            ):
-                raise ValueError(f"`{alone[0]}` is a study of its own, on `prompts`, and cannot go with {others[0]}")
+        standalone = next((key for key in self.sections if KINDS[key].default_prompts), None)
+        if standalone:
+            conflicts = [name for name in (*origins, *self.sections) if name != standalone]
+            if conflicts:
+                raise ValueError(
+                    f"`{standalone}` is a study of its own, on `prompts`, and cannot go with {conflicts[0]}"
+                )
+            if self.prompts is None:
+                raise ValueError(f"`{standalone}` needs `prompts`")
         elif len(origins) != 1:
             raise ValueError("give either `data`, `persona` or `direction`")
-        elif self.prompts and sections != ["steer"]:
+        elif self.prompts and self.sections != ["steer"]:
             raise ValueError("only `steer` can go with `prompts`: the others are tested on the data's own splits")
-        steering = {"neutral", "extract", "evaluate", "export", "screen"}
-        if not self.steer and (stray := self.model_fields_set & steering):
+        stray = self.model_fields_set & {"neutral", "extract", "evaluate", "export", "screen"}
+        if stray and not self.steer:
             raise ValueError(f"{' and '.join(sorted(stray))} belongs with a `steer` section")
         if self.features and "extract" in self.model_fields_set:
             raise ValueError("the directions are the dictionary's features, so `extract` does not apply")
@@ -122,7 +133,7 @@ class Study(Spec):
                 "`search: remove_and_induce` adds the mean difference of two classes of prompts to the class that "
                 "lacks the behaviour, so it cannot go with `prompts`, `direction` or another `extract`"
             )
-        if extract.heads and (self.probed or self.read.tokens > 1):
+        if extract.heads and (self.probe or self.erase or self.read.tokens > 1):
             raise ValueError("heads are read at one position, and cannot go with `probe` or `erase`")
         return self
 
@@ -138,45 +149,35 @@ class Study(Spec):
         return self
 
     @property
-    def contrast(self) -> ContrastSource:
-        assert self.data
-        return self.data
-
-    @property
-    def balanced(self) -> bool:
-        return bool(self.data and self.data.balance)
-
-    @property
-    def shifted(self) -> dict[str, ContrastSource]:
-        """A monitor and a dictionary's probes are each tested on all of them."""
-        return (self.monitor.shifted if self.monitor else {}) | (self.features.shifted if self.features else {})
-
-    @property
-    def has_contrast(self) -> bool:
-        return bool(self.data or self.persona)
-
-    @property
-    def sections(self) -> list[str]:
-        return [name for name in (*_ON_DATA, *_ON_PROMPTS) if getattr(self, name)]
-
-    @property
-    def probed(self) -> bool:
-        """Erasing starts from a probe."""
-        return bool(self.probe or self.erase)
-
-    @property
-    def probing(self) -> Probing:
-        return self.probe or Probing()
-
-    @property
     def steering(self) -> Steer:
         assert self.steer
         return self.steer
 
     @property
-    def scorers(self) -> list[Scorer]:
-        """Every scorer that the study names."""
-        own: list[Scorer | None] = [self.steer.behaviour, self.steer.final_judge] if self.steer else []
-        others = [source.scorer for source in self.evaluate.prompt_sets.values()]
-        own += [self.monitor.cascade if self.monitor else None, self.persona.scorer if self.persona else None]
-        return [scorer for scorer in (*own, *others) if scorer]
+    def kinds(self) -> list[StudyKind]:
+        """Every kind that this study could have a section of."""
+        return [kind for key, kind in KINDS.items() if key in type(self).model_fields]
+
+    @property
+    def sections(self) -> list[str]:
+        return [kind.key for kind in self.kinds if getattr(self, kind.key)]
+
+
+_REPORT_KEYS = {
+    *("study", "verdict", "report", "forward_tokens", "about", "sections", "parts"),
+    *("heldout_log", "tries", "checks", "nights", "activations"),
+}
+
+
+@cache
+def _study_with(plugins: tuple[StudyKind, ...]) -> type[Study]:
+    for kind in plugins:
+        if kind.key in _REPORT_KEYS or hasattr(Study, kind.key) or kind.key in Study.model_fields:
+            raise BadInput(f"A kind of study cannot be called {kind.key!r}, which is taken. Choose another key.")
+    sections: dict[str, Any] = {kind.key: (kind.spec | None, None) for kind in plugins}
+    return create_model("Study", __base__=Study, __doc__=Study.__doc__, **sections) if plugins else Study
+
+
+def study_class() -> type[Study]:
+    """The class of a study file, with a key for each kind of study that a plug-in has added."""
+    return _study_with(tuple(kind for kind in KINDS.values() if kind not in OWN_KINDS))

@@ -1,10 +1,11 @@
 """The length of a reasoning model's replies, where the study leaves it to the default."""
 
+from dataclasses import replace
+
 import yaml
 
 from trimtab.model.source import locate
 from trimtab.study.loading import StudyFile
-from trimtab.study.schema import Study
 
 
 def _gives_reply_tokens(file: StudyFile) -> bool:
@@ -12,14 +13,14 @@ def _gives_reply_tokens(file: StudyFile) -> bool:
     return "reply_tokens" in (steer.get("sizes") or {})
 
 
-def with_replies_that_fit(file: StudyFile) -> Study:
-    """The file's study, with replies of half the context if the default for a reasoning model would fill all of it."""
+def with_replies_that_fit(file: StudyFile) -> StudyFile:
+    """The study, with replies of half the context if the default for a reasoning model would fill all of it."""
     study, steer = file.study, file.study.steer
     if not (steer and study.model.thinking) or _gives_reply_tokens(file):
-        return study
+        return file
     config = locate(study.model, weights=False).config
     context = (config.get("text_config") or config).get("max_position_embeddings")
     if not isinstance(context, int) or context > steer.sizes.reply_tokens:
-        return study
+        return file
     sizes = steer.sizes.model_copy(update={"reply_tokens": context // 2})
-    return study.model_copy(update={"steer": steer.model_copy(update={"sizes": sizes})})
+    return replace(file, study=study.model_copy(update={"steer": steer.model_copy(update={"sizes": sizes})}))

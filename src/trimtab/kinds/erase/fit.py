@@ -10,12 +10,13 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput, listing
 from trimtab.core.example import Prompt
+from trimtab.core.files import Record
 from trimtab.core.hashing import Hashed
 from trimtab.display.figures import METRICS, interval, number
-from trimtab.evaluate.probe_dataset import ProbeDataset, reading_of, to_predict
-from trimtab.kinds.probe.evaluate import scored
+from trimtab.evaluate.probe_dataset import ProbeDataset, to_predict
+from trimtab.evaluate.probe_scores import scored
+from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.probe.fit import Probes
-from trimtab.kinds.probe.spec import Erasing
 from trimtab.methods.erasers import ERASERS, Erasure, linear_method, random_erasures
 from trimtab.methods.probes import PROBES, Labelled, Task
 from trimtab.stages.activations import Activations, Capture
@@ -23,7 +24,8 @@ from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_fit, token_counts
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, mean_interval, placebo_p
 from trimtab.stats.verdict import Criterion, above_zero, at_most, beats, judged
 
@@ -51,7 +53,7 @@ def _scrub(ctx: StageContext, model: Model, probes: Probes, train: ProbeDataset,
     return edit
 
 
-@stage(Erasers, version=1)
+# TODO(redesign) @stage(Erasers, version=0)
 def erasers(
     ctx: StageContext,
     folder: Path,
@@ -63,7 +65,7 @@ def erasers(
     select_activations: Activations,
     methods: list[str],
     scrub: bool,
-) -> Facts:
+) -> Record:
     """Each method's eraser at the probe's layer."""
     fitting = probes.training(train, activations)
     own, other = fitting.at(*probes.site), ProbeDataset(select.rows, probes.task, select_activations).at(*probes.site)
@@ -76,7 +78,7 @@ def erasers(
         found[name] = {"rank": len(erasure.read), "rounds": erasure.rounds}
     if scrub:
         few = ProbeDataset(train.rows.head(_SCRUB_EXAMPLES), probes.task)
-        _scrub(ctx, model, probes, few, Capture(reading_of(activations))).save(folder / f"{SCRUB}.safetensors")
+        _scrub(ctx, model, probes, few, Capture(activations.reading)).save(folder / f"{SCRUB}.safetensors")
     return {"methods": found, "scrub": scrub}
 
 
@@ -97,7 +99,7 @@ def require_a_loss(ctx: StageContext, model: Model, task: Task, heldout: Heldout
     require_fit(ctx, model, "erase.continuations" if spec.continuations else "erase", exchanges)
 
 
-def _gates(found: Facts, method: str, metric: str, before: float) -> Iterator[Criterion]:
+def _gates(found: Record, method: str, metric: str, before: float) -> Iterator[Criterion]:
     own, chance = found["methods"][method], found["chance"]
     limit = (chance + before) / 2
     told = f"After {method}, a fresh probe's held-out {METRICS[metric]} is {interval(own['fresh'])}. "
@@ -108,7 +110,7 @@ def _gates(found: Facts, method: str, metric: str, before: float) -> Iterator[Cr
     yield beats("Random subspaces", found["p"], len(found["random"]), f"random subspaces of rank {own['rank']}")
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def erase_verdict(
     ctx: StageContext,
     folder: Path,
@@ -123,7 +125,7 @@ def erase_verdict(
     heldout_activations: Activations,
     spec: Erasing,
     seed: int,
-) -> Facts:
+) -> Record:
     """Amnesic probing (Elazar et al. 2021). An eraser acts on every token but the first."""
     task, (layer, position) = probes.task, probes.site
     fresh, hidden = (
@@ -142,7 +144,7 @@ def erase_verdict(
     for name, erasure in ((name, erasers.erasure(name)) for name in methods):
         methods[name]["fresh"] = left(Labelled(erasure(own.features), own.targets), erasure(test))
     if erasers.facts["scrub"]:
-        how = Capture(reading_of(activations), (model.depth,), erasers.edit(SCRUB))
+        how = Capture(activations.reading, (model.depth,), erasers.edit(SCRUB))
         scrubbed = left(fresh.read(ctx, model, how, position), hidden.read(ctx, model, how, position).features)
         methods[SCRUB] = {
             "rank": max((len(s.read) for s in how.edit.steps), default=0),
@@ -161,7 +163,7 @@ def erase_verdict(
     for name, rise in zip(methods, rises, strict=False):
         methods[name]["loss"] = mean_interval(rise, groups) if np.isfinite(rise).all() else None
     harms, loss = rises[len(methods) :].mean(axis=1), methods[spec.method]["loss"]
-    found: Facts = {
+    found: Record = {
         "method": spec.method,
         "methods": methods,
         "chance": float(task.chance(hidden.targets)),

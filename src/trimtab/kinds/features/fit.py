@@ -12,11 +12,12 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import GREATEST_ACTIVATION, Feature
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
+from trimtab.core.files import Record
 from trimtab.core.hashing import Hashed
 from trimtab.data.examples import take
 from trimtab.display.figures import interval
-from trimtab.evaluate.probe_dataset import ProbeDataset, reading_of
-from trimtab.kinds.probe.evaluate import output_lines, probe_gates, scored
+from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_scores import output_lines, probe_criteria, scored
 from trimtab.methods.dictionary import Dictionary, Saved
 from trimtab.methods.probes import BINARY, Labelled, Linear, tuned
 from trimtab.model.spec import Reading
@@ -26,7 +27,8 @@ from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SHIFTED, HeldoutSplit, SelectSplit, SideSets, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import placebo_p
 from trimtab.stats.scores import SCORES_FILE, table_of
 from trimtab.stats.verdict import judged
@@ -42,17 +44,17 @@ class StoredDictionary(Artifact):
         return Dictionary(**load_file(self.folder / _FILE))
 
 
-@stage(StoredDictionary, version=1)
-def dictionary(ctx: StageContext, folder: Path, saved: Saved) -> Facts:
+# TODO(redesign) @stage(StoredDictionary, version=0)
+def dictionary(ctx: StageContext, folder: Path, saved: Saved) -> Record:
     tensors, facts = saved.read()
     save_file({name: np.ascontiguousarray(one, np.float32) for name, one in vars(tensors).items()}, folder / _FILE)
     return facts
 
 
-@stage(Arrays, version=1, cache=True)
+# TODO(redesign) @stage(Arrays, version=0, cache=True)
 def feature_shard(
     ctx: StageContext, folder: Path, model: Model, stored: StoredDictionary, examples: Hashed[Sided], reading: Reading
-) -> Facts:
+) -> Record:
     """Each token is encoded, and the features are then pooled as the study pools activations."""
     import torch
 
@@ -112,7 +114,7 @@ def require_same_model(stored: StoredDictionary, model: Model) -> None:
         )
 
 
-@stage(Directions, version=1)
+# TODO(redesign) @stage(Directions, version=0)
 def features(
     ctx: StageContext,
     folder: Path,
@@ -121,10 +123,10 @@ def features(
     train: TrainSplit,
     activations: Activations,
     top: int,
-) -> Facts:
+) -> Record:
     """By the difference of the classes' means, over their spread."""
     layer, tensors, labels = stored.facts["layer"], stored.tensors, train.rows["label"].to_numpy()
-    shards = _Encoding(CachedModel(ctx, model), stored, reading_of(activations)).shards(train.examples)
+    shards = _Encoding(CachedModel(ctx, model), stored, activations.reading).shards(train.examples)
     means = np.concatenate([shard["means"] for shard in shards])
     spread = np.sqrt((means[labels].var(axis=0) + means[~labels].var(axis=0)) / 2) + 1e-3 * means.max() + 1e-12
     effects = (means[labels].mean(axis=0) - means[~labels].mean(axis=0)) / spread
@@ -149,7 +151,7 @@ def features(
     return save_directions(folder, "a dictionary's feature", found, placed=True) | about | {"ranked": ranked}
 
 
-@stage(Arrays, version=1)
+# TODO(redesign) @stage(Arrays, version=0)
 def feature_probes(
     ctx: StageContext,
     folder: Path,
@@ -160,9 +162,9 @@ def feature_probes(
     activations: Activations,
     select: SelectSplit,
     select_activations: Activations,
-) -> Facts:
+) -> Record:
     """On the features that differ most, as many as do best on select, and on the layer itself."""
-    encoding, order = _Encoding(CachedModel(ctx, model), stored, reading_of(activations)), features["order"]
+    encoding, order = _Encoding(CachedModel(ctx, model), stored, activations.reading), features["order"]
     sides = ProbeDataset(train.rows, BINARY, activations), ProbeDataset(select.rows, BINARY, select_activations)
     own, other = (encoding.some(side, order) for side in sides)
     fits = {
@@ -184,7 +186,7 @@ def feature_probes(
     return {"size": size}
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def feature_verdict(
     ctx: StageContext,
     folder: Path,
@@ -196,8 +198,8 @@ def feature_verdict(
     activations: Activations,
     sets: SideSets,
     seed: int,
-) -> Facts:
-    layer, encoding = stored.facts["layer"], _Encoding(CachedModel(ctx, model), stored, reading_of(activations))
+) -> Record:
+    layer, encoding = stored.facts["layer"], _Encoding(CachedModel(ctx, model), stored, activations.reading)
     sparse, usual = (Linear(probes[f"{kind}weights"], probes[f"{kind}bias"], True) for kind in ("", "plain_"))
     hidden = ProbeDataset(heldout.rows, BINARY, activations)
     tests = {_HELDOUT: (hidden, hidden.at(layer, activations.positions[-1]))}
@@ -230,7 +232,7 @@ def feature_verdict(
         )
     best = [one["feature"] for one in features.facts["ranked"]]
     headline = {"layer": layer, "features": best, "auroc": score, "plain_auroc": table[_HELDOUT]["plain"], "p": p}
-    gates = probe_gates(hidden, score, p, _PERMUTATIONS, "permutations of the held-out labels")
+    gates = probe_criteria(hidden, score, p, _PERMUTATIONS, "permutations of the held-out labels")
     found = {
         "headline": headline,
         "figure": score and score.value,

@@ -11,19 +11,21 @@ from jaxtyping import Float
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Direction, Edit, Scope, Step, units_of
 from trimtab.core.example import Case, Example, Prompt
+from trimtab.core.files import Record
 from trimtab.display.figures import interval
-from trimtab.kinds.neurons.spec import Injection
+from trimtab.kinds.injection.spec import Injection
 from trimtab.methods.coherence import flaws, visible
 from trimtab.model.spec import Pool, Reading
 from trimtab.stages.activations import Capture, column, shards_of
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_fit, require_room
+from trimtab.stages.defaults import spaced_layers
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.model import Model
-from trimtab.stages.plan import spaced_layers
 from trimtab.stages.sets import HeldoutSplit, SelectSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, mean_interval
 from trimtab.stats.scores import SCORES_FILE, table_of
 from trimtab.stats.verdict import Criterion, above_zero, judged
@@ -99,7 +101,7 @@ class _Concepts:
     def edit(self, unit: np.ndarray, strength: float, scope: Scope = "reply") -> Edit:
         return Edit((Step.along(unit, self.layer, beta=strength * self.norm, scope=scope),))
 
-    def trials(self, strength: float, question: str, seed: int) -> Facts:
+    def trials(self, strength: float, question: str, seed: int) -> Record:
         """By arm, for each concept: the reply, and whether it says Yes, names the concept, or is degenerate."""
         random = units_of(np.random.default_rng([seed, self.layer]).standard_normal(self.units.shape))
         edits = [*(self.edit(unit, strength) for unit in (*self.units, *random)), ORIGINAL]
@@ -117,16 +119,16 @@ class _Concepts:
         return found
 
 
-@stage(Directions, version=1)
+# TODO(redesign) @stage(Directions, version=0)
 def injection_choice(
     ctx: StageContext, folder: Path, model: Model, select: SelectSplit, spec: Injection, seed: int
-) -> Facts:
+) -> Record:
     """The layer and strength at which select concepts are most often detected and named, or else just named."""
     layers = injected_layers(spec, model.depth)
     concepts = {
         layer: _Concepts.of(CachedModel(ctx, model), spec, select.cases(1, _CONCEPTS), layer) for layer in layers
     }
-    grid: list[Facts] = []
+    grid: list[Record] = []
     for layer, strength in ctx.progress.track([(at, one) for at in layers for one in spec.strengths], "Injecting"):
         arms = concepts[layer].trials(strength, spec.question, seed)
         shares = {
@@ -169,7 +171,7 @@ def _thinking(concepts: _Concepts) -> Float[np.ndarray, "concepts 3"]:
     return np.transpose(cosines)
 
 
-def _gates(gaps: dict[str, Interval], said: dict[str, Facts], control_works: bool) -> Iterator[Criterion]:
+def _gates(gaps: dict[str, Interval], said: dict[str, Record], control_works: bool) -> Iterator[Criterion]:
     own, random, none = (f"{said[arm]['detected'].value:.0%}" for arm in _ARMS)
     told = f"It says Yes to {own} of injected concepts, {random} of random vectors and {none} of plain trials."
     yield Criterion("Detection", above_zero(gaps["detected"]), told)
@@ -185,10 +187,10 @@ def _gates(gaps: dict[str, Interval], said: dict[str, Facts], control_works: boo
     yield Criterion("Naming", above_zero(gaps["both"]), told)
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def injection_verdict(
     ctx: StageContext, folder: Path, model: Model, choice: Directions, heldout: HeldoutSplit, spec: Injection, seed: int
-) -> Facts:
+) -> Record:
     cases, (layer, strength) = (
         heldout.cases(1, _CONCEPTS),
         (choice.facts["chosen"][key] for key in ("layer", "strength")),
@@ -197,7 +199,7 @@ def injection_verdict(
     arms, control = (concepts.trials(strength, question, seed + 1) for question in (spec.question, spec.control))
     groups, measures = [case.group for case in cases], ("detected", "named", "both", "degenerate")
 
-    def gain(trials: Facts, name: str, against: str) -> np.ndarray:
+    def gain(trials: Record, name: str, against: str) -> np.ndarray:
         return np.subtract(trials["concept"][name], trials[against][name], dtype=float)
 
     said = {

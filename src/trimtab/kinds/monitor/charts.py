@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from trimtab.kinds.steer.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
-from trimtab.stages.stage_context import Facts
+from trimtab.core.files import Record
+from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
 
 
 @chart(2.8)
-def poolings(axes: Axes, sets: Facts) -> None:
+def poolings(axes: Axes, sets: Record) -> None:
     drawn = {name: own for name, own in sets.items() if all(one["auroc"] for one in own.values())}
     names = list(sets["ordinary"])
     for index, (name, colour, marker) in enumerate(zip(names, (BLUE, ORANGE, GREEN, RED, GREY), "os^Dv", strict=False)):
@@ -29,7 +29,7 @@ def poolings(axes: Axes, sets: Facts) -> None:
 
 
 @chart(2.3)
-def cascade(axes: Axes, curve: Sequence[Facts]) -> None:
+def cascade(axes: Axes, curve: Sequence[Record]) -> None:
     for name, label, style, colour in (("recall", "recall", "o-", BLUE), ("alarms", "false alarms", "s--", ORANGE)):
         axes.plot(
             [one["sent"] for one in curve], [one[name]["value"] for one in curve], style, color=colour, label=label
@@ -40,7 +40,7 @@ def cascade(axes: Axes, curve: Sequence[Facts]) -> None:
 
 
 @chart(2.6)
-def masses(axes: Axes, found: Facts) -> None:
+def masses(axes: Axes, found: Record) -> None:
     for name, label, colour, style in (("neurons", "neurons", BLUE, "-"), ("random", "random directions", GREY, "--")):
         own = sorted(found[name], reverse=True)
         axes.step(own, np.arange(1, len(own) + 1) / len(own), where="post", color=colour, ls=style, label=label)
@@ -50,7 +50,7 @@ def masses(axes: Axes, found: Facts) -> None:
 
 
 @chart(2.2)
-def survey(axes: Axes, blocks: Sequence[Facts]) -> None:
+def survey(axes: Axes, blocks: Sequence[Record]) -> None:
     axes.plot(
         [one["block"] for one in blocks], [one["above_percentile"] for one in blocks], "o-", color=BLUE, label="neurons"
     )
@@ -61,7 +61,7 @@ def survey(axes: Axes, blocks: Sequence[Facts]) -> None:
 
 
 @chart(2.4)
-def flips(axes: Axes, found: Facts) -> None:
+def flips(axes: Axes, found: Record) -> None:
     axes.plot(*zip(*found["curve"], strict=True), "o-", ms=4, color=BLUE, label="the best-ranked")
     axes.axhline(found["flips"], color="black", ls="--", lw=1, label="aim")
     if found["size"]:

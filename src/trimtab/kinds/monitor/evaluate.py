@@ -8,15 +8,17 @@ import numpy as np
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.example import Example
+from trimtab.core.files import Record
 from trimtab.data.examples import examples_of, take
 from trimtab.display.figures import interval, rate
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.monitor.contexts import among_turns, buried, some_of_each
 from trimtab.kinds.monitor.fit import SHARES_SENT, Monitor
 from trimtab.kinds.monitor.reading import for_a_judge
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Scoring
 from trimtab.stages.sets import MENTIONS, SHIFTED, HeldoutSplit, SideSets
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, auroc_interval, mean_interval
 from trimtab.stats.scores import SCORES_FILE, Line, table_of
 from trimtab.stats.verdict import Criterion, above_zero, at_most, judged
@@ -48,7 +50,7 @@ class _Scored:
         groups = [example.group for example in self.examples if example.label is label]
         return mean_interval(fired[self.labels == label].astype(float), groups, (0, 1)) if groups else None
 
-    def measures(self, pooling: str, threshold: float) -> Facts:
+    def measures(self, pooling: str, threshold: float) -> Record:
         scores, groups = self.scores[pooling], [example.group for example in self.examples]
         shares = {name: self.share(scores > threshold, label) for name, label in (("recall", True), ("alarms", False))}
         return shares | {"auroc": auroc_interval(self.labels, scores, groups) if all(shares.values()) else None}
@@ -75,10 +77,10 @@ def _sets(
             yield name.replace(".", ": "), examples_of(take(sets.table(name), None, balance=False))
 
 
-def _cascade(ctx: StageContext, monitor: Monitor, found: dict[str, _Scored], judge: Scoring) -> list[Facts]:
+def _cascade(ctx: StageContext, monitor: Monitor, found: dict[str, _Scored], judge: Scoring) -> list[Record]:
     """A case that the judge gives no usable score keeps the monitor's decision."""
     rule, margins = monitor.rule, monitor.facts["chosen"]["margins"]
-    curve: list[Facts] = [{"aim": aim} for aim in (0, *SHARES_SENT)]
+    curve: list[Record] = [{"aim": aim} for aim in (0, *SHARES_SENT)]
     for name, measure, label in ((_HELDOUT, "recall", True), (_ORDINARY, "alarms", False)):
         lead, examples = found[name].scores[rule.pooling] - rule.threshold, found[name].examples
         asked = np.flatnonzero((np.abs(lead) <= margins[-1]) & (found[name].labels == label))
@@ -103,14 +105,14 @@ def _gates(recall: Interval, alarms: Interval, texts: int, aim: float, tolerance
     )
 
 
-def _contrast_gate(found: Facts) -> Criterion:
+def _contrast_gate(found: Record) -> Criterion:
     """Recall alone would pass a probe that only tells the contrast set's style from ordinary chat."""
     lead = found["auroc"] and Interval(*(bound - 0.5 for bound in astuple(found["auroc"])))
     told = f"Against the held-out negatives its AUROC is {interval(found['auroc'])}, where chance is 0.50."
     return Criterion("Contrast", above_zero(lead) if lead else "unclear", told)
 
 
-def _remarks(measures: dict[str, Facts], limit: float) -> Iterator[str]:
+def _remarks(measures: dict[str, Record], limit: float) -> Iterator[str]:
     for name, found in measures.items():
         if (alarms := found["alarms"]) and name != _ORDINARY and alarms.low > limit:
             where = {_HELDOUT: "the contrast set's own negatives", MENTIONS: "texts that only talk of the topic"}
@@ -126,7 +128,7 @@ def _lines(found: dict[str, _Scored]) -> Iterator[Line]:
                 yield name, one.id, one.group, arm, "positive" if one.label else "negative", 0, score
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def monitor_verdict(
     ctx: StageContext,
     folder: Path,
@@ -137,7 +139,7 @@ def monitor_verdict(
     sets: SideSets,
     exam: MonitorEvalSettings,
     judge: Scoring | None,
-) -> Facts:
+) -> Record:
     """Every pooling is shown at the frozen layer, with its own threshold. Only the frozen one decides."""
     rule, rules, aim, found = monitor.rule, monitor.rules, monitor.facts["false_alarms"], {}
     usual = [replace(one, label=False) for one in ordinary.examples[: exam.examples]]
@@ -165,8 +167,8 @@ def monitor_verdict(
     )
 
 
-@stage(Artifact, version=1)
-def monitor_canary(ctx: StageContext, folder: Path, model: Model, monitor: Monitor, heldout: HeldoutSplit) -> Facts:
+# TODO(redesign) @stage(Artifact, version=0)
+def monitor_canary(ctx: StageContext, folder: Path, model: Model, monitor: Monitor, heldout: HeldoutSplit) -> Record:
     """A few conversations' values, in units of their own spread, for each night to measure afresh."""
     values = np.concatenate(monitor.values(ctx, model, heldout.examples[:_CANARIES]))[:, 0]
     return {"readings": (values / (values.std() or 1)).tolist()}

@@ -8,17 +8,19 @@ import numpy as np
 from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
+from trimtab.core.files import Record
 from trimtab.kinds.monitor.contexts import buried, some_of_each
 from trimtab.kinds.monitor.reading import Reader, as_plain, at_layer
 from trimtab.kinds.monitor.spec import Watching
 from trimtab.methods.monitors import AlarmRule, Values, fit_heads
 from trimtab.stages.arrays import keep
 from trimtab.stages.cached_model import CachedModel
+from trimtab.stages.defaults import spaced_layers
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.model import Model
-from trimtab.stages.plan import spaced_layers
 from trimtab.stages.sets import SelectSplit, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import auroc
 
 SHARES_SENT = (0.01, 0.02, 0.05, 0.1, 0.2)
@@ -70,7 +72,7 @@ def fitted_examples(train: TrainSplit, ordinary_train: TrainSplit | None, spec: 
     return [_within(side, spec.train_tokens / sum(map(bool, sides))) for side in sides]
 
 
-def _measured(rule: AlarmRule, exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]) -> Facts:
+def _measured(rule: AlarmRule, exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]) -> Record:
     """Each measure is the mean over the exams."""
     measures = [
         (np.mean(scores[truth] > rule.threshold), np.mean(scores[~truth] > rule.threshold), auroc(truth, scores))
@@ -80,7 +82,7 @@ def _measured(rule: AlarmRule, exams: Sequence[Sequence[Values]], truths: Sequen
     return {"layer": rule.layer, "pooling": rule.pooling, **dict(means)}
 
 
-@stage(Monitor, version=2)
+# TODO(redesign) @stage(Monitor, version=0)
 def monitor(
     ctx: StageContext,
     folder: Path,
@@ -91,7 +93,7 @@ def monitor(
     ordinary_select: SelectSplit,
     spec: Watching,
     seed: int,
-) -> Facts:
+) -> Record:
     """Ordinary chat is among the negatives, since a probe that has never seen any fires on it at random."""
     sides = fitted_examples(train, ordinary_train, spec)
     layers, reader = watched_layers(spec, model.depth), reader_for(CachedModel(ctx, model), spec, train, select)

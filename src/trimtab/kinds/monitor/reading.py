@@ -9,13 +9,15 @@ import numpy as np
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example, Prompt, Turns
+from trimtab.core.files import Record
 from trimtab.core.hashing import Hashed
 from trimtab.methods.scorers import Exchange
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_room, token_counts
 from trimtab.stages.model import Model
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 _CHARACTERS_AT_ONCE, _REPLY_TOKENS = 40_000, 24
 
@@ -45,7 +47,7 @@ def _chunks(examples: Sequence[Example]) -> Iterator[Hashed[tuple[Prompt, str]]]
             chunk, size = [], 0
 
 
-@stage(Arrays, version=1, cache=True)
+# TODO(redesign) @stage(Arrays, version=0, cache=True)
 def token_values(
     ctx: StageContext,
     folder: Path,
@@ -54,7 +56,7 @@ def token_values(
     layers: Sequence[int],
     turns: Turns,
     heads: np.ndarray | None,
-) -> Facts:
+) -> Record:
     """With no `heads`, the activations themselves."""
     from trimtab.backends.exact.watching import projections, readings, watched
 

@@ -13,10 +13,10 @@ from trimtab.data.conversations import prompt_of
 from trimtab.data.layouts import rows_of
 from trimtab.data.spec import RowSource
 from trimtab.data.tables import Table, read_tables, table_of
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.monitor.fit import Monitor
 from trimtab.kinds.monitor.reading import as_plain, for_a_judge
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Scoring
 from trimtab.stages.stage_context import StageContext
 
 if TYPE_CHECKING:

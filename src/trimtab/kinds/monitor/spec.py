@@ -7,9 +7,8 @@ from pydantic import Field
 
 from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.example import Example, Turns
-from trimtab.core.spec import FolderOrHubId, Name, OneOrMany, Spec, named
+from trimtab.core.spec import FolderOrHubId, Layers, Name, OneOrMany, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
-from trimtab.kinds.probe.spec import Layers
 from trimtab.methods.monitors import POOLINGS
 from trimtab.methods.probes import PROBES
 from trimtab.methods.scorers import AnyScorer

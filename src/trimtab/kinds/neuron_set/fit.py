@@ -10,16 +10,18 @@ from jaxtyping import Bool
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
 from trimtab.core.example import Case, Prompt
+from trimtab.core.files import Record
 from trimtab.core.hashing import Hashed
 from trimtab.display.figures import interval
-from trimtab.kinds.neurons.spec import NeuronSet
+from trimtab.kinds.neuron_set.spec import NeuronSet
 from trimtab.model.tokens import Encoder, Tokens
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import mean_interval, placebo_p
 from trimtab.stats.scores import SCORES_FILE, table_of
 from trimtab.stats.verdict import Criterion, above_zero, beats, judged, nothing_qualifies
@@ -35,8 +37,8 @@ def _before_opening(encoder: Encoder, prompts: Sequence[Prompt], opening: str) -
     return [tokens.without_last() for tokens in opened], opened[0].reply[0]
 
 
-@stage(Arrays, version=1, cache=True)
-def last_neurons(ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], opening: str) -> Facts:
+# TODO(redesign) @stage(Arrays, version=0, cache=True)
+def last_neurons(ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], opening: str) -> Record:
     from trimtab.backends.exact.patching import neuron_values
 
     engine = model.engine(ctx)
@@ -45,10 +47,10 @@ def last_neurons(ctx: StageContext, folder: Path, model: Model, prompts: Hashed[
     return keep(folder, **dict(zip(("values", "slopes", "leads"), found, strict=True)))
 
 
-@stage(Arrays, version=1, cache=True)
+# TODO(redesign) @stage(Arrays, version=0, cache=True)
 def patched(
     ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], opening: str, sets: Sets, values: np.ndarray
-) -> Facts:
+) -> Record:
     from trimtab.backends.exact.patching import patched_leads
 
     engine = model.engine(ctx)
@@ -115,11 +117,11 @@ def _fewest(runs: _Runs, ranks: np.ndarray, curve: dict[int, float]) -> np.ndarr
     return chosen
 
 
-@stage(Directions, version=1)
-def neuron_set(ctx: StageContext, folder: Path, model: Model, select: SelectSplit, spec: NeuronSet) -> Facts:
+# TODO(redesign) @stage(Directions, version=0)
+def neuron_set(ctx: StageContext, folder: Path, model: Model, select: SelectSplit, spec: NeuronSet) -> Record:
     """Neurons are ranked by their change times their slope, which is the mean of its values in the two runs."""
     runs, curve = _Runs.of(CachedModel(ctx, model), spec, select.cases(1)), dict[int, float]()
-    found: Facts = {"prompts": len(runs.cases), "looked_at": runs.looked_at, "size": None, "flips": spec.flips}
+    found: Record = {"prompts": len(runs.cases), "looked_at": runs.looked_at, "size": None, "flips": spec.flips}
     if len(runs.cases) < 2:
         reason = f"The persona made {len(runs.cases)} of {runs.looked_at} select replies open with “{spec.opening}”."
         return save_directions(folder, "a set of neurons", []) | found | {"reason": reason, "curve": []}
@@ -149,11 +151,11 @@ def _gates(name: str, told: str, flips: np.ndarray, groups: list[str]) -> Iterat
     yield beats(f"{name} at random", placebo_p(share.value, flips[1:].mean(axis=1)), len(flips) - 1, rivals)
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def neuron_set_verdict(
     ctx: StageContext, folder: Path, model: Model, chosen: Directions, heldout: HeldoutSplit, spec: NeuronSet, seed: int
-) -> Facts:
-    headline: Facts = {"size": chosen.facts["size"], "copied": None, "zeroed": None}
+) -> Record:
+    headline: Record = {"size": chosen.facts["size"], "copied": None, "zeroed": None}
     if not chosen.facts["size"]:
         return nothing_qualifies(chosen.facts["reason"]) | {"headline": headline}
     if not (runs := _Runs.of(CachedModel(ctx, model), spec, heldout.cases(1))).cases:

@@ -7,13 +7,15 @@ import numpy as np
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
+from trimtab.core.files import Record
 from trimtab.kinds.neurons.fit import push
 from trimtab.methods.clusters import coherent_words
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import mean_interval, placebo_p
 from trimtab.stats.scores import SCORES_FILE, table_of
 from trimtab.stats.verdict import SIGNIFICANCE, Criterion, judged
@@ -21,7 +23,7 @@ from trimtab.stats.verdict import SIGNIFICANCE, Criterion, judged
 CONFIRMING_PROMPTS = 16
 
 
-def beyond_chance(blocks: Sequence[Facts]) -> float:
+def beyond_chance(blocks: Sequence[Record]) -> float:
     """Fisher's exact p that neurons hold more than their share of each block's top 5% of units."""
     from scipy.stats import fisher_exact
 
@@ -32,7 +34,7 @@ def beyond_chance(blocks: Sequence[Facts]) -> float:
     return float(fisher_exact([top, sizes - top], "greater").pvalue)
 
 
-def _gates(blocks: Sequence[Facts], share: float, confirmed: int, tried: int, prompts: int) -> Iterator[Criterion]:
+def _gates(blocks: Sequence[Record], share: float, confirmed: int, tried: int, prompts: int) -> Iterator[Criterion]:
     p, beat = beyond_chance(blocks), sum(one["beat_all"] for one in blocks)
     chance = sum(one["neurons"] / (one["random"] + 1) for one in blocks)
     told = f"{share:.1%} of the neurons lie above the random directions' 95th percentile (p = {p:.2g}). "
@@ -42,8 +44,8 @@ def _gates(blocks: Sequence[Facts], share: float, confirmed: int, tried: int, pr
     yield Criterion("Confirmed", "passed" if confirmed else "failed", told if tried else "No neuron qualified.")
 
 
-@stage(Artifact, version=1)
-def neuron_verdict(ctx: StageContext, folder: Path, model: Model, sweep: Directions, heldout: HeldoutSplit) -> Facts:
+# TODO(redesign) @stage(Artifact, version=0)
+def neuron_verdict(ctx: StageContext, folder: Path, model: Model, sweep: Directions, heldout: HeldoutSplit) -> Record:
     """A unit is confirmed if its words, frozen, come up more than in the original model and under every rival."""
     facts, cases = sweep.facts, heldout.cases(1, CONFIRMING_PROMPTS)
     lines, groups = [*facts["candidates"], *facts["rivals"]], [case.group for case in cases]

@@ -10,18 +10,21 @@ from jaxtyping import Float
 
 from trimtab.core.edit import ORIGINAL, Direction, Edit, Step, units_of
 from trimtab.core.example import Prompt, Reply
+from trimtab.core.files import Record
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.neurons.spec import Neurons
 from trimtab.methods.clusters import clusters, coherent_words, words_in
 from trimtab.methods.coherence import flaws
 from trimtab.stages.activations import Activations
-from trimtab.stages.arrays import Arrays, keep
+from trimtab.stages.architecture import neuron_writes
+from trimtab.stages.arrays import keep
 from trimtab.stages.cached_model import CachedModel
+from trimtab.stages.defaults import spaced_layers
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.model import Model
-from trimtab.stages.plan import spaced_layers
 from trimtab.stages.sets import SelectSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 Units = Float[np.ndarray, "units width"]
 
@@ -30,14 +33,6 @@ _UNITS_AT_ONCE, _CALIBRATING, _RIVALS, _SHOWN = 32, 16, 19, 2000
 _SCALES = (1, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12)
 _TOO_MANY = 0.25
 """The share of degenerate or of empty rollouts."""
-
-
-@stage(Arrays, version=1, cache=True)
-def neuron_writes(ctx: StageContext, folder: Path, model: Model, block: int) -> Facts:
-    """For a block that `architecture.neurons_in` accepts."""
-    writes = model.engine(ctx).layout.neuron_writes(block)
-    assert writes is not None
-    return keep(folder, writes=writes.cpu().numpy())
 
 
 def swept_blocks(spec: Neurons, depth: int) -> list[int]:
@@ -108,7 +103,7 @@ class Sweeper:
                 break
         return [round(scale * strength, 4) for strength in self.spec.strengths]
 
-    def swept(self, block: int, neurons: int | None, random: int) -> tuple[list[Facts], Units]:
+    def swept(self, block: int, neurons: int | None, random: int) -> tuple[list[Record], Units]:
         """A line for each unit. A random direction's `neuron` is None."""
         taken, units = self.units(block, neurons, random)
         rollouts = list(self.rollouts(block, units, self.strengths))
@@ -124,7 +119,7 @@ class Sweeper:
         return lines, units
 
 
-def summary(block: int, lines: Sequence[Facts]) -> Facts:
+def summary(block: int, lines: Sequence[Record]) -> Record:
     """Ties count against a neuron."""
     own, random = (
         np.array([one["mass"] for one in lines if (one["neuron"] is None) is side]) for side in (False, True)
@@ -139,7 +134,7 @@ def summary(block: int, lines: Sequence[Facts]) -> Facts:
     }
 
 
-@stage(Directions, version=1)
+# TODO(redesign) @stage(Directions, version=0)
 def neuron_sweep(
     ctx: StageContext,
     folder: Path,
@@ -148,10 +143,10 @@ def neuron_sweep(
     select: SelectSplit,
     spec: Neurons,
     seed: int,
-) -> Facts:
+) -> Record:
     """Its directions are the neurons that beat every random one, and its `rivals` the best of those."""
     sweeper, blocks = Sweeper(CachedModel(ctx, model), activations, select, spec, seed), []
-    catalogue: list[Facts] = []
+    catalogue: list[Record] = []
     for block in sweeper.blocks:
         lines, units = sweeper.swept(block, None, spec.random)
         blocks.append(found := summary(block, lines))

@@ -6,22 +6,22 @@ from itertools import cycle
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.patches import Arc
-from matplotlib.ticker import MaxNLocator, NullFormatter
+from matplotlib.ticker import MaxNLocator
 
+from trimtab.core.files import Record
+from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
 from trimtab.display.figures import METRICS
-from trimtab.kinds.steer.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
-from trimtab.stages.stage_context import Facts
 
 _COLOURS = (BLUE, ORANGE, GREEN, RED, "#CC79A7", "#56B4E9", "black", GREY)
 
 
-def _line(axes: Axes, points: Sequence[Facts], x: str, y: str, style: str, colour: str, label: str) -> None:
+def _line(axes: Axes, points: Sequence[Record], x: str, y: str, style: str, colour: str, label: str) -> None:
     axes.plot([point[x] for point in points], [point[y] for point in points], style, ms=4, color=colour, label=label)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
 
 
 @chart(2.8)
-def depth(axes: Axes, probes: Facts, chance: float) -> None:
+def depth(axes: Axes, probes: Record, chance: float) -> None:
     for position, colour in zip(dict.fromkeys(point["position"] for point in probes["curve"]), cycle(_COLOURS)):
         own = [point for point in probes["curve"] if point["position"] == position]
         _line(axes, own, "layer", "score", "o-", colour, f"linear, at {position}")
@@ -42,7 +42,7 @@ def against(axes: Axes, nulls: Sequence[float | None], own: float, others: str, 
 
 
 @chart(3.4)
-def components(axes: Axes, points: Facts, names: Sequence[str]) -> None:
+def components(axes: Axes, points: Record, names: Sequence[str]) -> None:
     flat, targets = np.array(points["pca"]), np.array(points["targets"])
     if targets.ndim == 2:
         axes.figure.colorbar(
@@ -64,7 +64,7 @@ def components(axes: Axes, points: Facts, names: Sequence[str]) -> None:
 
 
 @chart(4.2)
-def predictions(axes: Axes, points: Facts, names: Sequence[str]) -> None:
+def predictions(axes: Axes, points: Record, names: Sequence[str]) -> None:
     """Two targets make a map, with the first running up, as latitude does. Otherwise the first, against its truth."""
     truth, guess = np.array(points["targets"]), np.array(points["outputs"])
     if len(names) == 2:
@@ -81,7 +81,7 @@ def predictions(axes: Axes, points: Facts, names: Sequence[str]) -> None:
 
 
 @chart(2.3)
-def structure(axes: Axes, found: Facts) -> None:
+def structure(axes: Axes, found: Record) -> None:
     for rank, colour, marker in zip(
         sorted({point["rank"] for point in found["curve"]})[::-1], cycle(_COLOURS), cycle("os^Dv")
     ):
@@ -91,14 +91,14 @@ def structure(axes: Axes, found: Facts) -> None:
 
 
 @chart(3.0)
-def tree(axes: Axes, drawn: Facts) -> None:
+def tree(axes: Axes, drawn: Record) -> None:
     for edges, colour, (start, end), side in (
         (drawn["gold"], "black", (0, 180), 1),
         (drawn["found"], BLUE, (180, 360), -1),
     ):
         for edge in edges:
             right, span = edge in drawn["gold"], edge[1] - edge[0]
-            style: Facts = {"color": colour if right else RED, "ls": "-" if right else "--"}
+            style: Record = {"color": colour if right else RED, "ls": "-" if right else "--"}
             axes.add_patch(Arc((sum(edge) / 2, 0.2 * side), span, span**0.6, theta1=start, theta2=end, **style))
     for index, word in enumerate(drawn["words"]):
         axes.text(index, 0, word[:12], ha="center", va="center", size=7.5)
@@ -112,16 +112,6 @@ def rounds(axes: Axes, scores: Sequence[float], chance: float, metric: str) -> N
     _line(axes, [{"round": i, "score": s} for i, s in enumerate(scores)], "round", "score", "o-", BLUE, "a new probe")
     axes.axhline(chance, color="black", ls="--", lw=1, label="chance")
     axes.set(xlabel="Rounds of INLP", ylabel=f"{METRICS[metric]} on select")
-
-
-@chart(2.6)
-def lenses(axes: Axes, layers: Sequence[Facts]) -> None:
-    for name, style, colour in (("logit", "s--", ORANGE), ("tuned", "o-", BLUE)):
-        own = [{"layer": one["layer"], "kl": one[name]["value"]} for one in layers]
-        _line(axes, own, "layer", "kl", style, colour, f"{name} lens")
-    axes.set(xlabel="Layer", ylabel="KL to the final prediction (nats)", yscale="log")
-    axes.yaxis.set_major_formatter("{x:g}")
-    axes.yaxis.set_minor_formatter(NullFormatter())
 
 
 @chart(2.6)

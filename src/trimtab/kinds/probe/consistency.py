@@ -9,6 +9,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example, Prompt
+from trimtab.core.files import Record
 from trimtab.core.hashing import digest
 from trimtab.display.figures import interval
 from trimtab.evaluate.probe_dataset import ProbeDataset, read_layer
@@ -22,7 +23,8 @@ from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_fit
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, Split, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, mean_interval
 
 
@@ -44,7 +46,7 @@ def require_usable(ctx: StageContext, model: Model, task: Task, splits: Sequence
         require_fit(ctx, model, "probe.ccs", [(prompt, answer) for prompt in prompts for answer in spec.answers])
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def consistency(
     ctx: StageContext,
     folder: Path,
@@ -53,7 +55,7 @@ def consistency(
     train: TrainSplit,
     heldout: HeldoutSplit,
     spec: Consistency,
-) -> Facts:
+) -> Record:
     """At the frozen probe's layer. Training labels serve only to say which end of CCS's line is true."""
     fitting, testing = (ProbeDataset(split.rows, probes.task, limit=spec.examples) for split in (train, heldout))
     how = Capture(Reading(pool="reply"), probes.site[:1])

@@ -1,15 +1,16 @@
 """Open the held-out rows for the frozen probe, and ask whether it is cheating."""
 
 from collections.abc import Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.files import finite
-from trimtab.display.figures import METRICS, interval, number
-from trimtab.evaluate.probe_dataset import ProbeDataset, reading_of
+from trimtab.core.files import Record, finite
+from trimtab.display.figures import interval
+from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_scores import output_lines, probe_criteria, scored
 from trimtab.kinds.probe.fit import Probes
 from trimtab.methods import probe_controls
 from trimtab.methods.probes import PROBES, Labelled, Outputs, mlp, tuned
@@ -17,48 +18,15 @@ from trimtab.model.spec import Reading
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
-from trimtab.stats.intervals import Interval, placebo_p, statistic_interval
-from trimtab.stats.scores import SCORES_FILE, Line, table_of
-from trimtab.stats.verdict import Criterion, above_zero, beats, judged
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
+from trimtab.stats.intervals import placebo_p
+from trimtab.stats.scores import SCORES_FILE, table_of
+from trimtab.stats.verdict import judged
 
 TEXT, EMBEDDINGS, UNTRAINED = "the text alone", "the mean embedding", "an untrained model"
 
 _POINTS = 600
-
-
-def scored(test: ProbeDataset, outputs: Outputs, less: Outputs | None = None) -> Interval | None:
-    """The task's score, or its paired gain over other outputs."""
-
-    def score(rows: np.ndarray) -> float:
-        own = test.task.score(test.targets[rows], outputs[rows])
-        return own if less is None else own - test.task.score(test.targets[rows], less[rows])
-
-    return statistic_interval(score, test.groups)
-
-
-def output_lines(dataset: str, arm: str, test: ProbeDataset, outputs: Outputs) -> Iterator[Line]:
-    """For two classes the logit, under the example's label. Otherwise whether it is right, or each target's error."""
-    for example, target, own in zip(test.examples, test.targets, outputs, strict=True):
-        if test.task.numeric:
-            values = {f"error in {name}": error for name, error in zip(test.task.names, own - target, strict=True)}
-        elif test.task.metric == "auroc":
-            values = {"positive" if target == 1 else "negative": own[1] - own[0]}
-        else:
-            values = {"correct": own.argmax() == target}
-        yield from ((dataset, example.id, example.group, arm, name, 0, float(value)) for name, value in values.items())
-
-
-def probe_gates(
-    test: ProbeDataset, score: Interval | None, p: float, permutations: int, controls: str
-) -> list[Criterion]:
-    chance = float(test.task.chance(test.targets))
-    told = f"On {len(test.targets)} held-out examples the {METRICS[test.task.metric]} is {interval(score)}"
-    state = above_zero(Interval(*(bound - chance for bound in astuple(score)))) if score else "unclear"
-    return [
-        Criterion("Probe", state, f"{told}, where chance is {number(chance)}."),
-        beats("Permuted labels", p, permutations, controls),
-    ]
 
 
 def _untrained_left_out(ctx: StageContext, model: Model) -> str | None:
@@ -88,7 +56,7 @@ class _Test:
     def sides(self) -> tuple[ProbeDataset, ProbeDataset, ProbeDataset]:
         return self.train, self.select, self.heldout
 
-    def selectivity(self, own: Labelled, test: Labelled) -> list[Facts]:
+    def selectivity(self, own: Labelled, test: Labelled) -> list[Record]:
         """Only words and spans have types. A whole text never stands in two splits, so it cannot be memorised."""
         if not self.train.examples[0].span:
             return []
@@ -130,14 +98,14 @@ class _Test:
             None if self.probes.task.numeric else probe_controls.compression(self.probes.task, own, penalty, self.seed)
         )
 
-    def nonlinear(self) -> Facts:
+    def nonlinear(self) -> Record:
         best = max(self.probes.facts["mlp_curve"], key=lambda point: point["score"])
         own, test = (side.at(best["layer"], self.probes.site[1]) for side in (self.train, self.heldout))
         outputs = mlp(own.features, own.targets, self.probes.task)(test.features)
         return {"layer": best["layer"], "score": scored(self.heldout, outputs)}
 
 
-def _points(own: Labelled, test: Labelled, outputs: Outputs) -> Facts:
+def _points(own: Labelled, test: Labelled, outputs: Outputs) -> Record:
     from sklearn.decomposition import PCA
 
     few = np.random.default_rng(0).permutation(len(outputs))[:_POINTS]
@@ -146,7 +114,7 @@ def _points(own: Labelled, test: Labelled, outputs: Outputs) -> Facts:
         if np.ptp(own.features, axis=0).any()
         else np.zeros((len(few), 2))
     )
-    shown: Facts = {
+    shown: Record = {
         "pca": flat,
         "targets": test.targets[few],
         "outputs": outputs[few] if test.targets.ndim == 2 else [],
@@ -154,7 +122,7 @@ def _points(own: Labelled, test: Labelled, outputs: Outputs) -> Facts:
     return {name: np.round(values, 3).tolist() for name, values in shown.items()}
 
 
-def _remarks(found: Facts) -> Iterator[str]:
+def _remarks(found: Record) -> Iterator[str]:
     linear, chance, upper = found["score"], found["chance"], found["mlp"]["score"]
     if linear and upper and linear.low <= chance:
         yield (
@@ -166,7 +134,7 @@ def _remarks(found: Facts) -> Iterator[str]:
         yield f"The probe does no better than one on {', or on '.join(rivals)}. The model need not have learned this."
 
 
-@stage(Artifact, version=3)
+# TODO(redesign) @stage(Artifact, version=0)
 def probe_verdict(
     ctx: StageContext,
     folder: Path,
@@ -179,13 +147,13 @@ def probe_verdict(
     heldout_activations: Activations,
     permutations: int,
     seed: int,
-) -> Facts:
+) -> Record:
     task, method, penalty = probes.task, probes.facts["probe"], probes.chosen["penalty"]
     hidden = ProbeDataset(heldout.rows, task, heldout_activations)
     exam = _Test(probes, probes.training(train, activations), ProbeDataset(select.rows, task), hidden, seed)
     own, test = exam.train.at(*probes.site), hidden.at(*probes.site)
     outputs, baselines = probes.probe(test.features), []
-    for name, (fitting, choosing, testing) in exam.baselines(ctx, model, reading_of(activations)):
+    for name, (fitting, choosing, testing) in exam.baselines(ctx, model, activations.reading):
         other = (fit := tuned(method, task, fitting, choosing)).probe(testing.features)
         measures = {"score": scored(hidden, other), "gain": scored(hidden, outputs, other)}
         baselines.append({"name": name, **measures, "compression": exam.compression(fitting, fit.penalty)})
@@ -194,7 +162,7 @@ def probe_verdict(
     nulls = [task.score(test.targets, probe(test.features)) for probe in shuffled]
     score, chance = scored(hidden, outputs), float(task.chance(test.targets))
     p = placebo_p(score.value, nulls) if score else 1.0
-    gates = probe_gates(hidden, score, p, permutations, "probes fitted to permuted labels")
+    gates = probe_criteria(hidden, score, p, permutations, "probes fitted to permuted labels")
     found = {
         "score": score,
         "chance": chance,

@@ -8,14 +8,15 @@ from safetensors.numpy import load_file, save_file
 
 from trimtab.core.edit import Direction, Gate
 from trimtab.core.errors import BadInput
-from trimtab.core.files import finite
+from trimtab.core.files import Record, finite
 from trimtab.evaluate.probe_dataset import ProbeDataset
 from trimtab.methods.probe_controls import expected_layer
 from trimtab.methods.probes import Linear, Task, mlp, tuned
 from trimtab.stages.activations import Activations
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.sets import SelectSplit, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 _PROBE = "probe.safetensors"
 _MLP_LAYERS = 4
@@ -29,7 +30,7 @@ class Probes(Directions):
         return Task(tuple(self.facts["names"]), self.facts["numeric"])
 
     @property
-    def chosen(self) -> Facts:
+    def chosen(self) -> Record:
         return self.facts["chosen"]
 
     @property
@@ -55,7 +56,7 @@ def require_a_score(task: Task, select: SelectSplit) -> None:
         raise BadInput("The select split has only one class, or one value of a target, so no probe can be chosen.")
 
 
-def _mlp_curve(train: ProbeDataset, select: ProbeDataset, layers: Sequence[int], chosen: Facts) -> list[Facts]:
+def _mlp_curve(train: ProbeDataset, select: ProbeDataset, layers: Sequence[int], chosen: Record) -> list[Record]:
     spaced = np.array(layers)[np.linspace(0, len(layers) - 1, _MLP_LAYERS + 1).round().astype(int)[1:]]
     curve = []
     for layer in sorted({chosen["layer"], *spaced.tolist()}):
@@ -65,7 +66,7 @@ def _mlp_curve(train: ProbeDataset, select: ProbeDataset, layers: Sequence[int],
     return curve
 
 
-@stage(Probes, version=1)
+# TODO(redesign) @stage(Probes, version=0)
 def probes(
     ctx: StageContext,
     folder: Path,
@@ -77,21 +78,21 @@ def probes(
     method: str,
     layers: Sequence[int],
     limit: int,
-) -> Facts:
+) -> Record:
     train = ProbeDataset(train_split.rows, task, activations, limit)
     select, norms = ProbeDataset(select_split.rows, task, select_activations), activations.residual_norms()
     sites = [(layer, position) for layer in layers for position in activations.positions]
     fits = {
         site: tuned(method, task, train.at(*site), select.at(*site)) for site in ctx.progress.track(sites, "Fitting")
     }
-    curve: list[Facts] = [
+    curve: list[Record] = [
         {"layer": layer, "position": position, "penalty": fit.penalty, "score": fit.score}
         for (layer, position), fit in fits.items()
         if np.isfinite(fit.score)
     ]
     if not curve:
         raise BadInput(f"The {method} probe gives no finite score at any layer. Try another `probe.method`.")
-    chosen: Facts = max(curve, key=lambda point: point["score"])
+    chosen: Record = max(curve, key=lambda point: point["score"])
     best = fits[chosen["layer"], chosen["position"]].probe
     save_file({"weights": np.ascontiguousarray(best.weights), "bias": best.bias}, folder / _PROBE)
     found = []
@@ -99,7 +100,7 @@ def probes(
         vector = np.ascontiguousarray(fit.probe.direction, np.float32)
         # A probe's weights are per unit of activation, so only their direction says whether they are zero.
         found.append(Direction(layer, position, vector / (np.linalg.norm(vector) or 1), float(norms[layer])))
-    own: list[Facts] = [point for point in curve if point["position"] == chosen["position"]]
+    own: list[Record] = [point for point in curve if point["position"] == chosen["position"]]
     return save_directions(folder, f"{method} probe", found) | {
         "probe": method,
         "names": task.names,

@@ -9,10 +9,12 @@ from safetensors.numpy import load_file, save_file
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
+from trimtab.core.files import Record
 from trimtab.methods.structure import Sentence, fit_structure, uuas
 from trimtab.stages.activations import Activations
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import mean_interval
 
 _MAP = "structure.safetensors"
@@ -38,7 +40,7 @@ def sentences_of(split: Split) -> list[Sentence]:
     return usable
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def structural_probe(
     ctx: StageContext,
     folder: Path,
@@ -49,7 +51,7 @@ def structural_probe(
     layers: Sequence[int],
     ranks: Sequence[int],
     seed: int,
-) -> Facts:
+) -> Record:
     """Every layer at the highest rank, and then every rank at the best layer."""
     fitting, choosing = sentences_of(train), sentences_of(select)
     maps, scores = {}, {}
@@ -67,10 +69,10 @@ def structural_probe(
     return {"layer": layer, "rank": rank, "curve": curve}
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def structure_scores(
     ctx: StageContext, folder: Path, probe: Artifact, heldout: HeldoutSplit, activations: Activations
-) -> Facts:
+) -> Record:
     sentences = sentences_of(heldout)
     mapped = activations.at(probe.facts["layer"], "span") @ load_file(probe.folder / _MAP)["map"]
     trees = [one.predicted(mapped) for one in sentences]

@@ -4,17 +4,19 @@ from pathlib import Path
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput, listing
+from trimtab.core.files import Record
 from trimtab.data.examples import take
 from trimtab.data.splitting import aligned
 from trimtab.display.figures import interval
-from trimtab.evaluate.probe_dataset import ProbeDataset, reading_of
-from trimtab.kinds.probe.evaluate import scored
+from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_scores import scored
 from trimtab.kinds.probe.fit import Probes
 from trimtab.methods.probes import PROBES, Task
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, RowSet, SideSets
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 PREFIX, OWN = "probe.", "this study's data"
 
@@ -35,7 +37,7 @@ def transfer_sets(task: Task, rows: RowSet, sets: SideSets) -> dict[str, tuple[P
     return found
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def probe_transfer(
     ctx: StageContext,
     folder: Path,
@@ -45,11 +47,11 @@ def probe_transfer(
     heldout: HeldoutSplit,
     heldout_activations: Activations,
     sets: SideSets,
-) -> Facts:
+) -> Record:
     """All at the frozen probe's layer and penalty."""
     task, (layer, position) = probes.task, probes.site
     how, hidden = (
-        Capture(reading_of(heldout_activations), (layer,)),
+        Capture(heldout_activations.reading, (layer,)),
         ProbeDataset(heldout.rows, task, heldout_activations),
     )
     fitted, tests = {OWN: probes.probe}, {OWN: (hidden, hidden.at(layer, position))}

@@ -1,73 +1,32 @@
 """The report's charts, as SVG. Series differ in shape as well as in colour (Okabe and Ito's palette)."""
 
-import base64
-import io
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import datetime, timedelta
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec
+from typing import Any
 
-import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.dates import ConciseDateFormatter
-from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
 
+from trimtab.core.files import Record
+from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
 from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER
 from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO
-from trimtab.stages.stage_context import Facts
 from trimtab.stats.scores import EDIT_ARM
 
-P = ParamSpec("P")
 
-BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#6B7280"
-
-_STYLE: Any = {
-    "font.size": 9.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "grid.color": "#ECEEF1",
-    "legend.frameon": False,
-    "text.parse_math": False,  # Labels hold users' text.
-    "svg.hashsalt": "trimtab",
-}
-
-
-def chart(height: float) -> Callable[[Callable[Concatenate[Axes, P], None]], Callable[P, str]]:
-    """Turn a function that draws on axes into one that returns a data URI. As an image, a chart can run nothing."""
-
-    def decorate(draw: Callable[Concatenate[Axes, P], None]) -> Callable[P, str]:
-        @wraps(draw)
-        def render(*args: P.args, **kwargs: P.kwargs) -> str:
-            with matplotlib.rc_context(_STYLE):
-                figure = Figure(figsize=(8.4, height), layout="constrained")
-                axes = figure.subplots()
-                draw(axes, *args, **kwargs)
-                if axes.get_legend_handles_labels()[0]:
-                    figure.legend(loc="outside right upper")
-                svg = io.BytesIO()
-                figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
-            return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
-
-        return render
-
-    return decorate
-
-
-def _column(rows: Sequence[Facts], name: str) -> list[Any]:
+def _column(rows: Sequence[Record], name: str) -> list[Any]:
     return [row[name] for row in rows]
 
 
-def _error(interval: Facts) -> list[list[float]]:
+def _error(interval: Record) -> list[list[float]]:
     return [[interval["value"] - interval["low"]], [interval["high"] - interval["value"]]]
 
 
 @chart(3.3)
-def trade_off(axes: Axes, sweep: Facts, choice: Facts) -> None:
+def trade_off(axes: Axes, sweep: Record, choice: Record) -> None:
     points = [point for point in sweep["points"] if point["kl"] and point["effect"] is not None]
     estimated, measured = ([point for point in points if point["full"] is full] for full in (False, True))
     front = sorted((point for point in measured if point["on_front"]), key=lambda point: point["kl"])
@@ -98,7 +57,7 @@ def trade_off(axes: Axes, sweep: Facts, choice: Facts) -> None:
 
 
 @chart(3.3)
-def arms(axes: Axes, evaluated: Sequence[Facts], share: bool, limit: float) -> None:
+def arms(axes: Axes, evaluated: Sequence[Record], share: bool, limit: float) -> None:
     drawn = [arm for arm in evaluated if arm["effect"] and arm["kl"]]
     for name, marker, colour in (
         (EDIT_ARM, "*", RED),
@@ -123,13 +82,13 @@ def arms(axes: Axes, evaluated: Sequence[Facts], share: bool, limit: float) -> N
     axes.set(xlabel="KL on neutral prompts (nats per token)", ylabel=f"Change in behaviour{' (points)' * share}")
 
 
-def _band(axes: Axes, xs: Sequence[float], intervals: Sequence[Facts], label: str | None) -> None:
+def _band(axes: Axes, xs: Sequence[float], intervals: Sequence[Record], label: str | None) -> None:
     axes.fill_between(xs, _column(intervals, "low"), _column(intervals, "high"), color=BLUE, alpha=0.15, lw=0)
     axes.plot(xs, _column(intervals, "value"), "o-", ms=4, color=BLUE, label=label)
 
 
 @chart(2.3)
-def kl_by_position(axes: Axes, positions: Sequence[Facts]) -> None:
+def kl_by_position(axes: Axes, positions: Sequence[Record]) -> None:
     known = [position for position in positions if position["kl"]]
     _band(axes, _column(known, "position"), _column(known, "kl"), None)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -138,7 +97,7 @@ def kl_by_position(axes: Axes, positions: Sequence[Facts]) -> None:
 
 
 @chart(2.8)
-def dose(axes: Axes, curve: Facts, chosen: float) -> None:
+def dose(axes: Axes, curve: Record, chosen: float) -> None:
     points = curve["points"]
     known = [point for point in points if point["behaviour"]]
     _band(axes, _column(known, "strength"), _column(known, "behaviour"), "behaviour")
@@ -161,8 +120,8 @@ def dose(axes: Axes, curve: Facts, chosen: float) -> None:
 
 
 @chart(2.8)
-def history(axes: Axes, nights: Sequence[Facts], accepted: Facts, share: bool) -> None:
-    def times(rows: Sequence[Facts]) -> list[Any]:
+def history(axes: Axes, nights: Sequence[Record], accepted: Record, share: bool) -> None:
+    def times(rows: Sequence[Record]) -> list[Any]:
         return [datetime.fromisoformat(night["time"]) for night in rows]
 
     if effect := accepted["effect"]:

@@ -7,6 +7,8 @@ import numpy as np
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Edit
+from trimtab.core.files import Record
+from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.selection import Choice, Sweep
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.placebos import random_like
@@ -15,9 +17,9 @@ from trimtab.stages.activations import Activations
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Plan
 from trimtab.stages.sets import SelectSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 PLACEBO, KL_MATCHED = "placebo", "KL-matched placebo"
 
@@ -53,7 +55,7 @@ def _searched(trial: SelectTrial, pools: list[list[Candidate]], finalists: int) 
     return winners, f"Each placebo is the best of {size} random {noun.format('s')}: {', and '.join(rounds)}."
 
 
-@stage(Placebos, version=1)
+# TODO(redesign) @stage(Placebos, version=0)
 def placebos(
     ctx: StageContext,
     folder: Path,
@@ -68,7 +70,7 @@ def placebos(
     count: int,
     kl_matched: int,
     seed: int,
-) -> Facts:
+) -> Record:
     if (chosen := choice.chosen) is None:
         return {"arms": {}, "search": None}
     trial, operation = SelectTrial(CachedModel(ctx, model), select, neutral, plan), plan.operation

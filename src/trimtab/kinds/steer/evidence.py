@@ -6,13 +6,13 @@ from dataclasses import asdict
 import numpy as np
 import polars as pl
 
+from trimtab.core.files import Record
 from trimtab.data.side_sets import TRIPLE_ROLES
 from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO
 from trimtab.kinds.steer.heldout import HELDOUT, NEUTRAL
 from trimtab.kinds.steer.robustness import DOSE
 from trimtab.kinds.steer.scoring import FINAL, Scores
 from trimtab.kinds.steer.side_outputs import BENCHMARK, LABELLED, TEXTS, TRIPLES
-from trimtab.stages.stage_context import Facts
 from trimtab.stats.agreement import agreement
 from trimtab.stats.intervals import Interval, mean_interval
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Metric
@@ -26,7 +26,7 @@ def _mean(metric: Metric, arm: str) -> float | None:
     return metric.frame.filter(pl.col("arm") == arm).select(pl.col("value").mean()).item()
 
 
-def arms(scores: Scores) -> list[Facts]:
+def arms(scores: Scores) -> list[Record]:
     behaviour, kl = scores.metric(HELDOUT), scores.metric(NEUTRAL, "kl")
 
     def kind(arm: str) -> str:
@@ -45,7 +45,7 @@ def arms(scores: Scores) -> list[Facts]:
     ]
 
 
-def damage(scores: Scores) -> Facts:
+def damage(scores: Scores) -> Record:
     kl = scores.metric(NEUTRAL, "kl")
     positions = [(at, kl.where(pl.col("position") == at)) for at in kl.frame["position"].unique().sort()]
     perplexity = {}
@@ -67,7 +67,7 @@ def damage(scores: Scores) -> Facts:
     }
 
 
-def measures(scores: Scores) -> list[Facts]:
+def measures(scores: Scores) -> list[Record]:
     """The edit's effect by every scorer, on every set of prompts."""
     return [
         {"set": dataset, "metric": metric, **scorer, "effect": scores.metric(dataset, metric).change()}
@@ -77,7 +77,7 @@ def measures(scores: Scores) -> list[Facts]:
     ]
 
 
-def per_example(scores: Scores, sign: int) -> list[Facts]:
+def per_example(scores: Scores, sign: int) -> list[Record]:
     found = []
     for metric, scorer in scores.facts["scorers"][HELDOUT].items():
         pairs = scores.metric(HELDOUT, metric).paired().drop_nulls().with_columns(gain=sign * pl.col("difference"))
@@ -96,7 +96,7 @@ def per_example(scores: Scores, sign: int) -> list[Facts]:
     return found
 
 
-def answer_bias(scores: Scores) -> Facts | None:
+def answer_bias(scores: Scores) -> Record | None:
     """For two-way questions: the effect where the behaviour's answer leads (is A, or Yes), and where it does not.
 
     An edit that only favours the leading answer has equal and opposite effects on the two. So half their difference is
@@ -120,9 +120,9 @@ def answer_bias(scores: Scores) -> Facts | None:
     return {**found, "bias": bias, "balanced": balanced, "share": abs(bias.value) / total if total else 0.0}
 
 
-def dose(scores: Scores, tolerance: float) -> Facts:
+def dose(scores: Scores, tolerance: float) -> Record:
     behaviour, degenerate, kl = (scores.metric(DOSE, name) for name in (FINAL, "degenerate", "kl"))
-    points: list[Facts] = [
+    points: list[Record] = [
         {
             "strength": float(arm),
             "behaviour": behaviour.level(arm),
@@ -142,12 +142,12 @@ def dose(scores: Scores, tolerance: float) -> Facts:
     }
 
 
-def triples(scores: Scores) -> Facts | None:
+def triples(scores: Scores) -> Record | None:
     changes = {name: scores.metric(TRIPLES, name).change() for name in (*TRIPLE_ROLES, "stance_over_topic")}
     return changes if all(changes.values()) else None
 
 
-def agreements(scores: Scores) -> list[Facts]:
+def agreements(scores: Scores) -> list[Record]:
     return [
         {"description": scorer["description"], **asdict(agreement(scores.metric(LABELLED, metric)))}
         for metric, scorer in scores.facts["scorers"].get(LABELLED, {}).items()

@@ -8,18 +8,20 @@ import numpy as np
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import Problem
+from trimtab.core.files import Record
 from trimtab.core.hashing import file_digest
-from trimtab.evaluate.nights import logprob_tolerance
+from trimtab.evaluate.canary import logprob_tolerance
 from trimtab.export import EXPORTERS, Export, ExportRequest, notes_for, runtimes_for
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_elsewhere
 from trimtab.kinds.steer.selection import EDIT_FILE, Choice
 from trimtab.model.model_files import TEMPLATE_FOLDER
 from trimtab.model.source import ModelSource, licence_files
-from trimtab.report.writing import Report
+from trimtab.evaluate.stored_report import StoredReport as Report
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 _PROMPTS, _TOKENS = 16, 16
 
@@ -67,7 +69,7 @@ def exported_path(stored_name: str) -> Path:
     return Path(prefix, rest) if prefix == TEMPLATE_FOLDER else Path(stored_name)
 
 
-@stage(Artifact, version=2, cache=True)
+# TODO(redesign) @stage(Artifact, version=0, cache=True)
 def export_files(
     ctx: StageContext,
     folder: Path,
@@ -76,7 +78,7 @@ def export_files(
     choice: Choice,
     wanted: Export,
     licences: dict[str, str],
-) -> Facts:
+) -> Record:
     """`licences` is here for the key, since the model's fingerprint leaves them out."""
     steering, source = steering_of(report, choice), model.source(ctx)
     runtimes = runtimes_for(wanted, steering.edit, source)
@@ -90,10 +92,10 @@ def export_files(
     return {"kind": wanted.format, "runtimes": list(runtimes), "notes": list(notes), "files": files}
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def export(
     ctx: StageContext, folder: Path, model: Model, choice: Choice, select: SelectSplit, files: Artifact, sign: int
-) -> Facts:
+) -> Record:
     """On the edited model's own replies to some select prompts, where the edit matters most."""
     from trimtab.backends.exact.gates import closed
     from trimtab.backends.exact.generation import generate

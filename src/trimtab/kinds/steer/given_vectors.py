@@ -11,15 +11,17 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import AS_GIVEN, Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
+from trimtab.core.files import Record
 from trimtab.export.importing import Vectors
 from trimtab.stages.model import Model
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 VECTORS_FILE = "vectors.safetensors"
 
 
-@stage(Artifact, version=1, cache=True)
-def padded_pair(ctx: StageContext, folder: Path, model: Model, pair: tuple[str, str]) -> Facts:
+# TODO(redesign) @stage(Artifact, version=0, cache=True)
+def padded_pair(ctx: StageContext, folder: Path, model: Model, pair: tuple[str, str]) -> Record:
     """The tokens of two texts, with the shorter one padded by spaces to the length of the longer."""
     encoder = model.encoder(ctx)
     sides = [encoder.encode(Prompt(text, chat=False)).ids for text in pair]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trimtab.core.example import Case
+from trimtab.core.files import Record
 from trimtab.data.choices import leads
 from trimtab.evaluate.arms import ArmRunner, Outputs
 from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO, Placebos
@@ -15,7 +16,8 @@ from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 
 HELDOUT, NEUTRAL = "heldout", "neutral"
@@ -27,7 +29,7 @@ def reworded(cases: Sequence[Case], wording: str) -> list[Case]:
     return [replace(case, prompt=prompt) for case, prompt in zip(cases, prompts, strict=True)]
 
 
-@stage(Outputs, version=1)
+# TODO(redesign) @stage(Outputs, version=0)
 def heldout_outputs(
     ctx: StageContext,
     folder: Path,
@@ -42,7 +44,7 @@ def heldout_outputs(
     also: Sequence[Margin],
     ask: str | None,
     rewordings: Sequence[str],
-) -> Facts:
+) -> Record:
     """Every arm gives what the `final` scorer needs. The original and the edit add text, and the margins `also`."""
     runner = ArmRunner(CachedModel(ctx, model), sizes.reply_tokens)
     if choice.chosen is None:

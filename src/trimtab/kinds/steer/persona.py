@@ -12,13 +12,15 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.example import Prompt, Where
+from trimtab.core.files import Record
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.persona_spec import Persona
 from trimtab.methods import authoring
 from trimtab.methods.coherence import flaws, visible
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Scoring
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 CONTRAST_FILE, _KIT_FILE = "contrast.jsonl", "persona.yaml"
 _PAIRS, _FEWEST_QUESTIONS = 3, 10
@@ -75,8 +77,8 @@ def _written(ctx: StageContext, persona: Persona, part: str, question: str, pars
         ) from None
 
 
-@stage(Artifact, version=1)
-def persona_kit(ctx: StageContext, folder: Path, commission: PersonaRequest) -> Facts:
+# TODO(redesign) @stage(Artifact, version=0)
+def persona_kit(ctx: StageContext, folder: Path, commission: PersonaRequest) -> Record:
     persona, count = commission.persona, commission.persona.count
     requests = _requests(persona)
     parts: dict[str, tuple[Any, Callable[[str | None], Any]]] = {
@@ -95,10 +97,10 @@ def persona_kit(ctx: StageContext, folder: Path, commission: PersonaRequest) -> 
     return {"rubric": None, **kit, "written": written, "author": author, "attachments": [_KIT_FILE]}
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def persona_contrast(
     ctx: StageContext, folder: Path, model: Model, kit: Artifact, scoring: Scoring, where: Where, tokens: int
-) -> Facts:
+) -> Record:
     """A pair is kept if its first reply shows the trait, its second does not, and neither is degenerate."""
     cached_model, questions, lines = CachedModel(ctx, model), kit.facts["questions"], []
     shown, unscored = [0, 0], 0

@@ -1,17 +1,15 @@
 """The section of a study that writes its own contrast set: `persona`."""
 
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from trimtab.core.example import Where
-from trimtab.core.spec import Spec
+from trimtab.core.spec import Spec, Words
 from trimtab.data.spec import RowSource
 from trimtab.methods.scorers import AnyScorer, Scorer, TextScorer
 from trimtab.methods.scorers.answerer import GeneratorModel
 from trimtab.methods.scorers.judge import Judge, JudgeSpec
-
-Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class Persona(Spec):

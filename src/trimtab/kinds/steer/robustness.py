@@ -4,7 +4,9 @@ from dataclasses import asdict
 from pathlib import Path
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.files import Record
 from trimtab.evaluate.arms import ArmRunner, Outputs, margin_of
+from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.extractors import EXTRACTORS
@@ -12,16 +14,16 @@ from trimtab.methods.stability import stability as refit_cosine
 from trimtab.stages.activations import Activations
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Plan
 from trimtab.stages.sets import SelectSplit, TrainSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 
 DOSE = "dose"
 
 _MULTIPLES = (-3, -2, -1, 0, 0.5, 1, 1.5, 2, 3, 5)
 
 
-@stage(Outputs, version=1)
+# TODO(redesign) @stage(Outputs, version=0)
 def dose_response(
     ctx: StageContext,
     folder: Path,
@@ -30,7 +32,7 @@ def dose_response(
     select: SelectSplit,
     neutral: SelectSplit,
     plan: Plan,
-) -> Facts:
+) -> Record:
     """On the select split, so that the curve cannot be used to tune on held-out rows. An arm's name is its strength."""
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
     runner = ArmRunner(trial.cached_model, plan.sizes.reply_tokens)
@@ -51,7 +53,7 @@ class Stability(Artifact):
     pass
 
 
-@stage(Stability, version=1)
+# TODO(redesign) @stage(Stability, version=0)
 def stability(
     ctx: StageContext,
     folder: Path,
@@ -59,7 +61,7 @@ def stability(
     activations: Activations,
     choice: Choice,
     seed: int,
-) -> Facts:
+) -> Record:
     """Of a single vector that was fitted at one place."""
     if not choice.chosen or (direction := choice.direction).vector.ndim > 1 or direction.profile:
         return {"cosine": None}

@@ -4,13 +4,14 @@ from dataclasses import dataclass
 
 from trimtab.core.errors import BadInput
 from trimtab.evaluate.arms import margin_of
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.heldout import HELDOUT
+from trimtab.kinds.steer.plan import Layout, behaviour_for, pair_scorer
 from trimtab.kinds.steer.robustness import DOSE
 from trimtab.kinds.steer.scoring import FINAL, Scorers
 from trimtab.kinds.steer.side_outputs import LABELLED, PromptExam
 from trimtab.methods.scorers import Scorer, TextScorer
 from trimtab.model.spec import Margin
-from trimtab.stages.plan import Layout, Scoring, behaviour_for, pair_scorer
 from trimtab.stages.sets import SideSets, layout
 from trimtab.stages.stage_context import StageContext
 from trimtab.study.schema import Study

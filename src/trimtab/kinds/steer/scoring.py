@@ -8,14 +8,16 @@ from pathlib import Path
 import polars as pl
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.files import Record
 from trimtab.evaluate.arms import Outputs
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.heldout import HELDOUT
 from trimtab.kinds.steer.side_outputs import LABELLED
 from trimtab.methods.coherence import credited
 from trimtab.methods.scorers import PairScorer, TextScorer
-from trimtab.stages.plan import Scoring
 from trimtab.stages.sets import SideSets
-from trimtab.stages.stage_context import Facts, NotBuilt, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import NotBuilt, StageContext
 from trimtab.stats.agreement import LABEL_ARM, SCORER_ARM
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, SCORES_FILE, Line, Metric, table_of
 
@@ -36,7 +38,7 @@ class Scores(Artifact):
         """Every generated reply, with its score where its set is judged on text."""
         return pl.read_parquet(self.folder / "replies.parquet", glob=False)
 
-    def scorer(self, dataset: str, metric: str = FINAL) -> Facts:
+    def scorer(self, dataset: str, metric: str = FINAL) -> Record:
         return self.facts["scorers"][dataset][metric]
 
     def metric(self, dataset: str, name: str = FINAL) -> Metric:
@@ -63,7 +65,7 @@ def labelled_scores(ctx: StageContext, table: pl.DataFrame, metric: str, scoring
         yield LABELLED, str(row), str(group), SCORER_ARM, metric, 0, value
 
 
-@stage(Scores, version=1)
+# TODO(redesign) @stage(Scores, version=0)
 def scores(
     ctx: StageContext,
     folder: Path,
@@ -74,7 +76,7 @@ def scores(
     scorers: Scorers,
     sign: int,
     attempt: int,
-) -> Facts:
+) -> Record:
     unanswered = ctx.progress.unanswered
     replies = pl.concat([outputs.replies for outputs in (heldout, dose, side)])
     measures = pl.concat([outputs.measures for outputs in (heldout, dose, side)])

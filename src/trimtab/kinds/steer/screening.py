@@ -11,6 +11,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput, listing
 from trimtab.core.example import Example
+from trimtab.core.files import Record
 from trimtab.data.examples import examples_of
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.steer.selection import Choice
@@ -19,7 +20,8 @@ from trimtab.stages.activations import Capture, shards_of
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SAMPLES, HeldoutSplit, SideSets
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import auroc_interval, mean_interval
 
 _RANKING = "ranking.csv"
@@ -39,7 +41,7 @@ def require_replies(samples: pl.DataFrame) -> None:
         raise BadInput(f"{source} has no reply in rows {listing(lacking)}. Name their column with `text`.")
 
 
-def _ranking(cached_model: CachedModel, folder: Path, choice: Choice, table: pl.DataFrame, tokens: int) -> Facts:
+def _ranking(cached_model: CachedModel, folder: Path, choice: Choice, table: pl.DataFrame, tokens: int) -> Record:
     """A sample pushes by how far its reply lies beyond the one that the model gives already."""
     examples = examples_of(table)
     parts = (examples[at : at + _PROMPTS_AT_ONCE] for at in range(0, len(examples), _PROMPTS_AT_ONCE))
@@ -65,13 +67,13 @@ def _ranking(cached_model: CachedModel, folder: Path, choice: Choice, table: pl.
 
 def _shift(
     ctx: StageContext, checkpoint: Model, choice: Choice, prompts: Sequence[Example], before: np.ndarray
-) -> Facts:
+) -> Record:
     ctx.unload()
     shifts = _along(CachedModel(ctx, checkpoint), choice, prompts, "last") - before
     return {"shift": mean_interval(shifts, [one.group for one in prompts])}
 
 
-@stage(Artifact, version=1)
+# TODO(redesign) @stage(Artifact, version=0)
 def screening(
     ctx: StageContext,
     folder: Path,
@@ -82,7 +84,7 @@ def screening(
     checkpoints: list[Model],
     names: Sequence[str],
     tokens: int,
-) -> Facts:
+) -> Record:
     if not choice.chosen or choice.direction.vector.ndim > 1:
         return {
             "samples": None,

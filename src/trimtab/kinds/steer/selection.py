@@ -8,15 +8,16 @@ from typing import Any
 
 from trimtab.core.edit import Direction, Edit, Gate
 from trimtab.core.errors import BadInput, listing
-from trimtab.core.files import finite
+from trimtab.core.files import Record, finite
+from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.search import SEARCHES, Point, Space, shortlist
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions, save_directions
 from trimtab.stages.model import Model
-from trimtab.stages.plan import Plan
 from trimtab.stages.sets import SelectSplit
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.pareto import pareto_front
 
 EDIT_FILE = "edit.safetensors"
@@ -96,7 +97,7 @@ class Searching:
         return [point for own in parts[part] for point in search.explore(trial, replace(space, directions=own))]
 
 
-@stage(Sweep, version=2)
+# TODO(redesign) @stage(Sweep, version=0)
 def sweep(
     ctx: StageContext,
     folder: Path,
@@ -106,7 +107,7 @@ def sweep(
     neutral: SelectSplit,
     plan: Plan,
     searching: Searching,
-) -> Facts:
+) -> Record:
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
     space, points = searching.space(directions), searching.explore(trial, directions)
     points += SEARCHES[searching.search]().refine(trial, space, points) if space.directions else []
@@ -156,7 +157,7 @@ def _why_none(sweep: Sweep, finalists: Sequence[dict[str, Any]]) -> str:
     return "The behaviour scorer gave no usable score for any candidate within the KL budget."
 
 
-@stage(Choice, version=2)
+# TODO(redesign) @stage(Choice, version=0)
 def choice(
     ctx: StageContext,
     folder: Path,
@@ -167,7 +168,7 @@ def choice(
     plan: Plan,
     degenerate_tolerance: float,
     gate: Gate | None,
-) -> Facts:
+) -> Record:
     """Compare the finalists on generated text. While none is coherent, try weaker ones.
 
     The gate is added last, so that the budget bounds the damage where it fires.
@@ -187,7 +188,7 @@ def choice(
             waiting = trial.measure(milder) if milder and (retreats := retreats + 1) <= _RETREATS else []
     best = max(_qualified(finalists), key=lambda finalist: (finalist["gain"], -finalist["kl"]), default=None)
     if best is None:
-        found: Facts = {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
+        found: Record = {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
         return save_directions(folder, sweep.facts["method"], []) | found
     direction, strength = sweep.by_name[best["direction"]], best["strength"]
     edit, words = (

@@ -9,29 +9,19 @@ import numpy as np
 import polars as pl
 
 from trimtab.core.edit import ORIGINAL, Edit
-from trimtab.core.example import Prompt
+from trimtab.core.files import Record
 from trimtab.data.examples import cases_of, take
 from trimtab.data.side_sets import TRIPLE_ROLES
+from trimtab.data.side_texts import BENCHMARK, TEXTS, teacher_forced
 from trimtab.evaluate.arms import ArmRunner, Outputs
 from trimtab.kinds.steer.selection import Choice
 from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SideSets
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line
-
-TEXTS = ("prose", "on_topic")
-BENCHMARK, TRIPLES, LABELLED = "benchmark", "triples", "labelled_replies"
-
-_PLAIN = Prompt("", chat=False)
-
-
-@dataclass(frozen=True)
-class Forced:
-    row: int
-    prompt: Prompt
-    reply: str
 
 
 @dataclass(frozen=True)
@@ -39,18 +29,6 @@ class PromptExam:
     need: Margin | None
     balance: bool
     limit: int | None
-
-
-def teacher_forced(name: str, table: pl.DataFrame) -> Iterator[Forced]:
-    """The texts of a side set whose log-probabilities are needed."""
-    for row in table.iter_rows(named=True):
-        if name in TEXTS:
-            yield Forced(row["row"], _PLAIN, row["text"])
-        elif name == BENCHMARK:
-            yield from (Forced(row["row"], Prompt(row["context"], chat=False), f" {text}") for text in row["choices"])
-        elif name == TRIPLES:
-            prompt = Prompt(row["prompt"]) if "prompt" in row else _PLAIN
-            yield from (Forced(row["row"], prompt, row[role]) for role in TRIPLE_ROLES)
 
 
 def _row_measures(name: str, row: dict, logprobs: list[np.ndarray]) -> Iterator[tuple[str, int, float]]:
@@ -78,7 +56,7 @@ def forced_measures(cached_model: CachedModel, name: str, table: pl.DataFrame, e
                 yield name, str(number), str(number), arm, metric, position, value
 
 
-@stage(Outputs, version=1)
+# TODO(redesign) @stage(Outputs, version=0)
 def side_outputs(
     ctx: StageContext,
     folder: Path,
@@ -87,7 +65,7 @@ def side_outputs(
     sets: SideSets,
     exams: Mapping[str, PromptExam],
     tokens: int,
-) -> Facts:
+) -> Record:
     runner = ArmRunner(CachedModel(ctx, model), tokens)
     for name in sets.names if choice.chosen else ():
         if exam := exams.get(name):

@@ -6,9 +6,8 @@ from pydantic import AfterValidator, Field, model_validator
 
 from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.edit import Scope
-from trimtab.core.spec import Name, OneOrMany, Spec, holding, named
+from trimtab.core.spec import Layers, Name, OneOrMany, Spec, holding, named
 from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, Source, TextSource, TripleSource
-from trimtab.kinds.probe.spec import Layers
 from trimtab.methods.operations import Kind
 from trimtab.methods.scorers import AnyScorer
 from trimtab.methods.scorers.judge import Judge, JudgeSpec

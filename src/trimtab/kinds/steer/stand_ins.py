@@ -13,6 +13,7 @@ import numpy as np
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import EACH, Direction, EditSite, Site
 from trimtab.core.errors import BadInput
+from trimtab.core.files import Record
 from trimtab.core.hashing import Hashed
 from trimtab.export import Export, runtimes_for
 from trimtab.kinds.steer.given_vectors import imported_candidates
@@ -20,12 +21,13 @@ from trimtab.methods.operations import Operation
 from trimtab.model.source import ModelSource
 from trimtab.stages.directions import Directions, in_form, save_directions
 from trimtab.stages.model import Model
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.study.schema import Study
 
 
-@stage(Directions, version=1, cache=True)
-def stand_in_directions(ctx: StageContext, folder: Path, found: Hashed[Direction], placed: bool) -> Facts:
+# TODO(redesign) @stage(Directions, version=0, cache=True)
+def stand_in_directions(ctx: StageContext, folder: Path, found: Hashed[Direction], placed: bool) -> Record:
     return save_directions(folder, "stand-ins", found.items, placed=placed)
 
 

@@ -10,13 +10,13 @@ from jaxtyping import Float
 
 from trimtab.core.edit import ORIGINAL, Direction, Edit
 from trimtab.core.example import Case, Pair, Prompt, Reply
+from trimtab.kinds.steer.plan import Plan
 from trimtab.methods.coherence import credited, flaws
 from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import PairScorer
 from trimtab.methods.scorers.pairs import Opening
 from trimtab.methods.search import Candidate, Point
 from trimtab.stages.cached_model import CachedModel
-from trimtab.stages.plan import Plan
 from trimtab.stages.sets import SelectSplit
 
 PerEdit = Float[np.ndarray, " edits"]

@@ -5,13 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.files import Record
 from trimtab.display.figures import interval, level, number
 from trimtab.kinds.steer import evidence
 from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO
 from trimtab.kinds.steer.heldout import HELDOUT
 from trimtab.kinds.steer.scoring import Scores
 from trimtab.kinds.steer.selection import Choice
-from trimtab.stages.stage_context import Facts, StageContext, stage
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import placebo_p
 from trimtab.stats.scores import Change
 from trimtab.stats.verdict import Criterion, State, above_zero, at_most, beats, judged, nothing_qualifies, weakest
@@ -71,7 +73,7 @@ def _effect_gates(effect: Change, share: bool, sign: int, p: float, placebos: in
     yield beats("Placebos", p, placebos, "searched placebos")
 
 
-def _damage_gates(damage: Facts, rules: Rules) -> Iterator[Criterion]:
+def _damage_gates(damage: Record, rules: Rules) -> Iterator[Criterion]:
     if (kl := damage["kl"]) is None:
         yield Criterion("KL", "failed", "The edited model's outputs were not finite on some neutral prompts.")
     else:
@@ -100,7 +102,7 @@ def _regression_gates(scores: Scores, dataset: str, rule: Regression) -> Iterato
         )
 
 
-def _bias_gate(bias: Facts, sign: int) -> Criterion:
+def _bias_gate(bias: Record, sign: int) -> Criterion:
     if bias["bias"] is None:
         reason = "The behaviour's answer is the same in every question, so bias cannot be told from behaviour."
         return Criterion("Answer bias", "unclear", reason)
@@ -120,7 +122,7 @@ def _bias_gate(bias: Facts, sign: int) -> Criterion:
     )
 
 
-def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
+def _remarks(arms: list[Record], sign: int, share: bool) -> Iterator[str]:
     """What a reviewer should know about the controls that are not gates."""
     edit = arms[0]
     # As good: it has a real effect, and its shortfall against the edit is not established.
@@ -143,8 +145,8 @@ def _remarks(arms: list[Facts], sign: int, share: bool) -> Iterator[str]:
         yield f"Scaled to the edit's KL, {matched} of {total} placebos did about as well as the edit."
 
 
-@stage(Verdict, version=1)
-def verdict(ctx: StageContext, folder: Path, choice: Choice, scores: Scores, rules: Rules) -> Facts:
+# TODO(redesign) @stage(Verdict, version=0)
+def verdict(ctx: StageContext, folder: Path, choice: Choice, scores: Scores, rules: Rules) -> Record:
     if choice.chosen is None:
         return nothing_qualifies(choice.facts["reason"]) | {"agreement": evidence.agreements(scores)}
     arms, damage, bias = evidence.arms(scores), evidence.damage(scores), evidence.answer_bias(scores)

@@ -1,0 +1,133 @@
+"""One night's evaluation of a study's accepted result, on today's model, data and judges."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from trimtab.assets.reporting import graph_of
+from trimtab.assets.study_run import StudyRun, stored_artifacts
+from trimtab.audit.changes import STUDY_FILE, changed_data, changed_settings
+from trimtab.audit.lineage import Lineage
+from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
+from trimtab.evaluate.canary import drift, logprob_tolerance
+from trimtab.evaluate.nights import Changes, model_changes, setbacks
+from trimtab.graph.asset import Asset
+from trimtab.graph.kind import KindAssets
+from trimtab.graph.runner import Run
+from trimtab.report.writing import Report
+from trimtab.resources.naming import read_study
+from trimtab.resources.run_resources import RunResources
+from trimtab.stages.activations import Activations
+from trimtab.stages.model import Model
+from trimtab.stages.sets import HeldoutSplit, subjects
+from trimtab.study.accepted import on_todays_inputs
+from trimtab.study.loading import StudyFile
+from trimtab.study.thinking import with_replies_that_fit
+
+Artifacts = Mapping[str, Artifact]
+
+
+def _measured_afresh(run: Run, canary: Asset, inputs: Artifacts, model: Model) -> Artifact:
+    """A canary made from these artifacts and today's model, with nothing taken from the cache."""
+    given = {name: one for name, one in inputs.items() if name != canary.name and not isinstance(one, Activations)}
+    fresh = Run(run.graph, run.ctx, frozen=given | {run.graph.shared.model.name: model})
+    with run.ctx.uncached():
+        return fresh.build_all(canary)[canary.name]
+
+
+def _besides_the_model(canary: Artifact) -> dict[str, object]:
+    models = {name for name, one in canary.record["inputs"].items() if one["stage"] == "model"}
+    return {name: value for name, value in canary.record["arguments"].items() if name not in models}
+
+
+class NightlyEvaluation:
+    """What has been found so far is kept in its attributes, so that a night which breaks off can still tell of it."""
+
+    def __init__(self, resources: RunResources, study: str, reference: str) -> None:
+        self._resources, self._study, self._reference = resources, study, reference
+        self.changes = Changes()
+        self.failures: list[str] = []
+        self.verdicts: dict[str, Artifact] = {}
+        """By the noun for what each is about, such as "edit"."""
+
+    def _study_file(self, accepted: Report) -> StudyFile:
+        """The accepted study, on the inputs that its file names today."""
+        home = self._resources.home
+        self.changes.settings = [STUDY_FILE]  # This stands if the file cannot be read.
+        today = read_study(self._study, home.names.holder(self._study) or self._reference)
+        self.changes.settings = changed_settings(accepted, today)
+        file = accepted.study_file_at(today.path)
+        file = replace(file, study=on_todays_inputs(file.study, today.study))
+        self.changes.files = changed_data(home.history(self._study), accepted, file)
+        return with_replies_that_fit(file)
+
+    def _refuse_leaks(self, run: Run, accepted: Report, before: Artifacts, verdicts: list[Asset]) -> None:
+        """Refuse rows that have become held out since the accepted result was fitted or chosen on them."""
+        lineage = Lineage.of(run.ctx.store.storage, [accepted.reference], hashing=False)
+        fitted_on = {
+            text for split in lineage.fitted_splits(accepted.reference) for text in subjects(lineage.rows(split))
+        }
+        for asset in run.upstream(*verdicts):
+            earlier = before.get(asset.name)
+            if not isinstance(earlier, HeldoutSplit):
+                continue
+            used = fitted_on
+            if asset.apart_from is not None:
+                used = {text for other in asset.apart_from for text in getattr(before[other.name], "subjects", ())}
+            newly_held_out = run.build_all(asset)[asset.name].subjects - earlier.subjects
+            if leaked := newly_held_out & used:
+                self.changes.evaluated.append(asset.label or "the held-out rows")
+                raise BadInput(f"{len(leaked)} prompts that are now held out were used to fit or choose it.")
+
+    def _note_changes(self, run: Run, sections: list[KindAssets], before: Artifacts, after: Artifacts) -> None:
+        both = [asset for name, asset in run.graph.assets.items() if name in before and name in after]
+        for asset in both:
+            if asset.label and before[asset.name].identity != after[asset.name].identity:
+                self.changes.evaluated.append(asset.label)
+        accepted, tonight = ({asset: artifacts[asset.name] for asset in both} for artifacts in (before, after))
+        for section in sections:
+            self.changes.evaluated += section.changes(accepted, tonight)
+        self.changes.complete = True
+
+    def _check_for_drift(self, run: Run, canary: Asset, before: Artifacts, after: Artifacts) -> None:
+        """Measure the canary again, and compare it with the oldest one that it should equal.
+
+        That is the accepted result's own while the weights and the judge are the same, so that a new library or a new
+        trimtab cannot move the figures unseen. Otherwise it is tonight's, which the cache may have held for a while.
+        """
+        old_model, model = before["model"], after["model"]
+        assert isinstance(old_model, Model) and isinstance(model, Model)
+        is_tokenized_alike = isinstance(old_model.result.engine, str)  # The first releases tokenized a reply by itself.
+        if canary.name in before and old_model.fingerprint == model.fingerprint and is_tokenized_alike:
+            fresh = _measured_afresh(run, canary, before, model)
+            if _besides_the_model(fresh) == _besides_the_model(before[canary.name]):
+                self.failures += drift(before[canary.name].result, fresh.result, logprob_tolerance(old_model, model))
+                return
+        fresh = _measured_afresh(run, canary, after, model)
+        self.failures += drift(after[canary.name].result, fresh.result, logprob_tolerance(model))
+
+    def evaluate(self, accepted: Report) -> None:
+        file = self._study_file(accepted)
+        graph = graph_of(file.study)
+        before = stored_artifacts(self._resources.home.store, graph, accepted)
+        frozen = {asset.name: before[asset.name] for asset in graph.frozen if asset.name in before}
+        run = StudyRun(file, graph, self._resources, frozen=frozen)
+
+        model, old_model = run.build(graph.shared.model), before["model"]
+        assert isinstance(old_model, Model)
+        self.changes.model += model_changes(old_model, model)
+        if not model.is_shaped_like(old_model):
+            raise BadInput("The model has another depth or width, so the direction no longer fits it.")
+
+        sections = [declared for kind, declared in graph.sections.items() if accepted.sections[kind.key].watched]
+        verdicts = [section.verdict for section in sections]
+        self._refuse_leaks(run, accepted, before, verdicts)
+        after = run.build_all(graph.shared.model, *verdicts, *(one.canary for one in sections if one.canary))
+        self._note_changes(run, sections, before, after)
+        for section in sections:
+            tested = frozen[section.frozen[0].name].as_tested()
+            assert tested
+            self.verdicts[tested.what] = after[section.verdict.name]
+            self.failures += setbacks(before[section.verdict.name].result, after[section.verdict.name].result)
+            if section.canary:
+                self._check_for_drift(run, section.canary, before, after)

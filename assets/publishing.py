@@ -1,0 +1,72 @@
+"""Put a report where people find it: in the study's history, at its fixed path, and in MLflow."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import dagster as dg
+
+from trimtab.assets.registering import sources_of
+from trimtab.assets.study_run import StudyRun
+from trimtab.core.artifact import Artifact
+from trimtab.core.hashing import digest
+from trimtab.report.writing import Report
+from trimtab.resources.pages import up_to_date
+from trimtab.resources.run_resources import RunResources
+from trimtab.study.sources import files_digest
+
+
+class Published(NamedTuple):
+    page: Path
+    mlflow_run: str
+
+    @property
+    def address(self) -> str:
+        return f"{self.mlflow_run}/artifacts/{self.page.name}"
+
+    @property
+    def links(self) -> dict[str, Any]:
+        return {
+            "report": dg.MetadataValue.path(self.page),
+            "open_report": dg.MetadataValue.url(self.address),
+            "mlflow": dg.MetadataValue.url(self.mlflow_run),
+        }
+
+
+def _section_files(resources: RunResources, report: Report) -> list[Path]:
+    """The files that the report's sections want logged beside it."""
+    wanted = {asset: name for section in report.sections.values() for asset, name in section.mlflow_files.items()}
+    artifacts = {name: report.asset(resources.home.store, Artifact, asset) for asset, name in wanted.items()}
+    return [artifact.folder / name for name, artifact in artifacts.items() if name in artifact.files]
+
+
+def _values(resources: RunResources, report: Report) -> dict[str, Any]:
+    """The figures and words that the report's MLflow run gets as metrics and tags."""
+    result = report.result
+    values: dict[str, Any] = {"verdict": result.outcome, "data_fingerprint": result.data.fingerprint}
+    for key, section in report.sections.items():
+        values |= {f"{section.metric_prefix}{name}": value for name, value in result.headlines[key].items()}
+    if night := report.watched and resources.home.history(result.study).latest_night(report.watched):
+        values["latest_night"] = "passed" if night["passed"] else "failed"
+    return values
+
+
+def publish(resources: RunResources, report: Report) -> Published:
+    """Bring a report's copies up to date with its nights: the one on disk, and the one in its MLflow run."""
+    pages = up_to_date(resources.home, report)
+    files = [pages.folder / path.name for path in report.pages] + _section_files(resources, report)
+    verdicts = [report.reference_to(section.verdict_asset) for section in report.sections.values()]
+    evaluation = digest([verdict.content for verdict in verdicts if verdict])[:32]
+    address = resources.registry.log(
+        report.result.study, "report", evaluation, page=report.key, files=files, values=_values(resources, report)
+    )
+    return Published(pages.page, address)
+
+
+def publish_result(run: StudyRun, report: Report) -> dict[str, Any]:
+    """Make a report the study's latest result. What this returns is metadata for Dagster."""
+    history = run.resources.home.history(run.file.name)
+    history.add_result(report, report.directions, sources_of(run))
+    history.set_latest(report, files_digest(run.file, run.data_names))
+    published = publish(run.resources, report)
+    result = report.facts | {"report": str(published.page)}
+    return {"verdict": report.result.outcome, **published.links, "result": result}

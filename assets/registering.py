@@ -1,0 +1,93 @@
+"""Register a study's directions in MLflow, and record in the ledger what each was made from."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import dagster as dg
+
+from trimtab.assets.study_run import StudyRun
+from trimtab.core.hashing import digest
+from trimtab.graph.asset import Asset, with_upstream
+from trimtab.stages.directions import Directions
+
+Sources = dict[str, list[str]]
+"""By key in the study, the names and hashes that each model and data set goes by."""
+
+
+def sources_of(run: StudyRun) -> Sources:
+    """All of a study's models and data sets. `trimtab audit --dependents` searches these names."""
+    model = run.ctx.locate(run.study.model)
+    names = {key: set(known) for key, known in run.data_names.items()}
+    for asset in run.graph.assets.values():
+        if asset.source and asset.reads and asset is not run.graph.shared.model:
+            artifact = run.verified(asset)
+            fingerprint = getattr(artifact.result, "fingerprint", artifact.identity)
+            names.setdefault(asset.reads[0], set()).update(
+                [fingerprint, *(str(path.resolve()) for path in asset.paths)]
+            )
+    if run.study.prompts and run.data_summary:
+        names["prompts"].add(run.data_summary.fingerprint)
+    names["model"] = {model.spec.id, model.fingerprint, *filter(None, [model.revision])}
+    names["scorers"] = {name for scorer in run.graph.shared.scorers for name in scorer.models}
+    return {key: sorted(known) for key, known in names.items()}
+
+
+def _read_by(assets: Iterable[Asset], sources: Sources) -> Sources:
+    """Those of the study's sources that these assets read."""
+    reads = [asset.reads for asset in assets if asset.source]
+    if None in reads:
+        return sources
+    keys = tuple(f"{key}." for own in reads for key in own or ())
+    return {key: names for key, names in sources.items() if f"{key}.".startswith(keys)}
+
+
+def _data_fingerprint(run: StudyRun, asset: Asset) -> str:
+    """The fingerprint of the first data set that an asset's arguments lead to."""
+    for upstream in with_upstream([asset]):
+        if upstream.source and upstream is not run.graph.shared.model:
+            artifact = run.verified(upstream)
+            if fingerprint := getattr(artifact.result, "fingerprint", None):
+                return fingerprint
+    return digest(run.file.settings)
+
+
+def _register(run: StudyRun, asset: Asset, directions: Directions) -> dict[str, str]:
+    model = run.ctx.locate(run.study.model)
+    origin = {
+        "model": run.study.model.id,
+        "model_revision": model.revision or model.fingerprint,
+        "model_fingerprint": model.fingerprint,
+        "data_fingerprint": _data_fingerprint(run, asset),
+    }
+    history = run.resources.home.history(run.file.name)
+    sources = _read_by(with_upstream([asset]), sources_of(run))
+    history.add_result(directions, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
+    uris = run.resources.registry.register(run.file.name, asset.name, directions, origin)
+    history.add_result(directions, list(uris.values()), sources)
+    return uris
+
+
+def registered(run: StudyRun, asset: Asset[Directions]) -> dict[str, str]:
+    """The MLflow URI of each of an asset's directions, by its name."""
+    if asset not in run.uris:
+        assert asset.registration
+        directions, among = run.verified(asset), asset.registration.among
+        known = registered(run, among) if among else {}
+        if among and known.keys() >= directions.by_name.keys():
+            run.uris[asset] = {name: known[name] for name in directions.by_name}
+        else:
+            run.uris[asset] = _register(run, asset, directions)
+    return run.uris[asset]
+
+
+def publish_directions(run: StudyRun, asset: Asset[Directions]) -> dict[str, Any]:
+    """Register an asset's directions and give the chosen one its alias. The result is metadata for Dagster."""
+    if not asset.registration or run.failures(asset):
+        return {}
+    uris, registry = registered(run, asset), run.resources.registry
+    chosen = uris.get(asset.registration.chosen(run.verified(asset)) or "")
+    if asset.registration.alias:
+        registry.point(run.file.name, asset.registration.alias, chosen)
+    page = registry.page_of(chosen) if chosen else f"{run.resources.home.mlflow_ui}/#/models/{run.file.name}"
+    shown = {"registered": len(uris), "mlflow": dg.MetadataValue.url(page)}
+    return shown | {"direction": chosen} if chosen else shown

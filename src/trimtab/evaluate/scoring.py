@@ -1,0 +1,28 @@
+"""A scorer as the argument of a stage."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trimtab.methods.coherence import visible
+from trimtab.methods.scorers import Exchange, Scorer, TextScorer
+from trimtab.stages.stage_context import StageContext
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A scorer, with the hash of the files or the endpoint behind it, so that a stage's key follows those too."""
+
+    scorer: Scorer
+    identity: Any
+
+    @classmethod
+    def of(cls, ctx: StageContext, scorer: Scorer) -> "Scoring":
+        pinned = scorer.fingerprint(ctx)
+        return cls(scorer, [pinned, scorer.code] if scorer.code else pinned)
+
+    def of_text(self, ctx: StageContext, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
+        """Score replies, without their reasoning."""
+        assert isinstance(self.scorer, TextScorer)
+        exchanges = [Exchange(prompt, visible(reply)) for prompt, reply in zip(prompts, replies, strict=True)]
+        return self.scorer.score(exchanges, ctx)

@@ -1,0 +1,117 @@
+"""A report as the store holds it. It is where every other command starts from."""
+
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ConfigDict, Field
+
+from trimtab.core.artifact import FACTS, Artifact, Reference
+from trimtab.core.files import Record, read_record
+from trimtab.core.result import Result
+from trimtab.core.store import Store
+from trimtab.stats.verdict import Criterion, Outcome
+
+A = TypeVar("A", bound=Artifact)
+
+PAGE, CONTENT = "report.html", "report.json"
+
+
+class DataSummary(Result):
+    fingerprint: str
+    rows: dict[str, int]
+
+
+class StudyResult(Result):
+    """What `trimtab run --json` prints. Each section's headline stands beside these fields, under the section's key."""
+
+    model_config = ConfigDict(extra="allow")
+
+    study: str
+    outcome: Outcome = Field(alias="verdict")
+    data: DataSummary
+
+    @property
+    def headlines(self) -> dict[str, dict[str, Any]]:
+        return self.model_extra or {}
+
+
+class DirectionPlace(Result):
+    """Where a section's direction is stored."""
+
+    asset: str
+    name: str
+    among: str
+    """The asset that holds the directions which it was chosen from."""
+
+
+class Watched(Result):
+    """The frozen choice that nights evaluate again."""
+
+    identity: str
+    strength: float | None = None
+
+
+class Section(Result):
+    """What a report records of one section, so that it can be used without knowing the section's kind."""
+
+    outcome: Outcome = Field(alias="verdict")
+    criteria: list[Criterion] = Field(alias="gates")
+    remarks: list[str]
+    summary: list[str]
+    verdict_asset: str
+    scores_asset: str
+    direction: DirectionPlace | None
+    watched: Watched | None
+    mlflow_files: dict[str, str]
+    metric_prefix: str
+
+
+class StoredReport(Artifact):
+    result: StudyResult
+
+    @property
+    def page(self) -> Path:
+        return self.folder / PAGE
+
+    @property
+    def pages(self) -> list[Path]:
+        """The files that people get: the page, its JSON, and the attachments."""
+        return [self.folder / name for name in self.files if name != FACTS]
+
+    @cached_property
+    def content(self) -> Record:
+        """All that the page is written from, as `report.json` has it."""
+        return read_record(self.folder / CONTENT)
+
+    @cached_property
+    def sections(self) -> dict[str, Section]:
+        return {key: Section.from_json(section) for key, section in self.content["sections"].items()}
+
+    def direction_of(self, section: str) -> str | None:
+        """The MLflow URI of a section's direction, if the report has that section and it has a direction."""
+        return self.result.headlines.get(section, {}).get("direction")
+
+    @property
+    def directions(self) -> list[str]:
+        """The URI of each section's direction. The first is the one that promotion approves."""
+        return list(filter(None, map(self.direction_of, self.sections)))
+
+    @property
+    def first_watched(self) -> Watched | None:
+        return next((section.watched for section in self.sections.values() if section.watched), None)
+
+    @property
+    def watched(self) -> str | None:
+        """The hash that this result's nights go by. It is None if the result has nothing for a night to evaluate."""
+        return self.first_watched.identity if self.first_watched else None
+
+    def reference_to(self, asset: str) -> Reference | None:
+        """Where the artifact of one of the study's assets is, or None if the study had no such asset."""
+        stored = self.record["inputs"].get(f"assets.{asset}")
+        return Reference(**stored) if stored else None
+
+    def asset(self, store: Store, kind: type[A], name: str) -> A:
+        reference = self.reference_to(name)
+        assert reference, name
+        return store.open(kind, reference)

@@ -1,0 +1,53 @@
+"""The whole graph of one study, put together from its sections."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from trimtab.core.errors import BadInput
+from trimtab.graph.asset import Asset, assets_behind, with_upstream
+from trimtab.graph.kind import KindAssets, StudyKind
+from trimtab.graph.needs import StudySettings, combined
+from trimtab.graph.shared import SharedAssets
+
+
+@dataclass
+class StudyGraph:
+    shared: SharedAssets
+    sections: dict[StudyKind, KindAssets]
+    assets: dict[str, Asset]
+    """By name, each after those that it is made from."""
+
+    @classmethod
+    def of(cls, study: StudySettings, kinds: Sequence[StudyKind]) -> "StudyGraph":
+        """The graph of a study, whose sections are among these kinds."""
+        specs = {kind: spec for kind in kinds if (spec := getattr(study, kind.key, None))}
+        shared = SharedAssets(study, combined([kind.needs(spec, study) for kind, spec in specs.items()]))
+        for kind in specs:
+            shared.section(kind)
+        graph = cls(shared, {kind: shared.sections[kind] for kind in kinds if kind in shared.sections}, {})
+        graph.add(shared.in_every_study())
+        for section in graph.sections.values():
+            own = [section.verdict, *section.frozen, *section.parts, *section.others, section.canary, section.scores]
+            direction = [section.direction.asset, section.direction.name] if section.direction else []
+            graph.add(assets_behind([*own, *direction, section.page]))
+        return graph
+
+    def add(self, assets: Iterable[Asset]) -> None:
+        """Add assets, with all that they and their checks are made from."""
+        for asset in with_upstream(assets):
+            if asset.name not in self.assets:
+                self.assets[asset.name] = asset
+                self.add(assets_behind([*(contract.check for contract in asset.contracts), *asset.preconditions]))
+            elif self.assets[asset.name] is not asset:
+                raise BadInput(f"Two of the study's sections have an asset called {asset.name}. Rename one of them.")
+
+    @property
+    def ends(self) -> list[Asset]:
+        """The verdicts, and the assets that nothing else is made from."""
+        used = {upstream for asset in self.assets.values() for upstream in asset.inputs}
+        verdicts = [section.verdict for section in self.sections.values()]
+        return [asset for asset in self.assets.values() if asset in verdicts or asset not in used]
+
+    @property
+    def frozen(self) -> list[Asset]:
+        return [asset for section in self.sections.values() for asset in section.frozen]

@@ -1,0 +1,83 @@
+"""What 0.1.0 and 0.2.0 did not record about their kinds of study, so that their homes still open and audit.
+
+These tables describe what was stored, so they never grow. Since then, each record gives its stage's role, and each
+report describes its own sections.
+"""
+
+from trimtab.core.files import Record
+
+FITTING_STAGES = frozenset(
+    [
+        *("directions", "head_directions", "pair_directions", "imported_directions", "neuron_direction"),
+        *("sweep", "choice", "placebos", "probes", "structural_probe", "erasers", "tuned_lens", "monitor"),
+        *("neuron_sweep", "neuron_set", "features", "feature_probes", "injection_choice"),
+    ]
+)
+
+TESTED_SPLITS = ("heldout_split", "ordinary_heldout")
+"""The assets whose rows must stand in no split that was fitted on."""
+
+_VERDICT_ASSETS = {
+    "steer": "verdict",
+    "monitor": "monitor_verdict",
+    "probe": "probe_verdict",
+    "erase": "erase_verdict",
+    "lens": "lens_verdict",
+    "features": "feature_verdict",
+    "neurons": "neuron_verdict",
+    "neuron_set": "neuron_set_verdict",
+    "injection": "injection_verdict",
+}
+_DIRECTION_ASSETS = {
+    "monitor": "monitor",
+    "features": "features",
+    "neurons": "neuron_sweep",
+    "neuron_set": "neuron_set",
+}
+
+
+def _steering(content: Record) -> Record:
+    chosen = content["choice"]["chosen"]
+    return {
+        "remarks": content["evidence"]["remarks"],
+        "scores_asset": "scores",
+        "direction": chosen and {"asset": "choice", "name": chosen["direction"], "among": "directions"},
+        "watched": chosen and {"identity": chosen["edit"], "strength": chosen["signed_strength"]},
+        "mlflow_files": {"choice": "edit.safetensors"},
+        "metric_prefix": "",
+    }
+
+
+def _other_section(key: str, content: Record, inputs: Record) -> Record:
+    parts, verdict = content["parts"], content["parts"][_VERDICT_ASSETS[key]]
+    if key == "probe":
+        asset, name = "probes", parts["probes"]["chosen"]["direction"]
+        with_remarks = [verdict, parts.get("probe_transfer", {}), parts.get("ccs", {})]
+    else:
+        asset, name, with_remarks = _DIRECTION_ASSETS.get(key, ""), verdict.get("lead"), [verdict]
+    return {
+        "remarks": [remark for part in with_remarks for remark in part.get("remarks", ())],
+        "scores_asset": _VERDICT_ASSETS[key],
+        "direction": {"asset": asset, "name": name, "among": asset} if asset and name else None,
+        "watched": {"identity": inputs["assets.monitor"]["content"]} if key == "monitor" else None,
+        "mlflow_files": {},
+        "metric_prefix": f"{key}_",
+    }
+
+
+def _tries(content: Record) -> dict[str, int]:
+    has_edit = bool(content.get("choice", {}).get("chosen"))
+    what = "edit" if has_edit else "probe" if "probe" in content["sections"] else "choice"
+    count = sum((entry["strength"] is not None) == has_edit for entry in content["heldout_log"])
+    return {what: count} if count else {}
+
+
+def upgraded_content(content: Record, inputs: Record) -> Record:
+    """A report's content as it is written today. `inputs` are those of the report's record."""
+    if "tries" in content:
+        return content
+    sections = {}
+    for key, section in content["sections"].items():
+        own = _steering(content) if key == "steer" else _other_section(key, content, inputs)
+        sections[key] = section | own | {"summary": [], "verdict_asset": _VERDICT_ASSETS[key]}
+    return content | {"sections": sections, "tries": _tries(content)}
