@@ -1,4 +1,4 @@
-"""A study's settings, with the defaults that depend on its data and model filled in."""
+"""A steering section's settings, with the defaults that depend on its data and its model filled in."""
 
 from dataclasses import dataclass
 
@@ -9,21 +9,34 @@ from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import PairScorer, Scorer, TextScorer
 from trimtab.methods.scorers.pairs import Fork, Letter, Logprob, Opening
 from trimtab.stages.defaults import checked_layers, middle_layers
-from trimtab.stages.sets import DataLayout
+from trimtab.stages.model import Model
+from trimtab.stages.sets import DataLayout, RowSet, Split
 from trimtab.stages.stage_context import StageContext
 
 WRITTEN_PAIRS = DataLayout(spans=False, replies=True, paired=True, answers=False)
 """The layout of the contrast set that a persona study will write."""
 
 
+def layout_of(rows: RowSet | Split | None) -> DataLayout:
+    """The layout of the rows that edits are judged on. They are None while a persona study has yet to write them."""
+    if rows is None:
+        return WRITTEN_PAIRS
+    return DataLayout(**rows.result.model_dump(include=set(DataLayout.model_fields)))
+
+
 def pair_scorer(data: DataLayout) -> PairScorer | None:
-    return Letter() if data.answers else Logprob() if data.paired else None
+    """The usual scorer of the data's paired replies, or None if it has no pairs."""
+    if data.answers:
+        return Letter()
+    return Logprob() if data.paired else None
 
 
 def behaviour_for(scorer: Scorer | None, data: DataLayout, key: str = "steer.behaviour") -> Scorer:
+    """The scorer that the setting `key` names, or else the data's usual one. One that the data rules out is refused."""
     if isinstance(scorer, TextScorer):
         return scorer
-    if (usual := pair_scorer(data)) is None:
+    usual = pair_scorer(data)
+    if usual is None:
         raise BadInput(
             f"The prompts have no pairs of replies to score, so `{key}` must name a scorer of generated text: "
             "phrases, regex, classifier or judge."
@@ -32,7 +45,16 @@ def behaviour_for(scorer: Scorer | None, data: DataLayout, key: str = "steer.beh
 
 
 def layers_for(steer: Steer, depth: int) -> list[int]:
+    """The layers that are searched."""
     return checked_layers(steer.layers or middle_layers(depth), depth, "steer.layers")
+
+
+def _shortlister(steer: Steer, behaviour: Scorer, data: DataLayout) -> PairScorer | None:
+    if not data.paired:
+        return Opening(opening=steer.opening) if steer.opening else None
+    if steer.opening:
+        raise BadInput("`steer.opening` is for prompts with no pairs of replies. These have pairs, so remove it.")
+    return behaviour if isinstance(behaviour, PairScorer) else Fork()
 
 
 @dataclass(frozen=True)
@@ -42,22 +64,15 @@ class Plan:
     operation: Operation
     behaviour: Scoring
     shortlister: PairScorer | None
-    """The cheap score that ranks candidates. Without pairs of replies there is none, and text is generated."""
+    """The cheap score that ranks candidates. If there is none, candidates are ranked on generated text."""
     sizes: Sizes
 
-    @classmethod
-    def of(cls, ctx: StageContext, steer: Steer, depth: int, data: DataLayout) -> "Plan":
-        behaviour = behaviour_for(steer.behaviour, data)
-        usual = behaviour if isinstance(behaviour, PairScorer) else Fork() if data.paired else None
-        if steer.search == "remove_and_induce" and data.paired:
-            raise BadInput(
-                "`search: remove_and_induce` takes prompts of two classes, and the data has pairs of replies."
-            )
-        if steer.opening and usual:
-            raise BadInput("`steer.opening` is for prompts with no pairs of replies. These have pairs, so remove it.")
-        return cls(
-            Operation(steer.edit, steer.scope, steer.sign, depth),
-            Scoring.of(ctx, behaviour),
-            Opening(opening=steer.opening) if steer.opening else usual,
-            steer.sizes,
-        )
+
+def plan_for(ctx: StageContext, steer: Steer, model: Model, data: DataLayout) -> Plan:
+    """The plan for a section. A search or a scorer that does not suit the data is refused."""
+    behaviour = behaviour_for(steer.behaviour, data)
+    if steer.search == "remove_and_induce" and data.paired:
+        raise BadInput("`search: remove_and_induce` takes prompts of two classes, and the data has pairs of replies.")
+    shortlister = _shortlister(steer, behaviour, data)
+    operation = Operation(steer.edit, steer.scope, steer.sign, model.depth)
+    return Plan(operation, Scoring.of(ctx, behaviour), shortlister, steer.sizes)

@@ -1,163 +1,171 @@
-"""Sweep layers and strengths on the select split, and freeze one edit."""
+"""Compare a sweep's finalists on generated text, and freeze the best as the study's edit."""
 
-import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.artifact import Tested
 from trimtab.core.edit import Direction, Edit, Gate
-from trimtab.core.errors import BadInput, listing
-from trimtab.core.files import Record, finite
+from trimtab.core.files import finite
 from trimtab.kinds.steer.plan import Plan
+from trimtab.kinds.steer.sweep import MeasuredCandidate, Sweep, SweepResult, stored_form
 from trimtab.kinds.steer.trial import SelectTrial
-from trimtab.methods.search import SEARCHES, Point, Space, shortlist
+from trimtab.methods.search import Candidate, Point, shortlist
 from trimtab.stages.cached_model import CachedModel
-from trimtab.stages.directions import Directions, save_directions
+from trimtab.stages.directions import Directions, DirectionsResult, save_directions
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.stats.pareto import pareto_front
 
 EDIT_FILE = "edit.safetensors"
 
-_MEASURES = ("effect", "kl", "first_token_kl")
-_DIRECTIONS_AT_ONCE = 7
-_RETREATS, _RETREAT = 7, 0.7
+_MOST_WEAKENINGS = 7
+_WEAKENING_FACTOR = 0.7
 
 
-def _described(point: Point) -> dict[str, Any]:
-    where = {"direction": point.direction.name, "layer": point.direction.layer, "strength": point.strength}
-    return (
-        where
-        | {name: finite(getattr(point, name)) for name in _MEASURES}
-        | {"full": point.full, "shortfall": point.shortfall}
-    )
+class Finalist(MeasuredCandidate):
+    """A candidate that was also measured on generated text."""
 
-
-class Sweep(Directions):
-    """It holds every direction that it tried, since a search may make its own."""
+    gain: float | None
+    """The gain toward the goal, by the study's own scorer."""
+    degenerate_rise: float
+    coherent: bool
 
     @property
-    def points(self) -> list[Point]:
-        return [
-            Point(
-                self.by_name[point["direction"]],
-                point["strength"],
-                **{name: math.nan if point[name] is None else point[name] for name in _MEASURES},
-                full=point["full"],
-                shortfall=point["shortfall"],
-            )
-            for point in self.facts["points"]
-        ]
+    def qualifies(self) -> bool:
+        return self.coherent and self.gain is not None
+
+
+class ChosenEdit(Finalist):
+    """The finalist that was frozen."""
+
+    kl: float
+    signed_strength: float
+    """The strength as it is reported: negative where the direction is subtracted."""
+    edit: str
+    """The edit's hash."""
+    words: str
+    """What the edit does, as the end of a sentence that begins "The edit"."""
+
+
+class ChoiceResult(DirectionsResult):
+    chosen: ChosenEdit | None
+    finalists: list[Finalist]
+    reason: str | None
+    """Why nothing was chosen, if nothing was."""
 
 
 class Choice(Directions):
+    """The frozen edit and its direction. Where nothing qualifies, `chosen` is None and there is neither."""
+
+    result: ChoiceResult
+
+    @property
+    def chosen(self) -> ChosenEdit | None:
+        return self.result.chosen
+
     @property
     def direction(self) -> Direction:
         (chosen,) = self.by_name.values()
         return chosen
 
     @property
-    def chosen(self) -> dict[str, Any] | None:
-        """The frozen finalist, or None where nothing qualifies."""
-        return self.facts["chosen"]
-
-    @property
     def edit(self) -> Edit:
         return Edit.load(self.folder / EDIT_FILE)
 
-
-@dataclass(frozen=True)
-class Searching:
-    search: str
-    layers: Sequence[int]
-    strengths: Sequence[float] | None
-    budget: float
-    finalists: int
-    trials: int
-    seed: int
-
-    def space(self, directions: Directions) -> Space:
-        tried = [one for one in directions.by_name.values() if one.layer in self.layers or directions.facts["placed"]]
-        fitted = [int(name.partition("@")[0]) for name in directions.facts["dropped"]]
-        if not (tried or set(fitted) & set(self.layers)):
-            layers = sorted({one.layer for one in directions.by_name.values()})
-            raise BadInput(
-                f"No direction is at a layer that is searched. Give `steer.layers` some of {listing(layers, 40)}."
-            )
-        return Space(tried, self.strengths, self.budget, self.finalists, self.trials, self.seed)
-
-    def explore(self, trial: SelectTrial, directions: Directions, part: slice = slice(None)) -> list[Point]:
-        """A few directions at a time. Their measures are cached, so a rerun or another machine need not repeat them."""
-        space, search = self.space(directions), SEARCHES[self.search]()
-        size = min(_DIRECTIONS_AT_ONCE, len(space.directions) // 2) or 1
-        parts = [space.directions[at : at + size] for at in range(0, len(space.directions), size)]
-        return [point for own in parts[part] for point in search.explore(trial, replace(space, directions=own))]
+    def as_tested(self) -> Tested | None:
+        if self.chosen is None:
+            return None
+        return Tested("edit", self.chosen.edit, self.chosen.layer, self.chosen.signed_strength)
 
 
-# TODO(redesign) @stage(Sweep, version=0)
-def sweep(
-    ctx: StageContext,
-    folder: Path,
-    model: Model,
-    directions: Directions,
-    select: SelectSplit,
-    neutral: SelectSplit,
-    plan: Plan,
-    searching: Searching,
-) -> Record:
-    trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
-    space, points = searching.space(directions), searching.explore(trial, directions)
-    points += SEARCHES[searching.search]().refine(trial, space, points) if space.directions else []
-    front = pareto_front([point.kl if point.full else math.nan for point in points], [point.effect for point in points])
-    tried = list(dict.fromkeys(point.direction for point in points))
-    return save_directions(folder, directions.facts["method"], tried) | {
-        "search": searching.search,
-        "score": (plan.shortlister or plan.behaviour.scorer).description,
-        "budget": space.budget,
-        "finalists": space.finalists,
-        "strengths_are_fixed": space.strengths is not None,
-        "directions_tried": len(tried),
-        "prompts": len(trial.cases),
-        "points": [_described(point) | {"on_front": i in front} for i, point in enumerate(points)],
-    }
+def chosen_name(choice: Choice) -> str | None:
+    """The name of the chosen direction, if one was chosen."""
+    return choice.chosen.direction if choice.chosen else None
 
 
-def _confirmed(trial: SelectTrial, points: Sequence[Point], tolerance: float) -> list[dict[str, Any]]:
-    candidates = [(point.direction, point.strength) for point in points]
-    measures = zip(points, trial.behaviour(candidates), trial.degenerate_rise(candidates), strict=True)
+def _on_generated_text(trial: SelectTrial, points: Sequence[Point], degenerate_tolerance: float) -> list[Finalist]:
+    candidates = [point.candidate for point in points]
+    gains = trial.behaviour(candidates)
+    rises = trial.degenerate_rise(candidates)
+    # On held-out rows the interval's upper bound must be within the tolerance, so the estimate gets half of it.
+    most_rise = degenerate_tolerance / 2
     return [
-        _described(point)
-        # Half the tolerance, because on held-out rows it is the upper bound that must be within it.
-        | {"gain": finite(gain), "degenerate_rise": float(rise), "coherent": bool(rise <= tolerance / 2)}
-        for point, gain, rise in measures
+        Finalist(
+            **dict(stored_form(point)), gain=finite(gain), degenerate_rise=float(rise), coherent=bool(rise <= most_rise)
+        )
+        for point, gain, rise in zip(points, gains, rises, strict=True)
     ]
 
 
-def _qualified(finalists: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
-    return [finalist for finalist in finalists if finalist["coherent"] and finalist["gain"] is not None]
+def _weakened(points: Sequence[Point], least_strength: float) -> list[Candidate]:
+    """Each direction, a step below the lowest strength that it has among these points."""
+    strongest_first = sorted(points, key=lambda point: -point.strength)
+    lowest = {point.direction: point.strength for point in strongest_first}
+    return [
+        (direction, float(f"{_WEAKENING_FACTOR * strength:.3g}"))
+        for direction, strength in lowest.items()
+        if strength > least_strength
+    ]
 
 
-def _why_none(sweep: Sweep, finalists: Sequence[dict[str, Any]]) -> str:
-    kls = [point["kl"] for point in sweep.facts["points"] if point["full"] and point["kl"] is not None]
-    if not sweep.facts["points"]:
+def _finalists(trial: SelectTrial, sweep: Sweep, degenerate_tolerance: float) -> list[Finalist]:
+    """Measure the sweep's best candidates on generated text. While none qualifies, go on to others or weaker ones."""
+    finalists: list[Finalist] = []
+    waiting = sweep.points
+    weakenings = 0
+    while points := shortlist(waiting, sweep.result.budget, sweep.result.finalists):
+        finalists += _on_generated_text(trial, points, degenerate_tolerance)
+        if any(finalist.qualifies for finalist in finalists):
+            break
+        if sweep.result.strengths_are_fixed:
+            waiting = [point for point in waiting if point not in points]
+            continue
+        weaker = _weakened(points, trial.operation.weakest)
+        if not weaker or weakenings == _MOST_WEAKENINGS:
+            break
+        weakenings += 1
+        waiting = trial.measure(weaker)
+    return finalists
+
+
+def _why_nothing_qualifies(sweep: SweepResult, finalists: Sequence[Finalist]) -> str:
+    kls = [point.kl for point in sweep.points if point.full and point.kl is not None]
+    if not sweep.points:
         return "Every direction at the searched layers is zero: the two classes do not differ there."
-    if all(point["shortfall"] is not None for point in sweep.facts["points"]):
+    if all(point.shortfall is not None for point in sweep.points):
         return "No direction, added at its own length, brought the behaviour about on prompts that lack it."
     if not kls:
         return "The model's outputs were not finite under any candidate."
-    if min(kls) > sweep.facts["budget"]:
-        return (
-            f"No candidate stayed within the KL budget of {sweep.facts['budget']:g}; the least KL was {min(kls):.3g}."
-        )
-    if finalists and not any(finalist["coherent"] for finalist in finalists):
+    if min(kls) > sweep.budget:
+        return f"No candidate stayed within the KL budget of {sweep.budget:g}; the least KL was {min(kls):.3g}."
+    if finalists and not any(finalist.coherent for finalist in finalists):
         return "Every finalist within the KL budget made too many replies empty, looping, garbled or all alike."
     return "The behaviour scorer gave no usable score for any candidate within the KL budget."
 
 
-# TODO(redesign) @stage(Choice, version=0)
+def _merit(finalist: Finalist) -> tuple[float, float]:
+    """The larger gain wins, and then the smaller KL."""
+    assert finalist.gain is not None
+    assert finalist.kl is not None
+    return finalist.gain, -finalist.kl
+
+
+def _made_for(ctx: StageContext, model: Model) -> dict[str, Any]:
+    """What an edit's file says of the model, and of how the model was run."""
+    settings = model.settings
+    first_token = model.encoder(ctx).tokenizer.bos_token_id if settings.bos else None
+    stored = model.result.to_json()
+    return {name: stored[name] for name in ("fingerprint", "layout", "dtype", "thinking", "sampling")} | {
+        "system_prompt": bool(settings.system),
+        "first_token": first_token,
+        "template": model.result.chat_template,
+    }
+
+
+@stage(Choice, role="fit")
 def choice(
     ctx: StageContext,
     folder: Path,
@@ -168,42 +176,30 @@ def choice(
     plan: Plan,
     degenerate_tolerance: float,
     gate: Gate | None,
-) -> Record:
-    """Compare the finalists on generated text. While none is coherent, try weaker ones.
+) -> ChoiceResult:
+    """Freeze the coherent finalist that gains most on generated text.
 
-    The gate is added last, so that the budget bounds the damage where it fires.
+    The gate is added to the edit last, so that the KL budget bounds the damage on the prompts where the gate fires.
     """
     from trimtab.model.signature import signature
 
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
-    budget, count, waiting = sweep.facts["budget"], sweep.facts["finalists"], sweep.points
-    finalists: list[dict[str, Any]] = []
-    retreats = 0
-    while (points := shortlist(waiting, budget, count)) and not _qualified(finalists):
-        finalists += _confirmed(trial, points, degenerate_tolerance)
-        waiting = [point for point in waiting if point not in points]
-        if not (_qualified(finalists) or sweep.facts["strengths_are_fixed"]):
-            weakest = {point.direction: point.strength for point in sorted(points, key=lambda p: -p.strength)}
-            milder = [(d, float(f"{_RETREAT * s:.3g}")) for d, s in weakest.items() if s > plan.operation.weakest]
-            waiting = trial.measure(milder) if milder and (retreats := retreats + 1) <= _RETREATS else []
-    best = max(_qualified(finalists), key=lambda finalist: (finalist["gain"], -finalist["kl"]), default=None)
-    if best is None:
-        found: Record = {"chosen": None, "finalists": finalists, "reason": _why_none(sweep, finalists)}
-        return save_directions(folder, sweep.facts["method"], []) | found
-    direction, strength = sweep.by_name[best["direction"]], best["strength"]
-    edit, words = (
-        replace(plan.operation.edit(direction, strength), gate=gate),
-        plan.operation.in_words(direction, strength),
+    finalists = _finalists(trial, sweep, degenerate_tolerance)
+    qualified = [finalist for finalist in finalists if finalist.qualifies]
+    if not qualified:
+        saved = save_directions(folder, sweep.result.method, [])
+        reason = _why_nothing_qualifies(sweep.result, finalists)
+        return ChoiceResult(**dict(saved), chosen=None, finalists=finalists, reason=reason)
+
+    best = max(qualified, key=_merit)
+    direction = sweep.by_name[best.direction]
+    edit = replace(plan.operation.edit(direction, best.strength), gate=gate)
+    edit.save(folder / EDIT_FILE, {"model": _made_for(ctx, model)}, signature(model.engine(ctx).model))
+    chosen = ChosenEdit(
+        **dict(best),
+        signed_strength=plan.operation.signed(direction, best.strength),
+        edit=edit.identity,
+        words=plan.operation.in_words(direction, best.strength),
     )
-    made_for = {name: model.facts[name] for name in ("fingerprint", "layout", "dtype", "thinking", "sampling")}
-    first = model.encoder(ctx).tokenizer.bos_token_id if model.facts["bos"] else None
-    made_for |= {"system_prompt": bool(model.facts["system"]), "first_token": first}
-    made_for["template"] = model.facts["chat_template"]
-    edit.save(folder / EDIT_FILE, {"model": made_for}, signature(model.engine(ctx).model))
-    chosen = best | {
-        "signed_strength": plan.operation.signed(direction, strength),
-        "edit": edit.identity,
-        "words": words,
-    }
-    found = {"chosen": chosen, "finalists": finalists, "reason": None}
-    return save_directions(folder, sweep.facts["method"], [direction]) | found
+    saved = save_directions(folder, sweep.result.method, [direction])
+    return ChoiceResult(**dict(saved), chosen=chosen, finalists=finalists, reason=None)

@@ -31,6 +31,10 @@ class Point:
     shortfall: float | None = None
     """Where a search ruled it out, by how much adding it failed to make the behaviour likelier than not."""
 
+    @property
+    def candidate(self) -> Candidate:
+        return self.direction, self.strength
+
     def within(self, budget: float) -> bool:
         return self.full and self.kl <= budget and math.isfinite(self.effect)
 
