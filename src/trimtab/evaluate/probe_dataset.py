@@ -20,6 +20,7 @@ _MOST_CLASSES = 200
 
 
 def task_of(train: pl.DataFrame, numbers: Sequence[str] | None) -> Task:
+    """What a probe must predict: the columns that `numbers` names, or else the classes of the train split."""
     if numbers:
         return Task(tuple(numbers), numeric=True)
     names = train["target"].drop_nulls().unique().sort().to_list() or ["false", "true"]
@@ -33,16 +34,21 @@ def task_of(train: pl.DataFrame, numbers: Sequence[str] | None) -> Task:
 
 @dataclass(frozen=True)
 class ProbeDataset:
-    """Some of a split's rows."""
+    """The rows of a split, or a fixed random sample of them, with the targets that a probe must predict."""
 
     table: pl.DataFrame
+    """All of the split's rows."""
     task: Task
     activations: Activations | None = None
+    """The whole split's cached activations. Only `at` needs them."""
     limit: int | None = None
+    """The size of the sample. With None, every row is used."""
 
     @cached_property
     def kept(self) -> np.ndarray:
-        return np.sort(np.random.default_rng(0).permutation(self.table.height)[: self.limit])
+        """The indices in `table` of the rows that are used."""
+        shuffled = np.random.default_rng(0).permutation(self.table.height)
+        return np.sort(shuffled[: self.limit])
 
     @cached_property
     def rows(self) -> pl.DataFrame:
@@ -58,37 +64,55 @@ class ProbeDataset:
 
     @property
     def classes(self) -> list[str]:
-        return self.rows["target"].fill_null(self.rows["label"].cast(pl.String)).to_list()
+        """The name of each row's class. Rows that have only a truth value are of the class `true` or `false`."""
+        truth_values = self.rows["label"].cast(pl.String)
+        return self.rows["target"].fill_null(truth_values).to_list()
 
     @cached_property
     def targets(self) -> np.ndarray:
-        """A class that the train split lacks is -1, which no probe predicts."""
+        """Each row's numbers, or the index of its class.
+
+        A class that the train split lacks has the index -1, which no probe predicts.
+        """
         if self.task.numeric:
             return np.array([json.loads(numbers) for numbers in self.rows["target"]])
-        index = {name: i for i, name in enumerate(self.task.names)}
-        return np.array([index.get(name, -1) for name in self.classes])
+        index_of = {name: index for index, name in enumerate(self.task.names)}
+        return np.array([index_of.get(name, -1) for name in self.classes])
 
     @property
     def texts(self) -> list[str]:
-        """What the label is about."""
-        return [e.reply[slice(*e.span)] if e.span else f"{e.prompt.text} {e.reply}".strip() for e in self.examples]
+        """The text that each row's label is about."""
+        return [_labelled_text(example) for example in self.examples]
 
     def at(self, layer: int, position: str) -> Labelled:
+        """The cached activations at one layer and position, with the targets."""
         assert self.activations
         return Labelled(self.activations.at(layer, position)[self.kept], self.targets)
 
     def read(self, ctx: StageContext, model: Model, how: Capture, position: str | None = None) -> Labelled:
-        """At the one layer that `how` names, by a pass of its own."""
-        return Labelled(read_layer(ctx, model, examples_of(self.table), how, position)[self.kept], self.targets)
+        """Run the model on the rows, and give the activations at the one layer that `how` names, with the targets."""
+        features = read_layer(ctx, model, examples_of(self.table), how, position)
+        return Labelled(features[self.kept], self.targets)
+
+
+def _labelled_text(example: Example) -> str:
+    if example.span:
+        start, end = example.span
+        return example.reply[start:end]
+    return f"{example.prompt.text} {example.reply}".strip()
 
 
 def read_layer(
     ctx: StageContext, model: Model, examples: Sequence[Example], how: Capture, position: str | None
 ) -> np.ndarray:
+    """The examples' activations at the one layer that `how` names. With no `position`, the first one is read."""
     index = how.reading.positions.index(position) if position else 0
-    return column(shards_of(ctx, model, examples, how), f"layer.{how.layers[0]}")[:, index]
+    shards = shards_of(ctx, model, examples, how)
+    return column(shards, f"layer.{how.layers[0]}")[:, index]
 
 
 def to_predict(example: Example) -> tuple[Prompt, str]:
-    """The prompt and the reply to predict. A bare prompt is taken as a plain text."""
-    return (example.prompt, example.reply) if example.reply else (Prompt("", chat=False), example.prompt.text)
+    """The prompt, and the reply whose tokens the model must predict. A prompt with no reply is taken as plain text."""
+    if example.reply:
+        return example.prompt, example.reply
+    return Prompt("", chat=False), example.prompt.text
