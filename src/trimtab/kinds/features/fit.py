@@ -1,244 +1,213 @@
-"""Rank a dictionary's features by the contrast, and hold probes on them against plain ones."""
+"""Rank a dictionary's features by how well they tell the two classes apart, and fit a probe on the best."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
-from safetensors.numpy import load_file, save_file
+from jaxtyping import Bool, Float
+from pydantic import Field
 
-from trimtab.core.artifact import Artifact
 from trimtab.core.edit import GREATEST_ACTIVATION, Feature
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Example
-from trimtab.core.files import Record
-from trimtab.core.hashing import Hashed
-from trimtab.data.examples import take
-from trimtab.display.figures import interval
+from trimtab.core.result import Result
 from trimtab.evaluate.probe_dataset import ProbeDataset
-from trimtab.evaluate.probe_scores import output_lines, probe_criteria, scored
-from trimtab.methods.dictionary import Dictionary, Saved
+from trimtab.kinds.features.dictionary import StoredDictionary
+from trimtab.kinds.features.encoding import FeatureEncoder
+from trimtab.methods.dictionary import Dictionary, DictionaryInfo
 from trimtab.methods.probes import BINARY, Labelled, Linear, tuned
-from trimtab.model.spec import Reading
-from trimtab.stages.activations import Activations, Capture, Sided, sided, tokens_read
+from trimtab.stages.activations import Activations
 from trimtab.stages.arrays import Arrays, keep
-from trimtab.stages.cached_model import CachedModel
-from trimtab.stages.directions import Directions, save_directions
+from trimtab.stages.directions import Directions, DirectionsResult, save_directions
 from trimtab.stages.model import Model
-from trimtab.stages.sets import SHIFTED, HeldoutSplit, SelectSplit, SideSets, TrainSplit
+from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.stats.intervals import placebo_p
-from trimtab.stats.scores import SCORES_FILE, table_of
-from trimtab.stats.verdict import judged
 
-_FILE, _HELDOUT = "dictionary.safetensors", "heldout"
-_EXAMPLES_AT_ONCE, _PERMUTATIONS, _POOR_FIT = 128, 99, 0.5
-_SIZES = (1, 16, 128)
+_PROBE_SIZES = (1, 16, 128)
+"""The numbers of features that a probe is tried on."""
+_EXAMPLE_CHARACTERS = 200
 
 
-class StoredDictionary(Artifact):
-    @cached_property
-    def tensors(self) -> Dictionary:
-        return Dictionary(**load_file(self.folder / _FILE))
+class RankedFeature(Result):
+    """How one feature behaves on the train split."""
+
+    feature: int
+    effect: float
+    """The difference of the classes' means, over their spread."""
+    greatest: float
+    """Its greatest value at any token."""
+    active_on_positives: float = Field(alias="positive")
+    active_on_negatives: float = Field(alias="negative")
+    example: str
+    """The end of the example on which it is most active."""
 
 
-# TODO(redesign) @stage(StoredDictionary, version=0)
-def dictionary(ctx: StageContext, folder: Path, saved: Saved) -> Record:
-    tensors, facts = saved.read()
-    save_file({name: np.ascontiguousarray(one, np.float32) for name, one in vars(tensors).items()}, folder / _FILE)
-    return facts
+class FeatureRanking(DirectionsResult):
+    dictionary: DictionaryInfo
+    explained: float
+    """The share of the train activations' variance that the dictionary reconstructs."""
+    ranked: list[RankedFeature]
 
 
-# TODO(redesign) @stage(Arrays, version=0, cache=True)
-def feature_shard(
-    ctx: StageContext, folder: Path, model: Model, stored: StoredDictionary, examples: Hashed[Sided], reading: Reading
-) -> Record:
-    """Each token is encoded, and the features are then pooled as the study pools activations."""
-    import torch
+class RankedFeatures(Directions):
+    """The features that are most active on the positive class, as directions, with the best first."""
 
-    from trimtab.backends.exact.watching import Watched, readings
+    result: FeatureRanking
 
-    engine = model.engine(ctx)
-    encode, texts = stored.tensors.on(engine.device, stored.facts["most"]), []
-    for sequence, spans in (tokens_read(engine.encoder, *one, reading) for one in examples.items):
-        texts.append(Watched(sequence.ids, spans[-1]))
+    @property
+    def most_different(self) -> np.ndarray:
+        """The indices of the features that differ most between the classes, toward either class."""
+        return self["order"]
 
-    def pool(states: torch.Tensor) -> torch.Tensor:
-        values = encode(states[0])
-        return torch.stack([values.mean(0), values.amax(0), values.where(values > 0, torch.inf).amin(0)])[:, None]
 
-    nothing = np.zeros((3, 1, stored.facts["size"]), np.float32)
-    found = np.stack(
-        [(one if one.size else nothing).mean(1) for one in readings(engine, texts, [stored.facts["layer"]], pool)], 1
+class ProbeSize(Result):
+    size: int
+    """The number of features that the probe reads."""
+
+
+class FeatureProbes(Arrays):
+    """A probe on a few features, and a plain probe on the layer that the dictionary reads."""
+
+    result: ProbeSize
+
+    @property
+    def features(self) -> np.ndarray:
+        """The indices of the features that `on_features` reads."""
+        return self["features"]
+
+    @property
+    def on_features(self) -> Linear:
+        return Linear(self["weights"], self["bias"], binary=True)
+
+    @property
+    def plain(self) -> Linear:
+        return Linear(self["plain_weights"], self["plain_bias"], binary=True)
+
+
+def feature_direction(weights: Dictionary, layer: int, index: int, greatest: float, least: float | None) -> Feature:
+    """One feature as a direction, with its values measured as the length that it adds to the residual stream.
+
+    `greatest` is the value that strength 1 stands for. `least`, if it is given, replaces the dictionary's threshold.
+    """
+    length = float(np.linalg.norm(weights.decoder[index]))
+    read = length * weights.encoder[:, index]
+    centre = -length * weights.bias[index] * read / (read @ read)  # Reading from here adds the encoder's bias.
+    threshold = weights.threshold[index] if least is None else least
+    return Feature(
+        layer,
+        f"feature-{index}",
+        weights.decoder[index],
+        norm=length * greatest,
+        scale=GREATEST_ACTIVATION,
+        centre=centre.astype(np.float32),
+        read=read.astype(np.float32),
+        threshold=length * float(threshold),
     )
-    return keep(folder, means=found[0], greatest=found[1].max(axis=0), least=found[2].min(axis=0))
 
 
-@dataclass(frozen=True)
-class _Encoding:
-    cached_model: CachedModel
-    stored: StoredDictionary
-    reading: Reading
-
-    def shards(self, examples: Sequence[Example]) -> list[Arrays]:
-        ctx, every = self.cached_model.ctx, sided(examples, self.reading)
-        return [
-            feature_shard(
-                ctx, self.cached_model.model, self.stored, Hashed(every[at : at + _EXAMPLES_AT_ONCE]), self.reading
-            )
-            for at in ctx.progress.track(range(0, len(every), _EXAMPLES_AT_ONCE), "Encoding")
-        ]
-
-    def some(self, side: ProbeDataset, features: np.ndarray) -> Labelled:
-        return Labelled(np.concatenate([one["means"][:, features] for one in self.shards(side.examples)]), side.targets)
+def _effect_sizes(means: Float[np.ndarray, "examples features"], labels: Bool[np.ndarray, " examples"]) -> np.ndarray:
+    """For each feature, the difference of the classes' means over their spread."""
+    positive, negative = means[labels], means[~labels]
+    deviation = np.sqrt((positive.var(axis=0) + negative.var(axis=0)) / 2)
+    spread = deviation + 1e-3 * means.max() + 1e-12  # The floor keeps a nearly silent feature from ranking first.
+    return (positive.mean(axis=0) - negative.mean(axis=0)) / spread
 
 
-def _feature(tensors: Dictionary, layer: int, index: int, greatest: float, least: float | None) -> Feature:
-    """Measured in the length that it writes."""
-    length = float(np.linalg.norm(tensors.decoder[index]))
-    read = length * tensors.encoder[:, index]
-    centre = -length * tensors.bias[index] * read / (read @ read)
-    threshold = length * float(tensors.threshold[index] if least is None else least)
-    where = (layer, f"feature-{index}", tensors.decoder[index], length * greatest, GREATEST_ACTIVATION)
-    return Feature(*where, centre=centre.astype(np.float32), read=read.astype(np.float32), threshold=threshold)
+def _explained_variance(states: np.ndarray, reconstructed: np.ndarray) -> float:
+    unexplained = (states - reconstructed).var(axis=0).sum()
+    total = states.var(axis=0).sum() or 1
+    return float(1 - unexplained / total)
 
 
-def require_same_model(stored: StoredDictionary, model: Model) -> None:
-    width, layer = stored.facts["width"], stored.facts["layer"]
-    if width != model.facts["width"] or layer > model.depth:
-        raise BadInput(
-            f"The dictionary is for another model: it reads a width of {width} at layer {layer}, "
-            f"and this model is {model.facts['width']} wide and has layers 0 to {model.depth}."
-        )
-
-
-# TODO(redesign) @stage(Directions, version=0)
-def features(
+@stage(RankedFeatures, role="fit", name="features")
+def rank_features(
     ctx: StageContext,
     folder: Path,
     model: Model,
-    stored: StoredDictionary,
     train: TrainSplit,
     activations: Activations,
+    dictionary: StoredDictionary,
     top: int,
-) -> Record:
-    """By the difference of the classes' means, over their spread."""
-    layer, tensors, labels = stored.facts["layer"], stored.tensors, train.rows["label"].to_numpy()
-    shards = _Encoding(CachedModel(ctx, model), stored, activations.reading).shards(train.examples)
+) -> FeatureRanking:
+    """Rank the features by their effect size on the train split, and keep the `top` best as directions."""
+    info, weights = dictionary.result, dictionary.weights
+    labels = train.rows["label"].to_numpy()
+    shards = FeatureEncoder(ctx, model, dictionary, activations.reading).shards(train.examples)
     means = np.concatenate([shard["means"] for shard in shards])
-    spread = np.sqrt((means[labels].var(axis=0) + means[~labels].var(axis=0)) / 2) + 1e-3 * means.max() + 1e-12
-    effects = (means[labels].mean(axis=0) - means[~labels].mean(axis=0)) / spread
-    greatest, least = np.max([one["greatest"] for one in shards], 0), np.min([one["least"] for one in shards], 0)
-    best = [index for index in np.argsort(-effects, kind="stable")[:top].tolist() if effects[index] > 0]
+    greatest = np.max([shard["greatest"] for shard in shards], axis=0)
+    least = np.min([shard["least"] for shard in shards], axis=0)
+
+    effects = _effect_sizes(means, labels)
+    by_effect = np.argsort(-effects, kind="stable")
+    best = [index for index in by_effect[:top].tolist() if effects[index] > 0]
     if not best:
         raise BadInput("No feature of the dictionary is more active on the positive class. Is it for this model?")
-    keep(folder, order=np.argsort(-np.abs(effects), kind="stable")[: _SIZES[-1]])
-    states = activations.at(layer, activations.positions[-1])
-    errors = states - means @ tensors.decoder
-    ranked = [
-        {"feature": i, "effect": float(effects[i]), "greatest": float(greatest[i])}
-        | {name: float(np.mean(means[side, i] > 0)) for name, side in (("positive", labels), ("negative", ~labels))}
-        | {"example": ProbeDataset(train.rows[int(means[:, i].argmax())], BINARY).texts[0][-200:]}
-        for i in best
-    ]
-    found = [_feature(tensors, layer, i, float(greatest[i]), least[i] if stored.facts["most"] else None) for i in best]
-    about = {
-        "dictionary": stored.facts,
-        "explained": float(1 - errors.var(axis=0).sum() / (states.var(axis=0).sum() or 1)),
-    }
-    return save_directions(folder, "a dictionary's feature", found, placed=True) | about | {"ranked": ranked}
+    by_absolute_effect = np.argsort(-np.abs(effects), kind="stable")
+    keep(folder, order=by_absolute_effect[: max(_PROBE_SIZES)])
+
+    ranked, directions = [], []
+    for index in best:
+        values = means[:, index]
+        strongest_row = train.rows[int(values.argmax())]
+        ranked.append(
+            RankedFeature(
+                feature=index,
+                effect=float(effects[index]),
+                greatest=float(greatest[index]),
+                active_on_positives=float(np.mean(values[labels] > 0)),
+                active_on_negatives=float(np.mean(values[~labels] > 0)),
+                example=ProbeDataset(strongest_row, BINARY).texts[0][-_EXAMPLE_CHARACTERS:],
+            )
+        )
+        # A TopK dictionary has no fixed threshold, so the least value that was seen stands in for one.
+        threshold = least[index] if info.top_k else None
+        directions.append(feature_direction(weights, info.layer, index, float(greatest[index]), threshold))
+
+    states = activations.at(info.layer, activations.positions[-1])
+    explained = _explained_variance(states, means @ weights.decoder)
+    saved = save_directions(folder, "a dictionary's feature", directions, placed=True)
+    return FeatureRanking(**dict(saved), dictionary=info, explained=explained, ranked=ranked)
 
 
-# TODO(redesign) @stage(Arrays, version=0)
+def _first_features(data: Labelled, count: int) -> Labelled:
+    return Labelled(data.features[:, :count], data.targets)
+
+
+@stage(FeatureProbes, role="fit")
 def feature_probes(
     ctx: StageContext,
     folder: Path,
     model: Model,
-    stored: StoredDictionary,
-    features: Directions,
+    dictionary: StoredDictionary,
+    features: RankedFeatures,
     train: TrainSplit,
     activations: Activations,
     select: SelectSplit,
     select_activations: Activations,
-) -> Record:
-    """On the features that differ most, as many as do best on select, and on the layer itself."""
-    encoding, order = _Encoding(CachedModel(ctx, model), stored, activations.reading), features["order"]
-    sides = ProbeDataset(train.rows, BINARY, activations), ProbeDataset(select.rows, BINARY, select_activations)
-    own, other = (encoding.some(side, order) for side in sides)
-    fits = {
-        size: tuned("logistic", BINARY, *(Labelled(side.features[:, :size], side.targets) for side in (own, other)))
-        for size in sorted({min(size, len(order)) for size in _SIZES})
-    }
-    size = max(fits, key=lambda size: fits[size].score)
-    usual = tuned(
-        "logistic", BINARY, *(side.at(stored.facts["layer"], activations.positions[-1]) for side in sides)
-    ).probe
-    probes = {"weights": fits[size].probe.weights, "bias": fits[size].probe.bias}
+) -> ProbeSize:
+    """Fit a probe on the features that differ most, and a plain one. The select split decides how many features."""
+    train_set = ProbeDataset(train.rows, BINARY, activations)
+    select_set = ProbeDataset(select.rows, BINARY, select_activations)
+
+    encoder = FeatureEncoder(ctx, model, dictionary, activations.reading)
+    candidates = features.most_different
+    train_values = encoder.labelled(train_set, candidates)
+    select_values = encoder.labelled(select_set, candidates)
+    fits = {}
+    for size in sorted({min(size, len(candidates)) for size in _PROBE_SIZES}):
+        fits[size] = tuned(
+            "logistic", BINARY, _first_features(train_values, size), _first_features(select_values, size)
+        )
+    best_size = max(fits, key=lambda size: fits[size].score)
+    on_features = fits[best_size].probe
+
+    layer, position = dictionary.result.layer, activations.positions[-1]
+    plain = tuned("logistic", BINARY, train_set.at(layer, position), select_set.at(layer, position)).probe
     keep(
         folder,
-        features=order[:size],
-        plain_weights=usual.weights,
-        plain_bias=usual.bias,
-        **probes,
+        features=candidates[:best_size],
+        weights=on_features.weights,
+        bias=on_features.bias,
+        plain_weights=plain.weights,
+        plain_bias=plain.bias,
     )
-    return {"size": size}
-
-
-# TODO(redesign) @stage(Artifact, version=0)
-def feature_verdict(
-    ctx: StageContext,
-    folder: Path,
-    model: Model,
-    stored: StoredDictionary,
-    features: Directions,
-    probes: Arrays,
-    heldout: HeldoutSplit,
-    activations: Activations,
-    sets: SideSets,
-    seed: int,
-) -> Record:
-    layer, encoding = stored.facts["layer"], _Encoding(CachedModel(ctx, model), stored, activations.reading)
-    sparse, usual = (Linear(probes[f"{kind}weights"], probes[f"{kind}bias"], True) for kind in ("", "plain_"))
-    hidden = ProbeDataset(heldout.rows, BINARY, activations)
-    tests = {_HELDOUT: (hidden, hidden.at(layer, activations.positions[-1]))}
-    for name in (name for name in sets.names if name.startswith(SHIFTED)):
-        side = ProbeDataset(take(sets.table(name), None, balance=False), BINARY)
-        tests[name.replace(".", ": ")] = (
-            side,
-            side.read(ctx, model, Capture(encoding.reading, (layer,)), activations.positions[-1]),
-        )
-    table, lines = {}, []
-    for name, (side, states) in tests.items():
-        own, other = sparse(encoding.some(side, probes["features"]).features), usual(states.features)
-        table[name] = {"features": scored(side, own), "plain": scored(side, other), "gain": scored(side, own, other)}
-        lines += [*output_lines(name, "features", side, own), *output_lines(name, "plain", side, other)]
-    table_of(lines).write_parquet(folder / SCORES_FILE)
-    test, score = encoding.some(hidden, probes["features"]), table[_HELDOUT]["features"]
-    # Refitting to shuffled labels would be no control: on a few chosen features it gives this probe or its opposite.
-    generator, outputs = np.random.default_rng(seed), sparse(test.features)
-    nulls = [BINARY.score(generator.permutation(test.targets), outputs) for _ in range(_PERMUTATIONS)]
-    p = placebo_p(score.value, nulls) if score else 1.0
-    remarks = [
-        f"On the set “{name}”, the probe on features {'beats' if gain.low > 0 else 'falls short of'} the plain one: "
-        f"the difference in AUROC is {interval(gain, signed=True)}."
-        for name, one in table.items()
-        if (gain := one["gain"]) and gain.low * gain.high > 0
-    ]
-    if (explained := features.facts["explained"]) < _POOR_FIT:
-        remarks.append(
-            f"The dictionary explains {explained:.0%} of the variance here. Is it for this model and such text?"
-        )
-    best = [one["feature"] for one in features.facts["ranked"]]
-    headline = {"layer": layer, "features": best, "auroc": score, "plain_auroc": table[_HELDOUT]["plain"], "p": p}
-    gates = probe_criteria(hidden, score, p, _PERMUTATIONS, "permutations of the held-out labels")
-    found = {
-        "headline": headline,
-        "figure": score and score.value,
-        "remarks": remarks,
-        "lead": next(iter(features.by_name)),
-        "sets": table,
-        "size": probes.facts["size"],
-    }
-    return found | judged(gates, len(set(hidden.groups)), [gate.name for gate in gates])
+    return ProbeSize(size=best_size)
