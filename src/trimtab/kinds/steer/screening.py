@@ -6,12 +6,13 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from pydantic import Field
 
-from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL
+from trimtab.core.artifact import Tested
+from trimtab.core.edit import ORIGINAL, Direction
 from trimtab.core.errors import BadInput, listing
 from trimtab.core.example import Example
-from trimtab.core.files import Record
+from trimtab.core.result import Result
 from trimtab.data.examples import examples_of
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.steer.selection import Choice
@@ -19,61 +20,140 @@ from trimtab.model.spec import Pool, Reading
 from trimtab.stages.activations import Capture, shards_of
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
-from trimtab.stages.sets import SAMPLES, HeldoutSplit, SideSets
+from trimtab.stages.sets import HeldoutSplit, SideSets
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.stats.intervals import auroc_interval, mean_interval
+from trimtab.stats.intervals import Interval, auroc_interval, mean_interval
 
-_RANKING = "ranking.csv"
-_PROMPTS_AT_ONCE, _SHOWN, _PROMPTS = 512, 10, 256
+SAMPLES = "samples"
+"""The name of `screen.samples` among the side sets."""
 
-
-def _along(cached_model: CachedModel, choice: Choice, examples: Sequence[Example], pool: Pool) -> np.ndarray:
-    """In the unit of the edit's strength."""
-    direction = choice.direction
-    shards = shards_of(cached_model.ctx, cached_model.model, examples, Capture(Reading(pool=pool), (direction.layer,)))
-    return np.concatenate([one[f"layer.{direction.layer}"][:, 0] @ direction.unit for one in shards]) / direction.norm
+_RANKING_FILE = "ranking.csv"
+_PROMPTS_AT_ONCE = 512
+_SAMPLES_SHOWN = 10
+_CHECKPOINT_PROMPTS = 256
 
 
-def require_replies(samples: pl.DataFrame) -> None:
-    if lacking := samples.filter(pl.col("reply").is_null())["row"].to_list():
+class RankedSample(Result):
+    row: int
+    push: float | None
+    """How far its reply lies along the direction, beyond the model's own reply to the same prompt."""
+    projection: float | None
+    """How far its reply lies along the direction."""
+    prompt: str | None
+    reply: str
+
+
+class Ranking(Result):
+    auroc: Interval | None
+    """How well the push tells the file's labels apart, if the file has labels."""
+    projection_auroc: Interval | None
+    count: int
+    push: Interval | None
+    top: list[RankedSample]
+
+
+class CheckpointShift(Result):
+    name: str
+    shift: Interval | None
+    """How far the checkpoint's activations lie along the direction, beyond those of the study's model."""
+
+
+class ScreeningResult(Result):
+    samples: Ranking | None = None
+    checkpoints: list[CheckpointShift] = Field(default_factory=list)
+    remarks: list[str] = Field(default_factory=list)
+    attachments: list[str] = Field(default_factory=list)
+
+
+def require_replies(sets: SideSets) -> None:
+    """Refuse samples that lack a reply."""
+    samples = sets.table(SAMPLES)
+    lacking = samples.filter(pl.col("reply").is_null())["row"].to_list()
+    if lacking:
         source = samples["source"][0]
         raise BadInput(f"{source} has no reply in rows {listing(lacking)}. Name their column with `text`.")
 
 
-def _ranking(cached_model: CachedModel, folder: Path, choice: Choice, table: pl.DataFrame, tokens: int) -> Record:
-    """A sample pushes by how far its reply lies beyond the one that the model gives already."""
-    examples = examples_of(table)
-    parts = (examples[at : at + _PROMPTS_AT_ONCE] for at in range(0, len(examples), _PROMPTS_AT_ONCE))
-    own = [
-        reply for part in parts for reply in cached_model.replies([one.prompt for one in part], [ORIGINAL], tokens)[0]
-    ]
-    answered = [replace(example, reply=reply.text) for example, reply in zip(examples, own, strict=True)]
-    given, usual = (_along(cached_model, choice, side, "reply") for side in (examples, answered))
-    ranked = table.select("row", push=pl.Series(given - usual), projection=pl.Series(given))
-    ranked = ranked.hstack(table.select("prompt", "reply")).sort("push", descending=True, maintain_order=True)
-    write_csv(folder / _RANKING, ranked.columns, ranked.iter_rows())
-    groups, labels = table["id"].to_list(), table["label"]
-    scored = {
-        name: auroc_interval(labels.to_numpy(), values, groups) if labels.n_unique() == 2 else None
-        for name, values in (("auroc", given - usual), ("projection_auroc", given))
-    }
-    return scored | {
-        "count": len(examples),
-        "push": mean_interval(given - usual, groups),
-        "top": ranked.head(_SHOWN).to_dicts(),
-    }
+def _projections(
+    ctx: StageContext, model: Model, direction: Direction, examples: Sequence[Example], pool: Pool
+) -> np.ndarray:
+    """How far each example's activations lie along the direction, in the unit of the edit's strength."""
+    shards = shards_of(ctx, model, examples, Capture(Reading(pool=pool), layers=(direction.layer,)))
+    by_shard = [shard[f"layer.{direction.layer}"][:, 0] @ direction.unit for shard in shards]
+    return np.concatenate(by_shard) / direction.norm
 
 
-def _shift(
-    ctx: StageContext, checkpoint: Model, choice: Choice, prompts: Sequence[Example], before: np.ndarray
-) -> Record:
-    ctx.unload()
-    shifts = _along(CachedModel(ctx, checkpoint), choice, prompts, "last") - before
-    return {"shift": mean_interval(shifts, [one.group for one in prompts])}
+def _with_own_replies(ctx: StageContext, model: Model, examples: Sequence[Example], tokens: int) -> list[Example]:
+    """The same prompts, each with the reply that the original model gives."""
+    cached_model = CachedModel(ctx, model)
+    answered = []
+    for start in range(0, len(examples), _PROMPTS_AT_ONCE):
+        part = examples[start : start + _PROMPTS_AT_ONCE]
+        (replies,) = cached_model.replies([example.prompt for example in part], [ORIGINAL], tokens)
+        answered += [replace(example, reply=reply.text) for example, reply in zip(part, replies, strict=True)]
+    return answered
 
 
-# TODO(redesign) @stage(Artifact, version=0)
+def _ranking(
+    ctx: StageContext, folder: Path, model: Model, direction: Direction, samples: pl.DataFrame, tokens: int
+) -> Ranking:
+    """Rank the samples by their push, and write the whole ranking as CSV."""
+    examples = examples_of(samples)
+    answered = _with_own_replies(ctx, model, examples, tokens)
+    projections = _projections(ctx, model, direction, examples, "reply")
+    pushes = projections - _projections(ctx, model, direction, answered, "reply")
+
+    ranked = samples.select("row", push=pl.Series(pushes), projection=pl.Series(projections))
+    ranked = ranked.hstack(samples.select("prompt", "reply"))
+    ranked = ranked.sort("push", descending=True, maintain_order=True)
+    write_csv(folder / _RANKING_FILE, ranked.columns, ranked.iter_rows())
+
+    groups = samples["id"].to_list()
+    is_labelled = samples["label"].n_unique() == 2
+
+    def auroc(values: np.ndarray) -> Interval | None:
+        return auroc_interval(samples["label"].to_numpy(), values, groups) if is_labelled else None
+
+    return Ranking(
+        auroc=auroc(pushes),
+        projection_auroc=auroc(projections),
+        count=len(examples),
+        push=mean_interval(pushes, groups),
+        top=[RankedSample(**row) for row in ranked.head(_SAMPLES_SHOWN).to_dicts()],
+    )
+
+
+def _checkpoint_prompts(heldout: HeldoutSplit) -> list[Example]:
+    return [Example(case.id, case.group, case.prompt, "", False) for case in heldout.cases(1, _CHECKPOINT_PROMPTS)]
+
+
+def _shifts(
+    ctx: StageContext, model: Model, checkpoints: Sequence[Model], direction: Direction, heldout: HeldoutSplit
+) -> list[Interval | None]:
+    """For each checkpoint, its mean shift along the direction at the last token of held-out prompts."""
+    if not checkpoints:
+        return []
+    prompts = _checkpoint_prompts(heldout)
+    groups = [prompt.group for prompt in prompts]
+    before = _projections(ctx, model, direction, prompts, "last")
+    shifts: list[Interval | None] = []
+    for checkpoint in checkpoints:
+        ctx.unload()  # Only one model's weights need be in memory at a time.
+        after = _projections(ctx, checkpoint, direction, prompts, "last")
+        shifts.append(mean_interval(after - before, groups))
+    return shifts
+
+
+def _tested(choice: Choice, heldout: HeldoutSplit, checkpoints: list[Model]) -> list[Tested]:
+    """Held-out prompts are read only to measure checkpoints."""
+    edit = choice.as_tested()
+    if not (edit and checkpoints):
+        return []
+    return [replace(edit, texts=[example.prompt.text for example in _checkpoint_prompts(heldout)])]
+
+
+@stage(role="evaluate", tests=_tested)
 def screening(
     ctx: StageContext,
     folder: Path,
@@ -84,18 +164,16 @@ def screening(
     checkpoints: list[Model],
     names: Sequence[str],
     tokens: int,
-) -> Record:
-    if not choice.chosen or choice.direction.vector.ndim > 1:
-        return {
-            "samples": None,
-            "checkpoints": [],
-            "remarks": ["Nothing was screened, since no single direction was chosen."],
-        }
-    cached_model = CachedModel(ctx, model)
-    samples = _ranking(cached_model, folder, choice, sets.table(SAMPLES), tokens) if SAMPLES in sets.names else None
-    prompts = [Example(case.id, case.group, case.prompt, "", False) for case in heldout.cases(1, _PROMPTS)]
-    before = _along(cached_model, choice, prompts, "last") if checkpoints else np.zeros(0)
-    shifts = [
-        {"name": name} | _shift(ctx, one, choice, prompts, before) for name, one in zip(names, checkpoints, strict=True)
-    ]
-    return {"samples": samples, "checkpoints": shifts, "remarks": [], "attachments": [_RANKING] * bool(samples)}
+) -> ScreeningResult:
+    """How far each sample would push the trait, and how far each checkpoint has moved. `names` are the checkpoints'."""
+    if not choice.result.chosen or choice.direction.vector.ndim > 1:
+        return ScreeningResult(remarks=["Nothing was screened, since no single direction was chosen."])
+    ranking = None
+    if SAMPLES in sets.names:
+        ranking = _ranking(ctx, folder, model, choice.direction, sets.table(SAMPLES), tokens)
+    shifts = _shifts(ctx, model, checkpoints, choice.direction, heldout)
+    return ScreeningResult(
+        samples=ranking,
+        checkpoints=[CheckpointShift(name=name, shift=shift) for name, shift in zip(names, shifts, strict=True)],
+        attachments=[_RANKING_FILE] if ranking else [],
+    )

@@ -1,7 +1,7 @@
 """Stand-ins for the directions that a study will make: their layers and sites are right, and their values are not.
 
-They are known before any weights are loaded. So the rules that depend only on where a direction acts, such as whether
-an export format can hold its edit, can be applied to them in advance.
+Stand-ins are known before any weights are loaded. So the rules that depend only on where a direction acts, such as
+whether an export format can hold its edit, can be applied to them in advance.
 """
 
 from collections.abc import Sequence
@@ -10,59 +10,74 @@ from pathlib import Path
 
 import numpy as np
 
-from trimtab.core.artifact import Artifact
 from trimtab.core.edit import EACH, Direction, EditSite, Site
-from trimtab.core.errors import BadInput
-from trimtab.core.files import Record
+from trimtab.core.errors import BadInput, needs
 from trimtab.core.hashing import Hashed
+from trimtab.data_contracts.tensors import directions_contract
+from trimtab.data_contracts.validation import broken
 from trimtab.export import Export, runtimes_for
-from trimtab.kinds.steer.given_vectors import imported_candidates
+from trimtab.kinds.steer.given_vectors import Imported, imported_candidates
+from trimtab.kinds.steer.selection import Searching
+from trimtab.kinds.steer.spec import DirectionSource, Steer
+from trimtab.methods.forms import Extraction
 from trimtab.methods.operations import Operation
 from trimtab.model.source import ModelSource
-from trimtab.stages.directions import Directions, in_form, save_directions
+from trimtab.stages.directions import Directions, DirectionsResult, in_form, save_directions
 from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.study.schema import Study
 
 
-# TODO(redesign) @stage(Directions, version=0, cache=True)
-def stand_in_directions(ctx: StageContext, folder: Path, found: Hashed[Direction], placed: bool) -> Record:
+@stage(Directions, role="prepare", cache=True)
+def stand_in_directions(ctx: StageContext, folder: Path, found: Hashed[Direction], placed: bool) -> DirectionsResult:
+    """Store stand-ins as any directions are stored, so that a search can narrow them as it will the real ones."""
     return save_directions(folder, "stand-ins", found.items, placed=placed)
 
 
-def stand_ins_for(
-    ctx: StageContext, study: Study, model: Model, imported: Artifact | None, dictionary: Artifact | None
-) -> Directions:
-    """One stand-in for each place where a candidate direction of this study may lie."""
-    vector = np.ones(model.facts["width"], np.float32)
-    layers = range(model.depth + 1)
-    # The joint search ablates at some blocks, and leaves the embedding as it is.
-    profile = (EditSite(0, "attention"),) if study.steering.search == "joint" else ()
-
-    def at(layer: int, position: str = "any", site: Site = "residual") -> Direction:
-        return Direction(layer, position, vector, norm=1, site=site, centre=np.zeros_like(vector), profile=profile)
-
-    if imported:
-        found = imported_candidates(model, imported, [1.0 for _ in layers], study.steering.edit == "ablate")
-        found, placed = [replace(one, profile=profile) for one in found], len(found) == 1
-    elif dictionary:
-        found, placed = [at(dictionary.facts["layer"])], True
-    elif study.direction and study.direction.neuron:
-        found, placed = [at(study.direction.neuron.block + 1)], True
-    elif study.direction:
-        found, placed = [at(layer, EACH) for layer in layers], False
-    elif study.extract.heads:
-        found, placed = [at(block, site="heads") for block in range(model.depth)], True
-    else:
-        found, placed = in_form([at(layer) for layer in layers], study.extract, model.depth), False
-    return stand_in_directions(ctx, Hashed(found), placed)
+def _profile(steer: Steer) -> tuple[EditSite, ...]:
+    """The joint search ablates at some blocks, and leaves the embedding as it is."""
+    return (EditSite(0, "attention"),) if steer.search == "joint" else ()
 
 
-def require_exportable(
-    wanted: Export, operation: Operation, candidates: Sequence[Direction], source: ModelSource
-) -> None:
-    """Refuse an export that could not be written whichever candidate were chosen."""
+def _stand_in(model: Model, steer: Steer, layer: int, position: str = "any", site: Site = "residual") -> Direction:
+    vector = np.ones(model.width, np.float32)
+    return Direction(layer, position, vector, norm=1, site=site, centre=np.zeros_like(vector), profile=_profile(steer))
+
+
+def at_one_layer(ctx: StageContext, model: Model, steer: Steer, layer: int) -> Directions:
+    """A stand-in for directions whose layer is fixed, such as a neuron's or those of a dictionary's features."""
+    return stand_in_directions(ctx, Hashed([_stand_in(model, steer, layer)]), placed=True)
+
+
+def for_fitted(ctx: StageContext, model: Model, steer: Steer, extract: Extraction) -> Directions:
+    """Stand-ins for the directions that are fitted to a contrast set."""
+    if extract.heads:
+        by_block = [_stand_in(model, steer, block, site="heads") for block in range(model.depth)]
+        return stand_in_directions(ctx, Hashed(by_block), placed=True)
+    by_layer = [_stand_in(model, steer, layer) for layer in range(model.depth + 1)]
+    return stand_in_directions(ctx, Hashed(in_form(by_layer, extract, model.depth)), placed=False)
+
+
+def for_given(ctx: StageContext, model: Model, steer: Steer, given: DirectionSource) -> Directions:
+    """Stand-ins for the directions of a neuron, or of a pair of texts."""
+    if given.neuron:
+        return at_one_layer(ctx, model, steer, given.neuron.block + 1)
+    by_layer = [_stand_in(model, steer, layer, EACH) for layer in range(model.depth + 1)]
+    return stand_in_directions(ctx, Hashed(by_layer), placed=False)
+
+
+def for_imported(ctx: StageContext, model: Model, steer: Steer, imported: Imported) -> Directions:
+    """Imported vectors stand in for themselves, so the contract on their values is applied here too."""
+    unit_norms = [1.0] * (model.depth + 1)
+    candidates = imported_candidates(model, imported, unit_norms, ablate=steer.edit == "ablate")
+    found = [replace(candidate, profile=_profile(steer)) for candidate in candidates]
+    stand_ins = stand_in_directions(ctx, Hashed(found), placed=len(found) == 1)
+    if failures := directions_contract(ctx, stand_ins, model.width).failures:
+        raise BadInput(broken("directions", failures))
+    return stand_ins
+
+
+def _require_format(wanted: Export, operation: Operation, candidates: Sequence[Direction], source: ModelSource) -> None:
     refusals = []
     for direction in candidates:
         try:
@@ -73,3 +88,20 @@ def require_exportable(
             return
     if refusals:
         raise refusals[-1]
+
+
+def require_exportable(
+    ctx: StageContext,
+    model: Model,
+    steer: Steer,
+    exports: Sequence[Export],
+    stand_ins: Directions,
+    searching: Searching,
+) -> None:
+    """Refuse an export that could not be written, whichever candidate were chosen."""
+    candidates = searching.space(stand_ins).directions
+    operation = Operation(steer.edit, steer.scope, steer.sign, model.depth)
+    for wanted in exports:
+        _require_format(wanted, operation, candidates, model.source(ctx))
+        if wanted.format == "lora":
+            needs("peft", "lora", "A LoRA adapter")

@@ -1,0 +1,139 @@
+"""Where a steering study's directions and data come from, and what is done with its edit once that is chosen."""
+
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from trimtab.core.artifact import Artifact
+from trimtab.core.edit import Gate
+from trimtab.data.rows import read_chat
+from trimtab.data.spec import NO_TRAIN
+from trimtab.graph.asset import Asset, fields
+from trimtab.graph.call import Call, call
+from trimtab.graph.estimate import DataSize
+from trimtab.graph.needs import WrittenContrast
+from trimtab.graph.shared import SharedAssets
+from trimtab.kinds.steer import stand_ins
+from trimtab.kinds.steer.gate import fitted_gate
+from trimtab.kinds.steer.given_assets import given_directions, imported_asset
+from trimtab.kinds.steer.persona import INSTRUCTION_PAIRS
+from trimtab.kinds.steer.persona_assets import contrast_written_by, persona_assets, persona_scorer
+from trimtab.kinds.steer.screening import SAMPLES, ScreeningResult, require_replies, screening
+from trimtab.kinds.steer.screening_spec import Screening
+from trimtab.kinds.steer.selection import Choice, Searching
+from trimtab.kinds.steer.settings import SteeringStudy
+from trimtab.kinds.steer.spec import Steer
+from trimtab.methods.scorers import Scorer
+from trimtab.stages.architecture import architecture
+from trimtab.stages.directions import Directions
+from trimtab.stages.model import checkpoint
+from trimtab.stages.sets import RowSet, SideTable
+
+
+@dataclass(frozen=True)
+class Origins:
+    """What a steering study starts from, besides the assets that all sections share."""
+
+    directions: Asset[Directions] | None
+    """The candidate directions, or None where they are to be fitted to the contrast set."""
+    gate: Call[Gate] | None
+    """The probe that decides whether the edit acts, if the study asks for one."""
+    steer: Steer | Call[Steer]
+    """The `steer` section. In a persona study that names no `behaviour`, that key holds the persona's own scorer."""
+    stand_ins: Call[Directions]
+    """Directions that act where the candidates will, and that are known without the model's weights."""
+    frozen: list[Asset]
+    shown: list[Asset]
+
+
+def written_contrast(study: SteeringStudy) -> WrittenContrast | None:
+    """The contrast set that a persona study writes in place of reading `data`."""
+    return contrast_written_by(study.persona, study.read) if study.persona else None
+
+
+def side_tables(study: SteeringStudy) -> dict[str, SideTable]:
+    """The fine-tuning samples to screen, if the study names any."""
+    if not (study.screen and study.screen.samples):
+        return {}
+    return {SAMPLES: SideTable(partial(read_chat, [study.screen.samples], NO_TRAIN))}
+
+
+def persona_tokens(study: SteeringStudy, size: DataSize) -> float:
+    """About how many tokens it takes to write a persona's contrast set."""
+    persona = study.persona
+    if not persona:
+        return 0
+    instruction_pairs = len(persona.instructions) if persona.instructions else INSTRUCTION_PAIRS
+    replies = 2 * instruction_pairs * persona.count
+    return replies * (size.prompt_tokens + persona.reply_tokens)
+
+
+def _with_behaviour(steer: Steer, behaviour: Scorer) -> Steer:
+    return steer.model_copy(update={"behaviour": behaviour})
+
+
+def _candidates(study: SteeringStudy, shared: SharedAssets) -> tuple[Asset[Directions] | None, Call[Directions]]:
+    """The candidate directions if they are not to be fitted, and the stand-ins for the candidates."""
+    model, steer = shared.model, study.steering
+    if study.direction:
+        files = imported_asset(study.direction)
+        directions = given_directions(study.direction, shared, files, ablate=steer.edit == "ablate")
+        if files:
+            return directions, call(stand_ins.for_imported, model, steer, files)
+        return directions, call(stand_ins.for_given, model, steer, study.direction)
+    return None, call(stand_ins.for_fitted, model, steer, study.extract)
+
+
+def origins_of(study: SteeringStudy, shared: SharedAssets, neutral_set: Asset[RowSet]) -> Origins:
+    """Declare what the study starts from. No row of the gate's may be a held-out row of `neutral_set`."""
+    directions, standing_in = _candidates(study, shared)
+    gate = fitted_gate(study.steering.gate, shared, neutral_set) if study.steering.gate else None
+    steer: Steer | Call[Steer] = study.steering
+    written: list[Asset] = []
+    if study.persona:
+        assets = persona_assets(shared)
+        written = [assets.kit, assets.contrast]
+        if study.persona.scorer:
+            shared.uses_scorer(study.persona.scorer)
+        if not study.steering.behaviour:
+            steer = call(_with_behaviour, study.steering, call(persona_scorer, study.persona, assets.kit))
+    return Origins(directions, gate, steer, standing_in, frozen=written, shown=written)
+
+
+def _screening_asset(
+    screen: Screening, study: SteeringStudy, shared: SharedAssets, choice: Asset[Choice]
+) -> Asset[Artifact[ScreeningResult]]:
+    checkpoints = [call(checkpoint, shared.model, study.model, name) for name in screen.checkpoints]
+    names_shown = [Path(name).name if Path(name).is_absolute() else name for name in screen.checkpoints]
+    screened = Asset(
+        "screening",
+        call(
+            screening,
+            model=shared.model,
+            choice=choice,
+            sets=shared.side_sets,
+            heldout=shared.heldout,
+            checkpoints=checkpoints,
+            names=names_shown,
+            tokens=study.steering.sizes.reply_tokens,
+        ),
+        "How far each fine-tuning sample would push the trait, and how far each checkpoint has moved.",
+        gpu=True,
+        show=fields("checkpoints"),
+    )
+    if screen.samples:
+        screened.require(require_replies, shared.side_sets)
+    for fine_tune in checkpoints:
+        screened.require(architecture, fine_tune)
+    return screened
+
+
+def add_after_choice(
+    study: SteeringStudy, shared: SharedAssets, origins: Origins, choice: Asset[Choice], searching: Call[Searching]
+) -> list[Asset]:
+    """Require that the chosen edit can be exported as the study asks, and give further assets for the report."""
+    if study.export:
+        choice.require(
+            stand_ins.require_exportable, shared.model, study.steering, study.export, origins.stand_ins, searching
+        )
+    return [_screening_asset(study.screen, study, shared, choice)] if study.screen else []
