@@ -9,14 +9,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.code_hash import package_hash
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
 from trimtab.model import model_files
 from trimtab.model.families import Family, family_of
 from trimtab.model.spec import ModelSpec
 
-ENGINE_VERSION = 3
-"""Part of every key that involves a model. Raise it when a change to the engine alters results."""
+_BACKEND = "exact"
 
 
 class NotFetched(BadInput):
@@ -67,7 +67,7 @@ class ModelSource:
         """All that the model's outputs depend on. Its name and location are not part of that."""
         return {
             "fingerprint": self.fingerprint,
-            "engine": ENGINE_VERSION,
+            "engine": f"{_BACKEND}-{package_hash(f'trimtab.backends.{_BACKEND}')[:12]}",
             "libraries": {name: version(name) for name in ("torch", "transformers")},
             **self.spec.model_dump(mode="json", exclude={"id", "revision"}),
         }
