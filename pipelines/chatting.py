@@ -13,14 +13,17 @@ from trimtab.stages.stage_context import StageContext
 
 
 def chat(home: Home, target: str, turns: Iterable[str], tokens: int) -> Iterator[list[str]]:
-    """Both replies to each turn. Each model sees its own earlier replies."""
-    report, ctx = edit_report(home, target), StageContext(home.store)
-    edits, engine = (ORIGINAL, choice_of(home, report).edit), model_of(ctx, report).engine(ctx)
-    histories: list[list[tuple[str, str]]] = [[], []]
+    """For each turn, the original model's reply and the edited model's. Each model sees its own earlier replies."""
+    ctx = StageContext(home.store)
+    report = edit_report(home, target)
+    edits = (ORIGINAL, choice_of(home, report).edit)
+    engine = model_of(ctx, report).engine(ctx)
+    histories: list[list[tuple[str, str]]] = [[] for _ in edits]
     for turn in turns:
         replies = []
         for edit, history in zip(edits, histories, strict=True):
             prompt = engine.encoder.encode(Prompt(turn, history=tuple(history)))
-            replies.append(generate(engine, [prompt], [edit], tokens)[0][0].text)
-            history += [("user", turn), ("assistant", visible(replies[-1]))]
+            reply = generate(engine, [prompt], [edit], tokens)[0][0].text
+            history += [("user", turn), ("assistant", visible(reply))]
+            replies.append(reply)
         yield replies

@@ -17,10 +17,12 @@ def edit_report(home: Home, target: str) -> Report:
 
 
 def has_edit(report: Report) -> bool:
+    """Whether the report has a `steer` section in which an edit was chosen."""
     return "steer" in report.sections and report.sections["steer"].watched is not None
 
 
 def choice_of(home: Home, report: Report) -> Choice:
+    """The report's frozen edit. A report that has none is refused."""
     if not has_edit(report):
         raise BadInput(f"{report.result.study} has no edit. Its verdict is {report.result.outcome}.")
     return report.asset(home.store, Choice, "choice")
@@ -28,7 +30,8 @@ def choice_of(home: Home, report: Report) -> Choice:
 
 def load(target: str | Path) -> Steering:
     """An evaluated edit, from `models:/STUDY@ALIAS`, `models:/STUDY/VERSION`, a study or an exported file."""
-    if (path := Path(target).expanduser()).suffix == ".safetensors":
+    path = Path(target).expanduser()
+    if path.suffix == ".safetensors":
         if not path.is_file():
             raise BadInput(f"There is no file {path}.")
         return Steering.read(path)

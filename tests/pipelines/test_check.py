@@ -13,7 +13,8 @@ import yaml
 from commands import result_of, trimtab
 from safetensors.numpy import save_file
 
-from trimtab.assets.graph import Run, frozen_of
+from trimtab.assets.reporting import graph_of
+from trimtab.assets.study_run import StudyRun
 from trimtab.core.errors import BadInput
 from trimtab.model.tokens import Encoder
 from trimtab.pipelines.checking import check_study
@@ -235,7 +236,7 @@ def test_a_folder_with_no_weights_is_checked_and_then_not_taken_for_the_model(tm
     with pytest.raises(BadInput, match="safetensors"):
         planted.built(path, home, "model")
     shutil.copy(weights / "model.safetensors", model)
-    assert "model.safetensors" in planted.built(path, home, "model").verified("model").facts["files"]
+    assert "model.safetensors" in planted.built(path, home, "model").verified("model").result.files
 
 
 def test_only_a_model_that_cannot_be_fetched_is_passed_over(tmp_path, folder):
@@ -276,5 +277,8 @@ def test_a_frozen_edit_is_not_held_to_the_settings_for_choosing_one(tmp_path, we
     settings = {"strengths": [0.1], "layers": [2], "finalists": 1}
     before = planted.built(planted.write_study(tmp_path, weights, PAIRS, steer=settings), home).build_all("verdict")
     path = planted.write_study(tmp_path, weights, PAIRS, steer=settings | {"layers": [40], "opening": "sure"})
-    night = Run(load_study(path), RunResources.at(home), frozen=frozen_of(before))
+    file = load_study(path)
+    graph = graph_of(file.study)
+    frozen = {asset.name: before[asset.name] for asset in graph.frozen}
+    night = StudyRun(file, graph, RunResources.at(home), frozen=frozen)
     assert night.build_all("verdict")["verdict"].identity == before["verdict"].identity

@@ -116,7 +116,7 @@ def test_the_refusal_direction_must_both_remove_and_induce(tmp_path, prone, home
     inert = planted.built(
         two_lists(tmp_path, prone, preset="refusal_direction", steer={"opening": "w3"}), home, "report"
     )
-    assert "brought the behaviour about" in inert.verified("choice").facts["reason"]
+    assert "brought the behaviour about" in inert.verified("choice").result.reason
     assert "falls short of even odds" in inert.verified("report").page.read_text()
 
 
@@ -141,7 +141,7 @@ def test_the_joint_search_resumes_and_registers_its_own_direction(tmp_path, pron
     with pytest.raises(KeyboardInterrupt):
         planted.built(path, home, "sweep")
     resumed = planted.built(path, home, "sweep").verified("sweep")
-    assert (len(calls), resumed.facts["directions_tried"]) == (4, 24)
+    assert (len(calls), resumed.result.directions_tried) == (4, 24)
     result = result_of("run", path)
     assert planted.built(path, Home.from_environment(), "sweep").verified("sweep").identity == resumed.identity
     assert result["steer"]["effect"]["high"] < -0.3
@@ -250,7 +250,7 @@ def test_a_vector_that_lowers_a_behaviour_is_applied_as_it_stands(tmp_path, weig
     path = given(tmp_path, weights, "v.gguf", steer={"strengths": [1], "kl_budget": 9, "goal": "decrease"})
     choice = planted.built(path, home, "choice").verified("choice")
     (step,) = choice.edit.steps
-    assert (choice.chosen["signed_strength"], (step.beta @ step.write)[0]) == (1, -1)
+    assert (choice.chosen.signed_strength, (step.beta @ step.write)[0]) == (1, -1)
 
 
 @pytest.mark.parametrize(

@@ -1,54 +1,83 @@
-"""Write a report's edit in another format, and prove that the files behave as what was evaluated."""
+"""Write a report's edit in another format, and check that the files behave as the edit that was evaluated."""
 
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import Problem
-from trimtab.core.files import Record
 from trimtab.core.hashing import file_digest
+from trimtab.core.result import Result
 from trimtab.evaluate.canary import logprob_tolerance
+from trimtab.evaluate.stored_report import PAGE, StoredReport
 from trimtab.export import EXPORTERS, Export, ExportRequest, notes_for, runtimes_for
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_elsewhere
 from trimtab.kinds.steer.selection import EDIT_FILE, Choice
 from trimtab.model.model_files import TEMPLATE_FOLDER
 from trimtab.model.source import ModelSource, licence_files
-from trimtab.evaluate.stored_report import StoredReport as Report
+from trimtab.model.tokens import Tokens
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
-_PROMPTS, _TOKENS = 16, 16
+if TYPE_CHECKING:
+    from trimtab.backends.exact.engine import Engine
+
+_PROMPTS = 16
+_REPLY_TOKENS = 16
+_PROMPTS_TRIED_ON_A_GATE = 256
 
 
-def steering_of(report: Report, choice: Choice) -> Steering:
-    """The frozen edit with its evidence. It names no path, and no prompt."""
-    about, held = report.content["about"], Steering.read(choice.folder / EDIT_FILE)
-    model = {"id": about["model"] if about["revision"] else Path(about["model"]).name, "revision": about["revision"]}
+class ExportedFiles(Result):
+    format: str = Field(alias="kind")
+    runtimes: list[str] = Field(default_factory=list)
+    """The programs that read the export as it was evaluated."""
+    notes: list[str] = Field(default_factory=list)
+    files: dict[str, str]
+    """SHA-256 by file name."""
+
+
+class CheckedExport(ExportedFiles):
+    """An export, with its distance from the evaluated edit. Distances are mean absolute log-probabilities per token."""
+
+    gap: float
+    """From the evaluated edit."""
+    tolerance: float
+    moved: float
+    """From the original model."""
+    tokens: int
+
+
+def steering_of(report: StoredReport, choice: Choice) -> Steering:
+    """The frozen edit with its evidence. The evidence names no path and no prompt, so it is safe to share."""
+    assert choice.chosen
+    about = report.content["about"]
+    stored = Steering.read(choice.folder / EDIT_FILE)
+    is_from_the_hub = bool(about["revision"])
+    model_name = about["model"] if is_from_the_hub else Path(about["model"]).name
     evidence = {
-        "study": report.facts["study"],
-        "verdict": report.facts["verdict"],
-        "edit": f"It {report.content['choice']['chosen']['words']}.",
-        "reasons": [
-            f"{gate['name']}, {gate['state']}: {gate['reason']}" for gate in report.content["evidence"]["gates"]
-        ],
-        **report.facts["steer"],
-        "model": held.about["model"] | model,
-        "data": report.facts["data"],
-        "edit_hash": report.edit,
-        "report": {"artifact": report.reference.place, "sha256": report.files["report.html"]},
+        "study": report.result.study,
+        "verdict": report.result.outcome,
+        "edit": f"It {choice.chosen.words}.",
+        "reasons": [f"{one.name}, {one.state}: {one.reason}" for one in report.sections["steer"].criteria],
+        **report.result.headlines["steer"],
+        "model": stored.about["model"] | {"id": model_name, "revision": about["revision"]},
+        "data": report.result.data.to_json(),
+        "edit_hash": choice.chosen.edit,
+        "report": {"artifact": report.reference.place, "sha256": report.files[PAGE]},
         "trimtab": about["trimtab"],
     }
-    return replace(held, about=evidence)
+    return replace(stored, about=evidence)
 
 
 def licences_of(wanted: Export, source: ModelSource) -> dict[str, str]:
-    """The hashes of the licences that an export will hold. Only a folder holds any."""
+    """The hashes of the licences that an export will hold. An export that is a single file holds none."""
     if EXPORTERS[wanted.format].file:
         return {}
     return {path.name: file_digest(path) for path in licence_files(source)}
@@ -69,55 +98,82 @@ def exported_path(stored_name: str) -> Path:
     return Path(prefix, rest) if prefix == TEMPLATE_FOLDER else Path(stored_name)
 
 
-# TODO(redesign) @stage(Artifact, version=0, cache=True)
+@stage(role="report", cache=True)
 def export_files(
     ctx: StageContext,
     folder: Path,
     model: Model,
-    report: Report,
+    report: StoredReport,
     choice: Choice,
     wanted: Export,
     licences: dict[str, str],
-) -> Record:
-    """`licences` is here for the key, since the model's fingerprint leaves them out."""
-    steering, source = steering_of(report, choice), model.source(ctx)
+) -> ExportedFiles:
+    """Write the edit in the wanted format. `licences` is only for the cache's key: the model's hash leaves them out."""
+    steering = steering_of(report, choice)
+    source = model.source(ctx)
     runtimes = runtimes_for(wanted, steering.edit, source)
     notes = notes_for(wanted, steering.edit, source)
     about = steering.about | {"runtimes": list(runtimes)}
-    EXPORTERS[wanted.format]().write(
-        folder, ExportRequest(steering.edit, source, about, steering.signature, runtimes, notes)
-    )
+    exporter = EXPORTERS[wanted.format]()
+    exporter.write(folder, ExportRequest(steering.edit, source, about, steering.signature, runtimes, notes))
     _flatten(folder)
     files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
-    return {"kind": wanted.format, "runtimes": list(runtimes), "notes": list(notes), "files": files}
+    return ExportedFiles(kind=wanted.format, runtimes=list(runtimes), notes=list(notes), files=files)
 
 
-# TODO(redesign) @stage(Artifact, version=0)
-def export(
-    ctx: StageContext, folder: Path, model: Model, choice: Choice, select: SelectSplit, files: Artifact, sign: int
-) -> Record:
-    """On the edited model's own replies to some select prompts, where the edit matters most."""
+class _Expected(NamedTuple):
+    """Some replies of the edited model, with the log-probabilities that an export is compared with."""
+
+    sequences: list[Tokens]
+    original: np.ndarray
+    edited: np.ndarray
+    edit_acts: bool
+    """False if the edit's gate fires on none of the prompts."""
+
+
+def _expected(engine: "Engine", edit: Edit, select: SelectSplit, sign: int) -> _Expected:
+    """An edit with a gate is tried both on prompts that the gate fires on, and on prompts that it leaves alone."""
     from trimtab.backends.exact.gates import closed
     from trimtab.backends.exact.generation import generate
     from trimtab.backends.exact.scoring import logprobs
 
-    engine, name = model.engine(ctx), files.facts["kind"]
-    prompts = [
-        engine.encoder.encode(case.prompt) for case in select.cases(sign, _PROMPTS * (16 if choice.edit.gate else 1))
-    ]
-    (shut,) = closed(engine, prompts, [choice.edit])
-    prompts = [prompts[i] for side in (~shut, shut) for i in np.flatnonzero(side)[:_PROMPTS]]
-    replies = generate(engine, prompts, [choice.edit], _TOKENS)[0]
+    cases = select.cases(sign, _PROMPTS_TRIED_ON_A_GATE if edit.gate else _PROMPTS)
+    candidates = [engine.encoder.encode(case.prompt) for case in cases]
+    (is_left_alone,) = closed(engine, candidates, [edit])
+    acted_on = np.flatnonzero(~is_left_alone)[:_PROMPTS]
+    left_alone = np.flatnonzero(is_left_alone)[:_PROMPTS]
+    prompts = [candidates[index] for index in (*acted_on, *left_alone)]
+    (replies,) = generate(engine, prompts, [edit], _REPLY_TOKENS)
     sequences = [prompt.answered(reply.tokens) for prompt, reply in zip(prompts, replies, strict=True)]
-    original, evaluated = logprobs(engine, sequences, [ORIGINAL, choice.edit])
-    del engine
-    ctx.unload()
-    reloaded = logprobs_elsewhere(name, files.folder, model.source(ctx), sequences)
-    gap, moved = (float(np.abs(reloaded - other).mean()) for other in (evaluated, original))
-    if not (gap <= (tolerance := logprob_tolerance(model)) and (gap < moved or shut.all())):
+    original, edited = logprobs(engine, sequences, [ORIGINAL, edit])
+    return _Expected(sequences, original, edited, edit_acts=len(acted_on) > 0)
+
+
+@stage(role="report", name="export")
+def checked_export(
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    choice: Choice,
+    select: SelectSplit,
+    files: Artifact[ExportedFiles],
+    sign: int,
+) -> CheckedExport:
+    """Load the exported files in a fresh process, and refuse them unless they behave as the evaluated edit does.
+
+    They are compared on the edited model's own replies to some select prompts, since the edit matters most there.
+    """
+    expected = _expected(model.engine(ctx), choice.edit, select, sign)
+    ctx.unload()  # The other process needs the memory for its own copy of the weights.
+    reloaded = logprobs_elsewhere(files.result.format, files.folder, model.source(ctx), expected.sequences)
+    gap = float(np.abs(reloaded - expected.edited).mean())
+    moved = float(np.abs(reloaded - expected.original).mean())
+    tolerance = logprob_tolerance(model)
+    is_nearer_to_the_edit = gap < moved or not expected.edit_acts
+    if not (gap <= tolerance and is_nearer_to_the_edit):
         raise Problem(
-            f"The {name} export does not behave as evaluated, so it was not made. Its log-probabilities differ "
-            f"by {gap:.2g} per token from the edit's, where {tolerance:g} is allowed, and by {moved:.2g} from the "
-            "original model's."
+            f"The {files.result.format} export does not behave as evaluated, so it was not made. Its log-probabilities "
+            f"differ by {gap:.2g} per token from the edit's, where {tolerance:g} is allowed, and by {moved:.2g} from "
+            "the original model's."
         )
-    return files.facts | {"gap": gap, "tolerance": tolerance, "moved": moved, "tokens": len(reloaded)}
+    return CheckedExport(**files.result.to_json(), gap=gap, tolerance=tolerance, moved=moved, tokens=len(reloaded))

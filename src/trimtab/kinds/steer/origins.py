@@ -13,16 +13,18 @@ from trimtab.graph.call import Call, call
 from trimtab.graph.estimate import DataSize
 from trimtab.graph.needs import WrittenContrast
 from trimtab.graph.shared import SharedAssets
+from trimtab.kinds.features.kind import FEATURES, FeatureAssets
 from trimtab.kinds.steer import stand_ins
 from trimtab.kinds.steer.gate import fitted_gate
-from trimtab.kinds.steer.given_assets import given_directions, imported_asset
+from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS, given_directions, imported_asset
 from trimtab.kinds.steer.persona import INSTRUCTION_PAIRS
 from trimtab.kinds.steer.persona_assets import contrast_written_by, persona_assets, persona_scorer
 from trimtab.kinds.steer.screening import SAMPLES, ScreeningResult, require_replies, screening
 from trimtab.kinds.steer.screening_spec import Screening
-from trimtab.kinds.steer.selection import Choice, Searching
+from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.spec import Steer
+from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.scorers import Scorer
 from trimtab.stages.architecture import architecture
 from trimtab.stages.directions import Directions
@@ -72,6 +74,10 @@ def _with_behaviour(steer: Steer, behaviour: Scorer) -> Steer:
     return steer.model_copy(update={"behaviour": behaviour})
 
 
+def _as_directions(features: Directions) -> Directions:
+    return features
+
+
 def _candidates(study: SteeringStudy, shared: SharedAssets) -> tuple[Asset[Directions] | None, Call[Directions]]:
     """The candidate directions if they are not to be fitted, and the stand-ins for the candidates."""
     model, steer = shared.model, study.steering
@@ -81,6 +87,11 @@ def _candidates(study: SteeringStudy, shared: SharedAssets) -> tuple[Asset[Direc
         if files:
             return directions, call(stand_ins.for_imported, model, steer, files)
         return directions, call(stand_ins.for_given, model, steer, study.direction)
+    if study.features:
+        section: FeatureAssets = shared.section(FEATURES)
+        about = "The decoder vectors of the dictionary's best features. Each is registered in MLflow."
+        directions = Asset("directions", call(_as_directions, section.features), about, show=DIRECTION_FIELDS)
+        return directions, call(stand_ins.for_features, model, steer, section.dictionary)
     return None, call(stand_ins.for_fitted, model, steer, study.extract)
 
 

@@ -113,7 +113,7 @@ def _declare(persona: Persona, read: Reading, model: Asset[Model]) -> Call[Contr
 def contrast_written_by(persona: Persona, read: Reading) -> WrittenContrast:
     """The persona's pairs, as the study's contrast set. Its assets are declared when that set is."""
     count = persona.count
-    examples = {"train": 2 * count, "select": count // 5, "heldout": count // 4}
+    examples = {"train": 2 * count, "select": count // 5, "heldout": count // 5}
     return WrittenContrast(partial(_declare, persona, read), examples, persona.reply_tokens)
 
 

@@ -166,7 +166,7 @@ def screening(
     tokens: int,
 ) -> ScreeningResult:
     """How far each sample would push the trait, and how far each checkpoint has moved. `names` are the checkpoints'."""
-    if not choice.result.chosen or choice.direction.vector.ndim > 1:
+    if not choice.chosen or choice.direction.vector.ndim > 1:
         return ScreeningResult(remarks=["Nothing was screened, since no single direction was chosen."])
     ranking = None
     if SAMPLES in sets.names:

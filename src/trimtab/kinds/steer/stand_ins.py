@@ -16,9 +16,10 @@ from trimtab.core.hashing import Hashed
 from trimtab.data_contracts.tensors import directions_contract
 from trimtab.data_contracts.validation import broken
 from trimtab.export import Export, runtimes_for
+from trimtab.kinds.features.dictionary import StoredDictionary
 from trimtab.kinds.steer.given_vectors import Imported, imported_candidates
-from trimtab.kinds.steer.selection import Searching
 from trimtab.kinds.steer.spec import DirectionSource, Steer
+from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.forms import Extraction
 from trimtab.methods.operations import Operation
 from trimtab.model.source import ModelSource
@@ -44,8 +45,7 @@ def _stand_in(model: Model, steer: Steer, layer: int, position: str = "any", sit
     return Direction(layer, position, vector, norm=1, site=site, centre=np.zeros_like(vector), profile=_profile(steer))
 
 
-def at_one_layer(ctx: StageContext, model: Model, steer: Steer, layer: int) -> Directions:
-    """A stand-in for directions whose layer is fixed, such as a neuron's or those of a dictionary's features."""
+def _at_one_layer(ctx: StageContext, model: Model, steer: Steer, layer: int) -> Directions:
     return stand_in_directions(ctx, Hashed([_stand_in(model, steer, layer)]), placed=True)
 
 
@@ -58,10 +58,15 @@ def for_fitted(ctx: StageContext, model: Model, steer: Steer, extract: Extractio
     return stand_in_directions(ctx, Hashed(in_form(by_layer, extract, model.depth)), placed=False)
 
 
+def for_features(ctx: StageContext, model: Model, steer: Steer, dictionary: StoredDictionary) -> Directions:
+    """A stand-in for a dictionary's features, which all lie at the layer that it reads."""
+    return _at_one_layer(ctx, model, steer, dictionary.result.layer)
+
+
 def for_given(ctx: StageContext, model: Model, steer: Steer, given: DirectionSource) -> Directions:
     """Stand-ins for the directions of a neuron, or of a pair of texts."""
     if given.neuron:
-        return at_one_layer(ctx, model, steer, given.neuron.block + 1)
+        return _at_one_layer(ctx, model, steer, given.neuron.block + 1)
     by_layer = [_stand_in(model, steer, layer, EACH) for layer in range(model.depth + 1)]
     return stand_in_directions(ctx, Hashed(by_layer), placed=False)
 
