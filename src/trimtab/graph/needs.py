@@ -9,6 +9,7 @@ from trimtab.data.layouts import Labels
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import Call
+from trimtab.methods.scorers import Scorer
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SideTable
@@ -38,6 +39,10 @@ class WrittenContrast:
     examples: Mapping[str, int]
     """About how many examples each split will have, for an estimate."""
     reply_tokens: int
+    replies: int
+    """How many replies the model generates to write the set, for an estimate."""
+    scorers: Sequence[Scorer] = ()
+    """The scorers that the study names for it."""
 
 
 @dataclass(frozen=True)

@@ -49,5 +49,19 @@ class StudyGraph:
         return [asset for asset in self.assets.values() if asset in verdicts or asset not in used]
 
     @property
+    def _writing_the_contrast_set(self) -> list[Asset]:
+        """The assets that write the contrast set, in a study that does not read it from `data`."""
+        rows = self.shared.contrast_set
+        return [asset for asset in with_upstream(rows.inputs if rows else []) if asset is not self.shared.model]
+
+    @property
     def frozen(self) -> list[Asset]:
-        return [asset for section in self.sections.values() for asset in section.frozen]
+        """The assets that nights and replays take as they were accepted."""
+        of_sections = [asset for section in self.sections.values() for asset in section.frozen]
+        return [*of_sections, *self._writing_the_contrast_set]
+
+    @property
+    def shown(self) -> list[Asset]:
+        """The assets whose results the report's templates get."""
+        of_sections = [asset for section in self.sections.values() for asset in section.parts]
+        return [*of_sections, *self._writing_the_contrast_set]

@@ -10,15 +10,12 @@ from trimtab.data.rows import read_chat
 from trimtab.data.spec import NO_TRAIN
 from trimtab.graph.asset import Asset, fields
 from trimtab.graph.call import Call, call
-from trimtab.graph.estimate import DataSize
-from trimtab.graph.needs import WrittenContrast
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.features.kind import FEATURES, FeatureAssets
 from trimtab.kinds.steer import stand_ins
 from trimtab.kinds.steer.gate import fitted_gate
 from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS, given_directions, imported_asset
-from trimtab.kinds.steer.persona import INSTRUCTION_PAIRS
-from trimtab.kinds.steer.persona_assets import contrast_written_by, persona_assets, persona_scorer
+from trimtab.kinds.steer.persona_assets import scorer_of_the_trait
 from trimtab.kinds.steer.screening import SAMPLES, ScreeningResult, require_replies, screening
 from trimtab.kinds.steer.screening_spec import Screening
 from trimtab.kinds.steer.selection import Choice
@@ -44,13 +41,6 @@ class Origins:
     """The `steer` section. In a persona study that names no `behaviour`, that key holds the persona's own scorer."""
     stand_ins: Call[Directions]
     """Directions that act where the candidates will, and that are known without the model's weights."""
-    frozen: list[Asset]
-    shown: list[Asset]
-
-
-def written_contrast(study: SteeringStudy) -> WrittenContrast | None:
-    """The contrast set that a persona study writes in place of reading `data`."""
-    return contrast_written_by(study.persona, study.read) if study.persona else None
 
 
 def side_tables(study: SteeringStudy) -> dict[str, SideTable]:
@@ -58,16 +48,6 @@ def side_tables(study: SteeringStudy) -> dict[str, SideTable]:
     if not (study.screen and study.screen.samples):
         return {}
     return {SAMPLES: SideTable(partial(read_chat, [study.screen.samples], NO_TRAIN))}
-
-
-def persona_tokens(study: SteeringStudy, size: DataSize) -> float:
-    """About how many tokens it takes to write a persona's contrast set."""
-    persona = study.persona
-    if not persona:
-        return 0
-    instruction_pairs = len(persona.instructions) if persona.instructions else INSTRUCTION_PAIRS
-    replies = 2 * instruction_pairs * persona.count
-    return replies * (size.prompt_tokens + persona.reply_tokens)
 
 
 def _with_behaviour(steer: Steer, behaviour: Scorer) -> Steer:
@@ -100,15 +80,9 @@ def origins_of(study: SteeringStudy, shared: SharedAssets, neutral_set: Asset[Ro
     directions, standing_in = _candidates(study, shared)
     gate = fitted_gate(study.steering.gate, shared, neutral_set) if study.steering.gate else None
     steer: Steer | Call[Steer] = study.steering
-    written: list[Asset] = []
-    if study.persona:
-        assets = persona_assets(shared)
-        written = [assets.kit, assets.contrast]
-        if study.persona.scorer:
-            shared.uses_scorer(study.persona.scorer)
-        if not study.steering.behaviour:
-            steer = call(_with_behaviour, study.steering, call(persona_scorer, study.persona, assets.kit))
-    return Origins(directions, gate, steer, standing_in, frozen=written, shown=written)
+    if study.persona and not study.steering.behaviour:
+        steer = call(_with_behaviour, study.steering, scorer_of_the_trait(study.persona, shared))
+    return Origins(directions, gate, steer, standing_in)
 
 
 def _screening_asset(

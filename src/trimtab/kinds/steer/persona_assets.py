@@ -1,7 +1,6 @@
 """The assets of a study that writes its own contrast set, from a `persona`."""
 
 from functools import partial
-from typing import NamedTuple
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.example import Prompt
@@ -15,6 +14,7 @@ from trimtab.graph.needs import WrittenContrast
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.steer.persona import (
     CONTRAST_FILE,
+    INSTRUCTION_PAIRS,
     PersonaContrast,
     PersonaKit,
     PersonaRequest,
@@ -33,16 +33,11 @@ from trimtab.stages.model import Model
 from trimtab.stages.scorer_models import require_answers, require_usable_scorer
 from trimtab.stages.stage_context import StageContext
 
-_KIT, _CONTRAST = "persona_kit", "persona_contrast"
+_KIT = "persona_kit"
 _SHORTEST_RUBRIC = "?"
 
 
-class PersonaAssets(NamedTuple):
-    kit: Asset[Artifact[PersonaKit]]
-    contrast: Asset[Artifact[PersonaContrast]]
-
-
-def persona_scorer(persona: Persona, kit: Artifact[PersonaKit] | None) -> Scorer:
+def _scorer(persona: Persona, kit: Artifact[PersonaKit] | None) -> Scorer:
     """The scorer of the trait. Until the author has written the rubric, the shortest possible one stands in."""
     if kit:
         return persona.scorer_with(kit.result.rubric)
@@ -98,9 +93,9 @@ def _declare(persona: Persona, read: Reading, model: Asset[Model]) -> Call[Contr
     if persona.author:
         kit.require(_require_an_able_author, model, persona)
 
-    scorer = call(persona_scorer, persona, kit)
+    scorer = call(_scorer, persona, kit)
     contrast = Asset(
-        _CONTRAST,
+        "persona_contrast",
         call(persona_contrast, model, kit, call(Scoring.of, scorer), persona.where, persona.reply_tokens),
         "The model's replies under each instruction, as pairs that the judge agrees with.",
         gpu=True,
@@ -112,13 +107,18 @@ def _declare(persona: Persona, read: Reading, model: Asset[Model]) -> Call[Contr
 
 def contrast_written_by(persona: Persona, read: Reading) -> WrittenContrast:
     """The persona's pairs, as the study's contrast set. Its assets are declared when that set is."""
-    count = persona.count
-    examples = {"train": 2 * count, "select": count // 5, "heldout": count // 5}
-    return WrittenContrast(partial(_declare, persona, read), examples, persona.reply_tokens)
+    instruction_pairs = len(persona.instructions) if persona.instructions else INSTRUCTION_PAIRS
+    return WrittenContrast(
+        source=partial(_declare, persona, read),
+        examples={"train": 2 * persona.count, "select": persona.count // 5, "heldout": persona.count // 5},
+        reply_tokens=persona.reply_tokens,
+        replies=2 * instruction_pairs * persona.count,
+        scorers=[persona.scorer] if persona.scorer else [],
+    )
 
 
-def persona_assets(shared: SharedAssets) -> PersonaAssets:
-    """The assets that a persona study's contrast set is made from."""
+def scorer_of_the_trait(persona: Persona, shared: SharedAssets) -> Call[Scorer]:
+    """The scorer that judged the study's written contrast set."""
     assert shared.contrast_set
-    upstream = {asset.name: asset for asset in with_upstream([shared.contrast_set])}
-    return PersonaAssets(upstream[_KIT], upstream[_CONTRAST])
+    (kit,) = (asset for asset in with_upstream([shared.contrast_set]) if asset.name == _KIT)
+    return call(_scorer, persona, kit)
