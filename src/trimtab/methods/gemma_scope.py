@@ -9,8 +9,11 @@ import numpy as np
 
 from trimtab.core.errors import BadInput
 
-ARCHIVE, TENSORS, CONFIG = "params.npz", "params.safetensors", "config.json"
-"""Gemma Scope has the archive alone. Gemma Scope 2 has the tensors and the configuration."""
+ARCHIVE = "params.npz"
+"""The only file of a Gemma Scope dictionary."""
+TENSORS = "params.safetensors"
+"""The weights of a Gemma Scope 2 dictionary, which has a configuration beside them."""
+CONFIG = "config.json"
 
 _IN_PATH = re.compile(r".*gemma-scope-\w+-(?:pt|it)-(?P<site>[a-z]+)\b.*/layer_(?P<block>\d+)/")
 _SAELENS_NAMES = {"w_enc": "W_enc", "w_dec": "W_dec"}
@@ -32,20 +35,26 @@ def hook_in_path(folder: Path) -> str:
 
 
 def saelens_config(folder: Path) -> dict[str, Any]:
-    """Both releases are JumpReLU autoencoders that do not subtract the decoder's bias from their input."""
+    """A dictionary's configuration, under SAELens's keys.
+
+    Both releases are JumpReLU autoencoders that do not subtract the decoder's bias from their input.
+    """
     shared = {"architecture": "jumprelu", "apply_b_dec_to_input": False}
     if not (folder / CONFIG).is_file():
         return shared | {"hook_name": hook_in_path(folder)}
     own = json.loads((folder / CONFIG).read_bytes())
-    kind, architecture = own.get("type", "sae"), own.get("architecture", "jump_relu")
+    kind = own.get("type", "sae")
+    architecture = own.get("architecture", "jump_relu")
     if (kind, architecture) != ("sae", "jump_relu"):
         raise BadInput(
             f"{folder / CONFIG} describes a {architecture} {kind}. Of Gemma Scope's dictionaries, trimtab takes the "
             "JumpReLU autoencoders of the residual stream, which are under resid_post."
         )
-    return shared | {"hook_name": own["hf_hook_point_in"].removesuffix(".output"), "model_name": own.get("model_name")}
+    hook = own["hf_hook_point_in"].removesuffix(".output")
+    return shared | {"hook_name": hook, "model_name": own.get("model_name")}
 
 
 def saelens_weights(weights: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """A dictionary's weights, under SAELens's names."""
     renamed = {_SAELENS_NAMES.get(name, name): array for name, array in weights.items()}
     return {name: renamed[name] for name in ("W_enc", "W_dec", "b_enc", "b_dec", "threshold")}

@@ -32,4 +32,4 @@ class Neurons(Spec):
     confirm: int = Field(32, ge=1, le=10_000)
     """The most neurons to try again on held-out prompts."""
     survey: NeuronSample | None = NeuronSample()
-    """The share of levers by depth. `null` skips it."""
+    """The share of steering neurons by depth. `null` skips it."""
