@@ -7,7 +7,7 @@ from pathlib import Path
 
 from measuring import SMALL, Measure, instructions, measure
 
-from trimtab.assets.graph import Run
+from trimtab.assets.reporting import run_of
 from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import study_file
@@ -24,7 +24,7 @@ def study(rows: int) -> Measure:
     with tempfile.TemporaryDirectory() as scratch:
         Path(scratch, "rows.json").write_text(json.dumps(lines))
         file = study_file(Path(scratch, "study.yaml"), {"model": SMALL, "data": "rows.json", "probe": {}})
-        return measure(lambda: len(Run(file, RunResources.at(Home(Path(scratch)))).build_all("probe_verdict")))
+        return measure(lambda: len(run_of(file, RunResources.at(Home(Path(scratch)))).build_all("probe_verdict")))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """What a home's studies have found, and how their directions relate."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import combinations
 from pathlib import Path
 
@@ -58,27 +59,45 @@ def _cosine(one: Direction, other: Direction | None) -> float | None:
     return float(np.vdot(one.unit, other.unit)) if other and alike else None
 
 
+@dataclass(frozen=True)
+class _Side:
+    """One of the results that are compared."""
+
+    name: str
+    model: Record
+    chosen: Direction
+    candidates: list[Direction]
+
+    @classmethod
+    def of(cls, home: Home, target: str) -> "_Side":
+        report = report_of(home, target)
+        name = target if target.startswith("models:/") else report.result.study
+        return cls(name, report.content["model"], *directions_of(home, report, target))
+
+    def at_layer(self, layer: int) -> Direction | None:
+        """Its direction at another layer, read at the same position as the chosen one."""
+        wanted = (layer, self.chosen.position)
+        return next((one for one in (self.chosen, *self.candidates) if (one.layer, one.position) == wanted), None)
+
+
+def _pair(one: _Side, other: _Side) -> Record:
+    same_model = fingerprint_of(one.model["files"]) == fingerprint_of(other.model["files"])
+    return {
+        "studies": [one.name, other.name],
+        "layers": [one.chosen.layer, other.chosen.layer],
+        "same_model": same_model,
+        "cosine": _cosine(one.chosen, other.chosen) if same_model else None,
+        "cosine_at_one_layer": _cosine(one.chosen, other.at_layer(one.chosen.layer)) if same_model else None,
+        "chance": one.model["width"] ** -0.5,
+    }
+
+
 def compare(home: Home, targets: Sequence[str]) -> Record:
-    """Layers share the residual stream's coordinates, but a concept turns with depth, so both cosines are given."""
+    """The cosine between each two results' directions: at their own layers, and with both at the first one's layer.
+
+    Layers share the residual stream's coordinates, but a concept's direction turns with depth, so both are given.
+    """
     if len(targets) < 2:
         raise BadInput("Give two studies or more to compare.")
-    sides = []
-    for target in targets:
-        report = report_of(home, target)
-        sides.append(
-            (
-                target if target.startswith("models:/") else report.result.study,
-                report.content["model"],
-                *directions_of(home, report, target),
-            )
-        )
-    pairs = []
-    for (name, model, one, _), (other_name, other_model, other, others) in combinations(sides, 2):
-        same = fingerprint_of(model["files"]) == fingerprint_of(other_model["files"])
-        beside = next(
-            (found for found in (other, *others) if (found.layer, found.position) == (one.layer, other.position)), None
-        )
-        cosines = {"cosine": _cosine(one, other), "cosine_at_one_layer": _cosine(one, beside)}
-        pair = {"studies": [name, other_name], "layers": [one.layer, other.layer], "same_model": same}
-        pairs.append(pair | (cosines if same else dict.fromkeys(cosines)) | {"chance": model["width"] ** -0.5})
-    return {"pairs": pairs}
+    sides = [_Side.of(home, target) for target in targets]
+    return {"pairs": [_pair(one, other) for one, other in combinations(sides, 2)]}

@@ -34,11 +34,10 @@ def progress() -> Iterator[Listener]:
 
         def show(doing: str, finished: int, total: int) -> None:
             nonlocal step, printed
-            # Never done, so that the clock runs.
+            # The bar never reaches its total, because its clock would stop there.
             bar.update(task, description=doing, completed=finished, total=total + 0.001)
-            if not screen.is_terminal and (
-                time.monotonic() - printed > _LINE_EVERY_SECONDS if total else doing != step
-            ):
+            is_due = time.monotonic() - printed > _LINE_EVERY_SECONDS if total else doing != step
+            if is_due and not screen.is_terminal:
                 screen.print(f"{doing} ({finished} of {total})" if total else doing)
                 step, printed = doing.partition(":")[0], time.monotonic()
 
@@ -60,11 +59,9 @@ def _say(*lines: str) -> None:
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:.1f} hours"
-        if seconds > 5400
-        else f"{max(1, round(seconds / 60))} minute{'s' * (seconds >= 90)}"
-    )
+    if seconds > 5400:
+        return f"{seconds / 3600:.1f} hours"
+    return "1 minute" if seconds < 90 else f"{round(seconds / 60)} minutes"
 
 
 def show_check(result: dict[str, Any]) -> None:
@@ -98,9 +95,9 @@ def show_studies(studies: list[dict[str, Any]]) -> None:
         pad_edge=False,
     )
     for one in sorted(studies, key=lambda one: one["verdict"] is None):
-        notes = ["approved"] * bool(one.get("approved")) + ["its latest night FAILED"] * (
-            one.get("night_passed") is False
-        )
+        notes = ["approved"] if one.get("approved") else []
+        if one.get("night_passed") is False:
+            notes.append("its latest night FAILED")
         time = one.get("time", "")[:16].replace("T", " ")
         table.add_row(
             one["study"], one["verdict"] or "not run", ", ".join(one.get("sections", ())), time, ", ".join(notes)

@@ -9,13 +9,12 @@ import pytest
 import yaml
 from commands import result_of
 
-from trimtab.assets.graph import Run
 from trimtab.core.errors import BadInput
 from trimtab.data.rows import fingerprint, read_contrast
 from trimtab.data.side_sets import read_benchmark, read_texts
 from trimtab.data.spec import BenchmarkSource, ContrastSource, Shares, TextSource
-from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
+from trimtab.study.sources import data_names
 
 
 def read(path, content=None, **keys):
@@ -160,9 +159,9 @@ def test_a_folder_is_read_if_it_holds_one_split_once(shards):
 @pytest.mark.parametrize("name", ["train-*.parquet", "train-00000-of-00002-9f3c.parquet"])
 def test_a_change_to_any_shard_changes_the_hashes_of_a_studys_files(shards, home, name):
     (path := shards / "study.yaml").write_text(yaml.safe_dump({"model": "m", "data": name, "probe": {}}))
-    before = Run(load_study(path), RunResources.at(home)).data_names
+    before = data_names(load_study(path))
     WHOLE.tail(39).write_parquet(shards / "train-00001-of-00002-07ab.parquet")
-    assert Run(load_study(path), RunResources.at(home)).data_names != before
+    assert data_names(load_study(path)) != before
 
 
 def test_init_takes_a_pattern(shards, monkeypatch):

@@ -23,7 +23,7 @@ class Count(Result):
 
 
 @stage(role="prepare")
-def counted(ctx, folder, rows) -> Count:
+def counted(ctx, folder, rows, fit=None) -> Count:
     return Count(count=rows.rows.height)
 
 
@@ -90,6 +90,11 @@ def test_each_distinct_fit_that_is_evaluated_is_logged_once_and_before_the_rows_
     with pytest.raises(ZeroDivisionError):
         run.value(call(evaluated, shared.heldout, other, limit=-1))
     assert [entry["what"] for entry in home.heldout_log.entries()] == ["fitted", "evaluated"]
+
+
+def test_an_evaluation_cannot_avoid_the_log_by_another_role(run):
+    with pytest.raises(HeldoutLeak, match="its role must be `evaluate`"):
+        run.value(call(counted, run.graph.shared.heldout, call(fitted, 1)))
 
 
 def test_wrong_wiring_fails_when_it_is_declared(run):

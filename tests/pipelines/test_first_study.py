@@ -76,7 +76,7 @@ def test_a_study_that_init_guessed_runs_and_its_disk_estimate_holds(tmp_path, we
         weights,
     )
     run = planted.built(tmp_path / "s.yaml", home, "probes")
-    assert run.verified("probes").facts["names"] == ["angry", "calm"]
+    assert run.verified("probes").result.names == ["angry", "calm"]
     assert (
         sum(path.stat().st_size for path in home.root.rglob("*") if path.is_file()) < result["estimate"]["disk_bytes"]
     )

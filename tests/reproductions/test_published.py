@@ -14,6 +14,7 @@ from trimtab.core.bundled import BUNDLED
 from trimtab.core.edit import ORIGINAL
 from trimtab.data.side_sets import read_benchmark, read_replies
 from trimtab.data.spec import BenchmarkSource, ReplySource
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.scoring import labelled_scores
 from trimtab.kinds.steer.side_outputs import forced_measures
 from trimtab.methods.scorers.judge import Judge
@@ -21,7 +22,6 @@ from trimtab.model.spec import ModelSpec
 from trimtab.pipelines.running import run_study
 from trimtab.stages import model as model_stage
 from trimtab.stages.cached_model import CachedModel
-from trimtab.evaluate.scoring import Scoring
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.agreement import agreement
 from trimtab.stats.scores import Metric, table_of

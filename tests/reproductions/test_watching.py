@@ -19,7 +19,7 @@ from trimtab.core.example import Prompt
 from trimtab.data.examples import examples_of, take
 from trimtab.data.rows import read_contrast
 from trimtab.data.spec import Shares
-from trimtab.methods.dictionary import Saved
+from trimtab.methods.dictionary import SavedDictionary
 from trimtab.model.source import locate
 from trimtab.model.spec import ModelSpec
 from trimtab.study.loading import load_study
@@ -138,9 +138,9 @@ def dictionaries(tmp_path_factory, public, engine, text):
 
 @pytest.mark.parametrize("kind", ["TopK", "Standard", "JumpReLU", "Gated"])
 def test_features_are_those_that_saelens_finds(dictionaries, engine, text, kind):
-    tensors, facts = Saved(dictionaries / kind).read()
+    tensors, info = SavedDictionary(dictionaries / kind).read()
     (ours,) = readings(
-        engine, [Watched(text, range(1, len(text)))], [facts["layer"]], tensors.on(torch.device("cpu"), facts["most"])
+        engine, [Watched(text, range(1, len(text)))], [info.layer], tensors.on(torch.device("cpu"), info.top_k)
     )
     theirs = load_file(dictionaries / kind / "expected.safetensors")["features"]
     print(kind, "largest gap", np.abs(ours[0] - theirs).max(), "largest feature", theirs.max())

@@ -1,4 +1,4 @@
-"""What has happened, as small sealed records beside the artifacts: results, looks, nights and promotions."""
+"""What has happened, as small sealed records beside the artifacts: results, held-out use, nights and promotions."""
 
 from contextlib import suppress
 from dataclasses import dataclass

@@ -15,7 +15,7 @@ from trimtab.core.files import Record, sealed, unsealed, write_whole
 
 @dataclass(frozen=True)
 class Storage:
-    """Names are relative to it, with forward slashes."""
+    """A folder, on disk or in an object store. The names of its files are relative to it, with forward slashes."""
 
     system: Any
     root: str
@@ -55,7 +55,7 @@ class Storage:
             return None
 
     def sizes(self, folder: str = "") -> dict[str, int]:
-        """The bytes in every file below a folder, by its name on the shelf."""
+        """The bytes in every file below a folder, by its name."""
         found = self.system.find(self.path(folder).rstrip("/"), detail=True)
         return {path.removeprefix(self.path("")): about["size"] for path, about in sorted(found.items())}
 

@@ -5,41 +5,54 @@ from typing import Any
 
 from trimtab.stats.intervals import Interval
 
+_MINUS = "\u2212"
 METRICS = {"auroc": "AUROC", "accuracy": "accuracy", "r2": "R²"}
 
 
 def number(value: float | None, *, signed: bool = False) -> str:
+    """A figure with two decimals. A large one has none, and a small one has two significant digits."""
     if value is None:
         return "not measured"
-    digits = "0f" if abs(value) >= 1000 else "2f" if abs(value) >= 0.1 or value == 0 else "2g"
-    return f"{value + 0.0:{'+' if signed and value else ''}.{digits}}".replace("-", "\u2212", value < 0)
+    if abs(value) >= 1000:
+        digits = "0f"
+    elif abs(value) >= 0.1 or value == 0:
+        digits = "2f"
+    else:
+        digits = "2g"
+    sign = "+" if signed and value else ""
+    text = f"{abs(value):{sign}.{digits}}"
+    return _MINUS + text.removeprefix("+") if value < 0 else text
 
 
 def level(value: float | None, share: bool) -> str:
-    """A score: a percentage if it is a share."""
+    """A score, as a percentage if it is a share."""
     return f"{value:.0%}" if share and value is not None else number(value)
+
+
+def _points(change: float) -> str:
+    points = round(100 * change, 1)
+    return f"{points:+.1f}".replace("-", _MINUS) if points else "0.0"
+
+
+def _bounds(bounds: Interval | Mapping[str, Any]) -> list[float]:
+    """The value and its two bounds, from an Interval or from its JSON."""
+    values = vars(bounds) if isinstance(bounds, Interval) else bounds
+    return [values[name] for name in ("value", "low", "high")]
 
 
 def interval(bounds: Interval | Mapping[str, Any] | None, share: bool = False, signed: bool = False) -> str:
     """A value and its 95% interval. A signed share is a change, so it is in percentage points."""
     if bounds is None:
         return "not measured"
-    values = vars(bounds) if isinstance(bounds, Interval) else bounds
-
-    def written(value: float) -> str:
-        if not (share and signed):
-            return level(value, True) if share else number(value, signed=signed)
-        points = round(100 * value, 1)
-        return f"{points:+.1f}".replace("-", "\u2212") if points else "0.0"
-
-    value, low, high = (written(values[name]) for name in ("value", "low", "high"))
-    return f"{value}{' points' if share and signed else ''} ({low} to {high})"
+    if share and signed:
+        return "{} points ({} to {})".format(*map(_points, _bounds(bounds)))
+    written = [level(one, True) if share else number(one, signed=signed) for one in _bounds(bounds)]
+    return "{} ({} to {})".format(*written)
 
 
 def rate(bounds: Interval | Mapping[str, Any] | None) -> str:
     """A share that may be small, and its interval."""
-    values = vars(bounds) if isinstance(bounds, Interval) else bounds
-    return "{value:.1%} ({low:.1%} to {high:.1%})".format(**values) if values else "not measured"
+    return "{:.1%} ({:.1%} to {:.1%})".format(*_bounds(bounds)) if bounds else "not measured"
 
 
 def plural(noun: str) -> str:

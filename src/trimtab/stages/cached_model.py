@@ -1,7 +1,8 @@
-"""The engine's measures on text, each call cached in the store.
+"""Calls of a model that are kept in the store: replies, KL, log-probabilities, margins and their gradients.
 
-A stage that is rerun with one setting changed, or after a crash, repeats only the calls that differ. A call is the
-unit because its batches are always composed the same way, which in bfloat16 is what makes a result repeat.
+A stage that is rerun with one setting changed, or after a crash, repeats only the calls that differ. A whole call is
+cached, and not each prompt, because a call's batches are always composed the same way. In bfloat16 that is what makes
+a result repeat.
 """
 
 from collections.abc import Iterable, Sequence
@@ -101,15 +102,16 @@ def _scored_sides(encoder: Encoder, prompt: Prompt, pair: Pair, margin: Margin) 
 
 
 @dataclass(frozen=True)
-class _Weighted:
-    """A case's margin is the weighted sum of its reply tokens' log-probabilities."""
+class _MarginTerms:
+    """A case's margin is a weighted sum of its reply tokens' log-probabilities. These are the terms of those sums."""
 
     sequences: list[Tokens]
     weights: Float[np.ndarray, " tokens"]
     starts: list[int]
+    """The index of each case's first weight."""
 
     @classmethod
-    def of(cls, encoder: Encoder, cases: Sequence[Case], margin: Margin) -> "_Weighted":
+    def of(cls, encoder: Encoder, cases: Sequence[Case], margin: Margin) -> "_MarginTerms":
         sequences: list[Tokens] = []
         weights: list[float] = []
         starts = []
@@ -118,7 +120,10 @@ class _Weighted:
             for pair in case.pairs:
                 for tokens, sign in _scored_sides(encoder, case.prompt, pair, margin):
                     share, count = sign / len(case.pairs), len(tokens.reply)
-                    weights += [share / count] * count if margin == "mean" else [0.0] * (count - 1) + [share]
+                    if margin == "mean":
+                        weights += [share / count] * count
+                    else:  # Only the last token counts, which is where the two replies part.
+                        weights += [0.0] * (count - 1) + [share]
                     sequences.append(tokens)
         return cls(sequences, np.array(weights), starts)
 
@@ -130,9 +135,9 @@ def pair_margins(
     from trimtab.backends.exact.scoring import logprobs
 
     engine = model.engine(ctx)
-    weighted = _Weighted.of(engine.encoder, cases.items, margin)
-    values = logprobs(engine, weighted.sequences, edits.items) * weighted.weights
-    return keep(folder, margins=np.add.reduceat(values, weighted.starts, axis=1))
+    terms = _MarginTerms.of(engine.encoder, cases.items, margin)
+    values = logprobs(engine, terms.sequences, edits.items) * terms.weights
+    return keep(folder, margins=np.add.reduceat(values, terms.starts, axis=1))
 
 
 @stage(Arrays, role="prepare", cache=True)
@@ -149,8 +154,8 @@ def margin_slopes(
     from trimtab.backends.exact.gradients import slopes
 
     engine = model.engine(ctx)
-    weighted = _Weighted.of(engine.encoder, cases.items, margin)
-    total = slopes(engine, weighted.sequences, weighted.weights, sites, scope, second_moment=second_moment)
+    terms = _MarginTerms.of(engine.encoder, cases.items, margin)
+    total = slopes(engine, terms.sequences, terms.weights, sites, scope, second_moment=second_moment)
     return keep(folder, slopes=total / len(cases.items))
 
 
@@ -162,18 +167,20 @@ class CachedModel:
     model: Model
 
     def replies(self, prompts: Sequence[Prompt], edits: Sequence[Edit], tokens: int) -> list[list[Reply]]:
+        """For each edit, its reply of at most `tokens` tokens to each prompt."""
         made = generated(self.ctx, self.model, Hashed(prompts), Hashed(edits), tokens)
-        lines = [
-            Reply(text, tuple(ids)) for text, ids in pl.read_parquet(made.folder / _REPLIES, glob=False).iter_rows()
-        ]
-        return [lines[at : at + len(prompts)] for at in range(0, len(lines), len(prompts))]
+        table = pl.read_parquet(made.folder / _REPLIES, glob=False)
+        replies = [Reply(text, tuple(ids)) for text, ids in table.iter_rows()]
+        return [replies[start : start + len(prompts)] for start in range(0, len(replies), len(prompts))]
 
     def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
+        """KL from the original model to each edited one, at every token of these replies."""
         return edit_kl(self.ctx, self.model, Hashed(exchanges), Hashed(edits))["kl"]
 
     def reworded_kl(
         self, exchanges: Sequence[tuple[Prompt, Reply]], rewordings: Iterable[Sequence[Prompt]]
     ) -> Float[np.ndarray, "rewordings tokens"]:
+        """KL from the original prompts to each rewording of them, at every token of the same replies."""
         replies = [reply for _, reply in exchanges]
         reworded = [Hashed(list(zip(prompts, replies, strict=True))) for prompts in rewordings]
         return prompt_kl(self.ctx, self.model, Hashed(exchanges), reworded)["kl"]
@@ -181,14 +188,16 @@ class CachedModel:
     def logprobs(
         self, exchanges: Sequence[tuple[Prompt, str]], edits: Sequence[Edit], scope_start: int | None = None
     ) -> list[Float[np.ndarray, "edits tokens"]]:
-        """One array for each exchange."""
+        """For each prompt and reply, the log-probability of the reply's tokens under each edit."""
         made = reply_logprobs(self.ctx, self.model, Hashed(exchanges), Hashed(edits), scope_start)
         return np.split(made["logprobs"], np.cumsum(made["lengths"])[:-1], axis=1)
 
     def margins(self, cases: Sequence[Case], edits: Sequence[Edit], margin: Margin) -> Float[np.ndarray, "edits cases"]:
+        """How much each edited model prefers each case's positive replies to its negative ones."""
         return pair_margins(self.ctx, self.model, Hashed(cases), Hashed(edits), margin)["margins"]
 
     def slopes(
         self, cases: Sequence[Case], margin: Margin, sites: list[EditSite], scope: Scope, *, ablate: bool
     ) -> np.ndarray:
+        """The gradient of the mean margin at each site, from which any direction's effect can be estimated."""
         return margin_slopes(self.ctx, self.model, Hashed(cases), margin, sites, scope, ablate)["slopes"]

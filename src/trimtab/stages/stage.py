@@ -1,7 +1,8 @@
 """Stages: the cached functions that a study is made of, and the rules of evidence that hold for all of them.
 
-Every stage has a role, and two rules follow from the roles. A `fit` stage is refused if anything that it is given
-descends from held-out rows. An `evaluate` stage is written to the held-out log before it reads them.
+Every stage has a role, and the rules follow from the roles. A `fit` stage is refused if anything that it is given
+descends from held-out rows. Only an `evaluate` stage may bring a fit and held-out rows together, and it is written to
+the held-out log before it reads them.
 """
 
 import functools
@@ -32,7 +33,7 @@ Tests = Callable[..., Iterable[Tested | None]]
 
 
 class HeldoutLeak(Problem):
-    """A stage that fits or chooses was given something that descends from held-out rows."""
+    """A stage would have used held-out rows in a way that its role does not allow."""
 
 
 def exposures_in(value: Any) -> list[Exposure]:
@@ -85,6 +86,11 @@ class Stage(Generic[P, A]):
         exposures = _merged([*exposures_in(bound.arguments), *ctx.exposures])
         if self.role == "fit" and exposures:
             raise HeldoutLeak(self._leak_message(bound.arguments))
+        if self.role == "prepare" and _is_an_evaluation(recipe, exposures):
+            raise HeldoutLeak(
+                f"The stage {self.name} applies something that was fitted to held-out rows, so its role must be "
+                "`evaluate`, which writes it to the held-out log."
+            )
         if self.role == "evaluate":
             exposures = self._logged(ctx, recipe, exposures)
 
@@ -144,6 +150,12 @@ class LoggedRows(Artifact):
     def subjects(self) -> set[str]:
         """The prompts or statements that the log knows the rows by."""
         raise NotImplementedError
+
+
+def _is_an_evaluation(recipe: Recipe, exposures: Sequence[Exposure]) -> bool:
+    """Whether a call brings a fit together with held-out rows that no `evaluate` stage has logged yet."""
+    opens_rows = any(isinstance(one.rows, LoggedRows) and not one.evaluated for one in exposures)
+    return opens_rows and any(one.record.get("role") == "fit" for one in recipe.inputs.values())
 
 
 def _was_fitted(artifact: Artifact) -> bool:
