@@ -1,0 +1,155 @@
+"""Neuron sweeps, on tiny models."""
+
+import json
+import random
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import plain
+import planted
+import pytest
+import tiny
+import torch
+import yaml
+from commands import result_of
+from edits import SEQUENCES, close
+
+import trimtab
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.scoring import logprobs
+from trimtab.core.edit import ORIGINAL
+from trimtab.kinds.neurons import sweeper
+from trimtab.kinds.neurons.blocks import beyond_chance, summarise_block
+from trimtab.kinds.neurons.sweeper import Sweeper, SweptUnit, push
+from trimtab.methods.clusters import clusters
+from trimtab.model.tokens import Encoder
+
+BLOCK, NEURON = 1, 7
+AXIS = torch.eye(tiny.WIDTH)
+
+
+def write_sweep(folder, model):
+    planted.write_csv(folder / "prompts.csv", [{"prompt": row["prompt"]} for row in planted.rows(40)])
+    neurons = {"blocks": [BLOCK], "tokens": 6, "random": 96, "survey": {"blocks": [0, 3], "neurons": 20}}
+    study = {"model": {"id": str(model), "dtype": "float32"}, "prompts": "prompts.csv", "neurons": neurons}
+    path = folder / "neurons.yaml"
+    path.write_text(yaml.safe_dump(study))
+    return path
+
+
+def parts_of(result):
+    return json.loads(Path(result["report"]).with_suffix(".json").read_text())["parts"]
+
+
+def down_projection(model, block):
+    mlp = plain.modules(model)[0][block].mlp
+    return mlp.down_proj if hasattr(mlp, "down_proj") else mlp.c_proj
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_adding_c_times_a_write_vector_is_adding_c_to_the_neuron(family):
+    engine, model = Engine(tiny.model(family), Encoder(tiny.tokenizer())), tiny.model(family)
+    c = 7.5
+    write_vector = engine.layout.neuron_writes(BLOCK)[NEURON].numpy()
+    original, pushed = logprobs(engine, SEQUENCES, [ORIGINAL, push(write_vector, BLOCK, c)])
+
+    def add_to_the_neuron(_, inputs):
+        return inputs[0] + c * (torch.arange(inputs[0].shape[-1]) == NEURON)
+
+    with down_projection(model, BLOCK).register_forward_pre_hook(add_to_the_neuron):
+        close(pushed, plain.logprobs(model, SEQUENCES, ORIGINAL))
+    assert np.abs(pushed - original).max() > 0.1
+
+
+@pytest.fixture(scope="module")
+def planted_neuron(tmp_path_factory):
+    """One neuron, and nothing else, writes the coordinate that the sad words need a great deal of."""
+    model = planted.model()
+    for name, weight in model.named_parameters():
+        if "o_proj" in name or "down_proj" in name:
+            weight[0] = 0
+    model.get_input_embeddings().weight[:, 0] = 0
+    model.lm_head.weight[tiny.tokenizer().convert_tokens_to_ids(planted.SAD)] *= 0.6
+    model.lm_head.weight[tiny.tokenizer().convert_tokens_to_ids(planted.SAD), 0] = 0.55
+    down_projection(model, BLOCK).weight[:, NEURON] = 0.001 * AXIS[0]
+    return tiny.save(tmp_path_factory.mktemp("planted_neuron"), model)
+
+
+def test_a_planted_neuron_ranks_first_is_confirmed_and_can_be_searched_for(tmp_path, planted_neuron, browser):
+    path = write_sweep(tmp_path, planted_neuron)
+    result = result_of("run", path)
+    best = parts_of(result)["neuron_sweep"]["catalogue"][0]
+    assert (best["neuron"], best["beats"]) == (NEURON, True)
+    assert set(best["words"]) <= set(planted.SAD)
+    assert result["neurons"]["levers"][0]["neuron"] == NEURON
+    assert trimtab.load_direction(path).vector.argmax() == 0
+    assert len(Path(result["report"]).with_name("neurons.csv").read_text().splitlines()) == 1 + 48
+    assert result_of("audit", path)["passed"]
+    page = browser.new_page()
+    page.goto(Path(result["report"]).as_uri())
+    page.fill("#search", f"{BLOCK}.{NEURON}")
+    assert page.locator("#catalogue tbody tr:visible").count() == 1
+
+
+def test_a_sweep_that_is_cut_short_resumes(tmp_path, planted_neuron, home, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sweeper, "clusters", lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            planted.built(write_sweep(tmp_path, planted_neuron), home, "neuron_sweep")
+    resumed = planted.built(write_sweep(tmp_path, planted_neuron), home, "neuron_sweep").ctx.progress.forward_tokens
+    assert 0 < resumed < 0.5 * 12 * (48 + 96 + 80) * 12  # The survey's 80 units alone.
+
+
+def test_random_directions_treated_as_neurons_pass_at_the_chance_rate(tmp_path, home):
+    """An untrained model's neurons write in random directions. It needs many words for any to be rare."""
+    config, words = tiny.CONFIGS["llama"](), [f"w{i}" for i in range(2000)]
+    config.vocab_size, config.intermediate_size = len(tiny.SPECIAL + words), 200
+    torch.manual_seed(0)
+    tiny.save(tmp_path / "m", tiny.auto_class(config).from_config(config))
+    tiny.tokenizer(words=words).save_pretrained(tmp_path / "m")
+    run = planted.built(write_sweep(tmp_path, tmp_path / "m"), home, "activations")
+    model, activations, select = map(run.verified, ("model", "activations", "select_split"))
+    units = Sweeper(run.ctx, model, activations, select, run.study.neurons, seed=0).sweep(BLOCK, None, random=100)
+    assert sum(unit.mass > 0 for unit in units) > 0.1 * len(units)  # So the top 5% is no tie at zero.
+    assert beyond_chance([summarise_block(BLOCK, units)]) > 0.05
+    draw, found = random.Random(0), []
+    for _ in range(400):
+        draw.shuffle(units)
+        relabelled = [replace(unit, neuron=i if i < 200 else None) for i, unit in enumerate(units)]
+        found.append(summarise_block(BLOCK, relabelled))
+    assert 0.025 < np.mean([one.above_percentile for one in found]) < 0.06
+    assert np.mean([one.beat_all for one in found]) < 1.2 * 200 / 101
+    assert np.mean([beyond_chance([one]) <= 0.05 for one in found]) <= 0.05
+
+
+def test_a_few_steering_neurons_among_many_silent_units_are_beyond_chance():
+    silent = SweptUnit(0, None, np.zeros(1), mass=0, words=[], strength=1, rollout="", empty_share=0)
+    neurons = [replace(silent, neuron=i, mass=50 if i < 80 else 0) for i in range(1536)]
+    assert beyond_chance([summarise_block(0, neurons + [silent] * 256)]) < 0.001
+
+
+def test_only_words_that_are_repeated_new_and_rare_count():
+    units = [[{"the", "tea", "common"}, {"the", "tea", "common", "once"}, {"the", "tea", "common"}]]
+    units += [[{"common"}] * 3] * 9 + [[set()]] * 90
+    assert clusters(units, {"the"})[0] == (pytest.approx((3 - 0.03) / 0.03**0.5), ["tea"])
+
+
+def test_a_neuron_becomes_a_studys_direction_and_meets_the_triples(tmp_path, planted_neuron, home):
+    triples = [
+        {
+            "target": row["positive"],
+            "topic": row["negative"],
+            "stance": row["positive"] + " w52",
+            "prompt": row["prompt"],
+        }
+        for row in planted.rows(20, 5)
+    ]
+    planted.write_csv(tmp_path / "triples.csv", triples)
+    keys = {"data": None, "prompts": "pairs.csv", "evaluate": {"prose": None, "triples": "triples.csv"}}
+    path = planted.write_study(
+        tmp_path, planted_neuron, planted.rows(100), direction={"neuron": {"block": BLOCK, "index": NEURON}}, **keys
+    )
+    run = planted.built(path, home)
+    assert run.verified("choice").chosen.direction == f"{BLOCK + 1}@neuron-{NEURON}"
+    assert run.verified("verdict").facts["triples"]["stance_over_topic"]["change"]["low"] > 0
