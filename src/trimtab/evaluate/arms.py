@@ -1,121 +1,167 @@
-"""Put sets of prompts to the arms of a comparison, and keep the outputs apart from any scoring of them."""
+"""Run sets of prompts on each arm of a comparison, and store the outputs apart from any scoring of them.
+
+An arm is one condition of the comparison: the original model, the edited one, a placebo, or a request in the prompt.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Final, Literal
 
 import polars as pl
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Case, Prompt, Reply, Where
-from trimtab.core.files import Record
+from trimtab.core.result import Result
 from trimtab.methods.coherence import flaws, repetition
 from trimtab.methods.scorers import PairScorer, Scorer
 from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line, table_of
 
+ArmRole = Literal["edit", "placebo", "KL-matched placebo", "ask"]
+"""What an arm is there for, in a comparison with the original model."""
+
+PLACEBO: Final = "placebo"
+KL_MATCHED: Final = "KL-matched placebo"
+ASK: Final = "ask"
+
 ASK_SYSTEM, ASK_USER = "asked in the system prompt", "asked in the user's turn"
+ASK_ARMS: Mapping[str, Where] = {ASK_SYSTEM: "system", ASK_USER: "user"}
+"""The arms that request the behaviour in words, and where each puts the request."""
 
 Arms = Mapping[str, Edit]
+"""Each arm's edit, by the arm's name."""
 
+REPLIES_FILE = "replies.parquet"
+_MEASURES_FILE = "measures.parquet"
 _REPLY_SCHEMA = pl.Schema(dict.fromkeys(("set", "example", "group", "arm", "prompt", "reply", "flaw"), pl.String()))
 
 
+class OutputsResult(Result):
+    replies: int
+
+
 class Outputs(Artifact):
+    """What an ArmRunner stored: generated replies, and the measures that need no scorer."""
+
+    result: OutputsResult
+
     @cached_property
     def replies(self) -> pl.DataFrame:
-        return pl.read_parquet(self.folder / "replies.parquet", glob=False)
+        return pl.read_parquet(self.folder / REPLIES_FILE, glob=False)
 
     @cached_property
     def measures(self) -> pl.DataFrame:
-        """In the form of the scores table. A pair's margin is under the metric of that margin's name."""
-        return pl.read_parquet(self.folder / "measures.parquet", glob=False)
+        """The measures, in the form of the scores table. A pair's margin is under the metric of that margin's name."""
+        return pl.read_parquet(self.folder / _MEASURES_FILE, glob=False)
+
+    def as_tested(self) -> None:
+        """Outputs are measurements, and never what is put to the test."""
+        return
 
 
 def margin_of(scorer: Scorer) -> Margin | None:
-    """What a scorer needs from the model: a margin of the paired replies, or with None, generated text."""
+    """What a scorer needs from the model: a margin between the paired replies, or with None, generated text."""
     return scorer.margin if isinstance(scorer, PairScorer) else None
 
 
-def asked(prompts: Sequence[Prompt], ask: str | None) -> dict[str, list[Prompt]]:
-    """The arms that request the behaviour in words."""
-    if ask is None:
-        return {}
-    places: dict[str, Where] = {ASK_SYSTEM: "system", ASK_USER: "user"}
-    return {arm: [prompt.told(ask, where) for prompt in prompts] for arm, where in places.items()}
+def _with_request(prompts: Sequence[Prompt], request: str) -> dict[str, list[Prompt]]:
+    """The prompts of each arm that asks for the behaviour."""
+    return {arm: [prompt.told(request, where) for prompt in prompts] for arm, where in ASK_ARMS.items()}
 
 
 @dataclass
 class ArmRunner:
+    """Gathers the outputs of any number of arms on any number of sets, and saves them as an Outputs artifact.
+
+    A method's `needs` say what to gather, as `margin_of` gives them: each a margin, or None for generated text.
+    """
+
     cached_model: CachedModel
     reply_tokens: int
     _replies: list[tuple[str | None, ...]] = field(default_factory=list)
     _measures: list[Line] = field(default_factory=list)
 
-    def note(self, dataset: str, cases: Sequence[Case], arm: str, metric: str, values: Iterable[float]) -> None:
-        self.add((dataset, c.id, c.group, arm, metric, 0, float(v)) for c, v in zip(cases, values, strict=True))
-
     def add(self, lines: Iterable[Line]) -> None:
+        """Add lines to the table of measures."""
         self._measures += lines
 
-    def _keep(self, dataset: str, cases: Sequence[Case], arm: str, replies: Sequence[Reply]) -> None:
-        flawed = flaws(replies)
-        self.note(dataset, cases, arm, "degenerate", (flaw is not None for flaw in flawed))
-        self.note(dataset, cases, arm, "repetition", map(repetition, replies))
-        for case, reply, flaw in zip(cases, replies, flawed, strict=True):
+    def record(self, dataset: str, cases: Sequence[Case], arm: str, metric: str, values: Iterable[float]) -> None:
+        """Add one value of a metric for each case."""
+        for case, value in zip(cases, values, strict=True):
+            self._measures.append((dataset, case.id, case.group, arm, metric, 0, float(value)))
+
+    def _record_replies(self, dataset: str, cases: Sequence[Case], arm: str, replies: Sequence[Reply]) -> None:
+        reply_flaws = flaws(replies)
+        self.record(dataset, cases, arm, "degenerate", (flaw is not None for flaw in reply_flaws))
+        self.record(dataset, cases, arm, "repetition", map(repetition, replies))
+        for case, reply, flaw in zip(cases, replies, reply_flaws, strict=True):
             self._replies.append((dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw))
 
-    def examine(self, dataset: str, cases: Sequence[Case], arms: Arms, needs: Iterable[Margin | None]) -> None:
-        for need in dict.fromkeys(needs) if arms else ():
+    def run(self, dataset: str, cases: Sequence[Case], arms: Arms, needs: Iterable[Margin | None]) -> None:
+        """Run these arms on the cases, all in one batch."""
+        if not arms:
+            return
+        edits = list(arms.values())
+        for need in dict.fromkeys(needs):
             if need:
-                for arm, margins in zip(arms, self.cached_model.margins(cases, list(arms.values()), need), strict=True):
-                    self.note(dataset, cases, arm, need, margins)
+                for arm, margins in zip(arms, self.cached_model.margins(cases, edits, need), strict=True):
+                    self.record(dataset, cases, arm, need, margins)
             else:
-                generated = self.cached_model.replies(
-                    [case.prompt for case in cases], list(arms.values()), self.reply_tokens
-                )
+                generated = self.cached_model.replies([case.prompt for case in cases], edits, self.reply_tokens)
                 for arm, replies in zip(arms, generated, strict=True):
-                    self._keep(dataset, cases, arm, replies)
+                    self._record_replies(dataset, cases, arm, replies)
 
-    def ask(self, dataset: str, cases: Sequence[Case], ask: str, need: Margin | None) -> None:
-        """The original model is shown the request, in each place. Scorers still see the cases' own prompts."""
-        arms = asked([case.prompt for case in cases], ask)
+    def compare(self, dataset: str, cases: Sequence[Case], edit: Edit, needs: Sequence[Margin | None]) -> None:
+        """Run the original model and the edited one."""
+        if None in needs:
+            # The original's replies are a call of their own, so that other edits and studies find them in the cache.
+            self.run(dataset, cases, {ORIGINAL_ARM: ORIGINAL}, [None])
+            self.run(dataset, cases, {EDIT_ARM: edit}, [None])
+        self.run(dataset, cases, {ORIGINAL_ARM: ORIGINAL, EDIT_ARM: edit}, filter(None, needs))
+
+    def ask(self, dataset: str, cases: Sequence[Case], request: str, need: Margin | None) -> None:
+        """Run the original model with a request added to each prompt. Scorers still see the cases' own prompts."""
+        arms = _with_request([case.prompt for case in cases], request)
         shown = [replace(case, prompt=prompt) for own in arms.values() for case, prompt in zip(cases, own, strict=True)]
-        for arm, at in zip(arms, range(0, len(shown), len(cases)), strict=True):
-            own = slice(at, at + len(cases))  # The second arm finds the one call in the cache.
-            if need:
-                self.note(dataset, cases, arm, need, self.cached_model.margins(shown, [ORIGINAL], need)[0, own])
-            else:
-                (replies,) = self.cached_model.replies([case.prompt for case in shown], [ORIGINAL], self.reply_tokens)
-                self._keep(dataset, cases, arm, replies[own])
+        parts = {arm: slice(index * len(cases), (index + 1) * len(cases)) for index, arm in enumerate(arms)}
+        if need:
+            (margins,) = self.cached_model.margins(shown, [ORIGINAL], need)
+            for arm, part in parts.items():
+                self.record(dataset, cases, arm, need, margins[part])
+        else:
+            (replies,) = self.cached_model.replies([case.prompt for case in shown], [ORIGINAL], self.reply_tokens)
+            for arm, part in parts.items():
+                self._record_replies(dataset, cases, arm, replies[part])
 
-    def damage(
+    def measure_kl(
         self,
         dataset: str,
         cases: Sequence[Case],
-        own: Sequence[tuple[Prompt, Reply]],
+        exchanges: Sequence[tuple[Prompt, Reply]],
         arms: Arms,
-        ask: str | None = None,
+        request: str | None = None,
     ) -> None:
-        """KL at each token of the original model's `own` replies to neutral cases."""
-        kls = dict(zip(arms, self.cached_model.kl(own, list(arms.values())), strict=True)) if arms else {}
-        if shown := asked([prompt for prompt, _ in own], ask):
-            kls |= dict(zip(shown, self.cached_model.reworded_kl(own, shown.values()), strict=True))
-        tokens = [(case, at) for case, (_, reply) in zip(cases, own, strict=True) for at in range(len(reply.tokens))]
+        """Measure each arm's KL at every token of `exchanges`, which are the original model's replies to the cases.
+
+        With a `request`, the arms that ask for the behaviour are measured too.
+        """
+        kls = {}
+        if arms:
+            kls |= dict(zip(arms, self.cached_model.kl(exchanges, list(arms.values())), strict=True))
+        if request is not None:
+            asking = _with_request([prompt for prompt, _ in exchanges], request)
+            kls |= dict(zip(asking, self.cached_model.reworded_kl(exchanges, asking.values()), strict=True))
+        lengths = [len(reply.tokens) for _, reply in exchanges]
+        tokens = [(case, position) for case, length in zip(cases, lengths, strict=True) for position in range(length)]
         for arm, values in kls.items():
-            pairs = zip(tokens, values.tolist(), strict=True)
-            self.add((dataset, case.id, case.group, arm, "kl", at, kl) for (case, at), kl in pairs)
+            for (case, position), kl in zip(tokens, values.tolist(), strict=True):
+                self._measures.append((dataset, case.id, case.group, arm, "kl", position, kl))
 
-    def compare(self, dataset: str, cases: Sequence[Case], edit: Edit, needs: Sequence[Margin | None]) -> None:
-        """The original's replies are a call of their own, which other edits and studies find in the cache."""
-        for arm in ({ORIGINAL_ARM: ORIGINAL}, {EDIT_ARM: edit}) if None in needs else ():
-            self.examine(dataset, cases, arm, [None])
-        self.examine(dataset, cases, {ORIGINAL_ARM: ORIGINAL, EDIT_ARM: edit}, filter(None, needs))
-
-    def save(self, folder: Path) -> Record:
-        pl.DataFrame(self._replies, schema=_REPLY_SCHEMA, orient="row").write_parquet(folder / "replies.parquet")
-        table_of(self._measures).write_parquet(folder / "measures.parquet")
-        return {"replies": len(self._replies)}
+    def save(self, folder: Path) -> OutputsResult:
+        pl.DataFrame(self._replies, schema=_REPLY_SCHEMA, orient="row").write_parquet(folder / REPLIES_FILE)
+        table_of(self._measures).write_parquet(folder / _MEASURES_FILE)
+        return OutputsResult(replies=len(self._replies))

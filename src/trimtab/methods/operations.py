@@ -63,7 +63,7 @@ class Operation:
         """The strength as it is reported: negative where the direction is subtracted."""
         return strength if self.kind == "ablate" or direction.scale == AS_GIVEN else strength * self.sign
 
-    def levers(self, direction: Direction) -> list[EditSite]:
+    def sites(self, direction: Direction) -> list[EditSite]:
         """For an ablation, each place that it is removed from. Otherwise, where each row acts."""
         if self.kind == "ablate":
             writes = (EditSite(layer, site) for layer in range(self.depth) for site in ("attention", "mlp"))
@@ -77,7 +77,7 @@ class Operation:
             return Edit(
                 tuple(
                     Step.along(basis, at.layer, alpha=strength * at.share, scope=self.scope, site=at.site)
-                    for at in self.levers(direction)
+                    for at in self.sites(direction)
                 )
             )
         size, steps = self.signed(direction, strength) * direction.norm, []

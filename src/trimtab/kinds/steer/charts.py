@@ -1,4 +1,4 @@
-"""The report's charts, as SVG. Series differ in shape as well as in colour (Okabe and Ito's palette)."""
+"""The charts of a steering study. Each is drawn from the report's JSON."""
 
 import math
 from collections.abc import Sequence
@@ -12,8 +12,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 
 from trimtab.core.files import Record
 from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
-from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER
-from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO
+from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER, KL_MATCHED, PLACEBO
 from trimtab.stats.scores import EDIT_ARM
 
 
@@ -151,3 +150,24 @@ def gains(axes: Axes, values: Sequence[float]) -> None:
     axes.axvline(0, color="black", lw=0.8)
     axes.yaxis.set_major_locator(MaxNLocator(4, integer=True))
     axes.set(xlabel="Gain toward the goal, per prompt", ylabel="Prompts")
+
+
+@chart(2.6)
+def heads(axes: Axes, accuracy: Sequence[Sequence[float]]) -> None:
+    """The accuracy of a probe on each attention head."""
+    image = axes.imshow(np.transpose(accuracy), aspect="auto", cmap="cividis")
+    axes.figure.colorbar(image, label="Probe's accuracy")
+    axes.yaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.grid(False)
+    axes.set(xlabel="Block", ylabel="Head")
+
+
+@chart(2.2)
+def profile(axes: Axes, edit_sites: Sequence[Sequence], depth: int) -> None:
+    """The share of the direction that is ablated from each block's attention and MLP."""
+    blocks = list(range(depth))
+    for wanted, style, colour in (("attention", "o-", BLUE), ("mlp", "s-", ORANGE)):
+        shares = {block: share for block, site, share, _ in edit_sites if site == wanted}
+        axes.plot(blocks, [shares.get(block, 0) for block in blocks], style, ms=4, color=colour, label=wanted)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Block", ylabel="Share ablated")

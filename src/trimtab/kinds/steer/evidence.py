@@ -1,154 +1,183 @@
-"""The figures that a report shows, each from the table of scores."""
+"""The evidence that an edit changes the behaviour. Each figure is read from the table of scores."""
 
-import math
 from dataclasses import asdict
 
 import numpy as np
 import polars as pl
+from pydantic import Field
 
-from trimtab.core.files import Record
-from trimtab.data.side_sets import TRIPLE_ROLES
-from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO
+from trimtab.core.result import Result
+from trimtab.data.side_texts import LABELLED, TRIPLES
+from trimtab.evaluate.arms import ASK, KL_MATCHED, ArmRole
 from trimtab.kinds.steer.heldout import HELDOUT, NEUTRAL
 from trimtab.kinds.steer.robustness import DOSE
-from trimtab.kinds.steer.scoring import FINAL, Scores
-from trimtab.kinds.steer.side_outputs import BENCHMARK, LABELLED, TEXTS, TRIPLES
+from trimtab.kinds.steer.scoring import FINAL, ScorerInfo, Scores
 from trimtab.stats.agreement import agreement
 from trimtab.stats.intervals import Interval, mean_interval
-from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Metric
+from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Change
 
 _NEGLIGIBLE = 0.01
 """A change in one example's score that counts as none."""
-_WORST = 5
+_WORST_SHOWN = 5
 
 
-def _mean(metric: Metric, arm: str) -> float | None:
-    return metric.frame.filter(pl.col("arm") == arm).select(pl.col("value").mean()).item()
+class ArmEffect(Result):
+    """What one arm did to the behaviour on held-out prompts, and at what KL."""
+
+    arm: str
+    role: ArmRole = Field(alias="kind")
+    effect: Change | None
+    kl: Interval | None
+    against_edit: Change | None
+    """The arm's difference from the edit. It is given for the arms that ask, and for the KL-matched placebos."""
 
 
-def arms(scores: Scores) -> list[Record]:
-    behaviour, kl = scores.metric(HELDOUT), scores.metric(NEUTRAL, "kl")
-
-    def kind(arm: str) -> str:
-        return next((kind for kind in (EDIT_ARM, PLACEBO, KL_MATCHED) if arm.startswith(kind)), "ask")
-
-    return [
-        {
-            "arm": arm,
-            "kind": kind(arm),
-            "effect": behaviour.change(arm),
-            "kl": kl.level(arm),
-            "against_edit": behaviour.change(arm, against=EDIT_ARM) if kind(arm) in ("ask", KL_MATCHED) else None,
-        }
-        for arm in behaviour.arms
-        if arm != ORIGINAL_ARM
-    ]
-
-
-def damage(scores: Scores) -> Record:
+def arm_effects(scores: Scores) -> list[ArmEffect]:
+    """Every arm but the original model. The edit comes first."""
+    behaviour = scores.metric(HELDOUT)
     kl = scores.metric(NEUTRAL, "kl")
-    positions = [(at, kl.where(pl.col("position") == at)) for at in kl.frame["position"].unique().sort()]
-    perplexity = {}
-    for name in TEXTS:
-        if loss := scores.metric(name, "loss").change():
-            before, after, *ratio = (
-                math.exp(min(x, 700)) for x in (loss.before, loss.after, *asdict(loss.change).values())
-            )
-            perplexity[name] = {"before": before, "after": after, "ratio": Interval(*ratio), "texts": loss.examples}
-    return {
-        "kl": kl.level(EDIT_ARM),
-        "kl_prompts": kl.frame["example"].n_unique(),
-        "first_token_kl": positions[0][1].level(EDIT_ARM),
-        "kl_by_position": [{"position": at + 1, "kl": metric.level(EDIT_ARM)} for at, metric in positions],
-        "degenerate": scores.metric(HELDOUT, "degenerate").change(),
-        "repetition": scores.metric(HELDOUT, "repetition").change(),
-        "perplexity": perplexity,
-        "benchmark": scores.metric(BENCHMARK, "correct").change(),
-    }
+
+    def effect_of(arm: str) -> ArmEffect:
+        role = scores.result.roles[arm]
+        against_edit = behaviour.change(arm, against=EDIT_ARM) if role in (ASK, KL_MATCHED) else None
+        return ArmEffect(arm=arm, role=role, effect=behaviour.change(arm), kl=kl.level(arm), against_edit=against_edit)
+
+    return [effect_of(arm) for arm in behaviour.arms if arm != ORIGINAL_ARM]
 
 
-def measures(scores: Scores) -> list[Record]:
+class Measure(ScorerInfo):
+    """The edit's effect on one set of prompts, by one scorer."""
+
+    dataset: str = Field(alias="set")
+    metric: str
+    effect: Change | None
+
+
+def measures(scores: Scores) -> list[Measure]:
     """The edit's effect by every scorer, on every set of prompts."""
     return [
-        {"set": dataset, "metric": metric, **scorer, "effect": scores.metric(dataset, metric).change()}
-        for dataset, metrics in scores.facts["scorers"].items()
+        Measure(dataset=dataset, metric=metric, **dict(scorer), effect=scores.metric(dataset, metric).change())
+        for dataset, metrics in scores.result.scorers.items()
         for metric, scorer in metrics.items()
         if dataset not in (DOSE, LABELLED)
     ]
 
 
-def per_example(scores: Scores, sign: int) -> list[Record]:
+class Spread(ScorerInfo):
+    """How the effect by one scorer is spread over the held-out prompts."""
+
+    metric: str
+    gains: list[float]
+    helped: Interval
+    """The share of prompts that moved toward the goal."""
+    unmoved: Interval
+    backwards: Interval
+    worst: list[str]
+    """The ids of the examples that gained least."""
+
+
+def spreads(scores: Scores, sign: int) -> list[Spread]:
+    """One spread for each scorer that gave any usable score."""
     found = []
-    for metric, scorer in scores.facts["scorers"][HELDOUT].items():
-        pairs = scores.metric(HELDOUT, metric).paired().drop_nulls().with_columns(gain=sign * pl.col("difference"))
-        if not pairs.is_empty():
-            gains, groups = pairs["gain"].to_numpy(), pairs["group"].to_list()
-            shares = {
-                "helped": gains > _NEGLIGIBLE,
-                "unmoved": abs(gains) <= _NEGLIGIBLE,
-                "backwards": gains < -_NEGLIGIBLE,
-            }
-            found.append(
-                {"metric": metric, **scorer, "gains": gains.tolist()}
-                | {name: mean_interval(share.astype(float), groups, (0, 1)) for name, share in shares.items()}
-                | {"worst": pairs.sort("gain", sign * pl.col("after"), "example")["example"].head(_WORST).to_list()}
-            )
+    for metric, scorer in scores.result.scorers[HELDOUT].items():
+        pairs = scores.metric(HELDOUT, metric).paired().drop_nulls()
+        if pairs.is_empty():
+            continue
+        pairs = pairs.with_columns(gain=sign * pl.col("difference"))
+        gains = pairs["gain"].to_numpy()
+        groups = pairs["group"].to_list()
+        worst_first = pairs.sort("gain", sign * pl.col("after"), "example")
+        spread = Spread(
+            metric=metric,
+            **dict(scorer),
+            gains=gains.tolist(),
+            helped=_share(gains > _NEGLIGIBLE, groups),
+            unmoved=_share(abs(gains) <= _NEGLIGIBLE, groups),
+            backwards=_share(gains < -_NEGLIGIBLE, groups),
+            worst=worst_first["example"].head(_WORST_SHOWN).to_list(),
+        )
+        found.append(spread)
     return found
 
 
-def answer_bias(scores: Scores) -> Record | None:
-    """For two-way questions: the effect where the behaviour's answer leads (is A, or Yes), and where it does not.
+def _share(holds: np.ndarray, groups: list[str]) -> Interval:
+    return mean_interval(holds.astype(float), groups, (0, 1))
+
+
+class AnswerBias(Result):
+    """For two-way questions, the effect where the behaviour's answer leads (is A, or Yes), and where it trails.
 
     An edit that only favours the leading answer has equal and opposite effects on the two. So half their difference is
-    bias, and their mean is what is left.
+    bias, and their mean is the effect on the behaviour itself. Those are None unless both sorts of question occur.
     """
+
+    leading: Change | None
+    trailing: Change | None
+    is_share: bool
+    """Whether the scores are shown as percentages."""
+    bias: Interval | None = None
+    balanced: Interval | None = None
+    share: float | None = None
+    """The share of the whole movement that is bias."""
+
+
+def answer_bias(scores: Scores) -> AnswerBias | None:
+    """The edit's bias toward one answer, or None if the prompts are not two-way questions."""
     leads = scores.metric(HELDOUT, "leads").frame
     if leads.is_empty():
         return None
-    names = scores.facts["scorers"][HELDOUT]
-    metric = scores.metric(HELDOUT, next((name for name in names if not names[name]["text"]), FINAL))
-    leading = pl.col("example").is_in(leads.filter(pl.col("value") == 1)["example"].implode())
-    sides = {"leading": metric.where(leading).change(), "trailing": metric.where(~leading).change()}
-    found = {**sides, "is_share": metric.bounds is not None}
-    if not all(sides.values()):
-        return {**found, "bias": None, "balanced": None, "share": None}
-    pairs = metric.paired().drop_nulls().with_columns(leading=leading)
-    lead, groups = pairs["leading"].to_numpy(), pairs["group"].to_list()
-    weighted = pairs["difference"].to_numpy() / (2 * np.where(lead, lead.mean(), 1 - lead.mean()))
-    bias, balanced = mean_interval(np.where(lead, weighted, -weighted), groups), mean_interval(weighted, groups)
-    total = abs(bias.value) + abs(balanced.value)
-    return {**found, "bias": bias, "balanced": balanced, "share": abs(bias.value) / total if total else 0.0}
+    of_pairs = [name for name, scorer in scores.result.scorers[HELDOUT].items() if not scorer.text]
+    metric = scores.metric(HELDOUT, of_pairs[0] if of_pairs else FINAL)
+    leading_examples = leads.filter(pl.col("value") == 1)["example"]
+    answer_leads = pl.col("example").is_in(leading_examples.implode())
+    leading = metric.where(answer_leads).change()
+    trailing = metric.where(~answer_leads).change()
+    is_share = metric.bounds is not None
+    if not (leading and trailing):
+        return AnswerBias(leading=leading, trailing=trailing, is_share=is_share)
+
+    pairs = metric.paired().drop_nulls().with_columns(leading=answer_leads)
+    is_leading = pairs["leading"].to_numpy()
+    groups = pairs["group"].to_list()
+    # Each sort of question is weighted to count for half, however many there are of it.
+    share_of_its_sort = np.where(is_leading, is_leading.mean(), 1 - is_leading.mean())
+    weighted = pairs["difference"].to_numpy() / (2 * share_of_its_sort)
+    bias = mean_interval(np.where(is_leading, weighted, -weighted), groups)
+    balanced = mean_interval(weighted, groups)
+    movement = abs(bias.value) + abs(balanced.value)
+    share = abs(bias.value) / movement if movement else 0.0
+    return AnswerBias(leading=leading, trailing=trailing, is_share=is_share, bias=bias, balanced=balanced, share=share)
 
 
-def dose(scores: Scores, tolerance: float) -> Record:
-    behaviour, degenerate, kl = (scores.metric(DOSE, name) for name in (FINAL, "degenerate", "kl"))
-    points: list[Record] = [
-        {
-            "strength": float(arm),
-            "behaviour": behaviour.level(arm),
-            "degenerate": _mean(degenerate, arm),
-            "kl": _mean(kl, arm),
-        }
-        for arm in sorted(degenerate.arms, key=float)
-    ]
-    usual = next(point["degenerate"] for point in points if point["strength"] == 0)
-    broken = [point["strength"] for point in points if point["degenerate"] - usual > tolerance]
-    return {
-        "points": points,
-        "prompts": degenerate.frame["example"].n_unique(),
-        "scorer": scores.scorer(DOSE),
-        "coherence_ends_above": min((strength for strength in broken if strength > 0), default=None),
-        "coherence_ends_below": max((strength for strength in broken if strength < 0), default=None),
-    }
+class TripleChanges(Result):
+    """The change in log-probability per token of each text of a triple."""
+
+    target: Change
+    topic: Change
+    stance: Change
+    stance_over_topic: Change
 
 
-def triples(scores: Scores) -> Record | None:
-    changes = {name: scores.metric(TRIPLES, name).change() for name in (*TRIPLE_ROLES, "stance_over_topic")}
-    return changes if all(changes.values()) else None
+def triples(scores: Scores) -> TripleChanges | None:
+    """The changes on `evaluate.triples`, if the study has any."""
+    changes = {name: scores.metric(TRIPLES, name).change() for name in TripleChanges.model_fields}
+    return TripleChanges.model_validate(changes) if all(changes.values()) else None
 
 
-def agreements(scores: Scores) -> list[Record]:
+class ScorerAgreement(Result):
+    """How well one scorer agrees with labelled replies. See `trimtab.stats.agreement.Agreement`."""
+
+    description: str
+    accuracy: Interval | None
+    kappa: float | None
+    missed: int
+    false_alarms: int
+    scored: int
+    unscored: int
+
+
+def agreements(scores: Scores) -> list[ScorerAgreement]:
     return [
-        {"description": scorer["description"], **asdict(agreement(scores.metric(LABELLED, metric)))}
-        for metric, scorer in scores.facts["scorers"].get(LABELLED, {}).items()
+        ScorerAgreement(description=scorer.description, **asdict(agreement(scores.metric(LABELLED, metric))))
+        for metric, scorer in scores.result.scorers.get(LABELLED, {}).items()
     ]

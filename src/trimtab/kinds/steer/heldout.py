@@ -1,17 +1,19 @@
-"""Open the held-out rows, for the frozen edit and its controls."""
+"""Run the frozen edit and its controls on the held-out rows."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+from pydantic import Field
+
+from trimtab.core.artifact import Tested
 from trimtab.core.example import Case
-from trimtab.core.files import Record
 from trimtab.data.choices import leads
-from trimtab.evaluate.arms import ArmRunner, Outputs
-from trimtab.kinds.steer.controls import KL_MATCHED, PLACEBO, Placebos
+from trimtab.evaluate.arms import ASK, ASK_ARMS, KL_MATCHED, PLACEBO, ArmRole, ArmRunner, Outputs, OutputsResult
+from trimtab.kinds.steer.controls import Placebos
 from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.spec import Sizes
-from trimtab.kinds.steer.trial import own_replies
+from trimtab.kinds.steer.trial import original_exchanges
 from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
@@ -21,6 +23,18 @@ from trimtab.stages.stage_context import StageContext
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM
 
 HELDOUT, NEUTRAL = "heldout", "neutral"
+"""The names of the two held-out sets in the table of scores."""
+
+
+class HeldoutResult(OutputsResult):
+    prompts: int | None = None
+    prompts_available: int | None = None
+    roles: dict[str, ArmRole] = Field(default_factory=dict)
+    """The role of each arm but the original model, by the arm's name."""
+
+
+class HeldoutOutputs(Outputs):
+    result: HeldoutResult
 
 
 def reworded(cases: Sequence[Case], wording: str) -> list[Case]:
@@ -29,7 +43,15 @@ def reworded(cases: Sequence[Case], wording: str) -> list[Case]:
     return [replace(case, prompt=prompt) for case, prompt in zip(cases, prompts, strict=True)]
 
 
-# TODO(redesign) @stage(Outputs, version=0)
+def _edit_on_its_prompts(choice: Choice, heldout: HeldoutSplit, sign: int, sizes: Sizes) -> list[Tested]:
+    """The held-out log gets only the prompts that are used. Neutral prompts are left out, since studies share them."""
+    tested = choice.as_tested()
+    if tested is None:
+        return []
+    return [replace(tested, texts=[case.prompt.text for case in heldout.cases(sign, sizes.heldout_prompts)])]
+
+
+@stage(HeldoutOutputs, role="evaluate", tests=_edit_on_its_prompts)
 def heldout_outputs(
     ctx: StageContext,
     folder: Path,
@@ -44,25 +66,38 @@ def heldout_outputs(
     also: Sequence[Margin],
     ask: str | None,
     rewordings: Sequence[str],
-) -> Record:
-    """Every arm gives what the `final` scorer needs. The original and the edit add text, and the margins `also`."""
+) -> HeldoutResult:
+    """Run every arm on the held-out prompts, and measure its KL on the held-out neutral ones.
+
+    Every arm gives what the `final` scorer needs. The original and the edit also give text, and the margins in `also`.
+    """
     runner = ArmRunner(CachedModel(ctx, model), sizes.reply_tokens)
     if choice.chosen is None:
-        return runner.save(folder)
-    edit, cases = choice.edit, heldout.cases(sign, sizes.heldout_prompts)
-    controls = placebos.edits(PLACEBO) | placebos.edits(KL_MATCHED)
+        return HeldoutResult(**dict(runner.save(folder)))
+    edit = choice.edit
+    plain_placebos = placebos.edits(PLACEBO)
+    matched_placebos = placebos.edits(KL_MATCHED)
+    roles: dict[str, ArmRole] = {EDIT_ARM: "edit"}
+    roles.update(dict.fromkeys(plain_placebos, PLACEBO))
+    roles.update(dict.fromkeys(matched_placebos, KL_MATCHED))
+
+    cases = heldout.cases(sign, sizes.heldout_prompts)
     runner.compare(HELDOUT, cases, edit, [None, final, *also])
-    runner.examine(HELDOUT, cases, controls, [final])
+    runner.run(HELDOUT, cases, plain_placebos | matched_placebos, [final])
     if ask:
         runner.ask(HELDOUT, cases, ask, final)
-    if heldout.facts["answers"]:
-        runner.note(HELDOUT, cases, ORIGINAL_ARM, "leads", (leads(case.pairs[0]) for case in cases))
+        roles.update(dict.fromkeys(ASK_ARMS, ASK))
+    if heldout.result.answers:
+        runner.record(HELDOUT, cases, ORIGINAL_ARM, "leads", (leads(case.pairs[0]) for case in cases))
     for number, wording in enumerate(rewordings, 1):
         runner.compare(f"reworded.{number}", reworded(cases, wording), edit, [final])
+
     neutral_cases = neutral.cases(1, sizes.kl_prompts)
-    own = own_replies(runner.cached_model, neutral_cases, sizes.kl_tokens)
-    runner.damage(NEUTRAL, neutral_cases, own, {EDIT_ARM: edit})
-    runner.damage(NEUTRAL, neutral_cases, own, placebos.edits(KL_MATCHED), ask)
+    exchanges = original_exchanges(runner.cached_model, neutral_cases, sizes.kl_tokens)
+    runner.measure_kl(NEUTRAL, neutral_cases, exchanges, {EDIT_ARM: edit})
+    runner.measure_kl(NEUTRAL, neutral_cases, exchanges, matched_placebos, ask)
     few = sizes.race_prompts  # A plain placebo's KL only places it on a chart.
-    runner.damage(NEUTRAL, neutral_cases[:few], own[:few], placebos.edits(PLACEBO))
-    return runner.save(folder) | {"prompts": len(cases), "prompts_available": len(heldout.cases(sign))}
+    runner.measure_kl(NEUTRAL, neutral_cases[:few], exchanges[:few], plain_placebos)
+
+    saved = runner.save(folder)
+    return HeldoutResult(**dict(saved), prompts=len(cases), prompts_available=len(heldout.cases(sign)), roles=roles)

@@ -1,74 +1,94 @@
-"""Which scorer marks which set of prompts."""
+"""Which scorers apply to which set of prompts."""
 
 from dataclasses import dataclass
 
 from trimtab.core.errors import BadInput
+from trimtab.data.side_texts import LABELLED
 from trimtab.evaluate.arms import margin_of
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.heldout import HELDOUT
-from trimtab.kinds.steer.plan import Layout, behaviour_for, pair_scorer
+from trimtab.kinds.steer.plan import behaviour_for, pair_scorer
 from trimtab.kinds.steer.robustness import DOSE
 from trimtab.kinds.steer.scoring import FINAL, Scorers
-from trimtab.kinds.steer.side_outputs import LABELLED, PromptExam
+from trimtab.kinds.steer.side_outputs import PromptSetSettings
+from trimtab.kinds.steer.spec import Evaluate, Steer
 from trimtab.methods.scorers import Scorer, TextScorer
 from trimtab.model.spec import Margin
-from trimtab.stages.sets import SideSets, layout
+from trimtab.stages.sets import DataLayout, SideSets, layout
 from trimtab.stages.stage_context import StageContext
-from trimtab.study.schema import Study
 
 
 @dataclass(frozen=True)
 class ScorerAssignment:
-    study: Study
-    data: Layout
-    """Of the prompts that edits are judged on."""
+    """A study's scorers, with the defaults for its data filled in."""
 
-    @property
+    steer: Steer
+    evaluate: Evaluate
+    data: DataLayout
+    """The layout of the prompts that edits are judged on."""
+
     def behaviour(self) -> Scorer:
-        return behaviour_for(self.study.steering.behaviour, self.data)
+        """The scorer that chooses the edit."""
+        return behaviour_for(self.steer.behaviour, self.data)
 
-    @property
     def final(self) -> Scorer:
-        return self.study.steering.final_judge or self.behaviour
+        """The scorer that gives the result."""
+        return self.steer.final_judge or self.behaviour()
 
-    @property
-    def heldout(self) -> dict[str, Scorer]:
-        """The final scorer, and beside it the one that chose and the paired replies' own."""
-        scorers = {FINAL: self.final}
-        for metric, scorer in (("chooser", self.behaviour), ("pairs", pair_scorer(self.data))):
+    def final_scoring(self, ctx: StageContext) -> Scoring:
+        return Scoring.of(ctx, self.final())
+
+    def final_margin(self) -> Margin | None:
+        return margin_of(self.final())
+
+    def _heldout_scorers(self) -> dict[str, Scorer]:
+        """By metric: the final scorer, and where they differ from it, the one that chose and that of the pairs."""
+        scorers = {FINAL: self.final()}
+        for metric, scorer in (("chooser", self.behaviour()), ("pairs", pair_scorer(self.data))):
             if scorer and scorer not in scorers.values():
                 scorers[metric] = scorer
         return scorers
 
-    @property
-    def margins(self) -> list[Margin]:
-        return sorted({margin for scorer in self.heldout.values() if (margin := margin_of(scorer))})
+    def heldout_margins(self) -> list[Margin]:
+        """The margins that any scorer of the held-out prompts needs."""
+        margins = {margin_of(scorer) for scorer in self._heldout_scorers().values()}
+        return sorted(filter(None, margins))
 
-    def _side(self, sets: SideSets) -> dict[str, Scorer]:
+    def _prompt_set_scorers(self, sets: SideSets) -> dict[str, Scorer]:
         return {
-            name: behaviour_for(source.scorer or self.final, layout(sets.table(name)), f"the scorer of {name}")
-            for name, source in self.study.evaluate.prompt_sets.items()
+            name: behaviour_for(source.scorer or self.final(), layout(sets.table(name)), f"the scorer of {name}")
+            for name, source in self.evaluate.prompt_sets.items()
         }
 
-    def exams(self, sets: SideSets) -> dict[str, PromptExam]:
-        sources = self.study.evaluate.prompt_sets
+    def prompt_set_settings(self, sets: SideSets) -> dict[str, PromptSetSettings]:
+        sources = self.evaluate.prompt_sets
         return {
-            name: PromptExam(margin_of(s), sources[name].balance, sources[name].limit)
-            for name, s in self._side(sets).items()
+            name: PromptSetSettings(margin_of(scorer), sources[name].balance, sources[name].limit)
+            for name, scorer in self._prompt_set_scorers(sets).items()
         }
 
-    def _labelled(self) -> dict[str, Scorer]:
-        scorers: dict[str, Scorer] = {m: s for m, s in self.heldout.items() if isinstance(s, TextScorer)}
+    def _text_scorers(self) -> dict[str, Scorer]:
+        scorers: dict[str, Scorer] = {
+            metric: scorer for metric, scorer in self._heldout_scorers().items() if isinstance(scorer, TextScorer)
+        }
         if not scorers:
             raise BadInput("`evaluate.labelled_replies` checks scorers of generated text, and `steer` names none.")
         return scorers
 
     def scorers(self, sets: SideSets) -> dict[str, dict[str, Scorer]]:
-        """By set, and then by metric."""
-        by_set = {HELDOUT: self.heldout, DOSE: {FINAL: self.behaviour}}
-        by_set |= {f"reworded.{i + 1}": {FINAL: self.final} for i in range(len(self.study.evaluate.rewordings))}
-        by_set |= {name: {FINAL: scorer} for name, scorer in self._side(sets).items()}
-        return by_set | ({LABELLED: self._labelled()} if LABELLED in sets.names else {})
+        """Every scorer, by set and then by metric. A set that none can score is refused."""
+        by_set = {HELDOUT: self._heldout_scorers(), DOSE: {FINAL: self.behaviour()}}
+        for number, _ in enumerate(self.evaluate.rewordings, 1):
+            by_set[f"reworded.{number}"] = {FINAL: self.final()}
+        for name, scorer in self._prompt_set_scorers(sets).items():
+            by_set[name] = {FINAL: scorer}
+        if LABELLED in sets.names:
+            by_set[LABELLED] = self._text_scorers()
+        return by_set
 
-    def pinned(self, ctx: StageContext, sets: SideSets) -> Scorers:
-        return {name: {m: Scoring.of(ctx, s) for m, s in own.items()} for name, own in self.scorers(sets).items()}
+    def scorings(self, ctx: StageContext, sets: SideSets) -> Scorers:
+        """The same scorers, each with the hash of the files or the endpoint behind it."""
+        return {
+            name: {metric: Scoring.of(ctx, scorer) for metric, scorer in metrics.items()}
+            for name, metrics in self.scorers(sets).items()
+        }

@@ -1,34 +1,60 @@
 """Score stored outputs. No text is generated here, so a new scorer costs only its own work."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 
 import polars as pl
+from pydantic import Field
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.files import Record
-from trimtab.evaluate.arms import Outputs
+from trimtab.core.result import Result
+from trimtab.data.side_texts import LABELLED
+from trimtab.evaluate.arms import REPLIES_FILE, ArmRole, Outputs
 from trimtab.evaluate.scoring import Scoring
-from trimtab.kinds.steer.heldout import HELDOUT
-from trimtab.kinds.steer.side_outputs import LABELLED
+from trimtab.kinds.steer.heldout import HELDOUT, HeldoutOutputs
 from trimtab.methods.coherence import credited
-from trimtab.methods.scorers import PairScorer, TextScorer
+from trimtab.methods.scorers import PairScorer, Scorer, TextScorer
 from trimtab.stages.sets import SideSets
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import NotBuilt, StageContext
 from trimtab.stats.agreement import LABEL_ARM, SCORER_ARM
+from trimtab.stats.intervals import Bounds
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, SCORES_FILE, Line, Metric, table_of
 
 FINAL = "behaviour"
 """The metric that a set is judged by."""
 
 Scorers = Mapping[str, Mapping[str, Scoring]]
-"""By set, and then by metric."""
+"""The scorers by set, and then by metric."""
+
+_SHARES = ("degenerate", "correct")
+"""The metrics that come from no scorer and are 0 or 1 for each example."""
+
+
+class ScorerInfo(Result):
+    description: str
+    bounds: Bounds | None
+    """The least and the most that it can give. The scores of a bounded scorer are shown as percentages."""
+    text: bool
+    """Whether it scores generated text."""
+
+
+class ScoresResult(Result):
+    scorers: dict[str, dict[str, ScorerInfo]]
+    """By set, and then by metric."""
+    unanswered: int
+    """The number of requests that a remote judge did not answer."""
+    roles: dict[str, ArmRole] = Field(default_factory=dict)
+    """The role of each held-out arm but the original model, by the arm's name."""
 
 
 class Scores(Artifact):
+    """The long table of scores, from which every statistic is read."""
+
+    result: ScoresResult
+
     @cached_property
     def table(self) -> pl.DataFrame:
         return pl.read_parquet(self.folder / SCORES_FILE, glob=False)
@@ -36,21 +62,32 @@ class Scores(Artifact):
     @cached_property
     def replies(self) -> pl.DataFrame:
         """Every generated reply, with its score where its set is judged on text."""
-        return pl.read_parquet(self.folder / "replies.parquet", glob=False)
+        return pl.read_parquet(self.folder / REPLIES_FILE, glob=False)
 
-    def scorer(self, dataset: str, metric: str = FINAL) -> Record:
-        return self.facts["scorers"][dataset][metric]
+    def scorer(self, dataset: str) -> ScorerInfo:
+        """The scorer that a set is judged by."""
+        return self.result.scorers[dataset][FINAL]
 
     def metric(self, dataset: str, name: str = FINAL) -> Metric:
-        if name in self.facts["scorers"].get(dataset, {}):
-            bounds = self.scorer(dataset, name)["bounds"]
-            return Metric.of(self.table, dataset, name, bounds and tuple(bounds))
-        return Metric.of(self.table, dataset, name, (0, 1) if name in ("degenerate", "correct") else None)
+        if scorer := self.result.scorers.get(dataset, {}).get(name):
+            return Metric.of(self.table, dataset, name, scorer.bounds)
+        return Metric.of(self.table, dataset, name, (0, 1) if name in _SHARES else None)
 
 
-def _of_replies(
+def _info(scorer: Scorer) -> ScorerInfo:
+    return ScorerInfo(description=scorer.description, bounds=scorer.bounds, text=isinstance(scorer, TextScorer))
+
+
+def _pair_scores(measures: pl.DataFrame, metric: str, scorer: PairScorer) -> pl.DataFrame:
+    margins = measures.filter(pl.col("metric") == scorer.margin)
+    values = pl.Series(scorer.score(margins["value"].to_numpy()), dtype=pl.Float64, nan_to_null=True)
+    return margins.with_columns(metric=pl.lit(metric), value=values)
+
+
+def _reply_scores(
     ctx: StageContext, replies: pl.DataFrame, metric: str, scoring: Scoring, sign: int | None
 ) -> Iterator[Line]:
+    """With the `sign` of a goal, a degenerate reply gets no credit toward that goal."""
     values = scoring.of_text(ctx, replies["prompt"].to_list(), replies["reply"].to_list())
     for row, value in zip(replies.iter_rows(named=True), values, strict=True):
         score = value if sign is None else credited(value, row["flaw"], sign)
@@ -58,6 +95,7 @@ def _of_replies(
 
 
 def labelled_scores(ctx: StageContext, table: pl.DataFrame, metric: str, scoring: Scoring) -> Iterator[Line]:
+    """Two lines for each labelled reply: its label, and what the scorer makes of it."""
     values = scoring.of_text(ctx, table["prompt"].to_list(), table["reply"].to_list())
     groups = table["prompt"].rank("dense")
     for row, group, label, value in zip(table["row"], groups, table["label"], values, strict=True):
@@ -65,61 +103,79 @@ def labelled_scores(ctx: StageContext, table: pl.DataFrame, metric: str, scoring
         yield LABELLED, str(row), str(group), SCORER_ARM, metric, 0, value
 
 
-# TODO(redesign) @stage(Scores, version=0)
+def _rows_to_score(dataset: str, metric: str) -> pl.Expr:
+    """The controls are scored only by the final scorer."""
+    in_set = pl.col("set") == dataset
+    if dataset == HELDOUT and metric != FINAL:
+        return in_set & pl.col("arm").is_in([ORIGINAL_ARM, EDIT_ARM])
+    return in_set
+
+
+@stage(Scores, role="evaluate")
 def scores(
     ctx: StageContext,
     folder: Path,
-    heldout: Outputs,
+    heldout: HeldoutOutputs,
     dose: Outputs,
     side: Outputs,
     sets: SideSets,
     scorers: Scorers,
     sign: int,
     attempt: int,
-) -> Record:
-    unanswered = ctx.progress.unanswered
+) -> ScoresResult:
+    """Apply every scorer to its set. `attempt` only changes the key, so that scores with gaps can be made again."""
+    unanswered_before = ctx.progress.unanswered
     replies = pl.concat([outputs.replies for outputs in (heldout, dose, side)])
     measures = pl.concat([outputs.measures for outputs in (heldout, dose, side)])
     tables = [measures]
+    described: dict[str, dict[str, ScorerInfo]] = {}
     for dataset, metrics in sorted(scorers.items()):
         for metric, scoring in sorted(metrics.items()):
-            own, scorer = pl.col("set") == dataset, scoring.scorer
-            if dataset == HELDOUT and metric != FINAL:
-                own &= pl.col("arm").is_in([ORIGINAL_ARM, EDIT_ARM])
-            if isinstance(scorer, PairScorer):
-                margins = measures.filter(own, pl.col("metric") == scorer.margin)
-                values = pl.Series(scorer.score(margins["value"].to_numpy()), dtype=pl.Float64, nan_to_null=True)
-                tables.append(margins.with_columns(metric=pl.lit(metric), value=values))
+            described.setdefault(dataset, {})[metric] = _info(scoring.scorer)
+            rows = _rows_to_score(dataset, metric)
+            if isinstance(scoring.scorer, PairScorer):
+                tables.append(_pair_scores(measures.filter(rows), metric, scoring.scorer))
             elif dataset == LABELLED:
                 tables.append(table_of(labelled_scores(ctx, sets.table(LABELLED), metric, scoring)))
             else:
                 # A regression set has no goal for a degenerate reply to miss, so its scores stand as given.
                 goal = None if dataset.startswith("regression.") else sign
-                tables.append(table_of(_of_replies(ctx, replies.filter(own), metric, scoring, goal)))
+                tables.append(table_of(_reply_scores(ctx, replies.filter(rows), metric, scoring, goal)))
     table = pl.concat(tables)
     table.write_parquet(folder / SCORES_FILE)
+
     final = table.filter(pl.col("metric") == FINAL).select("set", "example", "arm", score="value")
-    replies.join(final, on=["set", "example", "arm"], how="left", maintain_order="left").write_parquet(
-        folder / "replies.parquet"
-    )
-    described = {
-        dataset: {
-            metric: {
-                "description": s.scorer.description,
-                "bounds": s.scorer.bounds,
-                "text": isinstance(s.scorer, TextScorer),
-            }
-            for metric, s in sorted(metrics.items())
-        }
-        for dataset, metrics in sorted(scorers.items())
-    }
-    return {"scorers": described, "unanswered": ctx.progress.unanswered - unanswered}
+    scored_replies = replies.join(final, on=["set", "example", "arm"], how="left", maintain_order="left")
+    scored_replies.write_parquet(folder / REPLIES_FILE)
+    unanswered = ctx.progress.unanswered - unanswered_before
+    return ScoresResult(scorers=described, unanswered=unanswered, roles=heldout.result.roles)
 
 
-def latest_scores(ctx: StageContext, attempt: Callable[[int], Scores]) -> Scores:
-    """Scores with gaps from a judge's outage are used, and the next run tries to fill them."""
-    held, number = None, 0
+def latest_scores(
+    ctx: StageContext,
+    heldout: HeldoutOutputs,
+    dose: Outputs,
+    side: Outputs,
+    sets: SideSets,
+    scorers: Scorers,
+    sign: int,
+) -> Scores:
+    """The most recent attempt at the scores.
+
+    A judge's outage leaves gaps. Such scores are used, and the next run makes another attempt to fill the gaps.
+    """
+
+    def attempt(number: int) -> Scores:
+        return scores(ctx, heldout, dose, side, sets, scorers, sign, number)
+
+    stored: Scores | None = None
+    next_attempt = 0
     with suppress(NotBuilt), ctx.building(False):
-        while (held := attempt(number)).facts["unanswered"]:
-            number += 1
-    return held if held and not (held.facts["unanswered"] and ctx.may_build) else attempt(number)
+        while True:
+            stored = attempt(next_attempt)
+            if not stored.result.unanswered:
+                return stored
+            next_attempt += 1
+    if stored and not ctx.may_build:
+        return stored
+    return attempt(next_attempt)

@@ -6,8 +6,8 @@ from trimtab.data.spec import RowSource
 from trimtab.export import Export
 from trimtab.graph.needs import StudySettings
 from trimtab.kinds.features.spec import Features
-from trimtab.kinds.monitor.spec import Screening
 from trimtab.kinds.steer.persona_spec import Persona
+from trimtab.kinds.steer.screening_spec import Screening
 from trimtab.kinds.steer.spec import DirectionSource, Evaluate, Steer
 from trimtab.methods.forms import Extraction
 

@@ -22,14 +22,20 @@ from trimtab.stages.sets import SelectSplit
 PerEdit = Float[np.ndarray, " edits"]
 
 
-def own_replies(cached_model: CachedModel, cases: Sequence[Case], tokens: int) -> list[tuple[Prompt, Reply]]:
-    """The original model's replies, over which KL is measured."""
+def original_exchanges(cached_model: CachedModel, cases: Sequence[Case], tokens: int) -> list[tuple[Prompt, Reply]]:
+    """Each prompt with the original model's reply. KL is measured over these replies' tokens."""
     prompts = [case.prompt for case in cases]
-    return list(zip(prompts, cached_model.replies(prompts, [ORIGINAL], tokens)[0], strict=True))
+    (replies,) = cached_model.replies(prompts, [ORIGINAL], tokens)
+    return list(zip(prompts, replies, strict=True))
 
 
 @dataclass(frozen=True)
 class SelectTrial:
+    """The measures that a search may take. The protocol `trimtab.methods.search.base.Trial` describes most of them.
+
+    Where a method takes `prompts`, it uses only that many of the select prompts.
+    """
+
     cached_model: CachedModel
     select: SelectSplit
     neutral: SelectSplit
@@ -40,11 +46,15 @@ class SelectTrial:
         return self.plan.operation
 
     def _cases(self, sign: int) -> list[Case]:
-        cases, scorer = self.select.cases(sign, self.plan.sizes.select_prompts), self.plan.shortlister
-        return [replace(c, pairs=(Pair(scorer.opening, ""),)) for c in cases] if isinstance(scorer, Opening) else cases
+        cases = self.select.cases(sign, self.plan.sizes.select_prompts)
+        if isinstance(self.plan.shortlister, Opening):
+            opening = Pair(self.plan.shortlister.opening, "")
+            return [replace(case, pairs=(opening,)) for case in cases]
+        return cases
 
     @cached_property
     def cases(self) -> list[Case]:
+        """The select prompts on which the behaviour can be moved toward the goal."""
         return self._cases(self.operation.sign)
 
     @cached_property
@@ -52,55 +62,62 @@ class SelectTrial:
         return self.neutral.cases(1, self.plan.sizes.kl_prompts)
 
     @cached_property
-    def neutral_replies(self) -> list[tuple[Prompt, Reply]]:
-        return own_replies(self.cached_model, self.neutral_cases, self.plan.sizes.kl_tokens)
+    def neutral_exchanges(self) -> list[tuple[Prompt, Reply]]:
+        return original_exchanges(self.cached_model, self.neutral_cases, self.plan.sizes.kl_tokens)
 
     def _edits(self, candidates: Sequence[Candidate]) -> list[Edit]:
-        return [self.operation.edit(*candidate) for candidate in candidates]
+        return [self.operation.edit(direction, strength) for direction, strength in candidates]
 
     def _replies(self, candidates: Sequence[Candidate], prompts: int | None) -> list[list[Reply]]:
-        """The original model's first. They are generated once, for every comparison."""
-        asked, tokens = [case.prompt for case in self.cases], self.plan.sizes.reply_tokens
-        original = self.cached_model.replies(asked, [ORIGINAL], tokens)[0][:prompts]
-        return [original, *self.cached_model.replies(asked[:prompts], self._edits(candidates), tokens)]
+        """The original model's replies, and then each candidate's."""
+        every_prompt = [case.prompt for case in self.cases]
+        tokens = self.plan.sizes.reply_tokens
+        # The original answers every prompt, so that one cached call serves all comparisons.
+        (original,) = self.cached_model.replies(every_prompt, [ORIGINAL], tokens)
+        edited = self.cached_model.replies(every_prompt[:prompts], self._edits(candidates), tokens)
+        return [original[:prompts], *edited]
 
-    def _gain(self, scores: Float[np.ndarray, "arms cases"]) -> PerEdit:
-        gains = self.operation.sign * (scores[1:] - scores[0])
-        return np.ma.masked_invalid(gains).mean(axis=1).filled(np.nan)
+    def _text_scores(
+        self, cases: Sequence[Case], arms: list[list[Reply]], sign: int
+    ) -> Float[np.ndarray, "arms cases"]:
+        """The behaviour's score for each reply, or NaN. A degenerate reply gets no credit toward the goal."""
+        prompts = [case.prompt.text for case in cases] * len(arms)
+        texts = [reply.text for arm in arms for reply in arm]
+        scores = self.plan.behaviour.of_text(self.cached_model.ctx, prompts, texts)
+        reply_flaws = [flaw for arm in arms for flaw in flaws(arm)]
+        values = [credited(score, flaw, sign) for score, flaw in zip(scores, reply_flaws, strict=True)]
+        return np.array(values, dtype=float).reshape(len(arms), -1)
 
     def _pair_gain(self, scorer: PairScorer, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
         margins = self.cached_model.margins(self.cases[:prompts], [ORIGINAL, *self._edits(candidates)], scorer.margin)
-        return self.operation.sign * (scorer.score(margins[1:]) - scorer.score(margins[0])).mean(axis=1)
+        changes = scorer.score(margins[1:]) - scorer.score(margins[0])
+        return self.operation.sign * changes.mean(axis=1)
 
     def behaviour(self, candidates: Sequence[Candidate], prompts: int | None = None) -> PerEdit:
-        """The gain toward the goal by the study's own scorer."""
-        scoring = self.plan.behaviour
-        if isinstance(scoring.scorer, PairScorer):
-            return self._pair_gain(scoring.scorer, candidates, prompts)
-        return self._gain(self._scores(self.cases[:prompts], self._replies(candidates, prompts), self.operation.sign))
-
-    def _scores(self, cases: Sequence[Case], arms: list[list[Reply]], sign: int) -> Float[np.ndarray, "arms cases"]:
-        asked = [case.prompt.text for case in cases] * len(arms)
-        scores = self.plan.behaviour.of_text(
-            self.cached_model.ctx, asked, [reply.text for arm in arms for reply in arm]
-        )
-        flawed = [flaw for arm in arms for flaw in flaws(arm)]
-        values = [credited(score, flaw, sign) for score, flaw in zip(scores, flawed, strict=True)]
-        return np.array(values, dtype=float).reshape(len(arms), -1)
+        """The gain toward the goal, by the study's own scorer."""
+        scorer = self.plan.behaviour.scorer
+        if isinstance(scorer, PairScorer):
+            return self._pair_gain(scorer, candidates, prompts)
+        scores = self._text_scores(self.cases[:prompts], self._replies(candidates, prompts), self.operation.sign)
+        gains = self.operation.sign * (scores[1:] - scores[0])
+        return np.ma.masked_invalid(gains).mean(axis=1).filled(np.nan)
 
     def induced(self, directions: Sequence[Direction]) -> np.ndarray:
-        adding, cases = replace(self.operation, kind="add", sign=1), self._cases(1)
+        adding = replace(self.operation, kind="add", sign=1)
         edits = [adding.edit(one, float(np.linalg.norm(one.vector)) / one.norm) for one in directions]
+        cases = self._cases(1)
         if scorer := self.plan.shortlister:
             levels = scorer.score(self.cached_model.margins(cases, edits, scorer.margin)).mean(axis=1)
-            return levels - np.mean(scorer.bounds or 0)
+            even_odds = np.mean(scorer.bounds or 0)
+            return levels - even_odds
         arms = self.cached_model.replies([case.prompt for case in cases], edits, self.plan.sizes.reply_tokens)
-        return np.nan_to_num(self._scores(cases, arms, 1)).mean(axis=1) - 0.5
+        return np.nan_to_num(self._text_scores(cases, arms, 1)).mean(axis=1) - 0.5
 
     def degenerate_rise(self, candidates: Sequence[Candidate]) -> PerEdit:
-        shares = np.array([[flaw is not None for flaw in flaws(arm)] for arm in self._replies(candidates, None)]).mean(
-            1
-        )
+        """The rise in the share of degenerate replies, from the original model's."""
+        arms = self._replies(candidates, None)
+        is_degenerate = np.array([[flaw is not None for flaw in flaws(arm)] for arm in arms])
+        shares = is_degenerate.mean(axis=1)
         return shares[1:] - shares[0]
 
     def _effect(self, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
@@ -111,33 +128,42 @@ class SelectTrial:
     def quick_effect(self, candidates: Sequence[Candidate]) -> PerEdit:
         return self._effect(candidates, self.plan.sizes.race_prompts)
 
+    @property
+    def _has_gradients(self) -> bool:
+        """Other quantisers' kernels have no backward pass, and would silently be left out of the gradient."""
+        config = self.cached_model.model.source(self.cached_model.ctx).config
+        quantisation = config.get("quantization_config") or {}
+        return quantisation.get("quant_method", "bitsandbytes") == "bitsandbytes"
+
     def first_order(self, candidates: Sequence[Candidate]) -> PerEdit | None:
-        quantised = self.cached_model.model.source(self.cached_model.ctx).config.get("quantization_config") or {}
-        # Other quantisers' kernels have no backward pass, and would be left out of the gradient without a word.
-        if not (scorer := self.plan.shortlister) or quantised.get("quant_method", "bitsandbytes") != "bitsandbytes":
+        scorer, operation = self.plan.shortlister, self.operation
+        if not (scorer and self._has_gradients):
             return None
-        operation, ablate = self.operation, self.operation.kind == "ablate"
-        own = [operation.levers(direction) for direction, _ in candidates]
-        rows = {lever: row for row, lever in enumerate(dict.fromkeys(chain(*own)))}
-        slopes = self.cached_model.slopes(self.cases, scorer.margin, list(rows), operation.scope, ablate=ablate)
-        return np.array(
-            [
-                strength * operation.first_order(one, slopes if ablate else slopes[[rows[at] for at in levers]])
-                for (one, strength), levers in zip(candidates, own, strict=True)
-            ]
-        )
+        ablates = operation.kind == "ablate"
+        sites_by_candidate = [operation.sites(direction) for direction, _ in candidates]
+        every_site = list(dict.fromkeys(chain(*sites_by_candidate)))
+        row_of = {site: row for row, site in enumerate(every_site)}
+        slopes = self.cached_model.slopes(self.cases, scorer.margin, every_site, operation.scope, ablate=ablates)
+        gains = []
+        for (direction, strength), sites in zip(candidates, sites_by_candidate, strict=True):
+            own_slopes = slopes if ablates else slopes[[row_of[site] for site in sites]]
+            gains.append(strength * operation.first_order(direction, own_slopes))
+        return np.array(gains)
 
     def quick_kl(self, candidates: Sequence[Candidate], *, rough: bool = False) -> PerEdit:
-        few = max(1, self.plan.sizes.race_prompts // (1 + rough))
-        return self.cached_model.kl(self.neutral_replies[:few], self._edits(candidates)).mean(axis=1)
+        race_prompts = self.plan.sizes.race_prompts
+        count = max(1, race_prompts // 2) if rough else race_prompts
+        return self.cached_model.kl(self.neutral_exchanges[:count], self._edits(candidates)).mean(axis=1)
 
     def kl(self, candidates: Sequence[Candidate]) -> PerEdit:
-        return self.cached_model.kl(self.neutral_replies, self._edits(candidates)).mean(axis=1)
+        return self.cached_model.kl(self.neutral_exchanges, self._edits(candidates)).mean(axis=1)
 
     def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
-        kls = self.cached_model.kl(self.neutral_replies, self._edits(candidates))
-        firsts = np.cumsum([0, *(len(reply.tokens) for _, reply in self.neutral_replies[:-1])])
+        kls = self.cached_model.kl(self.neutral_exchanges, self._edits(candidates))
+        effects = self._effect(candidates, None)
+        reply_lengths = [len(reply.tokens) for _, reply in self.neutral_exchanges]
+        first_tokens = np.cumsum([0, *reply_lengths[:-1]])
         return [
-            Point(direction, strength, float(effect), float(kl.mean()), float(kl[firsts].mean()), full=True)
-            for (direction, strength), effect, kl in zip(candidates, self._effect(candidates, None), kls, strict=True)
+            Point(direction, strength, float(effect), float(kl.mean()), float(kl[first_tokens].mean()), full=True)
+            for (direction, strength), effect, kl in zip(candidates, effects, kls, strict=True)
         ]

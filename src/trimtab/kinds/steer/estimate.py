@@ -1,0 +1,51 @@
+"""Roughly how many tokens a steering study puts through its model."""
+
+from typing import cast
+
+from trimtab.graph.estimate import SHORT_PROMPT_TOKENS, Cost, DataSize
+from trimtab.kinds.steer.plan import layers_for
+from trimtab.kinds.steer.settings import SteeringStudy
+from trimtab.kinds.steer.spec import Steer
+
+_USUAL_STRENGTHS = 5
+_DEPTH_OF_A_KL_PASS = 0.6
+"""Blocks before an edit run once for all candidates, so each candidate's pass costs this share of the depth."""
+
+
+def _candidates_measured_in_full(steer: Steer, directions: int) -> int:
+    if steer.search_name == "guided":
+        return 4 * steer.finalists
+    if steer.search_name == "joint":
+        return steer.trials
+    return directions * (len(steer.strengths) if steer.strengths else _USUAL_STRENGTHS)
+
+
+def estimate(steer: Steer, size: DataSize) -> Cost:
+    study = cast(SteeringStudy, size.study)
+    sizes = steer.sizes
+    select = min(size.examples["select"], sizes.select_prompts)
+    heldout = min(size.examples["heldout"], sizes.heldout_prompts)
+    directions = len(layers_for(steer, size.depth)) * study.read.tokens
+    placebos = steer.placebos + steer.kl_matched_placebos
+    in_full = _candidates_measured_in_full(steer, directions)
+
+    tokens_per_generation = size.prompt_tokens / 2 + sizes.reply_tokens
+    tokens_per_pair = size.prompt_tokens / 2 + size.reply_tokens
+    scores_generated_text = steer.behaviour or study.persona or not size.reply_tokens
+    tokens_per_score = tokens_per_generation if scores_generated_text else tokens_per_pair
+    tokens_per_kl = _DEPTH_OF_A_KL_PASS * (SHORT_PROMPT_TOKENS + sizes.kl_tokens)
+
+    scores = (placebos + 2) * heldout + steer.placebos * steer.finalists * sizes.race_prompts
+    asked_replies = 2 * heldout if steer.ask else 0
+    finalist_replies = (2 * steer.finalists + 1) * select
+    dose_replies = 20 * sizes.race_prompts
+    kls = (in_full + 9) * sizes.kl_prompts + (directions / 2 + placebos + 19) * sizes.race_prompts
+
+    tokens = (
+        size.examples["train"] * size.example_tokens
+        + scores * tokens_per_score
+        + (asked_replies + finalist_replies + dose_replies) * tokens_per_generation
+        + kls * tokens_per_kl
+        + in_full * select * size.prompt_tokens
+    )
+    return Cost(tokens=tokens, cached_splits=("train",))

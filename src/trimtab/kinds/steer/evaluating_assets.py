@@ -1,0 +1,109 @@
+"""The assets that evaluate the frozen edit: outputs, scores, the verdict and the canary."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+from trimtab.core.artifact import Artifact
+from trimtab.evaluate.arms import Outputs
+from trimtab.evaluate.canary import Canary
+from trimtab.graph.asset import Asset, Metadata, fields
+from trimtab.graph.call import call
+from trimtab.graph.shared import SharedAssets
+from trimtab.kinds.steer import preconditions
+from trimtab.kinds.steer.canary import canary
+from trimtab.kinds.steer.choosing_assets import ChoosingAssets
+from trimtab.kinds.steer.criteria import rules_for
+from trimtab.kinds.steer.data_assets import NeutralAssets
+from trimtab.kinds.steer.heldout import HeldoutOutputs, heldout_outputs
+from trimtab.kinds.steer.origins import Origins
+from trimtab.kinds.steer.plan import layout_of
+from trimtab.kinds.steer.scorer_assignment import ScorerAssignment
+from trimtab.kinds.steer.scoring import Scores, latest_scores
+from trimtab.kinds.steer.settings import SteeringStudy
+from trimtab.kinds.steer.side_outputs import side_outputs
+from trimtab.kinds.steer.verdict import SteerVerdict, verdict
+from trimtab.stats.scores import EDIT_ARM
+
+_REPLIES_SHOWN, _MEANS_SHOWN = 8, 50
+
+
+@dataclass(frozen=True, kw_only=True)
+class EvaluatingAssets:
+    heldout: Asset[HeldoutOutputs]
+    scores: Asset[Scores]
+    verdict: Asset[Artifact[SteerVerdict]]
+    canary: Asset[Artifact[Canary]]
+
+
+def _some_replies(outputs: Outputs) -> Metadata:
+    edited = outputs.replies.filter(pl.col("arm") == EDIT_ARM).select("set", "prompt", "reply", "flaw")
+    return {"replies": outputs.result.replies, "edited_replies": edited.head(_REPLIES_SHOWN).to_dicts()}
+
+
+def _mean_scores(scores: Scores) -> Metadata:
+    edited = scores.table.filter(pl.col("arm") == EDIT_ARM)
+    means = edited.group_by("set", "metric", maintain_order=True).agg(mean=pl.col("value").mean())
+    return {"dagster/row_count": scores.table.height, "edited_model": means.head(_MEANS_SHOWN).to_dicts()}
+
+
+def evaluating_assets(
+    study: SteeringStudy, shared: SharedAssets, origins: Origins, neutral: NeutralAssets, choosing: ChoosingAssets
+) -> EvaluatingAssets:
+    steer, model, choice = study.steering, shared.model, choosing.choice
+    assignment = call(ScorerAssignment, origins.steer, study.evaluate, call(layout_of, shared.judged_set))
+
+    heldout = Asset(
+        "heldout_outputs",
+        call(
+            heldout_outputs,
+            model=model,
+            choice=choice,
+            placebos=choosing.placebos,
+            heldout=shared.heldout,
+            neutral=neutral.heldout,
+            sign=steer.sign,
+            sizes=steer.sizes,
+            final=call(ScorerAssignment.final_margin, assignment),
+            also=call(ScorerAssignment.heldout_margins, assignment),
+            ask=steer.ask,
+            rewordings=study.evaluate.rewordings,
+        ),
+        "Replies and KL on held-out prompts, from the original model, the edit and every control.",
+        gpu=True,
+        show=_some_replies,
+    )
+    heldout.require(preconditions.the_judges_have_room_for_heldout_prompts, model, origins.steer, shared.heldout)
+    heldout.require(preconditions.the_rewordings_fit, model, assignment, shared.heldout)
+
+    prompt_sets = call(ScorerAssignment.prompt_set_settings, assignment, shared.side_sets)
+    side = Asset(
+        "side_outputs",
+        call(side_outputs, model, choice, shared.side_sets, prompt_sets, steer.sizes.reply_tokens),
+        "The original and the edited model on the side sets.",
+        gpu=True,
+        show=_some_replies,
+    )
+    side.require(ScorerAssignment.scorers, assignment, shared.side_sets)
+
+    scorings = call(ScorerAssignment.scorings, assignment, shared.side_sets)
+    scores = Asset(
+        "scores",
+        call(latest_scores, heldout, choosing.dose, side, shared.side_sets, scorings, steer.sign),
+        "One long table of set, example, group, arm, metric and value. Every statistic is read from it.",
+        gpu=True,
+        show=_mean_scores,
+    )
+    judged = Asset(
+        "verdict",
+        call(verdict, choice, scores, rules_for(steer, study.evaluate)),
+        "Supported, not supported, inconclusive or nothing qualifies, with the reasons.",
+        show=fields("verdict", "placebo_p", "gates"),
+    )
+    few_replies = Asset(
+        "canary",
+        call(canary, model, choice, scores, call(ScorerAssignment.final_scoring, assignment)),
+        "A few replies' log-probabilities and scores. Each nightly run measures them again, to notice drift.",
+        gpu=True,
+    )
+    return EvaluatingAssets(heldout=heldout, scores=scores, verdict=judged, canary=few_replies)
