@@ -31,6 +31,10 @@ class Erasure:
         basis = orth(np.atleast_2d(vectors).T.astype(np.float64), 1e-5).T
         return cls(basis, basis, centre, rounds)
 
+    @property
+    def rank(self) -> int:
+        return len(self.read)
+
     def __call__(self, features: Features) -> Features:
         return (features - (features - self.centre) @ self.read.T @ self.write).astype(np.float32)
 

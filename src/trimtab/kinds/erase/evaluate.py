@@ -1,0 +1,207 @@
+"""Test on held-out rows whether an eraser removes the concept, and whether the model then does worse.
+
+This is amnesic probing (Elazar et al. 2021).
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from trimtab.core.artifact import Tested
+from trimtab.core.edit import Edit
+from trimtab.core.hashing import digest
+from trimtab.core.result import Result
+from trimtab.display.figures import METRICS, interval, number
+from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_scores import scored
+from trimtab.kinds.erase.fit import SCRUB, EraserFit, Erasers
+from trimtab.kinds.erase.loss import losses_under
+from trimtab.kinds.erase.spec import Erasing
+from trimtab.kinds.probe.fit import Probes
+from trimtab.methods.erasers import linear_method, random_erasures
+from trimtab.methods.probes import PROBES, Features
+from trimtab.stages.activations import Activations, Capture
+from trimtab.stages.model import Model
+from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
+from trimtab.stages.stage import stage
+from trimtab.stages.stage_context import StageContext
+from trimtab.stats.intervals import Interval, placebo_p
+from trimtab.stats.verdict import Criterion, Outcome, Verdict, above_zero, at_most, beats, judged
+
+_LARGEST_RISE = 1e9
+"""What is stored for an infinite rise in loss, since JSON has no infinity."""
+
+
+class EraserScores(EraserFit):
+    """What one eraser does on held-out rows."""
+
+    fresh: Interval | None
+    """The score of a probe that is fitted after erasure."""
+    loss: Interval | None
+    """The rise in the model's loss, in nats per token."""
+
+
+class EraseHeadline(Result):
+    """The rise in loss under the study's eraser, and its p-value against random subspaces."""
+
+    layer: int
+    method: str
+    loss: Interval | None
+    p: float
+
+
+class EraseVerdict(Verdict[EraseHeadline]):
+    """The scores of every eraser. The verdict is about the one that `method` names."""
+
+    method: str
+    methods: dict[str, EraserScores]
+    chance: float
+    loss_before: float
+    random: list[float]
+    """The mean rise in loss under each random subspace."""
+    p: float
+    examples: int
+    continuations: bool
+    """Whether the loss is on the study's continuations, and not on the examples themselves."""
+
+
+def _fresh_score(
+    select: ProbeDataset, select_features: Features, heldout: ProbeDataset, heldout_features: Features, penalty: float
+) -> Interval | None:
+    """The held-out score of a new probe on activations from which the concept was erased.
+
+    The probe is fitted on the select split, since an eraser removes even the noise that would fit the train split.
+    """
+    task = select.task
+    has_known_target = slice(None) if task.numeric else select.targets >= 0
+    fit_probe = PROBES[linear_method(task)]
+    probe = fit_probe(select_features[has_known_target], select.targets[has_known_target], task, penalty)
+    return scored(heldout, probe(heldout_features))
+
+
+def _fresh_scores(
+    ctx: StageContext, model: Model, probes: Probes, erasers: Erasers, select: ProbeDataset, heldout: ProbeDataset
+) -> dict[str, Interval | None]:
+    """A new probe's score after each eraser. After the scrub, the probe reads the last layer."""
+    layer, position = probes.site
+    penalty = probes.chosen.penalty
+    select_features = select.at(layer, position).features
+    heldout_features = heldout.at(layer, position).features
+    scores = {}
+    for method in erasers.result.methods:
+        erase = erasers.erasure(method)
+        scores[method] = _fresh_score(select, erase(select_features), heldout, erase(heldout_features), penalty)
+    if erasers.result.scrub:
+        assert select.activations
+        scrubbed = Capture(select.activations.reading, (model.depth,), erasers.edit(SCRUB))
+        select_features = select.read(ctx, model, scrubbed, position).features
+        heldout_features = heldout.read(ctx, model, scrubbed, position).features
+        scores[SCRUB] = _fresh_score(select, select_features, heldout, heldout_features, penalty)
+    return scores
+
+
+def _fits(erasers: Erasers) -> dict[str, EraserFit]:
+    """Each method's eraser, and then the scrub, whose rank is the highest that it has at any layer."""
+    fits = dict(erasers.result.methods)
+    if erasers.result.scrub:
+        ranks = [len(step.read) for step in erasers.edit(SCRUB).steps]
+        fits[SCRUB] = EraserFit(rank=max(ranks, default=0), rounds=[])
+    return fits
+
+
+def _is_erased(method: str, fresh: Interval | None, metric: str, before: float, chance: float) -> Criterion:
+    """A new probe must score no higher than halfway between chance and the probe's score before erasure."""
+    state = at_most(fresh, (chance + before) / 2) if fresh else "unclear"
+    reason = (
+        f"After {method}, a fresh probe's held-out {METRICS[metric]} is {interval(fresh)}. "
+        f"It was {number(before)}, and chance is {number(chance)}."
+    )
+    return Criterion("Erased", state, reason)
+
+
+def _loss_criteria(eraser: EraserScores, p: float, random_subspaces: int) -> Sequence[Criterion]:
+    """The loss must rise, and by more than it does when random subspaces are erased."""
+    state = above_zero(eraser.loss) if eraser.loss else "unclear"
+    reason = f"The model's loss changes by {interval(eraser.loss, signed=True)} nats per token."
+    beats_random = beats("Random subspaces", p, random_subspaces, f"random subspaces of rank {eraser.rank}")
+    return [Criterion("Loss", state, reason), beats_random]
+
+
+def _conclusion(is_erased: Criterion, outcome: Outcome) -> str:
+    if is_erased.state != "passed":
+        return "The concept was not shown to be erased, so nothing follows about its use."
+    if outcome == "supported":
+        return "The model uses the concept at this layer."
+    if outcome == "inconclusive":
+        return "It is unclear whether the model uses the concept."
+    return "The model carries the concept, and this loss shows no sign that it uses it."
+
+
+def _the_deciding_eraser(probes: Probes, erasers: Erasers, spec: Erasing) -> list[Tested]:
+    """One artifact holds every method's eraser, but each method that is given the verdict is a try of its own."""
+    identity = digest([spec.method, erasers.edit_hash(spec.method)])
+    return [Tested("eraser", identity, probes.chosen.layer)]
+
+
+@stage(role="evaluate", tests=_the_deciding_eraser)
+def erase_verdict(
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    probes: Probes,
+    erasers: Erasers,
+    train: TrainSplit,
+    activations: Activations,
+    select: SelectSplit,
+    select_activations: Activations,
+    heldout: HeldoutSplit,
+    heldout_activations: Activations,
+    spec: Erasing,
+    seed: int,
+) -> EraseVerdict:
+    """The erasure is supported if the concept is gone, and the loss rises more than under random subspaces."""
+    task = probes.task
+    layer, position = probes.site
+    select_rows = ProbeDataset(select.rows, task, select_activations)
+    heldout_rows = ProbeDataset(heldout.rows, task, heldout_activations)
+    fits = _fits(erasers)
+    fresh_scores = _fresh_scores(ctx, model, probes, erasers, select_rows, heldout_rows)
+
+    fitting = probes.training(train, activations).at(layer, position)
+    random_subspaces = random_erasures(fitting, task, fits[spec.method].rank, spec.random, seed)
+    eraser_edits = [erasers.edit(name) for name in fits]
+    random_edits = [Edit((erasure.step(layer),)) for erasure in random_subspaces]
+    sample = replace(heldout_rows, limit=spec.examples)
+    losses = losses_under(ctx, model, [*eraser_edits, *random_edits], sample, spec.continuations)
+    methods = {
+        name: EraserScores(**dict(fit), fresh=fresh_scores[name], loss=losses.mean_rise(index))
+        for index, (name, fit) in enumerate(fits.items())
+    }
+    deciding = methods[spec.method]
+    random_rises = losses.rises[len(eraser_edits) :].mean(axis=1)
+    p = placebo_p(deciding.loss.value, random_rises.tolist()) if deciding.loss else 1.0
+
+    testing = heldout_rows.at(layer, position)
+    score_before = task.score(testing.targets, probes.probe(testing.features))
+    chance = float(task.chance(testing.targets))
+    is_erased = _is_erased(spec.method, deciding.fresh, task.metric, score_before, chance)
+    criteria = [is_erased, *_loss_criteria(deciding, p, spec.random)]
+    groups = len(set(losses.groups))
+    outcome, criteria = judged(criteria, groups, by_chance=[criterion.name for criterion in criteria])
+    return EraseVerdict(
+        outcome=outcome,
+        criteria=criteria,
+        headline=EraseHeadline(layer=layer, method=spec.method, loss=deciding.loss, p=p),
+        remarks=[_conclusion(is_erased, outcome)],
+        figure=deciding.loss.value if deciding.loss else None,
+        method=spec.method,
+        methods=methods,
+        chance=chance,
+        loss_before=float(losses.original.mean()),
+        random=np.minimum(random_rises, _LARGEST_RISE).tolist(),
+        p=p,
+        examples=len(losses.groups),
+        continuations=spec.continuations is not None,
+    )
