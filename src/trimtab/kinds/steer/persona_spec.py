@@ -43,7 +43,8 @@ class Persona(Spec):
     @model_validator(mode="after")
     def _someone_writes_each_part(self) -> Self:
         parts = {"instructions": self.instructions, "questions": self.questions, "rubric": self.scorer or self.rubric}
-        if (missing := [name for name, part in parts.items() if not part]) and not (self.author and self.description):
+        missing = [name for name, part in parts.items() if not part]
+        if missing and not (self.author and self.description):
             raise ValueError(f"give {' and '.join(missing)}, or an `author` and a `description` to write them from")
         if self.scorer and (self.rubric or self.judge or not isinstance(self.scorer, TextScorer)):
             raise ValueError("`scorer` must score text, and takes the place of `judge` and `rubric`")
@@ -52,6 +53,9 @@ class Persona(Spec):
         return self
 
     def scorer_with(self, rubric: str | None) -> Scorer:
+        """The study's own `scorer`, or else a judge that answers this rubric."""
         if self.scorer:
             return self.scorer
-        return Judge(judge=JudgeSpec(rubric=rubric or "", **dict(self.judge or self.author or ())))
+        judging_model = self.judge or self.author
+        assert judging_model
+        return Judge(judge=JudgeSpec(rubric=rubric or "", **dict(judging_model)))
