@@ -11,6 +11,7 @@ import dagster as dg
 
 from trimtab import __version__
 from trimtab.assets import metadata
+from trimtab.assets.outline import differing_assets, with_settings
 from trimtab.assets.publishing import publish_result
 from trimtab.assets.registering import publish_directions
 from trimtab.assets.reporting import REPORT, graph_of, run_of
@@ -23,33 +24,29 @@ from trimtab.graph.asset import Asset, Contract, assets_behind
 from trimtab.graph.study_graph import StudyGraph
 from trimtab.resources.naming import read_study
 from trimtab.resources.run_resources import RunResources
-from trimtab.study.loading import StudyFile
+from trimtab.study.loading import StudyFile, load_study
 
-RESOURCE_KEY, RUN = "trimtab", "run"
+RESOURCE_KEY = "trimtab"
+RUN = "run"
 
 _LOG_EVERY_SECONDS = 5
 
 
-def _current(file: StudyFile, declared: StudyGraph, resources: RunResources) -> StudyRun:
-    """The study file is read again for each run, so that the UI never runs yesterday's settings."""
-    run = run_of(read_study(file.name, str(file.path)), resources)
-    if (_shape(run.graph), run.study.export) != (_shape(declared), file.study.export):
+def _current(declared: StudyFile, resources: RunResources) -> StudyRun:
+    """Register the study, and start its run. Its file is read again, so the UI never runs yesterday's settings."""
+    file = read_study(declared.name, str(declared.path))
+    if differing_assets(file.study, declared.study):
         raise BadInput(f"{file.path.name} now has other assets. Reload the definitions in Dagster.")
-    return run
-
-
-def _shape(graph: StudyGraph) -> dict[str, set[str]]:
-    """What Dagster knows of a graph: each asset's inputs and checks."""
-    return {
-        name: {*(one.name for one in asset.inputs), *(contract.name for contract in asset.contracts)}
-        for name, asset in graph.assets.items()
-    }
+    file = with_settings(file, resources.overrides)
+    resources.home.claim(declared.name, load_study(declared.path))
+    return run_of(file, resources)
 
 
 def placement(*, gpu: bool) -> dict[str, Any]:
     """What every step is declared with: its Dagster pool, its queue in a cluster, and its config.
 
-    A step takes no config. Without a schema that says so, the Launchpad would accept any, and the step would ignore it.
+    Settings go to the resource, and a step takes none. Without a schema that says so, the Launchpad would accept any
+    config for a step, and the step would ignore it.
     """
     return {
         "pool": "gpu" if gpu else None,
@@ -58,9 +55,19 @@ def placement(*, gpu: bool) -> dict[str, Any]:
     }
 
 
+def _refuse_settings(name: str, context: Any) -> None:
+    """A nightly run or an export works from a stored result. Settings matter only if this run also makes that."""
+    report = dg.AssetKey([context.asset_key.path[0], REPORT])
+    if report not in context.job_def.asset_layer.selected_asset_keys:
+        raise BadInput(
+            f"`{name}` works from a stored result, so it would ignore this run's settings. Leave them out, or give "
+            "them to a run of the study."
+        )
+
+
 @contextmanager
-def working(name: str, context: Any) -> Iterator[RunResources]:
-    """Report a step's progress, and turn a problem into a failure with no traceback."""
+def working(name: str, context: Any, *, takes_settings: bool = False) -> Iterator[RunResources]:
+    """Give a step its resources, report its progress, and turn a problem into a failure with no traceback."""
     resources: RunResources = getattr(context.resources, RESOURCE_KEY)
     logged = time.monotonic()
 
@@ -76,12 +83,13 @@ def working(name: str, context: Any) -> Iterator[RunResources]:
     if resources.watcher:
         resources.watcher(name, 0, 0)
     try:
+        if resources.overrides and not takes_settings:
+            _refuse_settings(name, context)
         with explained(resources.home.root):
             yield resources
     except Problem as problem:
-        raise dg.Failure(
-            f"{name} could not be made.", metadata.problem(str(problem), problem.exit_code), False
-        ) from None
+        cause = metadata.problem(str(problem), problem.exit_code)
+        raise dg.Failure(f"{name} could not be made.", cause, allow_retries=False) from None
 
 
 @dataclass(frozen=True)
@@ -102,8 +110,8 @@ class _StudyDefinitions:
 
     @contextmanager
     def _running(self, name: str, context: Any) -> Iterator[tuple[StudyRun, Asset]]:
-        with working(name, context) as resources:
-            run = resources.kept(self.file.name, lambda: _current(self.file, self.graph, resources))
+        with working(name, context, takes_settings=True) as resources:
+            run = resources.kept(self.file.name, lambda: _current(self.file, resources))
             yield run, run.graph.assets[name]
 
     def shard(self, declared: Asset, part: slice) -> dg.AssetsDefinition:
@@ -178,7 +186,8 @@ def study_definitions(
     study = _StudyDefinitions(file, graph)
     assets: list[dg.AssetsDefinition] = []
     for asset in graph.assets.values():
-        parts = [study.shard(asset, slice(index, None, shards)) for index in range(shards if asset.shards else 0)]
+        count = shards if asset.shards else 0
+        parts = [study.shard(asset, slice(index, None, count)) for index in range(count)]
         assets += [*parts, study.asset(asset, parts)]
     assets += after
     checks = [study.check(asset, contract) for asset in graph.assets.values() for contract in asset.contracts]

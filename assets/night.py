@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun, stored_artifacts
-from trimtab.audit.changes import STUDY_FILE, changed_data, changed_settings
+from trimtab.audit.changes import STUDY_FILE, as_run_for, changed_data, changed_settings
 from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
@@ -15,13 +15,13 @@ from trimtab.graph.asset import Asset
 from trimtab.graph.kind import KindAssets
 from trimtab.graph.runner import Run
 from trimtab.report.writing import Report
-from trimtab.resources.naming import read_study
+from trimtab.resources.naming import is_there, read_study
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.activations import Activations
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.study.accepted import on_todays_inputs
-from trimtab.study.loading import StudyFile
+from trimtab.study.loading import StudyFile, load_study
 from trimtab.study.thinking import with_replies_that_fit
 
 Artifacts = Mapping[str, Artifact]
@@ -54,7 +54,10 @@ class NightlyEvaluation:
         """The accepted study, on the inputs that its file names today."""
         home = self._resources.home
         self.changes.settings = [STUDY_FILE]  # This stands if the file cannot be read.
-        today = read_study(self._study, home.names.holder(self._study) or self._reference)
+        reference = home.names.holder(self._study) or self._reference
+        if not is_there(reference) and is_there(self._reference):  # The definitions have found where it moved to.
+            reference = home.claim(self._study, load_study(self._reference)).reference
+        today = as_run_for(accepted, read_study(self._study, reference))
         self.changes.settings = changed_settings(accepted, today)
         file = accepted.study_file_at(today.path)
         file = replace(file, study=on_todays_inputs(file.study, today.study))

@@ -1,7 +1,5 @@
 """The report's asset, which every study ends with. It is made from what the study's sections declare."""
 
-import shlex
-
 from trimtab import __version__
 from trimtab.assets.registering import registered
 from trimtab.assets.study_run import StudyRun
@@ -19,6 +17,7 @@ from trimtab.resources.run_resources import RunResources
 from trimtab.stages.heldout_log import Evaluation
 from trimtab.stages.sets import HeldoutSplit
 from trimtab.stats.verdict import Verdict
+from trimtab.study.contracts import add_contracts
 from trimtab.study.loading import StudyFile
 from trimtab.study.schema import Study
 from trimtab.study.thinking import with_replies_that_fit
@@ -74,6 +73,8 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
     if first := next(filter(None, uris.values()), None):
         links["MLflow"] = run.resources.registry.page_of(first)
     assert run.data_summary
+    if run.file.overrides:
+        own_settings["set"] = list(run.file.overrides)
     return own_settings | {
         "name": run.file.name,
         "description": run.study.description,
@@ -84,7 +85,7 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
         "links": links,
         "seed": run.study.seed,
         "trimtab": __version__,
-        "command": shlex.join(["trimtab", "run", run.file.reference]),
+        "command": run.file.command,
         "file": run.file.settings,
         "path": str(run.file.path),
     }
@@ -121,7 +122,7 @@ def _write_report(run: StudyRun, ends: list) -> Report:
         about=_about(run, sections),
         sections=list(sections.items()),
         assets=assets,
-        shown=[asset.name for declared in graph.sections.values() for asset in declared.parts],
+        shown=[asset.name for asset in graph.shown],
         pages=[run.value(declared.page) for declared in graph.sections.values() if declared.page],
         checks=checks,
         consulted=run.consulted(),
@@ -134,6 +135,7 @@ def _write_report(run: StudyRun, ends: list) -> Report:
 def graph_of(study: Study) -> StudyGraph:
     """A study's whole graph, with its report."""
     graph = StudyGraph.of(study, study.kinds)
+    add_contracts(graph, study.contracts)
     about = "One HTML file with the verdict first, the same figures as JSON, and tables such as every reply as CSV."
     graph.add([Asset(REPORT, call(_write_report, THE_RUN, graph.ends), about)])
     return graph

@@ -15,7 +15,10 @@ from trimtab.study.sources import data_names, files_digest
 
 
 def has_an_edit(home: Home, study: str) -> bool:
-    """A study whose stored result is damaged counts, so that its night fails aloud and stops no other."""
+    """Whether a study has something for a nightly run to evaluate.
+
+    A study whose stored result is damaged counts, so that its own nightly run fails and no other is stopped.
+    """
     try:
         return accepted_report(RunResources.at(home), study) is not None
     except Problem:
@@ -25,16 +28,21 @@ def has_an_edit(home: Home, study: str) -> bool:
 def _changed(home: Home, study: str, reference: str) -> str | None:
     """A key for the study's files as they stand, if they differ from those of its latest result."""
     try:
-        latest, file = home.history(study).latest, load_study(reference)
+        latest = home.history(study).latest
+        file = load_study(reference)
     except Problem:
         return None
-    if latest and (now := files_digest(file, data_names(file))) != latest["files"]:
-        return f"{study} {latest['time']} {now}"
-    return None
+    if latest is None:
+        return None
+    files = files_digest(file, data_names(file))
+    return f"{study} {latest['time']} {files}" if files != latest["files"] else None
 
 
 def automation(home: Home, studies: Mapping[str, str], jobs: Sequence[dg.JobDefinition]) -> dg.Definitions:
-    """`studies` are by name. Each gets a run of its own, so that one's failure stops no other."""
+    """The schedules and sensors of these studies, whose files are given by name.
+
+    Each study gets a run of its own, so that one's failure stops no other.
+    """
     nightly = home.settings.nightly
     own = {kind: [job for job in jobs if job.name.startswith(f"{kind}_")] for kind in (RUN, NIGHTLY)}
 
@@ -50,7 +58,9 @@ def automation(home: Home, studies: Mapping[str, str], jobs: Sequence[dg.JobDefi
             description="Evaluate the frozen edit again, if the study has one.",
         )
 
-    @dg.sensor(jobs=own[RUN], default_status=dg.DefaultSensorStatus["RUNNING" if home.settings.watch else "STOPPED"])
+    status = dg.DefaultSensorStatus.RUNNING if home.settings.watch else dg.DefaultSensorStatus.STOPPED
+
+    @dg.sensor(jobs=own[RUN], default_status=status)
     def changed_studies() -> Iterator[dg.RunRequest]:
         """Run a study again when its file or one of its data files has changed."""
         for study in (job.name.removeprefix(f"{RUN}_") for job in own[RUN]):
@@ -60,6 +70,7 @@ def automation(home: Home, studies: Mapping[str, str], jobs: Sequence[dg.JobDefi
     @dg.sensor(default_status=dg.DefaultSensorStatus.RUNNING)
     def dead_runs(context: dg.SensorEvaluationContext) -> None:
         """Mark killed runs as failed, which frees their slots in the GPU pool."""
-        close_dead_runs(home, context.instance)
+        if home.root.is_dir():  # The first run creates the home.
+            close_dead_runs(home, context.instance)
 
     return dg.Definitions(schedules=list(map(schedule, own[NIGHTLY])), sensors=[changed_studies, dead_runs])

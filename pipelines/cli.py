@@ -30,6 +30,12 @@ _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
 EncodingOption = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8.")]
 SheetOption = Annotated[str | None, typer.Option(help="Of a workbook that has several.")]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--set", metavar="KEY=VALUE", help="Replace a setting of the study's file, such as seed=1. Values are YAML."
+    ),
+]
 JsonOption = Annotated[
     bool, typer.Option("--json", help="Print one JSON object, and nothing else, to standard output.")
 ]
@@ -82,14 +88,14 @@ def init(
 
 
 @app.command()
-def run(study: StudyArgument = "refusal", as_json: JsonOption = False) -> None:
+def run(study: StudyArgument = "refusal", overrides: SetOption = None, as_json: JsonOption = False) -> None:
     """Run a study, from its data to its report. What has not changed comes from the cache."""
     from trimtab.pipelines import terminal
 
     with _working(as_json), terminal.progress() as watcher:
         from trimtab.pipelines.running import run_study
 
-        result = run_study(study, watcher=watcher)
+        result = run_study(study, watcher=watcher, set=overrides or ())
     typer.echo(json.dumps(result)) if as_json else terminal.show_result(result)
 
 

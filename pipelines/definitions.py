@@ -1,4 +1,7 @@
-"""The code location: every study that has been run, lies in ./studies or is bundled."""
+"""The code location: every study that has been run, lies in ./studies or is bundled.
+
+Loading definitions only reads the home. A study is registered there when it is first run.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -13,11 +16,13 @@ from trimtab.assets.nightly import nightly_definitions
 from trimtab.assets.reporting import graph_of
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest
+from trimtab.core.location import home_folder
 from trimtab.pipelines.automation import automation
 from trimtab.pipelines.cluster import executor
 from trimtab.resources.home import Home
 from trimtab.resources.naming import is_there
-from trimtab.resources.run_resources import trimtab_resource
+from trimtab.resources.run_resources import RunResources
+from trimtab.resources.trimtab_resource import trimtab_resource
 from trimtab.study.loading import StudyFile, bundled_studies, load_study
 
 
@@ -37,16 +42,30 @@ def _has_nights(file: StudyFile) -> bool:
 
 def _study(home: Home, file: StudyFile) -> dg.Definitions:
     exports = [export_asset(file.name, name) for name in dict.fromkeys(file.study.export)]
-    return study_definitions(file, home.settings.celery.shards if home.settings.celery else 0, exports, executor(home))
+    shards = home.settings.celery.shards if home.settings.celery else 0
+    return study_definitions(file, shards, exports, executor(home))
 
 
-def _bound(home: Home, *parts: dg.Definitions, resources: Any = trimtab_resource) -> dg.Definitions:
-    return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: resources}, executor=executor(home)), *parts)
+def _bound(home: Home, *parts: dg.Definitions, resources: RunResources | None = None) -> dg.Definitions:
+    """These definitions, with the resource and the executor that they need."""
+    needed = dg.Definitions(resources={RESOURCE_KEY: trimtab_resource(resources)}, executor=executor(home))
+    return dg.Definitions.merge(needed, *parts)
 
 
-def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bound: Any) -> dg.JobDefinition:
-    """One job of one study, as the code location has it."""
-    home = home or Home.from_environment()
+def _add(home: Home, files: dict[str, StudyFile], file: StudyFile) -> None:
+    """Add a file under the name that it would get if the files were run in the order in which they are added."""
+    if all(file.reference != other.reference for other in files.values()):
+        name = home.names.choose(file, promised=files)
+        files[name] = replace(file, name=name)
+
+
+def _jobs_in(parts: list[dg.Definitions]) -> list[Any]:
+    return [job for part in parts for job in part.jobs or ()]
+
+
+def job_of(kind: str, study: str, reference: str, resources: RunResources | None = None) -> dg.JobDefinition:
+    """One job of one study, as the code location has it. A run in this process gives its open `resources`."""
+    home = resources.home if resources else Home.from_environment()
     if kind == RUN:
         own = _study(home, replace(load_study(reference), name=study))
     elif kind.startswith(EXPORT):
@@ -54,48 +73,49 @@ def job_of(kind: str, study: str, reference: str, home: Home | None = None, **bo
         own = dg.Definitions(assets=[asset], jobs=[dg.define_asset_job(f"{kind}_{study}", [asset])])
     else:
         own = nightly_definitions(study, reference)
-    return _bound(home, own, **bound).resolve_job_def(f"{kind}_{study}")
+    return _bound(home, own, resources=resources).resolve_job_def(f"{kind}_{study}")
 
 
 def build_definitions(home: Home, folder: Path) -> dg.Definitions:
+    """The definitions of every study that has been run in a home, lies in a folder, or is bundled."""
     registered = home.studies()
-    known = {name: found for name, found in registered.items() if is_there(found)}
-    lying_here = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
+    present = {name: reference for name, reference in registered.items() if is_there(reference)}
+    in_folder = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
     files: dict[str, StudyFile] = {}
     parts = []
-    for reference in dict.fromkeys([*known.values(), *lying_here, *bundled_studies()]):
+    for reference in dict.fromkeys([*present.values(), *in_folder, *bundled_studies()]):
         try:
             file = load_study(reference)
             graph_of(file.study)  # A study whose graph cannot be built is shown as unreadable too.
-            file = home.register(file)
-            files[file.name] = file
+            _add(home, files, file)
         except BadInput as error:
             parts.append(_broken(reference, error))
-    readable = {name: file.reference for name, file in files.items()}
-    # An approved edit keeps its nights whatever became of its file, so that they fail aloud.
-    watched = {name: found for name, found in registered.items() if home.history(name).was_promoted}
-    studies = watched | {name: found for name, found in known.items() if found not in readable.values()} | readable
     parts += [_study(home, file) for file in files.values()]
-    parts += [
-        nightly_definitions(name, found, follows_report=name in files)
-        for name, found in studies.items()
-        if name in watched or name not in files or _has_nights(files[name])
-    ]
-    jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
-    return _bound(home, *parts, automation(home, studies, jobs))
+
+    readable = {name: file.reference for name, file in files.items()}
+    unreadable = {name: reference for name, reference in present.items() if reference not in readable.values()}
+    # An approved edit keeps its nightly runs whatever became of its file, so that they fail where people see it.
+    approved = {name: reference for name, reference in registered.items() if home.history(name).was_promoted}
+    studies = approved | unreadable | readable
+    for name, reference in studies.items():
+        if name in approved or name not in files or _has_nights(files[name]):
+            parts.append(nightly_definitions(name, reference, follows_report=name in files))
+    return _bound(home, *parts, automation(home, studies, _jobs_in(parts)))
 
 
 def embedded(*studies: str | Path) -> dg.Definitions:
     """These studies' assets, checks, jobs, schedules and sensors, to merge into a Dagster project of your own."""
-    home = Home.from_environment()
-    files = [home.register(load_study(study)) for study in studies]
-    parts = [_study(home, file) for file in files]
-    parts += [nightly_definitions(file.name, file.reference) for file in files if _has_nights(file)]
-    jobs: list[Any] = [job for part in parts for job in part.jobs or ()]
-    watching = automation(home, {file.name: file.reference for file in files}, jobs)
-    return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: trimtab_resource}), *parts, watching)
+    home = Home(home_folder())
+    files: dict[str, StudyFile] = {}
+    for study in studies:
+        _add(home, files, load_study(study))
+    parts = [_study(home, file) for file in files.values()]
+    parts += [nightly_definitions(name, file.reference) for name, file in files.items() if _has_nights(file)]
+    watching = automation(home, {name: file.reference for name, file in files.items()}, _jobs_in(parts))
+    return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: trimtab_resource()}), *parts, watching)
 
 
 @dg.definitions
 def defs() -> dg.Definitions:
-    return build_definitions(Home.from_environment(), Path("studies"))
+    """What `trimtab ui` and `workspace.yaml` load."""
+    return build_definitions(Home(home_folder()), Path("studies"))

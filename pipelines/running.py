@@ -1,14 +1,15 @@
-"""Run a study, or its night, from Python. The command line is a thin layer over these."""
+"""Run a study, or its nightly evaluation, from Python. The command line is a thin layer over these."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import dagster as dg
 
-from trimtab.assets.factory import RUN
+from trimtab.assets.factory import RESOURCE_KEY, RUN
 from trimtab.assets.nightly import NIGHTLY
+from trimtab.assets.outline import with_settings
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Listener
 from trimtab.core.system_errors import explained, problem_in
@@ -20,6 +21,7 @@ from trimtab.resources.home import Home
 from trimtab.resources.pages import up_to_date
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
+from trimtab.study.overrides import as_overrides
 
 _INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -34,8 +36,8 @@ def _failure(home: Home, result: dg.ExecuteInProcessResult) -> BaseException:
         if "problem" in metadata:
             kind = BadInput if metadata["exit_code"].value == BadInput.exit_code else Problem
             return kind(metadata["problem"].value)
-    details = [event.event_specific_data for event in result.all_events]
-    errors = [error for detail in details if (error := getattr(detail, "error", None))]
+    details: list[Any] = [event.event_specific_data for event in result.all_events]
+    errors: list[Any] = [detail.error for detail in details if getattr(detail, "error", None)]
     if any(error.cls_name in _INTERRUPTIONS for error in errors):
         return KeyboardInterrupt()
     known = problem_in("".join(error.to_string() for error in errors), home.root)
@@ -43,23 +45,31 @@ def _failure(home: Home, result: dg.ExecuteInProcessResult) -> BaseException:
     return known or Problem(f"The Dagster run {result.run_id} failed.\n{trace}")
 
 
-def _launch(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> Any:
+def _launch(
+    home: Home, kind: str, study: str, reference: str, watcher: Listener | None, overrides: Sequence[str]
+) -> Any:
+    config: dict[str, Any] = dict(_QUIET)
+    if overrides:
+        config["resources"] = {RESOURCE_KEY: {"config": {"settings": list(overrides)}}}
     with open_instance(home) as instance:
         close_dead_runs(home, instance)
         if home.settings.celery:
             named = {"kind": kind, "study": study, "reference": reference}
             job = dg.build_reconstructable_job(job_of.__module__, job_of.__name__, None, named)
-            return dg.execute_job(job, instance, _QUIET)
-        with RunResources.open(home, run_id := str(uuid.uuid4()), watcher) as resources:
-            local = job_of(kind, study, reference, home, resources=resources)
-            return local.execute_in_process(_QUIET, instance, raise_on_error=False, run_id=run_id)
+            return dg.execute_job(job, instance, config)
+        run_id = str(uuid.uuid4())
+        with RunResources.open(home, run_id, watcher) as resources:
+            local = job_of(kind, study, reference, resources)
+            return local.execute_in_process(config, instance, raise_on_error=False, run_id=run_id)
 
 
-def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener | None) -> dict[str, Any]:
+def execute(
+    home: Home, kind: str, study: str, reference: str, watcher: Listener | None, overrides: Sequence[str] = ()
+) -> dict[str, Any]:
     """Run one of a study's jobs, and give the `result` in its metadata."""
     try:
         with explained(home.root):
-            result = _launch(home, kind, study, reference, watcher)
+            result = _launch(home, kind, study, reference, watcher, overrides)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
     shown = [event.materialization.metadata for event in result.get_asset_materialization_events()]
@@ -69,21 +79,35 @@ def execute(home: Home, kind: str, study: str, reference: str, watcher: Listener
     found = next(metadata["result"].value for metadata in shown if "result" in metadata)
     if home.settings.celery and "report" in found:  # That copy is on a worker's disk, so make one here.
         report = home.store.find(Report, f"report/{Path(found['report']).parent.name}")
-        found["report"] = str(up_to_date(home, report).page) if report else found["report"]
+        if report:
+            found["report"] = str(up_to_date(home, report).page)
     return {**found, "forward_tokens": sum(metadata["forward_tokens"].value for metadata in shown)}
 
 
-def run_study(study: str | Path, home: Home | None = None, watcher: Listener | None = None) -> dict[str, Any]:
-    """Materialize every asset of a study, as a run in the home's Dagster history."""
+def run_study(
+    study: str | Path,
+    home: Home | None = None,
+    watcher: Listener | None = None,
+    *,
+    set: Mapping[str, Any] | Sequence[str] = (),
+) -> dict[str, Any]:
+    """Materialize every asset of a study, as a run in the home's Dagster history.
+
+    `set` replaces settings of the study's file for this run. It maps dotted keys to values, or lists KEY=VALUE texts.
+    """
     home = home or Home.from_environment()
+    overrides = as_overrides(set)
     with explained(home.root):
-        file = home.register(load_study(study))
-    return execute(home, RUN, file.name, file.reference, watcher)
+        file = load_study(study)
+        with_settings(file, overrides)  # Settings that are refused must not be recorded, since they may hold a secret.
+        file = home.register(file)
+    return execute(home, RUN, file.name, file.reference, watcher, overrides)
 
 
 def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = None) -> list[dict[str, Any]]:
     """Do now what the schedule does, for these studies or else for all that have an edit."""
-    named, nights = [home.follow(study) for study in studies], []
+    named = [home.follow(study) for study in studies]
+    nights = []
     known = home.studies()
     for name in named or [name for name in known if has_an_edit(home, name)]:
         if not has_an_edit(home, name):

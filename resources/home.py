@@ -21,15 +21,19 @@ from trimtab.resources.settings import Settings
 from trimtab.stages.heldout_log import HeldoutLog
 from trimtab.study.loading import StudyFile, load_study, read_yaml, validated
 
-DAGSTER_PORT, MLFLOW_PORT = 3000, 5000
+DAGSTER_PORT = 3000
+MLFLOW_PORT = 5000
 
 
 @dataclass(frozen=True)
 class Home:
+    """A folder with the store, the ledger, and the databases of Dagster and MLflow. Reading it creates nothing."""
+
     root: Path
 
     @classmethod
     def from_environment(cls) -> "Home":
+        """The home that TRIMTAB_HOME names. Its folder is created if need be."""
         root = home_folder()
         try:
             root.mkdir(mode=0o700, parents=True, exist_ok=True)  # It will hold users' prompts.
@@ -66,7 +70,7 @@ class Home:
         return self.settings.mlflow or f"http://127.0.0.1:{os.environ.get('TRIMTAB_MLFLOW_PORT', MLFLOW_PORT)}"
 
     def lock(self, name: str) -> FileLock:
-        """The system releases it when its holder dies."""
+        """A lock among this machine's processes. The system releases it when its holder dies."""
         (self.root / "locks").mkdir(exist_ok=True)
         return FileLock(self.root / "locks" / f"{name}.lock")
 
@@ -81,7 +85,7 @@ class Home:
         return Names(self.store)
 
     def studies(self) -> dict[str, str]:
-        """The studies that have been run or shown here, by name: each one's path, or its name if it is bundled."""
+        """The studies that have been run here, by name: each one's path, or its name if it is bundled."""
         return self.names.all()
 
     def named(self, file: StudyFile) -> StudyFile:
@@ -97,11 +101,24 @@ class Home:
                 self.names.give(name, file)
         return replace(file, name=name)
 
+    def claim(self, name: str, file: StudyFile) -> StudyFile:
+        """Register a study under the name that it got when Dagster's definitions were loaded."""
+        if self.names.holder(name) != file.reference:
+            with self.exclusive("studies"):
+                if not self.names.may_take(name, file):
+                    raise BadInput(
+                        f"Since the definitions were loaded, another study has taken the name {name}, or "
+                        f"{file.path.name} has got another name. Reload the definitions in Dagster."
+                    )
+                self.names.give(name, file)
+        return replace(file, name=name)
+
     def name_of(self, study: str) -> str:
-        """From a study's name or file. The file need not be readable any more."""
-        known, path = self.studies(), Path(study).expanduser()
+        """A study's name, from that name or from its file. The file need not be readable any more."""
+        known = self.studies()
         if study in known:
             return study
+        path = Path(study).expanduser()
         names = [name for name, file in known.items() if file == str(path.parent.resolve() / path.name)]
         return names[0] if len(names) == 1 else self.named(load_study(study)).name
 

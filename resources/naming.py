@@ -1,13 +1,14 @@
 """Which study a file is.
 
-A study's name holds its history: its results, approvals and nights. A name belongs to one file at a time. It passes to
-another file only when that is the same study in a new place, so one study never inherits the history of another.
+A study's name holds its history: its results, approvals and nightly runs. A name belongs to one file at a time. It
+passes to another file only when that is the same study in a new place, so no study inherits another's history.
 """
 
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import count
+from itertools import chain, count
 from pathlib import Path
 
 from trimtab.audit.changes import changes_since
@@ -52,9 +53,17 @@ class Names:
         """The path of the file that holds a name, or the name of the bundled study that does."""
         return (self._ledger.intact(f"studies/{name}") or {}).get("study")
 
-    def choose(self, file: StudyFile) -> str:
-        """The name that a file has, or would get if it were run. Nothing is written."""
-        return self._held_by(file) or self._moved_to(file) or self._unused(file)
+    def choose(self, file: StudyFile, promised: Collection[str] = ()) -> str:
+        """The name that a file has, or would get if it were run. Nothing is written.
+
+        `promised` are the names that other files will get, though they have not been run yet.
+        """
+        return self._held_by(file) or self._moved_to(file, promised) or self._unused(file, promised)
+
+    def may_take(self, name: str, file: StudyFile) -> bool:
+        """Whether a file can still have a name that was chosen for it earlier."""
+        chosen = self._held_by(file) or self._moved_to(file)
+        return name == chosen or (self._is_free(name) and not self._held_by(file))
 
     def give(self, name: str, file: StudyFile) -> None:
         """Make a file the holder of a name. `file.name` is still the name that the file asks for."""
@@ -82,11 +91,13 @@ class Names:
         candidates = filter(None, (linked, file.name, _suffixed(file)))
         return next((name for name in candidates if self.holder(name) == file.reference), None)
 
-    def _moved_to(self, file: StudyFile) -> str | None:
+    def _moved_to(self, file: StudyFile, promised: Collection[str] = ()) -> str | None:
         """The study whose file is gone, and whose latest or approved result has this file's settings and data."""
         names = [name.removeprefix("studies/") for name in self._ledger.names("studies")]
         for name in names:
-            if not re.fullmatch(f"{file.name}(_[0-9a-f]{{6}})?", name) or is_there(self.holder(name) or file.reference):
+            if name in promised or not re.fullmatch(f"{file.name}(_[0-9a-f]{{6}})?", name):
+                continue
+            if is_there(self.holder(name) or file.reference):
                 continue
             history = History(self._ledger, name)
             with suppress(Damaged):
@@ -95,11 +106,10 @@ class Names:
                         return name
         return None
 
-    def _unused(self, file: StudyFile) -> str:
+    def _unused(self, file: StudyFile, promised: Collection[str]) -> str:
         """The name that the file asks for if that is free, and otherwise that name with a suffix."""
-        if self._is_free(file.name):
-            return file.name
-        return next(name for attempt in count() if self._is_free(name := _suffixed(file, attempt)))
+        candidates = chain([file.name], (_suffixed(file, attempt) for attempt in count()))
+        return next(name for name in candidates if name not in promised and self._is_free(name))
 
     def _is_free(self, name: str) -> bool:
         holder = self.holder(name)

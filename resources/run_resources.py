@@ -1,13 +1,12 @@
-"""The Dagster resource that a run's assets share, so that each model loads once."""
+"""What the steps of one run share, so that each model loads once, and the locks that show the run is alive."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
-import dagster as dg
 from filelock import Timeout
 
 from trimtab.core.errors import Problem
@@ -22,7 +21,8 @@ from trimtab.stages.stage_context import StageContext
 T = TypeVar("T")
 
 _RUN = "run-"
-_RUN_LEASE, _GC_LEASE = "run", "gc"
+_RUN_LEASE = "run"
+_GC_LEASE = "gc"
 
 
 def running(home: Home) -> AbstractContextManager[object]:
@@ -33,15 +33,20 @@ def running(home: Home) -> AbstractContextManager[object]:
 
 @dataclass
 class RunResources:
+    """What a step gets from the Dagster resource `trimtab`."""
+
     home: Home
     ctx: StageContext
     registry: ModelRegistry
     watcher: Listener | None = None
     """Shows progress in a terminal. The run's log gets it either way."""
+    overrides: Sequence[str] = ()
+    """The settings that this run gives in place of the study file's, each as KEY=VALUE."""
     _kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod
     def at(cls, home: Home, watcher: Listener | None = None, run_id: str | None = None) -> "RunResources":
+        """Resources that hold no lock, for work that loads no model."""
         in_cluster = home.settings.celery is not None
         ctx = StageContext(home.store, origin=origin() | {"dagster_run": run_id}, in_cluster=in_cluster)
         return cls(home, ctx, ModelRegistry(home), watcher)
@@ -49,8 +54,9 @@ class RunResources:
     @classmethod
     @contextmanager
     def open(cls, home: Home, run_id: str, watcher: Listener | None = None) -> Iterator["RunResources"]:
-        """For the length of a run. It holds a lock that shows it is alive, and from its first model on, the device."""
-        resources, alive = cls.at(home, watcher, run_id), home.lock(f"{_RUN}{run_id}.{os.getpid()}")
+        """Resources for one run. They hold a lock that shows the run is alive, and once a model loads, the device."""
+        resources = cls.at(home, watcher, run_id)
+        alive = home.lock(f"{_RUN}{run_id}.{os.getpid()}")
         device = home.lock(f"gpu-{digest(os.environ.get('CUDA_VISIBLE_DEVICES'))[:8]}")
 
         def admit() -> None:
@@ -79,6 +85,8 @@ class RunResources:
 
 
 class Process(NamedTuple):
+    """A process that began work on a run."""
+
     run_id: str
     alive: bool
     lock: Path
@@ -106,11 +114,3 @@ def without_runs(home: Home) -> Iterator[None]:
         if busy:
             raise Problem("A run is in progress, and may be about to use these caches. Try again when it has ended.")
         yield
-
-
-@dg.resource(
-    config_schema=dg.Shape({}), description="The artifact store, the models and the MLflow registry of TRIMTAB_HOME."
-)
-def trimtab_resource(context: dg.InitResourceContext) -> Iterator[RunResources]:
-    with RunResources.open(Home.from_environment(), context.run.run_id if context.run else "none") as resources:
-        yield resources

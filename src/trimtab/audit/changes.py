@@ -5,13 +5,19 @@ from pathlib import Path
 from trimtab.audit.history import History
 from trimtab.report.writing import Report
 from trimtab.study.loading import StudyFile
+from trimtab.study.overrides import overridden_as_before
 from trimtab.study.sources import data_names
 
 STUDY_FILE = "the study file"
 
 
+def as_run_for(report: Report, file: StudyFile) -> StudyFile:
+    """Today's study, with the settings that the report's run gave in place of the file's."""
+    return overridden_as_before(file, report.content["about"].get("set", []))
+
+
 def changed_settings(report: Report, file: StudyFile) -> list[str]:
-    """Words for the study file if its settings differ. Comments and layout do not count."""
+    """Words for the study file if its settings differ. `file` is as `as_run_for` gives it. Comments do not count."""
     return [STUDY_FILE] if file.settings != report.content["about"]["file"] else []
 
 
@@ -28,4 +34,6 @@ def changed_data(history: History, report: Report, file: StudyFile) -> list[str]
 
 
 def changes_since(history: History, report: Report, file: StudyFile) -> list[str]:
+    """Words for all that differs between a report's study and a file as it is written today."""
+    file = as_run_for(report, file)
     return changed_settings(report, file) + changed_data(history, report, file)

@@ -84,13 +84,16 @@ class SharedAssets:
     @cached_property
     def contrast_set(self) -> Asset[RowSet] | None:
         """The rows of `data`, or those that the study writes in its place. A study on `prompts` may have none."""
-        study, needs, written = self.study, self.needs, self.needs.written_contrast
+        study, needs = self.study, self.needs
+        written = study.written_contrast
         if not (study.data or written):
             return None
         if study.prompts:
             shares, splits = TRAIN_ONLY, ["train"]
+        elif needs.train_split:
+            shares, splits = Shares(), list(SPLITS)
         else:
-            shares, splits = (Shares(), list(SPLITS)) if needs.train_split else (NO_TRAIN, list(JUDGED_SPLITS))
+            shares, splits = NO_TRAIN, list(JUDGED_SPLITS)
         source = written.source(self.model) if written else study.data
         rows = Asset(
             "contrast_set",

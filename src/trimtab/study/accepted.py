@@ -1,7 +1,7 @@
-"""The study that a night evaluates: the accepted one, on today's inputs.
+"""The study that a nightly run evaluates: the accepted one, on today's inputs.
 
-An edit was accepted for a goal, a measure and limits, and a night holds it to those, whatever the study's file says
-now. Today's file says only where the model, the data and the judges are, and how to read or load them.
+An edit was accepted for a goal, a measure and limits, and a nightly run holds it to those, whatever the study's file
+says now. Today's file says only where the model, the data and the judges are, and how to read or load them.
 """
 
 from typing import Any
@@ -11,6 +11,7 @@ from pydantic import BaseModel
 from trimtab.data.spec import Source
 from trimtab.methods.scorers.answerer import GeneratorModel
 from trimtab.model.spec import ModelSpec
+from trimtab.study.contracts import SuiteFile
 from trimtab.study.schema import Study
 
 _HOW_A_MODEL_IS_LOADED = ("id", "revision", "dtype", "device", "device_map", "quantise", "layout", "trust_remote_code")
@@ -25,6 +26,8 @@ def _updated(spec: BaseModel, values: dict[str, Any]) -> Any:
 def _merged(accepted: Any, today: Any) -> Any:
     if type(accepted) is not type(today):
         return accepted
+    if isinstance(accepted, SuiteFile):
+        return today
     if isinstance(accepted, ModelSpec):
         return _updated(accepted, {key: getattr(today, key) for key in _HOW_A_MODEL_IS_LOADED})
     if isinstance(accepted, Source):
@@ -41,4 +44,5 @@ def _merged(accepted: Any, today: Any) -> Any:
 
 
 def on_todays_inputs(accepted: Study, today: Study) -> Study:
+    """The accepted study, with its model, data, suites and judges taken from where today's study has them."""
     return _merged(accepted, today)

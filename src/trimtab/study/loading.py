@@ -2,6 +2,7 @@
 
 import difflib
 import re
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,31 +22,47 @@ from trimtab.study.schema import Study, study_class
 S = TypeVar("S", bound=Spec)
 
 _LARGEST_FILE = 2**20
-_MOST_VALUES, _DEEPEST = 100_000, 32
+_MOST_VALUES = 100_000
+_DEEPEST = 32
 
 
 @dataclass(frozen=True)
 class StudyFile:
+    """A study, and the file that it was read from."""
+
     name: str
     path: Path
     study: Study
     settings: str
-    """The file's YAML without its comments, which are not meant for a report's readers."""
+    """The study as YAML, overrides included. It has no comments, since those are not meant for a report's readers."""
+    overrides: tuple[str, ...] = ()
+    """The settings that this run gives in place of the file's, each as KEY=VALUE."""
+    as_written: "StudyFile | None" = None
+    """If there are overrides, the study without them."""
 
     @property
     def reference(self) -> str:
         """What to give `trimtab run`."""
         return self.path.stem if self.path.parent == BUNDLED.resolve() else str(self.path)
 
+    @property
+    def command(self) -> str:
+        """The command that runs this study with these settings."""
+        options = [word for override in self.overrides for word in ("--set", override)]
+        return shlex.join(["trimtab", "run", self.reference, *options])
+
 
 class _Loader(yaml.SafeLoader):
+    """Reads YAML with a limit on its depth, and without the surprises of YAML 1.1."""
+
     _depth = 0
 
     def compose_node(self, parent: Any, index: Any) -> Any:
-        if (depth := self._depth) > _DEEPEST:
+        if self._depth > _DEEPEST:
             raise yaml.YAMLError(f"it is nested more than {_DEEPEST} deep")
         self._depth += 1
-        node, self._depth = super().compose_node(parent, index), depth
+        node = super().compose_node(parent, index)
+        self._depth -= 1
         return node
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -78,7 +95,8 @@ def _check_size(root: yaml.Node | None) -> None:
     for _ in range(_MOST_VALUES):
         if not pending:
             return
-        if isinstance(node := pending.pop(), yaml.MappingNode):
+        node = pending.pop()
+        if isinstance(node, yaml.MappingNode):
             pending += [part for item in node.value for part in item]
         elif isinstance(node, yaml.SequenceNode):
             pending += node.value
@@ -87,52 +105,65 @@ def _check_size(root: yaml.Node | None) -> None:
     raise yaml.YAMLError(f"it expands to more than {_MOST_VALUES:,} values")
 
 
-def _specs_in(annotation: Any) -> list[type[Spec]]:
+def specs_in(annotation: Any) -> list[type[Spec]]:
+    """The classes of settings that a key with this annotation can hold."""
     if isinstance(annotation, type) and issubclass(annotation, Spec):
         return list(SCORERS.values()) if annotation is Scorer else [annotation]
-    return [spec for part in get_args(annotation) for spec in _specs_in(part)]
+    return [spec for part in get_args(annotation) for spec in specs_in(part)]
 
 
 def _keys_at(spec: type[Spec], place: Sequence[int | str]) -> set[str]:
-    """A step that is no key is an index, or a name that the user chose."""
+    """The keys that are allowed at a place in the settings."""
     specs = [spec]
-    for step in place:
-        specs = [
-            one
-            for own in specs
-            if step in own.model_fields
-            for one in _specs_in(own.model_fields[str(step)].annotation)
-        ] or specs
+    for step in map(str, place):
+        annotations = [own.model_fields[step].annotation for own in specs if step in own.model_fields]
+        inner = [one for annotation in annotations for one in specs_in(annotation)]
+        specs = inner or specs  # A step that is no key is an index, or a name that the user chose.
     return {key for own in specs for key in own.model_fields}
 
 
 def _sentence(spec: type[Spec], error: ErrorDetails) -> str:
     where = ".".join(map(str, error["loc"]))
     if error["type"] == "extra_forbidden":
-        key, keys = str(error["loc"][-1]), _keys_at(spec, error["loc"][:-1])
-        close = [one for one in difflib.get_close_matches(key, sorted(keys), 2) if one != key]
-        return f"unknown key `{where}`" + (f"; did you mean `{close[0]}`?" if close else "")
+        key = str(error["loc"][-1])
+        allowed = sorted(_keys_at(spec, error["loc"][:-1]))
+        close = [one for one in difflib.get_close_matches(key, allowed, 2) if one != key]
+        hint = f"; did you mean `{close[0]}`?" if close else ""
+        return f"unknown key `{where}`{hint}"
     if error["type"] == "missing":
         return f"the key `{where}` is missing"
-    return f"`{where}`: " * bool(where) + error["msg"].removeprefix("Value error, ")
+    message = error["msg"].removeprefix("Value error, ")
+    return f"`{where}`: {message}" if where else message
 
 
-def read_yaml(path: Path) -> Any:
-    if path.stat().st_size > _LARGEST_FILE:
-        raise BadInput(f"{path.name} is larger than 1 MiB, so it is not a file of settings.")
+def parse_yaml(content: bytes | str, name: str) -> Any:
+    """The value of a YAML text. `name` says what the text is, for an error."""
     try:
-        content = path.read_bytes()
         _check_size(yaml.compose(content, _Loader))
         return yaml.load(content, _Loader)
     except yaml.MarkedYAMLError as error:  # Its own message quotes the line, which may hold a password.
         where = f" in line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise BadInput(f"{path.name} could not be read as YAML{where}: {error.problem}.") from None
-    except (yaml.YAMLError, RecursionError, ValueError, OSError) as error:
+        raise BadInput(f"{name} could not be read as YAML{where}: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
+        raise BadInput(f"{name} could not be read as YAML: {error}") from error
+
+
+def read_yaml(path: Path) -> Any:
+    """The value of a YAML file of settings."""
+    if path.stat().st_size > _LARGEST_FILE:
+        raise BadInput(f"{path.name} is larger than 1 MiB, so it is not a file of settings.")
+    try:
+        content = path.read_bytes()
+    except OSError as error:
         raise BadInput(f"{path.name} could not be read as YAML: {error}") from error
+    return parse_yaml(content, path.name)
 
 
 def validated(spec: type[S], settings: Any, path: Path, *, stored: bool = False) -> S:
-    """`stored` settings come from a result. They were accepted once, and open even if a new file would be refused."""
+    """Read the settings of the file at `path` as a spec, or raise BadInput with a line for each fault.
+
+    `stored` settings come from a result. They were accepted once, so they open even if a new file would be refused.
+    """
     try:
         return spec.model_validate(settings, context={"folder": path.parent, "stored": stored})
     except ValidationError as error:
@@ -141,6 +172,7 @@ def validated(spec: type[S], settings: Any, path: Path, *, stored: bool = False)
 
 
 def bundled_studies() -> dict[str, Path]:
+    """The studies that come with trimtab, by name."""
     return {path.stem: path for path in sorted(BUNDLED.glob("*.yaml"))}
 
 
@@ -148,16 +180,19 @@ def load_study(reference: str | Path) -> StudyFile:
     """Read a study from its path, or a bundled one from its name."""
     path = Path(reference).expanduser()
     if not path.is_file():
-        if str(reference) not in (bundled := bundled_studies()):
+        bundled = bundled_studies()
+        if str(reference) not in bundled:
             raise BadInput(f"There is no study file {reference}. The bundled studies are {', '.join(bundled)}.")
         path = bundled[str(reference)]
     path = path.parent.resolve() / path.name
-    if not isinstance(settings := read_yaml(path), dict):
+    settings = read_yaml(path)
+    if not isinstance(settings, dict):
         raise BadInput(f"{path.name} is not a study file: it needs the keys model, data, and a section such as steer.")
     return study_file(path, settings)
 
 
 def study_file(path: Path, settings: dict[str, Any], *, stored: bool = False) -> StudyFile:
+    """The study that these settings describe, as if the file at `path` held them."""
     load_plugins()
     study = validated(study_class(), settings, path, stored=stored)
     name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]

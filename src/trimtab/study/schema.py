@@ -11,20 +11,24 @@ from trimtab.core.spec import Name, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.export import Export
 from trimtab.graph.kind import StudyKind
+from trimtab.graph.needs import WrittenContrast
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.features.spec import Features
 from trimtab.kinds.injection.spec import Injection
 from trimtab.kinds.lens.spec import Lens
-from trimtab.kinds.monitor.spec import Monitoring, Screening
+from trimtab.kinds.monitor.spec import Monitoring
 from trimtab.kinds.neuron_set.spec import NeuronSet
 from trimtab.kinds.neurons.spec import Neurons
 from trimtab.kinds.probe.spec import Probing
 from trimtab.kinds.registry import KINDS, OWN_KINDS
+from trimtab.kinds.steer.persona_assets import contrast_written_by
 from trimtab.kinds.steer.persona_spec import Persona
+from trimtab.kinds.steer.screening_spec import Screening
 from trimtab.kinds.steer.spec import DirectionSource, Evaluate, Steer
 from trimtab.methods.forms import Extraction
 from trimtab.methods.scorers import TextScorer
 from trimtab.model.spec import ModelSpec, Reading
+from trimtab.study.contracts import SuiteFile
 from trimtab.study.presets import PRESETS, with_preset
 
 _MOST_CANDIDATES = 100_000
@@ -61,6 +65,8 @@ class Study(Spec):
     neurons: Neurons | None = None
     neuron_set: NeuronSet | None = None
     injection: Injection | None = None
+    contracts: dict[Name, SuiteFile] = Field(default_factory=dict)
+    """Expectation Suites of your own, by the asset of the data set that each checks, such as `contrast_set`."""
     name: Name | None = None
     """In Dagster and MLflow. By default the file's stem. If another file holds the name, it gets a suffix."""
     description: str | None = None
@@ -118,9 +124,11 @@ class Study(Spec):
             self.refuse_too_many_candidates(len(self.steer.layers))
         if self.direction and not self.prompts:
             raise ValueError("a `direction` needs `prompts` to be chosen and judged on")
-        if self.direction and (stray := self.model_fields_set & {"read", "extract"}):
+        stray = self.model_fields_set & {"read", "extract"}
+        if self.direction and stray:
             raise ValueError(f"a `direction` is not fitted, so {' and '.join(sorted(stray))} does not apply")
-        kind, extract = self.steer.edit if self.steer else "add", self.extract
+        kind = self.steer.edit if self.steer else "add"
+        extract = self.extract
         if kind != "add" and (extract.heads or extract.across or (self.direction and self.direction.pair)):
             raise ValueError("heads, runs of layers and vectors by position can only be added; use `edit: add`")
         if kind == "clamp" and self.direction:
@@ -140,18 +148,32 @@ class Study(Spec):
     @model_validator(mode="after")
     def _the_formats_suit_the_edit(self) -> Self:
         """What only the model or the chosen layer can rule out is refused at the export."""
-        if steer := self.steer:
-            uniform = steer.scope == "all" and not (steer.gate or (self.direction and self.direction.pair))
-            held = {"add": ["hf"] + ["gguf"] * (not self.extract.heads), "ablate": ["hf", "lora"], "clamp": []}
-            able = ["safetensors", *held[steer.edit] * uniform]
-            if unable := [one.format for one in self.export if one.format in {"gguf", "hf", "lora"} - {*able}]:
-                raise ValueError(f"the format {unable[0]} cannot hold this kind of edit; these can: {', '.join(able)}")
+        steer = self.steer
+        if steer is None:
+            return self
+        is_by_position = bool(self.direction and self.direction.pair)
+        is_alike_at_every_token = steer.scope == "all" and not steer.gate and not is_by_position
+        able = ["safetensors"]
+        if is_alike_at_every_token and steer.edit == "add":
+            able += ["hf"] if self.extract.heads else ["hf", "gguf"]
+        if is_alike_at_every_token and steer.edit == "ablate":
+            able += ["hf", "lora"]
+        for export in self.export:
+            if export.format in ("gguf", "hf", "lora") and export.format not in able:
+                raise ValueError(
+                    f"the format {export.format} cannot hold this kind of edit; these can: {', '.join(able)}"
+                )
         return self
 
     @property
     def steering(self) -> Steer:
         assert self.steer
         return self.steer
+
+    @property
+    def written_contrast(self) -> WrittenContrast | None:
+        """The contrast set that a persona study writes in place of reading `data`."""
+        return contrast_written_by(self.persona, self.read) if self.persona else None
 
     @property
     def kinds(self) -> list[StudyKind]:

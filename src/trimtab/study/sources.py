@@ -9,14 +9,19 @@ from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
 from trimtab.data.shards import files_of
 from trimtab.data.spec import Source
+from trimtab.study.contracts import SuiteFile
 from trimtab.study.loading import StudyFile
 
 
-def _sources(value: object, key: str) -> Iterator[tuple[str, Source]]:
-    if isinstance(value, Source) and value.name:
-        yield key, value
+def _sources(value: object, key: str) -> Iterator[tuple[str, Path | str]]:
+    """The path or hub id of each data set and suite within a value, with its key in the study."""
+    if isinstance(value, SuiteFile):
+        yield key, value.path
+    elif isinstance(value, Source) and value.name:
+        yield key, value.path or value.name
     elif isinstance(value, BaseModel | dict | tuple):
-        for name, part in enumerate(value) if isinstance(value, tuple) else dict(value).items():
+        parts = dict(enumerate(value)) if isinstance(value, tuple) else dict(value)
+        for name, part in parts.items():
             yield from _sources(part, f"{key}.{name}".removeprefix("."))
 
 
@@ -28,14 +33,22 @@ def _names(path: Path) -> list[str]:
         files = []
     names = [str(path.resolve())]
     for file in sorted(files, key=lambda file: file != path):
-        names += [file_digest(file)] if file == path else [str(file.resolve()), file_digest(file)]
+        if file != path:
+            names.append(str(file.resolve()))
+        names.append(file_digest(file))
     return names
 
 
 def data_names(file: StudyFile) -> dict[str, list[str]]:
-    """By its key in the study, each data set's hub id, or its path and the hashes of its files."""
-    return {key: _names(source.path) if source.path else [source.name] for key, source in _sources(file.study, "")}
+    """By its key in the study, each data set's hub id, or a data set's or suite's path and the hashes of its files."""
+    return {key: _names(place) if isinstance(place, Path) else [place] for key, place in _sources(file.study, "")}
 
 
 def files_digest(file: StudyFile, names: dict[str, list[str]]) -> str:
+    """The hash of a study's file and data, which the sensor watches. `names` are the study's `data_names`.
+
+    A run's overrides are left out, so they never look like a change to the files.
+    """
+    if file.as_written:
+        return digest([file.as_written.settings, data_names(file.as_written)])
     return digest([file.settings, names])
