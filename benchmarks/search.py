@@ -15,10 +15,10 @@ import usual
 import yaml
 from measuring import SMALL, measure
 
-from trimtab.assets.choosing import plan_of
-from trimtab.assets.graph import Run
+from trimtab.assets.reporting import run_of
 from trimtab.core.edit import Direction
-from trimtab.kinds.steer.selection import Searching, Sweep, sweep
+from trimtab.graph.runner import Run
+from trimtab.kinds.steer.sweep import Searching, Sweep, sweep
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.model.loading import load_weights
 from trimtab.resources.home import Home
@@ -55,10 +55,10 @@ def usual_seconds(run: Run, trial: SelectTrial, grid: Sweep) -> float:
 
 def cases(home: Home, name: str, model_id: str) -> list[tuple[float, float]]:
     path = bundled_studies()[name]
-    run = Run(study_file(path, yaml.safe_load(path.read_text()) | {"model": model_id}), RunResources.at(home))
+    run = run_of(study_file(path, yaml.safe_load(path.read_text()) | {"model": model_id}), RunResources.at(home))
     made: Any = run.build_all("directions", "select_split", "neutral_select")
     model, select, neutral = made["model"], made["select_split"], made["neutral_select"]
-    plan, found = plan_of(run, model, select), []
+    plan, found = run.value(run.graph.assets["sweep"].make.arguments["plan"]), []
     inputs = (run.ctx, model, made["directions"], select, neutral, plan)
     every = Searching("grid", list(range(model.depth + 1)), STRENGTHS, max(BUDGETS), 3, 0, 0)
     grid = sweep(*inputs, every)

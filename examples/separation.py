@@ -44,7 +44,7 @@ class Headline(tt.Result):
 class SeparationVerdict(tt.Verdict[Headline]):
     def tracked(self) -> dict[str, tt.TrackedMetric]:
         assert self.headline
-        return {"The share of errors": tt.TrackedMetric(self.headline.errors, worse="higher")}
+        return {"The share of errors": tt.TrackedMetric(self.headline.errors, worse="higher", is_effect=True)}
 
 
 @tt.stage(role="evaluate")

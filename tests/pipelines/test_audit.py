@@ -10,14 +10,14 @@ from commands import result_of, trimtab
 
 from trimtab.audit.collecting import garbage
 from trimtab.audit.lineage import Lineage
-from trimtab.core.artifact import Artifact
+from trimtab.core.artifact import Artifact, Recipe
+from trimtab.core.result import Result
 from trimtab.core.storage import Storage
 from trimtab.core.store import Store
 from trimtab.pipelines.auditing import audit
 from trimtab.resources.home import Home
 from trimtab.resources.registry import ModelRegistry
 from trimtab.resources.run_resources import RunResources
-from trimtab.stages.stage import stage
 
 
 @pytest.fixture(scope="module")
@@ -71,9 +71,9 @@ def test_an_audit_starts_from_a_study_a_copied_report_or_a_version(study, tmp_pa
 
 
 def test_a_choice_that_saw_held_out_rows_is_found(study, home):
-    @stage(Artifact, version=1)
-    def choice(ctx, folder, rows):
-        return {}
+    def choice(ctx, rows):
+        """The runner would refuse this stage, so its record is written as other code could have written it."""
+        return ctx.made(Artifact, Recipe("cheat", "1", {"rows": rows}), lambda _: Result(), {"role": "fit"})
 
     run = planted.built(study[0], home, "heldout_split")
     for name, fault in (

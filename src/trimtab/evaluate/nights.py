@@ -16,7 +16,7 @@ from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval
-from trimtab.stats.verdict import Outcome, Verdict, weakest_outcome
+from trimtab.stats.verdict import Outcome, TrackedMetric, Verdict, weakest_outcome
 
 
 def model_changes(before: Model, after: Model) -> Iterator[str]:
@@ -41,8 +41,8 @@ def _rose(before: Interval, after: Interval) -> bool:
     return after.value - before.value > margin
 
 
-def setbacks(before: Verdict, after: Verdict) -> Iterator[str]:
-    """A sentence for each tracked figure that is significantly worse, and each criterion that is no longer met."""
+def worse_figures(before: Verdict, after: Verdict) -> Iterator[tuple[TrackedMetric, str]]:
+    """Each tracked figure that is significantly worse, with a sentence that says so."""
     accepted = before.tracked()
     for name, metric in after.tracked().items():
         if name not in accepted:
@@ -51,7 +51,16 @@ def setbacks(before: Verdict, after: Verdict) -> Iterator[str]:
         is_worse = _rose(old, new) if metric.worse == "higher" else _rose(new, old)
         if is_worse:
             in_points = metric.is_change_in_share
-            yield f"{name} went from {interval(old, in_points, in_points)} to {interval(new, in_points, in_points)}."
+            was, now = (interval(one, in_points, in_points) for one in (old, new))
+            yield metric, f"{name} went from {was} to {now}."
+
+
+def setbacks(before: Verdict, after: Verdict) -> list[str]:
+    return [*(sentence for _, sentence in worse_figures(before, after)), *unmet_criteria(before, after)]
+
+
+def unmet_criteria(before: Verdict, after: Verdict) -> Iterator[str]:
+    """The reason of each criterion that is no longer met."""
     never_met = {criterion.name for criterion in before.criteria if criterion.state != "passed"}
     for criterion in after.criteria:
         if criterion.state != "passed" and criterion.name not in never_met:

@@ -59,6 +59,8 @@ class DataNeeds:
     """Words that may be added to any prompt, which must fit too."""
     prompts_of_both_classes: bool = False
     """Whether the select and held-out splits must hold prompts for raising and for lowering a behaviour."""
+    reads_replies: bool = False
+    """Whether it is an error that `data` has a column of replies which the study would pass over."""
     site: Site = "residual"
     """Where in the model activations are read."""
     side_tables: Mapping[str, SideTable] | None = None
@@ -77,6 +79,7 @@ def combined(needs: Sequence[DataNeeds]) -> DataNeeds:
         reply_tokens=max(one.reply_tokens for one in needs),
         request=next((one.request for one in needs if one.request), None),
         prompts_of_both_classes=any(one.prompts_of_both_classes for one in needs),
+        reads_replies=any(one.reads_replies for one in needs),
         site=next((one.site for one in needs if one.site != "residual"), "residual"),
         side_tables={name: table for own in side_tables for name, table in own.items()} if side_tables else None,
         written_contrast=next((one.written_contrast for one in needs if one.written_contrast), None),

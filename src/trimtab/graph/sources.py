@@ -17,11 +17,23 @@ from trimtab.stages.stage_context import StageContext
 _PREVIEW_ROWS = 8
 
 
-def contrast_set(ctx: StageContext, source: ContrastSource, shares: Shares, labels: Labels, read: Reading) -> RowSet:
+def contrast_set(
+    ctx: StageContext,
+    source: ContrastSource,
+    shares: Shares,
+    labels: Labels,
+    read: Reading,
+    reads_replies: bool = False,
+) -> RowSet:
     """The rows of a contrast set. `shares` apply unless the source has its own."""
-    rows = sets.stored_rows(ctx, read_contrast(source, source.shares or shares, labels))
-    reading_for(read, rows.result)  # This refuses a way of reading that the rows do not allow.
-    return rows
+    rows = read_contrast(source, source.shares or shares, labels)
+    if reads_replies and (column := rows.unread_replies):
+        raise BadInput(
+            f"{source.name} has the column {column!r}. Say `text: {column}` to watch it too, or `text: null`."
+        )
+    stored = sets.stored_rows(ctx, rows)
+    reading_for(read, stored.result)  # This refuses a way of reading that the rows do not allow.
+    return stored
 
 
 def prompt_set(ctx: StageContext, source: RowSource) -> RowSet:

@@ -89,6 +89,8 @@ class TrackedMetric:
     worse: Literal["higher", "lower"]
     is_change_in_share: bool = False
     """Whether it is written in percentage points."""
+    is_effect: bool = False
+    """Whether it measures what the choice is for. The other figures measure damage."""
 
 
 class Verdict(Result, Generic[H]):
