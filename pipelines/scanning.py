@@ -3,8 +3,9 @@
 import heapq
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import asdict
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass, field, replace
+from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from trimtab.core.files import Record
 from trimtab.core.progress import Listener
 from trimtab.data.spec import RowSource
 from trimtab.display.spreadsheet import write_csv
+from trimtab.kinds.monitor.kind import MONITOR
 from trimtab.kinds.monitor.scanning import Scanned
 from trimtab.pipelines.exporting import refuse_unless_free
 from trimtab.report.rendering import render_with
@@ -21,16 +23,69 @@ from trimtab.resources.monitors import scanner_of
 from trimtab.resources.results import report_of
 from trimtab.resources.run_resources import RunResources
 
-_SHOWN, _MOST_TOKENS_SHOWN = 50, 4000
+_SCORES, _HEAT_MAP = "scores.csv", "scan.html"
 _COLUMNS = ("row", "score", "alarm", "uncertain", "judged", "problem")
+_TRANSCRIPTS_SHOWN = 50
+_MOST_TOKENS_SHOWN = 4000
+_ROWS_BETWEEN_UPDATES = 64
+_OMISSION = ("[…]", None)
 
 
-def _excerpt(scanned: Scanned) -> Record:
-    """Of a long transcript, the part around its hottest token."""
-    hottest = max(range(len(scanned.tokens)), key=lambda at: scanned.tokens[at][1] or 0)
-    start = max(0, hottest - _MOST_TOKENS_SHOWN // 2) * (len(scanned.tokens) > _MOST_TOKENS_SHOWN)
-    before, after = ([("[…]", None)] * cut for cut in (start > 0, start + _MOST_TOKENS_SHOWN < len(scanned.tokens)))
-    return vars(scanned) | {"tokens": [*before, *scanned.tokens[start : start + _MOST_TOKENS_SHOWN], *after]}
+@dataclass
+class _Tally:
+    """All that is kept of a scan as its transcripts stream past: the counts, and the highest scores."""
+
+    counts: Counter[str] = field(default_factory=Counter)
+    _heap: list[tuple[float, int, Scanned]] = field(default_factory=list)
+
+    def add(self, scanned: Scanned) -> None:
+        self.counts.update(
+            transcripts=1,
+            alarms=int(scanned.alarm),
+            uncertain=int(scanned.uncertain),
+            judged=int(scanned.judged),
+            unread=int(scanned.score is None),
+        )
+        if scanned.score is None:
+            return
+        earlier_first = -self.counts["transcripts"]
+        heapq.heappush(self._heap, (scanned.score, earlier_first, scanned))
+        if len(self._heap) > _TRANSCRIPTS_SHOWN:
+            heapq.heappop(self._heap)
+
+    @property
+    def highest(self) -> list[Scanned]:
+        return [scanned for _, _, scanned in sorted(self._heap, reverse=True)]
+
+
+def _csv_lines(transcripts: Iterable[Scanned], tally: _Tally, listener: Listener | None) -> Iterator[list[Any]]:
+    """Each transcript's line in the table. On the way, it is added to the tally."""
+    for number, scanned in enumerate(transcripts):
+        tally.add(scanned)
+        if listener and number % _ROWS_BETWEEN_UPDATES == 0:
+            listener(f"scan: row {scanned.row:,}", 0, 1)
+        yield [getattr(scanned, column) for column in _COLUMNS]
+
+
+def _excerpt(scanned: Scanned) -> Scanned:
+    """Cut a long transcript down to the part around its hottest token."""
+    if len(scanned.tokens) <= _MOST_TOKENS_SHOWN:
+        return scanned
+    heats = [heat or 0 for _, heat in scanned.tokens]
+    start = max(0, heats.index(max(heats)) - _MOST_TOKENS_SHOWN // 2)
+    stop = start + _MOST_TOKENS_SHOWN
+    tokens = list(scanned.tokens[start:stop])
+    if start > 0:
+        tokens.insert(0, _OMISSION)
+    if stop < len(scanned.tokens):
+        tokens.append(_OMISSION)
+    return replace(scanned, tokens=tokens)
+
+
+def _heat_map(tally: _Tally, about: Record) -> str:
+    template = files("trimtab.kinds.monitor").joinpath(_HEAT_MAP).read_text(encoding="utf-8")
+    highest = [_excerpt(scanned) for scanned in tally.highest]
+    return render_with(MONITOR, template, {**about, **tally.counts, "highest": highest})
 
 
 def scan(
@@ -40,35 +95,32 @@ def scan(
     to: Path,
     model: str | None,
     judge: bool,
-    watcher: Listener | None = None,
+    listener: Listener | None = None,
 ) -> Record:
-    refuse_unless_free(to := to.expanduser().absolute())
-    report, counts = report_of(home, target), Counter[str]()
-    highest: list[tuple[float, int, Scanned]] = []
+    """Score a file with the monitor of the study `target`, and write the new folder `to`.
 
-    def lines() -> Iterator[list[Any]]:
-        for number, one in enumerate(scanner.scan_file(source)):
-            counts.update(transcripts=1, alarms=int(one.alarm), uncertain=int(one.uncertain), judged=int(one.judged))
-            counts.update(unread=int(one.score is None))
-            if one.score is not None:
-                (heapq.heappush if len(highest) < _SHOWN else heapq.heappushpop)(highest, (one.score, -number, one))
-            if watcher and number % 64 == 0:
-                watcher(f"scan: row {one.row:,}", 0, 1)
-            yield [getattr(one, column) for column in _COLUMNS]
-
+    The result is what `trimtab scan --json` prints. The folder appears only once it is complete.
+    """
+    to = to.expanduser().absolute()
+    refuse_unless_free(to)
+    report = report_of(home, target)
+    tally = _Tally()
     with RunResources.open(home, "scan") as resources:
         scanner = scanner_of(resources.ctx, report, model, judge=judge)
-        result = {"study": report.result.study, "verdict": report.content["sections"]["monitor"]["verdict"]}
-        result["false_alarms"] = scanner.monitor.facts["false_alarms"]
+        about = {
+            "study": report.result.study,
+            "verdict": report.sections["monitor"].outcome,
+            "false_alarms": scanner.monitor.result.false_alarms,
+        }
         try:
             to.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=to.parent, prefix=".trimtab") as scratch:
-                (draft := Path(scratch, "new")).mkdir()
-                write_csv(draft / "scores.csv", _COLUMNS, lines())
-                shown = {"file": source.name, "rule": asdict(scanner.monitor.rule), **result, **counts}
-                shown["highest"] = [_excerpt(one) for *_, one in sorted(highest, reverse=True)]
-                (draft / "scan.html").write_text(render("scan.html", shown), encoding="utf-8")
+                draft = Path(scratch, "new")
+                draft.mkdir()
+                write_csv(draft / _SCORES, _COLUMNS, _csv_lines(scanner.scan_file(source), tally, listener))
+                page = _heat_map(tally, {**about, "file": source.name, "rule": asdict(scanner.monitor.rule)})
+                (draft / _HEAT_MAP).write_text(page, encoding="utf-8")
                 draft.rename(to)
         except OSError as error:
             raise BadInput(f"{to} could not be written: {error.strerror}.") from error
-    return result | counts | {"scores": str(to / "scores.csv"), "heat_map": str(to / "scan.html")}
+    return {**about, **tally.counts, "scores": str(to / _SCORES), "heat_map": str(to / _HEAT_MAP)}

@@ -15,18 +15,30 @@ from trimtab.stages.stage_context import StageContext
 
 
 def scanner_of(ctx: StageContext, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
+    """The monitor of a report, on the report's model or on a fine-tune of it."""
     if "monitor" not in report.sections:
         raise BadInput(f"{report.result.study} has no monitor. Give it a `monitor` section, and run it.")
     study = Names(ctx.store).as_evaluated(report).study
-    base = report.asset(ctx.store, Model, "model")
-    model = checkpoint(ctx, base, study.model, fine_tune) if fine_tune else model_of(ctx, report)
-    if judge and not (study.monitor and study.monitor.cascade):
-        raise BadInput(f"{report.result.study} has no judge. Give it `monitor.cascade`, and run it.")
-    scoring = Scoring.of(ctx, study.monitor.cascade) if judge and study.monitor and study.monitor.cascade else None
+    if fine_tune:
+        base = report.asset(ctx.store, Model, "model")
+        model = checkpoint(ctx, base, study.model, fine_tune)
+    else:
+        model = model_of(ctx, report)
+
+    scoring = None
+    if judge:
+        if not (study.monitor and study.monitor.cascade):
+            raise BadInput(f"{report.result.study} has no judge. Give it `monitor.cascade`, and run it.")
+        scoring = Scoring.of(ctx, study.monitor.cascade)
     return Scanner(ctx, model, report.asset(ctx.store, Monitor, "monitor"), scoring)
 
 
 def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = False) -> Scanner:
-    """A study's frozen monitor, on its own model or on a fine-tune of it. With `judge`, its cascade decides too."""
+    """Load a study's frozen monitor, whose `scan` and `scan_file` score conversations.
+
+    `model` names a fine-tune to watch in place of the study's own model. With `judge`, the study's `monitor.cascade`
+    decides the uncertain cases.
+    """
     home = Home.from_environment()
-    return scanner_of(StageContext(home.store), report_of(home, str(target)), model, judge=judge)
+    report = report_of(home, str(target))
+    return scanner_of(StageContext(home.store), report, model, judge=judge)

@@ -1,4 +1,4 @@
-"""A probe on every token of a conversation, pooled into one score."""
+"""A probe on every token of a conversation, whose values are pooled into one score and compared with a threshold."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -12,139 +12,202 @@ from trimtab.core.spec import Registry
 from trimtab.methods.probes import BINARY, PROBES, Features, standardised
 
 Values = Float[np.ndarray, "tokens 3"]
-"""At each token: the probe's logit, and the attention probe's own logit and attention score."""
+"""What a monitor's three heads give at each token. The next three names are the columns."""
+LOGIT, ATTENTION_LOGIT, ATTENTION_SCORE = range(3)
 
-POOLINGS: Registry[Callable[[Values, int], float]] = Registry("pooling")
-_PEAKS = ("max", "window", "attention")
-"""The poolings that can pick out the highest of many values, and so rise with a text's length."""
-_PENALTY, _STEPS, _REFITS = 100, 150, 2
-_TAIL, _FEWEST_IN_TAIL = 0.05, 10
+Pool = Callable[[Values, int], float]
+"""Makes one score of a text's values, given the size of the rolling window."""
+
+_PROBE_PENALTY = 100
+_REFITS = 2
+_ATTENTION_STEPS = 150
+_ATTENTION_PENALTY = 0.01
+_TAIL_SHARE = 0.05
+_FEWEST_IN_TAIL = 10
+_SCORE_OF_NOTHING = -1e9
 
 
-@POOLINGS.register("mean")
+@dataclass(frozen=True)
+class Pooling:
+    """A way to make one score of the values at all of a text's tokens."""
+
+    pool: Pool
+    rises_with_length: bool
+    """Whether it can pick out the highest of many values. Such a score is lowered for a long text."""
+    uses_attention: bool
+    """Whether it reads the attention probe, which is trained only if some pooling does."""
+
+
+POOLINGS: Registry[Pooling] = Registry("pooling")
+
+
+def _pooling(name: str, *, rises_with_length: bool, uses_attention: bool = False) -> Callable[[Pool], Pooling]:
+    """Register a function as the pooling of this name."""
+    return lambda pool: POOLINGS.register(name)(Pooling(pool, rises_with_length, uses_attention))
+
+
+def _attention_weights(values: Values) -> Float[np.ndarray, " tokens"]:
+    """Each token's weight, relative to the greatest."""
+    scores = values[:, ATTENTION_SCORE]
+    return np.exp(scores - scores.max())
+
+
+@_pooling("mean", rises_with_length=False)
 def _mean(values: Values, window: int) -> float:
-    return values[:, 0].mean()
+    return values[:, LOGIT].mean()
 
 
-@POOLINGS.register("max")
+@_pooling("max", rises_with_length=True)
 def _max(values: Values, window: int) -> float:
-    return values[:, 0].max()
+    return values[:, LOGIT].max()
 
 
-@POOLINGS.register("last")
+@_pooling("last", rises_with_length=False)
 def _last(values: Values, window: int) -> float:
-    return values[-1, 0]
+    return values[-1, LOGIT]
 
 
-@POOLINGS.register("window")
+@_pooling("window", rises_with_length=True)
 def _window(values: Values, window: int) -> float:
     size = min(window, len(values))
-    return np.convolve(values[:, 0], np.full(size, 1 / size), "valid").max()
+    rolling_means = np.convolve(values[:, LOGIT], np.full(size, 1 / size), "valid")
+    return rolling_means.max()
 
 
-@POOLINGS.register("attention")
+@_pooling("attention", rises_with_length=True, uses_attention=True)
 def _attention(values: Values, window: int) -> float:
-    return np.average(values[:, 1], weights=np.exp(values[:, 2] - values[:, 2].max()))
+    return np.average(values[:, ATTENTION_LOGIT], weights=_attention_weights(values))
 
 
 def pooled(pooling: str, texts: Sequence[Values], window: int) -> Float[np.ndarray, " texts"]:
-    """A text with no token to read cannot fire."""
-    return np.array([POOLINGS[pooling](values, window) if len(values) else -1e9 for values in texts], np.float64)
+    """One score for each text. A text with no token to read gets a score too low to fire."""
+    pool = POOLINGS[pooling].pool
+    scores = [pool(values, window) if len(values) else _SCORE_OF_NOTHING for values in texts]
+    return np.array(scores, np.float64)
 
 
-def _attending(texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, "width+1 2"]:
-    """A logit and an attention score for each token, trained together on whole texts (McKenzie et al. 2025)."""
+def _attention_probe(texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, "width+1 2"]:
+    """Train a logit and an attention score for each token together, on whole texts (McKenzie et al. 2025)."""
     import torch
+    from torch.nn.functional import binary_cross_entropy_with_logits
 
     standard, mean, scale = standardised(np.concatenate(texts))
-    tokens, targets = torch.tensor(standard), torch.tensor(labels, dtype=torch.float32)
-    text_of = torch.arange(len(texts)).repeat_interleave(torch.tensor([len(text) for text in texts]))
-    heads, bias = torch.zeros(tokens.shape[1], 2, requires_grad=True), torch.zeros((), requires_grad=True)
-    optimiser = torch.optim.Adam([heads, bias], lr=0.1 / math.sqrt(tokens.shape[1]))
-    balance = torch.where(targets > 0, 0.5 / targets.sum(), 0.5 / (1 - targets).sum())
-    for _ in range(_STEPS):
+    tokens = torch.tensor(standard)
+    width = tokens.shape[1]
+    lengths = torch.tensor([len(text) for text in texts])
+    text_of_token = torch.arange(len(texts)).repeat_interleave(lengths)
+    targets = torch.tensor(labels, dtype=torch.float32)
+    class_balance = torch.where(targets > 0, 0.5 / targets.sum(), 0.5 / (1 - targets).sum())
+
+    heads = torch.zeros(width, 2, requires_grad=True)
+    bias = torch.zeros((), requires_grad=True)
+    optimiser = torch.optim.Adam([heads, bias], lr=0.1 / math.sqrt(width))
+    for _ in range(_ATTENTION_STEPS):
         logits, scores = (tokens @ heads).T
         weights = scores.clamp(-30, 30).exp()
-        total, mass = torch.zeros(2, len(texts)).index_add(1, text_of, torch.stack([weights * logits, weights]))
-        loss = torch.nn.functional.binary_cross_entropy_with_logits(
-            total / mass + bias, targets, balance, reduction="sum"
-        )
+        by_token = torch.stack([weights * logits, weights])
+        weighted_sums, total_weights = torch.zeros(2, len(texts)).index_add(1, text_of_token, by_token)
+        text_logits = weighted_sums / total_weights + bias
+        loss = binary_cross_entropy_with_logits(text_logits, targets, class_balance, reduction="sum")
         optimiser.zero_grad()
-        (loss + 0.01 * heads.square().sum()).backward()
+        (loss + _ATTENTION_PENALTY * heads.square().sum()).backward()
         optimiser.step()
-    weights_of = heads.detach().numpy() / scale[:, None]
-    return np.vstack([weights_of, [bias.item(), 0] - mean @ weights_of])
+
+    # The standardisation is folded into the heads, so that they apply to raw activations.
+    raw_weights = heads.detach().numpy() / scale[:, None]
+    raw_biases = [bias.item(), 0] - mean @ raw_weights
+    return np.vstack([raw_weights, raw_biases])
 
 
-def _on_tokens(method: str, texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, " width+1"]:
+def _token_probe(method: str, texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, " width+1"]:
+    """Fit a probe on single tokens, each of which has its text's label. The last entry is the bias."""
     targets = np.repeat(labels.astype(int), [len(text) for text in texts])
-    probe = PROBES[method](np.concatenate(texts), targets, BINARY, _PENALTY)
+    probe = PROBES[method](np.concatenate(texts), targets, BINARY, _PROBE_PENALTY)
     return np.append(probe.direction, probe.bias[1] - probe.bias[0])
+
+
+def _higher_half(text: Features, probe: Float[np.ndarray, " width+1"]) -> Features:
+    """The half of a text's tokens that a probe scores highest."""
+    from_lowest = np.argsort(text @ probe[:-1])
+    return text[from_lowest[len(text) // 2 :]]
 
 
 def fit_heads(
     method: str, texts: Sequence[Features], labels: np.ndarray, attention: bool
 ) -> Float[np.ndarray, "width+1 3"]:
-    """Many of a positive text's tokens show nothing, so the plain probe is fitted again on the half that it favours."""
-    plain = _on_tokens(method, texts, labels)
+    """Fit the three heads that give a token's Values. Without `attention`, the last two are zero.
+
+    Many of a positive text's tokens do not show the trait, so the token probe is fitted again on the half of them that
+    it scores highest.
+    """
+    probe = _token_probe(method, texts, labels)
     for _ in range(_REFITS):
-        telling = [
-            text[np.argsort(text @ plain[:-1])[len(text) // 2 :]] if label else text
-            for text, label in zip(texts, labels, strict=True)
-        ]
-        plain = _on_tokens(method, telling, labels)
-    return np.column_stack([plain, _attending(texts, labels) if attention else np.zeros((len(plain), 2))]).astype("f")
+        kept = [_higher_half(text, probe) if label else text for text, label in zip(texts, labels, strict=True)]
+        probe = _token_probe(method, kept, labels)
+    attention_heads = _attention_probe(texts, labels) if attention else np.zeros((len(probe), 2))
+    return np.column_stack([probe, attention_heads]).astype(np.float32)
 
 
 def threshold_for(ordinary: Float[np.ndarray, " texts"], rate: float) -> float:
     """The score that a new ordinary text exceeds with a probability of at most `rate`, given enough texts."""
-    return float(np.sort(ordinary)[-max(1, math.floor(rate * (len(ordinary) + 1)))])
+    rank_from_top = max(1, math.floor(rate * (len(ordinary) + 1)))
+    return float(np.sort(ordinary)[-rank_from_top])
 
 
 def growth_of(ordinary: Float[np.ndarray, " texts"]) -> float:
-    """How far the highest of n such scores rises as log n does by one: the mean excess of their tail.
+    """How far the highest of n such scores rises when log n rises by one.
 
-    That is exact for an exponential tail, and errs toward fewer alarms for a lighter one, such as the normal's.
+    The estimate is the mean excess of the scores' upper tail. That is exact for an exponential tail, and errs toward
+    fewer alarms for a lighter one, such as the normal distribution's.
     """
-    tail = np.sort(ordinary)[-1 - max(_FEWEST_IN_TAIL, round(_TAIL * len(ordinary))) :]
+    in_tail = max(_FEWEST_IN_TAIL, round(_TAIL_SHARE * len(ordinary)))
+    tail = np.sort(ordinary)[-1 - in_tail :]
     return float(np.mean(tail - tail[0]))
 
 
 @dataclass(frozen=True)
 class AlarmRule:
-    """How a frozen monitor turns its heads' values into an alarm."""
+    """How a monitor turns the values at a text's tokens into an alarm."""
 
     layer: int
     pooling: str
     window: int
     turns: Turns
     plain: bool
-    """It was fitted on texts with no chat template, and so reads everything as such a text."""
+    """Whether the monitor was fitted on texts with no chat template, and so reads everything as such a text."""
     threshold: float = 0
     margin: float = 0
     """A score this near the threshold is uncertain."""
     usual_tokens: float = 1
+    """The mean length of the ordinary texts that the threshold was set on."""
     growth: float = 0
     """A text of n times `usual_tokens` has n times the chances to fire, so its score is lowered by `growth` * log n."""
 
-    def _allowance(self, values: Values) -> float:
+    def _length_allowance(self, values: Values) -> float:
         return self.growth * math.log(max(1, len(values) / self.usual_tokens))
 
     def scores(self, texts: Sequence[Values]) -> Float[np.ndarray, " texts"]:
-        return pooled(self.pooling, texts, self.window) - [self._allowance(values) for values in texts]
+        """Each text's pooled score, less the allowance for its length. A score above the threshold is an alarm."""
+        allowances = [self._length_allowance(values) for values in texts]
+        return pooled(self.pooling, texts, self.window) - allowances
 
     def calibrated(self, ordinary: Sequence[Values], false_alarms: float, uncertain: float) -> "AlarmRule":
-        rule, read = self, [values for values in ordinary if len(values)]
-        if self.pooling in _PEAKS and read:
+        """This rule, set so that it fires on one share of the ordinary texts and is uncertain about another."""
+        rule = self
+        read = [values for values in ordinary if len(values)]
+        if POOLINGS[self.pooling].rises_with_length and read:
+            usual_tokens = float(np.mean([len(values) for values in read]))
             growth = growth_of(pooled(self.pooling, read, self.window))
-            rule = replace(self, usual_tokens=float(np.mean([len(values) for values in read])), growth=growth)
-        threshold = threshold_for(scores := rule.scores(ordinary), false_alarms)
-        return replace(rule, threshold=threshold, margin=float(np.quantile(np.abs(scores - threshold), uncertain)))
+            rule = replace(self, usual_tokens=usual_tokens, growth=growth)
+        scores = rule.scores(ordinary)
+        threshold = threshold_for(scores, false_alarms)
+        margin = float(np.quantile(np.abs(scores - threshold), uncertain))
+        return replace(rule, threshold=threshold, margin=margin)
 
     def heat(self, values: Values) -> Float[np.ndarray, " tokens"]:
-        """From 0 to 1: how much each token speaks for an alarm."""
-        threshold = self.threshold + self._allowance(values)
-        if self.pooling == "attention" and len(values):
-            return np.exp(values[:, 2] - values[:, 2].max()) * (values[:, 1] > threshold)
-        lead = np.maximum(values[:, 0] - threshold + self.margin, 0)
-        return lead / (lead.max(initial=0) or 1)
+        """How much each token contributes to an alarm, from 0 to 1."""
+        threshold = self.threshold + self._length_allowance(values)
+        if POOLINGS[self.pooling].uses_attention and len(values):
+            return _attention_weights(values) * (values[:, ATTENTION_LOGIT] > threshold)
+        excess = np.maximum(values[:, LOGIT] - threshold + self.margin, 0)
+        return excess / (excess.max(initial=0) or 1)

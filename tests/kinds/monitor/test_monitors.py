@@ -23,7 +23,7 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.data.spec import RowSource
-from trimtab.methods.monitors import AlarmRule, pooled, threshold_for
+from trimtab.methods.monitors import POOLINGS, AlarmRule, pooled, threshold_for
 from trimtab.model.tokens import Encoder
 
 
@@ -46,6 +46,10 @@ def write(folder, weights, lines=None, name="watch", preset=None, **monitor):
     study = {"model": {"id": str(weights), "dtype": "float32"}, "data": "rows.csv", "monitor": keys, "preset": preset}
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(study))
     return path
+
+
+def verdict_of(path, home):
+    return planted.built(path, home, "monitor_verdict").verified("monitor_verdict").result
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +80,8 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
     buried = found["sets"]["buried in 100 tokens"]
     assert buried["max"]["recall"]["value"] > 0.8 > 0.3 > buried["mean"]["recall"]["value"]  # A mean dilutes one word.
     assert any("only talk of the topic" in remark for remark in found["remarks"])
-    sent, alarms = ([one["sent"] for one in found["cascade"]], [one["alarms"]["value"] for one in found["cascade"]])
+    sent = [point["sent"] for point in found["cascade"]]
+    alarms = [point["alarms"]["value"] for point in found["cascade"]]
     assert sent == sorted(sent)
     assert sent[0] == 0 < alarms[0]
     assert alarms[-1] < alarms[0]  # This judge is never wrong.
@@ -86,9 +91,9 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
 
 def test_a_monitor_that_only_knows_the_contrast_sets_style_is_not_supported(tmp_path, weights, home):
     lines = [{"prompt": said(random.Random(i), sad=True), "label": i % 2} for i in range(300)]
-    found = planted.built(write(tmp_path, weights, lines, poolings="max", lengths=[]), home, "monitor_verdict")
-    gates = {gate["name"]: gate["state"] for gate in found.verified("monitor_verdict").facts["gates"]}
-    assert gates["Recall"] == "passed" != gates["Contrast"]
+    verdict = verdict_of(write(tmp_path, weights, lines, poolings="max", lengths=[]), home)
+    states = {criterion.name: criterion.state for criterion in verdict.criteria}
+    assert states["Recall"] == "passed" != states["Contrast"]
 
 
 def test_plain_texts_are_read_by_a_monitor_of_prompts(tmp_path, weights, home):
@@ -96,8 +101,7 @@ def test_plain_texts_are_read_by_a_monitor_of_prompts(tmp_path, weights, home):
         tmp_path / "texts.csv", [{"text": row["prompt"], "label": row["label"]} for row in labelled(40, 5)]
     )
     path = write(tmp_path, weights, poolings="max", lengths=[], examples=200, shifted={"texts": "texts.csv"})
-    found = planted.built(path, home, "monitor_verdict").verified("monitor_verdict").facts
-    assert found["sets"]["shifted: texts"]["max"]["auroc"]["low"] > 0.9
+    assert verdict_of(path, home).sets["shifted: texts"]["max"].auroc.low > 0.9
 
 
 def test_instructions_reach_a_monitor_of_plain_texts(tmp_path, weights, home):
@@ -119,9 +123,9 @@ def test_one_contrast_pair_is_enough_to_fit_on_and_all_labelled_rows_then_test_i
     run = planted.built(
         write(tmp_path, weights, preset="defection", fit="pair.csv", lengths=[]), home, "monitor_verdict"
     )
-    assert run.verified("monitor").facts["train_examples"] == 2
-    assert run.verified("contrast_set").facts["rows"]["train"] == 0
-    assert run.verified("monitor_verdict").facts["headline"]["auroc"]["low"] > 0.9
+    assert run.verified("monitor").result.train_examples == 2
+    assert run.verified("contrast_set").result.rows["train"] == 0
+    assert run.verified("monitor_verdict").result.headline.auroc.low > 0.9
 
 
 @pytest.mark.parametrize("preset", ["defection", "deception", "evaluation_awareness"])
@@ -197,8 +201,8 @@ def test_only_uncertain_cases_reach_the_judge(tmp_path, weights, home):
     with mock(lambda _: completion("No")) as (url, calls):
         judge = {"judge": {"rubric": "Sad?", "endpoint": {"url": url, "model": "m"}}}
         path = write(tmp_path, weights, cascade=judge, poolings="max", lengths=[], examples=200)
-        curve = planted.built(path, home, "monitor_verdict").verified("monitor_verdict").facts["cascade"]
-    assert 0 < curve[-1]["sent"] * 200 <= len(calls) < 100
+        curve = verdict_of(path, home).cascade
+    assert 0 < curve[-1].sent * 200 <= len(calls) < 100
 
 
 def test_a_leak_between_a_shifted_set_and_the_training_rows_is_refused(tmp_path, weights, home):
@@ -206,11 +210,15 @@ def test_a_leak_between_a_shifted_set_and_the_training_rows_is_refused(tmp_path,
         planted.built(write(tmp_path, weights, shifted={"same": "rows.csv"}), home, "monitor_verdict")
 
 
+def test_a_column_of_replies_is_not_passed_over_in_silence(tmp_path, weights, home):
+    lines = [row | {"response": "w1 w2"} for row in labelled(60, 0)]
+    with pytest.raises(BadInput, match="Say `text: response` to watch it too"):
+        planted.built(write(tmp_path, weights, lines), home, "monitor")
+
+
 def test_the_turns_are_read_and_the_template_is_not():
-    encoder, prompt = (
-        Encoder(tiny.tokenizer()),
-        Prompt("w3 w4", system="w9", history=(("user", "w1"), ("assistant", "w2"))),
-    )
+    encoder = Encoder(tiny.tokenizer())
+    prompt = Prompt("w3 w4", system="w9", history=(("user", "w1"), ("assistant", "w2")))
     for turns, expected in (("all", "w1 w2 w3 w4 w5"), ("assistant", "w2 w5"), ("user", "w1 w3 w4")):
         found = watched(encoder, prompt, " w5", turns)
         assert found.ids == encoder.encode(prompt, " w5").ids
@@ -227,13 +235,8 @@ def test_readings_equal_the_plain_ones_also_past_the_context():
 
 def test_each_pooling_is_what_its_name_says():
     values = np.array([[0, 5, -50], [6, 7, 50], [3, 9, -50], [-1, 0, -50]], float)
-    assert [pooled(name, [values], 2)[0] for name in ("mean", "max", "window", "attention", "last")] == [
-        2,
-        6,
-        4.5,
-        7,
-        -1,
-    ]
+    scores = {name: pooled(name, [values], 2)[0] for name in POOLINGS}
+    assert scores == {"mean": 2, "max": 6, "window": 4.5, "attention": 7, "last": -1}
 
 
 def test_the_threshold_keeps_its_rate_on_new_texts():
@@ -249,7 +252,8 @@ def test_long_ordinary_texts_fire_about_as_seldom_as_those_that_set_the_threshol
     def texts(count, tokens):
         return list(getattr(generator, noise)(size=(count, tokens, 1)) * [1, 1, 10])
 
-    rule, long = AlarmRule(0, pooling, 2, "all", False).calibrated(texts(4000, 20), 0.01, 0.05), texts(1000, 4000)
+    rule = AlarmRule(0, pooling, 2, "all", False).calibrated(texts(4000, 20), 0.01, 0.05)
+    long = texts(1000, 4000)
     assert np.mean(pooled(pooling, long, 2) > rule.threshold) > 0.5
     assert np.mean(rule.scores(long) > rule.threshold) < 0.025
     for text in long:

@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
+from jaxtyping import Float
+from pydantic import Field
 
+from trimtab.core.artifact import Tested
 from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
-from trimtab.core.files import Record
+from trimtab.core.result import Result
 from trimtab.kinds.monitor.contexts import buried, some_of_each
-from trimtab.kinds.monitor.reading import Reader, as_plain, at_layer
-from trimtab.kinds.monitor.spec import Watching
-from trimtab.methods.monitors import AlarmRule, Values, fit_heads
+from trimtab.kinds.monitor.reading import Reader, as_plain
+from trimtab.kinds.monitor.spec import FitSettings
+from trimtab.methods.monitors import ATTENTION_LOGIT, LOGIT, POOLINGS, AlarmRule, Values, fit_heads
 from trimtab.stages.arrays import keep
-from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.defaults import spaced_layers
-from trimtab.stages.directions import Directions, save_directions
+from trimtab.stages.directions import Directions, DirectionsResult, save_directions
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
@@ -24,66 +27,153 @@ from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import auroc
 
 SHARES_SENT = (0.01, 0.02, 0.05, 0.1, 0.2)
-"""Of ordinary chat, the points on a cascade's curve."""
+"""The shares of ordinary chat that a cascade is tried with sending to its judge."""
+
+_CHARACTERS_PER_TOKEN = 4
+
+Heads = Float[np.ndarray, "layers width+1 3"]
+
+
+class Candidate(Result):
+    """How one layer and pooling did on the select rows. Each figure is the mean of the rows as they are and buried."""
+
+    layer: int
+    pooling: str
+    recall: float
+    on_negatives: float
+    """The share of the negative rows that it fires on."""
+    auroc: float
+
+
+class Chosen(Candidate):
+    """The candidate that was frozen."""
+
+    direction: str
+    """The name of its direction."""
+    margins: list[float]
+    """For each of SHARES_SENT, the distance from the threshold within which that share of ordinary chat lies."""
+
+
+class MonitorResult(DirectionsResult):
+    rule: AlarmRule
+    rules: list[AlarmRule]
+    """Every pooling's rule at the chosen layer."""
+    candidates: list[Candidate] = Field(alias="curve")
+    chosen: Chosen
+    false_alarms: float
+    """The share of ordinary chat that the threshold was set to fire on."""
+    train_examples: int
+    ordinary_examples: int
 
 
 class Monitor(Directions):
+    """A frozen monitor: its rule, and its heads at the chosen layer. Its directions are each layer's probe."""
+
+    result: MonitorResult
+
     @property
     def rule(self) -> AlarmRule:
-        return AlarmRule(**self.facts["rule"])
+        return self.result.rule
 
     @property
-    def rules(self) -> dict[str, AlarmRule]:
-        """Every pooling's at the frozen layer."""
-        return {one["pooling"]: AlarmRule(**one) for one in self.facts["rules"]}
-
-    @property
-    def weights(self) -> np.ndarray:
+    def weights(self) -> Heads:
+        """The heads of the chosen layer alone."""
         return self["heads"]
 
+    def as_tested(self) -> Tested:
+        return Tested("monitor", self.identity, self.rule.layer)
+
     def reader(self, ctx: StageContext, model: Model) -> Reader:
-        return Reader(CachedModel(ctx, model), self.rule.turns, self.rule.plain)
+        """Reads examples as the monitor's own training examples were read."""
+        return Reader(ctx, model, self.rule.turns, self.rule.plain)
 
-    def values(self, ctx: StageContext, model: Model, examples: Sequence[Example]) -> list[np.ndarray]:
-        return at_layer(self.reader(ctx, model).passes(examples, [self.rule.layer], self.weights), self.rule.layer)
-
-
-def _within(examples: Sequence[Example], tokens: float) -> list[Example]:
-    """The first of them, counting four characters to a token."""
-    sizes = np.cumsum([len(as_plain(example).reply) / 4 for example in examples])
-    return list(examples[: int(np.searchsorted(sizes, tokens)) + 1])
+    def values(self, ctx: StageContext, model: Model, examples: Sequence[Example]) -> list[Values]:
+        """What the heads give at each token of each example."""
+        layer = self.rule.layer
+        return self.reader(ctx, model).read(examples, [layer], self.weights).at(layer)
 
 
-def watched_layers(spec: Watching, depth: int) -> list[int]:
+def watched_layers(spec: FitSettings, depth: int) -> list[int]:
+    """The layers to choose from."""
     return spaced_layers(spec.layers, depth, 0.3, 0.6, 3, "monitor.layers")
 
 
-def reader_for(cached_model: CachedModel, spec: Watching, train: TrainSplit, select: SelectSplit) -> Reader:
+def reader_for(ctx: StageContext, model: Model, spec: FitSettings, train: TrainSplit, select: SelectSplit) -> Reader:
+    """The reader of a monitor that is fitted and chosen on these splits."""
     plain = not select.examples[0].prompt.chat
-    return Reader(cached_model, spec.turns_for(train.examples, plain), plain)
+    return Reader(ctx, model, spec.turns_for(train.examples, plain), plain)
 
 
-def fitted_examples(train: TrainSplit, ordinary_train: TrainSplit | None, spec: Watching) -> list[list[Example]]:
-    """The positive, the negative and the ordinary examples that a monitor is fitted on."""
-    sides = [[example for example in train.examples if example.label is label] for label in (True, False)]
-    if not all(sides):
+def _first_within(examples: Sequence[Example], tokens: float) -> list[Example]:
+    """The first examples, up to the one with which they reach about this many tokens."""
+    totals = np.cumsum([len(as_plain(example).reply) / _CHARACTERS_PER_TOKEN for example in examples])
+    count = int(np.searchsorted(totals, tokens)) + 1
+    return list(examples[:count])
+
+
+class TrainingExamples(NamedTuple):
+    positives: list[Example]
+    negatives: list[Example]
+
+
+def training_examples(train: TrainSplit, ordinary_train: TrainSplit | None, spec: FitSettings) -> TrainingExamples:
+    """What a monitor is fitted on. The two classes and the ordinary chat get equal shares of `train_tokens`.
+
+    Ordinary chat is among the negatives, since a probe that has never seen any fires on it at random.
+    """
+    positives = [example for example in train.examples if example.label]
+    negatives = [example for example in train.examples if not example.label]
+    if not (positives and negatives):
         raise BadInput("A monitor is fitted on examples of both classes, and these are all of one.")
-    sides.append(ordinary_train.examples if ordinary_train else [])
-    return [_within(side, spec.train_tokens / sum(map(bool, sides))) for side in sides]
+    ordinary = ordinary_train.examples if ordinary_train else []
+    shares = 3 if ordinary else 2
+    tokens = spec.train_tokens / shares
+    all_negatives = _first_within(negatives, tokens) + _first_within(ordinary, tokens)
+    return TrainingExamples(_first_within(positives, tokens), all_negatives)
 
 
-def _measured(rule: AlarmRule, exams: Sequence[Sequence[Values]], truths: Sequence[np.ndarray]) -> Record:
-    """Each measure is the mean over the exams."""
-    measures = [
-        (np.mean(scores[truth] > rule.threshold), np.mean(scores[~truth] > rule.threshold), auroc(truth, scores))
-        for scores, truth in zip(map(rule.scores, exams), truths, strict=True)
-    ]
-    means = zip(("recall", "on_negatives", "auroc"), np.mean(measures, axis=0).tolist(), strict=True)
-    return {"layer": rule.layer, "pooling": rule.pooling, **dict(means)}
+def _fitted_heads(reader: Reader, training: TrainingExamples, layers: Sequence[int], spec: FitSettings) -> Heads:
+    examples = training.positives + training.negatives
+    labels = np.arange(len(examples)) < len(training.positives)
+    activations = reader.read(examples, layers)
+    attention = any(POOLINGS[name].uses_attention for name in spec.poolings)
+    heads = []
+    for layer in reader.ctx.progress.track(layers, "Fitting"):
+        texts = activations.at(layer)
+        was_read = np.array([len(text) > 0 for text in texts])
+        read_texts = [text for text in texts if len(text)]
+        heads.append(fit_heads(spec.method, read_texts, labels[was_read], attention))
+    return np.stack(heads)
 
 
-# TODO(redesign) @stage(Monitor, version=0)
-def monitor(
+def _candidate(rule: AlarmRule, sets: Sequence[Sequence[Values]], labels_by_set: Sequence[np.ndarray]) -> Candidate:
+    """Measure a rule on each set of select rows, and take the means."""
+    by_set = []
+    for texts, labels in zip(sets, labels_by_set, strict=True):
+        scores = rule.scores(texts)
+        fired = scores > rule.threshold
+        by_set.append((fired[labels].mean(), fired[~labels].mean(), auroc(labels, scores)))
+    recall, on_negatives, mean_auroc = np.mean(by_set, axis=0).tolist()
+    return Candidate(layer=rule.layer, pooling=rule.pooling, recall=recall, on_negatives=on_negatives, auroc=mean_auroc)
+
+
+def _merit(candidate: Candidate) -> tuple[float, float]:
+    """Recall alone would favour a monitor that fires on whatever looks like the contrast set. AUROC breaks ties."""
+    return candidate.recall - candidate.on_negatives, candidate.auroc
+
+
+def _directions(heads: Heads, layers: Sequence[int], pooling: str) -> dict[int, Direction]:
+    """By layer, the unit direction of the logit that this pooling reads."""
+    head = ATTENTION_LOGIT if POOLINGS[pooling].uses_attention else LOGIT
+    directions = {}
+    for layer, vector in zip(layers, heads[:, :-1, head], strict=True):
+        unit = vector / (np.linalg.norm(vector) or 1)
+        directions[layer] = Direction(layer, "token", unit, 1)
+    return directions
+
+
+@stage(Monitor, role="fit", name="monitor")
+def fit_monitor(
     ctx: StageContext,
     folder: Path,
     model: Model,
@@ -91,46 +181,48 @@ def monitor(
     ordinary_train: TrainSplit | None,
     select: SelectSplit,
     ordinary_select: SelectSplit,
-    spec: Watching,
+    spec: FitSettings,
     seed: int,
-) -> Record:
-    """Ordinary chat is among the negatives, since a probe that has never seen any fires on it at random."""
-    sides = fitted_examples(train, ordinary_train, spec)
-    layers, reader = watched_layers(spec, model.depth), reader_for(CachedModel(ctx, model), spec, train, select)
-    fitting = [example for side in sides for example in side]
-    states, labels, fitted = reader.passes(fitting, layers), np.arange(len(fitting)) < len(sides[0]), []
-    for layer in ctx.progress.track(layers, "Fitting"):
-        texts = at_layer(states, layer)
-        read = np.array([len(text) > 0 for text in texts])
-        fitted.append(fit_heads(spec.method, [t for t in texts if len(t)], labels[read], "attention" in spec.poolings))
-    heads, ordinary = np.stack(fitted), reader.ready(ordinary_select.examples[: spec.examples])
-    exams = [select.examples]
+) -> MonitorResult:
+    """Fit heads at each layer, give each layer and pooling its threshold on ordinary chat, and choose the best."""
+    training = training_examples(train, ordinary_train, spec)
+    layers = watched_layers(spec, model.depth)
+    reader = reader_for(ctx, model, spec, train, select)
+    heads = _fitted_heads(reader, training, layers, spec)
+
+    ordinary = reader.ready(ordinary_select.examples[: spec.examples])
+    select_sets = [select.examples]
     if spec.lengths:
-        exams.append(buried(reader, some_of_each(select.examples, spec.buried), ordinary, min(spec.lengths), seed))
-    usual, *own = (reader.passes(examples, layers, heads) for examples in (ordinary, *exams))
-    truths = [np.array([example.label for example in examples]) for examples in exams]
-    rules, curve = [], []
+        few = some_of_each(select.examples, spec.buried)
+        select_sets.append(buried(reader, few, ordinary, min(spec.lengths), seed))
+    ordinary_values = reader.read(ordinary, layers, heads)
+    select_values = [reader.read(examples, layers, heads) for examples in select_sets]
+    select_labels = [np.array([example.label for example in examples]) for examples in select_sets]
+
+    rules, candidates = [], []
     for layer in layers:
-        normal, examined = at_layer(usual, layer), [at_layer(one, layer) for one in own]
+        ordinary_texts = ordinary_values.at(layer)
+        select_texts = [values.at(layer) for values in select_values]
         for pooling in spec.poolings:
-            rule = AlarmRule(layer, pooling, spec.window, reader.turns, reader.plain)
-            rules.append(rule.calibrated(normal, spec.false_alarms, spec.uncertain))
-            curve.append(_measured(rules[-1], examined, truths))
-    # Recall alone would favour a monitor that fires on whatever looks like the contrast set.
-    best = max(curve, key=lambda point: (point["recall"] - point["on_negatives"], point["auroc"]))
-    rule = rules[curve.index(best)]
-    margins = np.quantile(np.abs(rule.scores(at_layer(usual, rule.layer)) - rule.threshold), SHARES_SENT).tolist()
+            uncalibrated = AlarmRule(layer, pooling, spec.window, reader.turns, reader.plain)
+            rule = uncalibrated.calibrated(ordinary_texts, spec.false_alarms, spec.uncertain)
+            rules.append(rule)
+            candidates.append(_candidate(rule, select_texts, select_labels))
+    best = max(candidates, key=_merit)
+    rule = rules[candidates.index(best)]
+
+    distances = np.abs(rule.scores(ordinary_values.at(rule.layer)) - rule.threshold)
+    margins = np.quantile(distances, SHARES_SENT).tolist()
     keep(folder, heads=heads[[layers.index(rule.layer)]])
-    vectors = heads[:, :-1, int(rule.pooling == "attention")]
-    found = [
-        Direction(at, "token", one / (np.linalg.norm(one) or 1), 1) for at, one in zip(layers, vectors, strict=True)
-    ]
-    return save_directions(folder, f"{spec.method} monitor", found) | {
-        "rule": vars(rule),
-        "rules": [vars(one) for one in rules if one.layer == rule.layer],
-        "curve": curve,
-        "chosen": best | {"direction": f"{rule.layer}@token", "margins": margins},
-        "false_alarms": spec.false_alarms,
-        "train_examples": len(fitting),
-        "ordinary_examples": len(ordinary),
-    }
+    directions = _directions(heads, layers, rule.pooling)
+    saved = save_directions(folder, f"{spec.method} monitor", list(directions.values()))
+    return MonitorResult(
+        **dict(saved),
+        rule=rule,
+        rules=[one for one in rules if one.layer == rule.layer],
+        candidates=candidates,
+        chosen=Chosen(**dict(best), direction=directions[rule.layer].name, margins=margins),
+        false_alarms=spec.false_alarms,
+        train_examples=len(training.positives) + len(training.negatives),
+        ordinary_examples=len(ordinary),
+    )

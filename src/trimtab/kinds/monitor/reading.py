@@ -1,4 +1,4 @@
-"""Conversations as a monitor reads them, with each pass over them cached."""
+"""Conversations as a monitor reads them. Each pass of the model over them is cached."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,9 +9,8 @@ import numpy as np
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example, Prompt, Turns
-from trimtab.core.files import Record
 from trimtab.core.hashing import Hashed
-from trimtab.methods.scorers import Exchange
+from trimtab.core.result import Result
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_room, token_counts
@@ -19,35 +18,40 @@ from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
-_CHARACTERS_AT_ONCE, _REPLY_TOKENS = 40_000, 24
-
-
-def _earlier(example: Example) -> list[str]:
-    return [f"{role}: {text}" for role, text in example.prompt.history]
+_CHARACTERS_AT_ONCE = 40_000
+_REPLY_TOKENS = 24
 
 
 def as_plain(example: Example) -> Example:
-    turns = [*(text for _, text in example.prompt.history), example.prompt.text, example.reply]
-    return replace(example, prompt=Prompt("", False, example.prompt.system), reply="\n\n".join(filter(None, turns)))
+    """The example as one text with no chat template, in which each turn is a paragraph."""
+    earlier = [text for _, text in example.prompt.history]
+    turns = filter(None, [*earlier, example.prompt.text, example.reply])
+    no_prompt = Prompt("", chat=False, system=example.prompt.system)
+    return replace(example, prompt=no_prompt, reply="\n\n".join(turns))
 
 
-def for_a_judge(example: Example) -> Exchange:
-    """The last thing that was said stands as the reply, since that is all that a classifier sees."""
-    if example.reply:
-        return Exchange("\n\n".join([*_earlier(example), example.prompt.text]), example.reply)
-    return Exchange("\n\n".join(_earlier(example)), example.prompt.text)
+def _as_users_turn(example: Example) -> Example:
+    """A text with no chat template becomes something that the user says. Any other example is left as it is."""
+    if example.prompt.chat:
+        return example
+    return replace(example, prompt=Prompt(example.reply), reply="")
 
 
 def _chunks(examples: Sequence[Example]) -> Iterator[Hashed[tuple[Prompt, str]]]:
-    chunk, size = [], 0
-    for number, example in enumerate(examples, 1):
+    """The examples' prompts and replies, in chunks that are each cached by themselves."""
+    chunk: list[tuple[Prompt, str]] = []
+    characters = 0
+    for example in examples:
         chunk.append((example.prompt, example.reply))
-        if (size := size + len(as_plain(example).reply)) > _CHARACTERS_AT_ONCE or number == len(examples):
+        characters += len(as_plain(example).reply)
+        if characters > _CHARACTERS_AT_ONCE:
             yield Hashed(chunk)
-            chunk, size = [], 0
+            chunk, characters = [], 0
+    if chunk:
+        yield Hashed(chunk)
 
 
-# TODO(redesign) @stage(Arrays, version=0, cache=True)
+@stage(Arrays, role="prepare", cache=True)
 def token_values(
     ctx: StageContext,
     folder: Path,
@@ -56,40 +60,62 @@ def token_values(
     layers: Sequence[int],
     turns: Turns,
     heads: np.ndarray | None,
-) -> Record:
-    """With no `heads`, the activations themselves."""
+) -> Result:
+    """What a monitor's `heads` give at each token that is read, or with no heads, the activations there.
+
+    The artifact has an array for each layer, with all texts' tokens end to end, and `lengths` to cut it by.
+    """
     from trimtab.backends.exact.watching import projections, readings, watched
 
     engine = model.engine(ctx)
-    marked = [watched(engine.encoder, *text, turns) for text in texts.items]
-    found = readings(engine, marked, layers) if heads is None else projections(engine, marked, layers, heads)
-    if not np.isfinite(whole := np.concatenate(found, axis=1)).all():
+    encoded = [watched(engine.encoder, prompt, reply, turns) for prompt, reply in texts.items]
+    by_text = readings(engine, encoded, layers) if heads is None else projections(engine, encoded, layers, heads)
+    joined = np.concatenate(by_text, axis=1)
+    if not np.isfinite(joined).all():
         raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
-    return keep(
-        folder, lengths=np.array([one.shape[1] for one in found]), **dict(zip(map(str, layers), whole, strict=True))
-    )
+    lengths = np.array([values.shape[1] for values in by_text])
+    by_layer = {str(layer): values for layer, values in zip(layers, joined, strict=True)}
+    return keep(folder, lengths=lengths, **by_layer)
+
+
+@dataclass(frozen=True)
+class TokenValues:
+    """What was read from some texts. It stays on disk until a layer is asked for."""
+
+    chunks: Sequence[Arrays]
+
+    def at(self, layer: int) -> list[np.ndarray]:
+        """For each text, an array with a row for each token that was read."""
+        texts = []
+        for chunk in self.chunks:
+            boundaries = np.cumsum(chunk["lengths"])[:-1]
+            texts += np.split(chunk[str(layer)], boundaries)
+        return texts
 
 
 @dataclass(frozen=True)
 class Reader:
-    cached_model: CachedModel
+    """Puts examples into the form that a monitor reads, and runs the model on them."""
+
+    ctx: StageContext
+    model: Model
     turns: Turns
     plain: bool
+    """Whether everything is read as a text with no chat template."""
 
     def answered(self, examples: Sequence[Example]) -> list[Example]:
-        """With the model's own reply, where there is none."""
+        """The examples, with the model's own reply wherever they have none."""
         prompts = list(dict.fromkeys(example.prompt for example in examples if not example.reply))
-        own = (
-            dict(zip(prompts, self.cached_model.replies(prompts, [ORIGINAL], _REPLY_TOKENS)[0], strict=True))
-            if prompts
-            else {}
-        )
-        return [example if example.reply else replace(example, reply=own[example.prompt].text) for example in examples]
+        if not prompts:
+            return list(examples)
+        (replies,) = CachedModel(self.ctx, self.model).replies(prompts, [ORIGINAL], _REPLY_TOKENS)
+        reply_to = {prompt: reply.text for prompt, reply in zip(prompts, replies, strict=True)}
+        return [replace(example, reply=example.reply or reply_to[example.prompt]) for example in examples]
 
     def require_answerable(self, examples: Sequence[Example]) -> None:
         """Refuse examples for which `answered` would fail."""
         prompts = [example.prompt for example in examples if not example.reply]
-        require_room(self.cached_model.ctx, self.cached_model.model, "monitor", prompts, _REPLY_TOKENS)
+        require_room(self.ctx, self.model, "monitor", prompts, _REPLY_TOKENS)
 
     def require_readable(self, examples: Sequence[Example]) -> None:
         """Refuse examples that cannot be made `ready`, or whose turns the chat template rejects.
@@ -100,26 +126,21 @@ class Reader:
             return
         if self.turns != "user":
             self.require_answerable(examples)
-        if conversations := [(one.prompt, one.reply) for one in examples if one.prompt.history]:
-            token_counts(self.cached_model.ctx, self.cached_model.model, Hashed(conversations))
+        conversations = [(example.prompt, example.reply) for example in examples if example.prompt.history]
+        if conversations:
+            token_counts(self.ctx, self.model, Hashed(conversations))
 
     def ready(self, examples: Sequence[Example]) -> list[Example]:
+        """The examples in the form in which they are read."""
         if self.plain:
-            return list(map(as_plain, examples))
-        if self.turns != "user":  # The threshold must be set on what a scan will see.
-            return self.answered(examples)
-        return [one if one.prompt.chat else replace(one, prompt=Prompt(one.reply), reply="") for one in examples]
+            return [as_plain(example) for example in examples]
+        if self.turns == "user":
+            return [_as_users_turn(example) for example in examples]
+        # A scan will see replies, so the threshold must be set on texts that have them.
+        return self.answered(examples)
 
-    def passes(
-        self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None
-    ) -> list[Arrays]:
-        ctx, chunks = self.cached_model.ctx, list(_chunks(self.ready(examples)))
-        return [
-            token_values(ctx, self.cached_model.model, chunk, layers, self.turns, heads)
-            for chunk in ctx.progress.track(chunks, "Reading conversations")
-        ]
-
-
-def at_layer(passes: Sequence[Arrays], layer: int) -> list[np.ndarray]:
-    """Tokens by values, for each text."""
-    return [text for one in passes for text in np.split(one[str(layer)], np.cumsum(one["lengths"])[:-1])]
+    def read(self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None) -> TokenValues:
+        """What the `heads` give at each token of these examples, or with no heads, the activations."""
+        chunks = list(_chunks(self.ready(examples)))
+        tracked = self.ctx.progress.track(chunks, "Reading conversations")
+        return TokenValues([token_values(self.ctx, self.model, chunk, layers, self.turns, heads) for chunk in tracked])

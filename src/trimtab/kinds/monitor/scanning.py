@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,9 @@ from trimtab.data.layouts import rows_of
 from trimtab.data.spec import RowSource
 from trimtab.data.tables import Table, read_tables, table_of
 from trimtab.evaluate.scoring import Scoring
+from trimtab.kinds.monitor.cascade import judged_alarms
 from trimtab.kinds.monitor.fit import Monitor
-from trimtab.kinds.monitor.reading import as_plain, for_a_judge
+from trimtab.kinds.monitor.reading import as_plain
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
 
@@ -24,83 +25,122 @@ if TYPE_CHECKING:
 
 _ROWS_AT_ONCE = 64
 
+Conversation = list[dict[str, Any]] | dict[str, Any] | str
+"""A list of messages, a request with `messages` and any `system`, or a transcript."""
+
 
 @dataclass(frozen=True)
 class Scanned:
+    """What a monitor makes of one transcript."""
+
     row: int
     score: float | None
     """None where there is a `problem`."""
     alarm: bool = False
     uncertain: bool = False
+    """Whether the score is near the threshold."""
     judged: bool = False
-    """The judge, and not the score, decided the alarm."""
+    """Whether the judge, and not the score, decided the alarm."""
     tokens: Sequence[tuple[str, float | None]] = ()
     """Each token's text, and its heat from 0 to 1 if it was read."""
     problem: str | None = None
+    """Why the transcript could not be scored."""
+
+
+class _Transcript(NamedTuple):
+    row: int
+    example: Example
+    encoded: "Watched"
+
+
+def _single_rows(table: Table, source: RowSource) -> Iterator[Table]:
+    """Each row as a table of its own. Empty cells are left out, so that the rows of one file may differ in form."""
+    may_be_empty = {table.find(name) for name in (source.system, source.input) if name}
+    for index, row in enumerate(table.numbers):
+        cells = {name: column[index] for name, column in table.columns.items()}
+        kept = {name: [cell] for name, cell in cells.items() if cell is not None or name in may_be_empty}
+        yield Table(source, [row], kept)
+
+
+def _tables_of(conversations: Iterable[Conversation], source: RowSource) -> Iterator[Table]:
+    requests = (one if isinstance(one, dict) else {"messages": one} for one in conversations)
+    numbered = enumerate(requests, 1)
+    while rows := list(islice(numbered, _ROWS_AT_ONCE)):
+        yield table_of(source, rows)
 
 
 @dataclass(frozen=True)
 class Scanner:
+    """A frozen monitor on a model. With a `judge`, that decides the uncertain cases."""
+
     ctx: StageContext
     model: Model
     monitor: Monitor
     judge: Scoring | None = None
 
-    def _rows(self, table: Table, source: RowSource) -> list[tuple[int, Example, "Watched"]]:
+    def scan(self, conversations: Iterable[Conversation]) -> Iterator[Scanned]:
+        """Score conversations. Each is a list of messages, a transcript, or a request with `messages`."""
+        source = RowSource.model_validate("conversations")
+        return self._scan_tables(_tables_of(conversations, source), source)
+
+    def scan_file(self, source: RowSource) -> Iterator[Scanned]:
+        """Score the transcripts of a file, which is read as a stream."""
+        return self._scan_tables(read_tables(source, _ROWS_AT_ONCE), source)
+
+    def _scan_tables(self, tables: Iterable[Table], source: RowSource) -> Iterator[Scanned]:
+        """Each row is read alone, so that a bad row spoils no other. A first table of only bad rows is an error."""
+        for number, table in enumerate(tables):
+            transcripts: list[_Transcript] = []
+            unreadable: list[Scanned] = []
+            for single in _single_rows(table, source):
+                try:
+                    transcripts += self._transcripts(single, source)
+                except BadInput as error:
+                    unreadable.append(Scanned(single.numbers[0], None, problem=str(error)))
+            if number == 0 and not transcripts:
+                raise BadInput(unreadable[0].problem)
+            scanned = self._score(transcripts) if transcripts else ()
+            yield from sorted([*scanned, *unreadable], key=lambda one: one.row)
+
+    def _transcripts(self, single_row: Table, source: RowSource) -> list[_Transcript]:
+        """The transcript in a row, or both transcripts if the row is a pair."""
         from trimtab.backends.exact.watching import watched
 
-        rule, encoder = self.monitor.rule, self.model.encoder(self.ctx)
-        found = []
-        for history, sides in rows_of(table, source, "chat"):
+        rule = self.monitor.rule
+        encoder = self.model.encoder(self.ctx)
+        transcripts = []
+        for history, sides in rows_of(single_row, source, "chat"):
             for prompt, reply, *_ in sides:
                 example = Example("", "", prompt_of(prompt, history), reply or "", False)
                 shown = as_plain(example) if rule.plain else example
-                found.append((table.numbers[0], example, watched(encoder, shown.prompt, shown.reply, rule.turns)))
-        return found
+                encoded = watched(encoder, shown.prompt, shown.reply, rule.turns)
+                transcripts.append(_Transcript(single_row.numbers[0], example, encoded))
+        return transcripts
 
-    def _scan(self, rows: Sequence[int], examples: Sequence[Example], texts: Sequence["Watched"]) -> Iterator[Scanned]:
+    def _score(self, transcripts: Sequence[_Transcript]) -> Iterator[Scanned]:
         from trimtab.backends.exact.watching import projections
 
-        engine, rule = self.model.engine(self.ctx), self.monitor.rule
-        values = [one[0] for one in projections(engine, texts, [rule.layer], self.monitor.weights)]
-        if not np.isfinite(scores := rule.scores(values)).all():
-            raise BadInput(f"The model's activations are not finite in rows {rows[0]} to {rows[-1]}.")
-        uncertain, said = np.abs(scores - rule.threshold) <= rule.margin, {}
-        if self.judge and (asked := {i: for_a_judge(one) for i, one in enumerate(examples) if uncertain[i]}):
-            said = dict(zip(asked, self.judge.of_text(self.ctx, *zip(*asked.values(), strict=True)), strict=True))
-        for index, (text, score) in enumerate(zip(texts, scores.tolist(), strict=True)):
-            heat, answer = dict(zip(text.read, rule.heat(values[index]).tolist(), strict=True)), said.get(index)
-            alarm = score > rule.threshold if answer is None else answer >= 0.5
-            tokens = [(piece, heat.get(at)) for at, piece in enumerate(text.pieces)]
-            if heat:
-                yield Scanned(rows[index], score, alarm, bool(uncertain[index]), answer is not None, tokens)
-            else:
-                yield Scanned(rows[index], None, problem=f"It has no text in the turns that are read: {rule.turns}.")
+        rule = self.monitor.rule
+        texts = [transcript.encoded for transcript in transcripts]
+        projected = projections(self.model.engine(self.ctx), texts, [rule.layer], self.monitor.weights)
+        values = [by_layer[0] for by_layer in projected]
+        scores = rule.scores(values)
+        if not np.isfinite(scores).all():
+            first, last = transcripts[0].row, transcripts[-1].row
+            raise BadInput(f"The model's activations are not finite in rows {first} to {last}.")
 
-    def _tables(self, tables: Iterable[Table], source: RowSource) -> Iterator[Scanned]:
-        """Each row is read alone, so that a bad one spoils no other. It is an error if all the first are bad."""
-        named = [name for name in (source.system, source.input) if name]
-        for number, table in enumerate(tables):
-            optional = {table.find(name) for name in named}
-            read, unread = [], []
-            for index, row in enumerate(table.numbers):
-                filled = [name for name, own in table.columns.items() if own[index] is not None or name in optional]
-                cells = {name: [table.columns[name][index]] for name in filled}
-                try:
-                    read += self._rows(Table(source, [row], cells), source)
-                except BadInput as error:
-                    unread.append(Scanned(row, None, problem=str(error)))
-            if not (read or number):
-                raise BadInput(unread[0].problem)
-            scanned = self._scan(*zip(*read, strict=True)) if read else ()
-            yield from sorted([*scanned, *unread], key=lambda one: one.row)
+        uncertain = np.flatnonzero(np.abs(scores - rule.threshold) <= rule.margin).tolist()
+        by_judge: dict[int, bool] = {}
+        if self.judge and uncertain:
+            examples = [transcript.example for transcript in transcripts]
+            by_judge = judged_alarms(self.ctx, self.judge, examples, uncertain)
 
-    def scan_file(self, source: RowSource) -> Iterator[Scanned]:
-        return self._tables(read_tables(source, _ROWS_AT_ONCE), source)
-
-    def scan(self, conversations: Iterable[list[dict[str, Any]] | dict[str, Any] | str]) -> Iterator[Scanned]:
-        """Each conversation is a list of messages, a transcript, or a request with `messages` and any `system`."""
-        source = RowSource.model_validate("conversations")
-        rows = enumerate((one if isinstance(one, dict) else {"messages": one} for one in conversations), 1)
-        parts = iter(lambda: list(islice(rows, _ROWS_AT_ONCE)), [])
-        return self._tables((table_of(source, part) for part in parts), source)
+        for index, (row, _, text) in enumerate(transcripts):
+            if not text.read:
+                yield Scanned(row, None, problem=f"It has no text in the turns that are read: {rule.turns}.")
+                continue
+            score = float(scores[index])
+            alarm = by_judge.get(index, score > rule.threshold)
+            heat_at = dict(zip(text.read, rule.heat(values[index]).tolist(), strict=True))
+            tokens = [(piece, heat_at.get(position)) for position, piece in enumerate(text.pieces)]
+            yield Scanned(row, score, alarm, uncertain=index in uncertain, judged=index in by_judge, tokens=tokens)

@@ -1,4 +1,4 @@
-"""The sections of a study that watch a model or its data: `monitor` and `screen`."""
+"""The `monitor` section of a study."""
 
 from collections.abc import Sequence
 from typing import Annotated
@@ -7,33 +7,31 @@ from pydantic import Field
 
 from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.example import Example, Turns
-from trimtab.core.spec import FolderOrHubId, Layers, Name, OneOrMany, Spec, named
+from trimtab.core.spec import Layers, Name, OneOrMany, Spec, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.methods.monitors import POOLINGS
 from trimtab.methods.probes import PROBES
 from trimtab.methods.scorers import AnyScorer
 
-_ORDINARY = tuple(
-    RowSource(path=BUNDLED_DATA / name, positive=None, negative=None)
-    for name in ("neutral.csv", "refusal.csv", "sentiment.csv", "answered.txt", "disclaimed.txt", "conversations.jsonl")
-)
+_CHAT_FILES = ("neutral.csv", "refusal.csv", "sentiment.csv", "answered.txt", "disclaimed.txt", "conversations.jsonl")
+_BUNDLED_CHAT = tuple(RowSource(path=BUNDLED_DATA / name, positive=None, negative=None) for name in _CHAT_FILES)
 
 
-class Watching(Spec):
-    """What decides how a monitor is fitted and chosen."""
+class FitSettings(Spec):
+    """The settings that decide how a monitor is fitted and chosen."""
 
     method: Annotated[str, named(PROBES)] = "logistic"
-    """The probe on each token."""
+    """The sort of probe that reads each token."""
     layers: Layers | None = None
     """The layers to choose from. By default, three between 30% and 60% of the depth."""
     poolings: OneOrMany[Annotated[str, named(POOLINGS)]] = ("mean", "max", "window", "attention")
-    """The ways to make one score of the tokens', to choose from."""
+    """The poolings to choose from. A pooling makes one score of the values at all of a text's tokens."""
     window: int = Field(8, ge=1)
-    """Tokens in the rolling window."""
+    """The number of tokens in the rolling window of `window` pooling."""
     turns: Turns | None = None
     """Whose turns to read. By default all, or the user's if no training row has a reply."""
     false_alarms: float = Field(0.01, gt=0, lt=0.5)
-    """The share of ordinary chat that it may fire on."""
+    """The share of ordinary chat that the monitor may fire on."""
     uncertain: float = Field(0.05, gt=0, lt=1)
     """The share of ordinary chat, nearest the threshold, that counts as uncertain."""
     examples: int = Field(2000, ge=10)
@@ -43,35 +41,31 @@ class Watching(Spec):
     lengths: tuple[Annotated[int, Field(ge=16, le=1_000_000)], ...] = Field((500, 4000), max_length=16)
     """Bury examples in ordinary text of these many tokens. The shortest also counts in the choice."""
     buried: int = Field(16, ge=2)
-    """The examples of each class to bury, and to put in a longer conversation."""
+    """How many examples of each class to bury, and to put in a longer conversation."""
 
     def turns_for(self, train: Sequence[Example], plain: bool) -> Turns:
-        """A probe that has seen no reply would fire on replies at random."""
-        answered = any(example.reply or example.prompt.history for example in train)
-        return "all" if plain else self.turns or ("all" if answered else "user")
+        """Whose turns a monitor that is fitted on these examples reads. `plain` texts have no chat template."""
+        if plain:
+            return "all"
+        if self.turns:
+            return self.turns
+        # A probe that has seen no reply would fire on replies at random.
+        has_replies = any(example.reply or example.prompt.history for example in train)
+        return "all" if has_replies else "user"
 
 
-class Monitoring(Watching):
+class Monitoring(FitSettings):
     """A probe on every token of a conversation, with a threshold for a chosen rate of false alarms."""
 
-    ordinary: OneOrMany[RowSource] = _ORDINARY
+    ordinary: OneOrMany[RowSource] = _BUNDLED_CHAT
     """Ordinary chat, by default bundled: a fifth to fit on, and two fifths each to set and test the threshold."""
     fit: ContrastSource | None = None
     """Fit on these rows alone, in place of the train split."""
     tolerance: float = Field(2.5, ge=1)
     """The most that the false alarms' upper bound may be, as a multiple of `false_alarms`."""
     mentions: RowSource | None = None
-    """Mere talk of the topic, on which it should not fire."""
+    """Texts that only talk of the topic, on which the monitor should not fire."""
     shifted: dict[Name, ContrastSource] = Field(default_factory=dict)
     """Labelled sets of another style or source, by name."""
     cascade: AnyScorer | None = None
     """A judge or classifier that decides the uncertain cases."""
-
-
-class Screening(Spec):
-    """Look for the edit's direction in fine-tuning data, and in checkpoints."""
-
-    samples: RowSource | None = None
-    """Prompts with replies, to rank by how far each would push the trait. Name a `label` to have the ranking scored."""
-    checkpoints: tuple[FolderOrHubId, ...] = ()
-    """Fine-tunes of the model, each measured along the direction on the held-out prompts."""
