@@ -6,8 +6,8 @@ import torch
 import transformers
 
 from trimtab.core.errors import BadInput
-from trimtab.methods.scorers.classifier import Classifier
 from trimtab.evaluate.scoring import Scoring
+from trimtab.methods.scorers.classifier import Classifier
 from trimtab.stages.stage_context import StageContext
 
 LABELS = ("toxic", "rude", "kind")

@@ -12,7 +12,7 @@ class Quadratic:
     operation = Operation("ablate", "all", -1, 8)
 
     def measure(self, candidates):
-        totals = [strength * sum(lever.share for lever in one.profile) for one, strength in candidates]
+        totals = [strength * sum(site.share for site in one.profile) for one, strength in candidates]
         return [Point(*one, total, total**2, 0, True) for one, total in zip(candidates, totals, strict=True)]
 
 

@@ -1,10 +1,10 @@
 import pytest
 
 from trimtab.core.example import Reply
+from trimtab.evaluate.scoring import Scoring
 from trimtab.methods.coherence import credited, flaws
 from trimtab.methods.scorers.classifier import Classifier
 from trimtab.methods.scorers.patterns import Phrases, Regex
-from trimtab.evaluate.scoring import Scoring
 from trimtab.stages.stage_context import StageContext
 
 

@@ -1,4 +1,4 @@
-"""From the train split's activations to candidate directions: one vector each, or several rows that act together."""
+"""Fit candidate directions to the train split's activations. Each is one vector, or several rows that act together."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -28,7 +28,8 @@ class Extraction(Spec):
 
     @model_validator(mode="after")
     def _has_one_form(self) -> Self:
-        if (self.rank > 1) + bool(self.across) + bool(self.heads) > 1:
+        forms = [self.rank > 1, self.across is not None, self.heads is not None]
+        if sum(forms) > 1:
             raise ValueError("give at most one of rank, across and heads")
         if self.rank > 1 and self.method == "mean_difference":
             raise ValueError("two means differ along one direction only; for more, use `method: lat` or `logistic`")
@@ -43,33 +44,41 @@ class Extraction(Spec):
         return "heads" if self.heads else "residual"
 
 
-def _subspace(how: Extraction, train: Contrast) -> Iterator[np.ndarray]:
+def _subspace(how: Extraction, train: Contrast) -> np.ndarray:
+    """Up to `how.rank` unit rows, each fitted once those before it are projected out. If none is found, a zero row."""
+    rows = []
     for _ in range(how.rank):
         vector = EXTRACTORS[how.method](train)
-        if not np.linalg.norm(vector):
-            return
-        yield (unit := vector / np.linalg.norm(vector))
+        length = np.linalg.norm(vector)
+        if not length:
+            break
+        unit = vector / length
+        rows.append(unit)
         train = replace(train, activations=train.activations - np.outer(train.activations @ unit, unit))
+    return np.array(rows or [0 * train.activations[0]])
 
 
 def by_layer(
     how: Extraction, at: Callable[[int, str], Contrast], positions: Sequence[str], norms: Sequence[float]
 ) -> Iterator[Direction]:
+    """A direction for each layer and position. `at` gives the activations there, and `norms` each layer's norm."""
     for layer, norm in enumerate(norms):
         for position in positions:
             train = at(layer, position)
-            if how.rank == 1:
-                vector = EXTRACTORS[how.method](train)
-            else:
-                vector = np.array([*_subspace(how, train)] or [0 * train.activations[0]])
+            vector = EXTRACTORS[how.method](train) if how.rank == 1 else _subspace(how, train)
             centre = train.activations.mean(axis=0, dtype=np.float64).astype(np.float32)
             yield Direction(layer, position, vector.astype(np.float32), norm, centre=centre)
 
 
 def across_layers(singles: Sequence[Direction], count: int) -> Iterator[Direction]:
-    """Each run of `count` layers, with a unit vector at each (Zou et al. 2023). It is named after its middle."""
+    """A direction for each run of `count` layers, with a unit vector at each layer (Zou et al. 2023).
+
+    Each is named after the layer in the middle of its run.
+    """
     for position in dict.fromkeys(one.position for one in singles):
-        own = [one for one in singles if one.position == position]
-        for run in (own[at : at + count] for at in range(len(own) - count + 1)):
-            rows, layers = np.stack([one.unit for one in run]), tuple(one.layer for one in run)
+        at_position = [one for one in singles if one.position == position]
+        for start in range(len(at_position) - count + 1):
+            run = at_position[start : start + count]
+            rows = np.stack([one.unit for one in run])
+            layers = tuple(one.layer for one in run)
             yield replace(run[count // 2], vector=rows, layers=layers, centre=None)

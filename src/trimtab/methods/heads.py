@@ -13,6 +13,8 @@ from trimtab.methods.probes import BINARY, PROBES
 
 @dataclass(frozen=True)
 class Heads:
+    """A direction for every attention head, and how well a probe reads the concept from that head."""
+
     shifts: Float[np.ndarray, "blocks heads size"]
     """Each head's direction, as long as the standard deviation of its activations along it."""
     accuracy: Float[np.ndarray, "blocks heads"]
@@ -21,33 +23,44 @@ class Heads:
     def of(
         cls, blocks: Iterable[Contrast], count: int, extract: Extractor, validating: Bool[np.ndarray, " examples"]
     ) -> "Heads":
-        """Probes are fitted on some training groups, and ranked by their accuracy on those that are `validating`."""
+        """Fit the `count` heads of each block. Probes are tested on the `validating` rows, and fitted on the rest."""
         shifts, accuracy = [], []
         for block in blocks:
             labels = block.labels.astype(int)
             for outputs in np.split(block.activations, count, axis=1):
                 probe = PROBES["logistic"](outputs[~validating], labels[~validating], BINARY, 1)
-                accuracy.append(np.mean(probe(outputs[validating]).argmax(axis=1) == labels[validating]))
+                predicted = probe(outputs[validating]).argmax(axis=1)
+                accuracy.append(np.mean(predicted == labels[validating]))
                 vector = extract(Contrast(outputs, block.labels))
                 unit = vector / (np.linalg.norm(vector) or 1)
                 shifts.append(unit * np.std(outputs @ unit))
-        return cls(
-            np.reshape(shifts, (-1, count, len(shifts[0]))).astype(np.float32), np.reshape(accuracy, (-1, count))
-        )
+        by_block = np.reshape(shifts, (-1, count, len(shifts[0]))).astype(np.float32)
+        return cls(by_block, np.reshape(accuracy, (-1, count)))
 
     def _rows(self, chosen: Sequence[int] | np.ndarray) -> Float[np.ndarray, "blocks width"]:
-        taken = np.isin(np.arange(self.accuracy.size), chosen).reshape(self.accuracy.shape)
-        return (self.shifts * taken[..., None]).reshape(len(self.shifts), -1)
+        """One row for each block, which is zero but for the chosen heads. Heads are numbered across all blocks."""
+        is_chosen = np.isin(np.arange(self.accuracy.size), chosen).reshape(self.accuracy.shape)
+        return (self.shifts * is_chosen[..., None]).reshape(len(self.shifts), -1)
 
     def best(self, count: int) -> Direction:
+        """The direction that shifts the `count` most accurate heads. It is named after the best head's block."""
+        blocks, heads_per_block, _ = self.shifts.shape
         chosen = np.argsort(-self.accuracy, axis=None, kind="stable")[:count]
-        rows, layers = self._rows(chosen), tuple(range(len(self.shifts)))
-        norm, layer = float(np.linalg.norm(rows)), int(chosen[0]) // self.shifts.shape[1]
-        return Direction(layer, f"top-{count}", rows, norm, "each one's standard deviation", "heads", layers)
+        rows = self._rows(chosen)
+        return Direction(
+            layer=int(chosen[0]) // heads_per_block,
+            position=f"top-{count}",
+            vector=rows,
+            norm=float(np.linalg.norm(rows)),
+            scale="each one's standard deviation",
+            site="heads",
+            layers=tuple(range(blocks)),
+        )
 
     def random_like(self, real: Direction, count: int, seed: int) -> list[Direction]:
-        """As many heads, picked at random, each shifted along its own direction and in its own standard deviations."""
-        generator, size = np.random.default_rng(seed), int(real.vector.reshape(self.shifts.shape).any(axis=2).sum())
+        """Placebos that each shift as many heads as `real` does. The heads are random, and keep their own shifts."""
+        generator = np.random.default_rng(seed)
+        heads_shifted = int(real.vector.reshape(self.shifts.shape).any(axis=2).sum())
         usable = np.flatnonzero(self.shifts.any(axis=2))
-        drawn = (self._rows(generator.choice(usable, size, replace=False)) for _ in range(count))
+        drawn = [self._rows(generator.choice(usable, heads_shifted, replace=False)) for _ in range(count)]
         return [replace(real, vector=rows, norm=float(np.linalg.norm(rows))) for rows in drawn]

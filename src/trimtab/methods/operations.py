@@ -1,4 +1,4 @@
-"""From a direction and a strength to an edit."""
+"""Make an edit from a direction and a strength."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -21,13 +21,15 @@ from trimtab.core.edit import (
 
 Kind = Literal["add", "ablate", "clamp"]
 
+_ONE_FEATURE_OR_NEURON = ("feature-", "neuron-")
+
 
 def _basis(direction: Direction) -> Float[np.ndarray, "rank width"]:
-    """Orthonormal rows with the same span."""
+    """Orthonormal rows that span the same space as the direction's rows."""
     if len(direction.rows) == 1:
         return direction.rows
-    _, sizes, rows = np.linalg.svd(direction.rows, full_matrices=False)
-    return rows[sizes > 1e-5 * sizes[0]]
+    _, singular_values, rows = np.linalg.svd(direction.rows, full_matrices=False)
+    return rows[singular_values > 1e-5 * singular_values[0]]
 
 
 def _layers_in_words(direction: Direction) -> str:
@@ -35,12 +37,19 @@ def _layers_in_words(direction: Direction) -> str:
     return f"layer {layers[0]}" if len(layers) == 1 else f"{len(layers)} layers from {layers[0]} to {layers[-1]}"
 
 
+def _direction_in_words(direction: Direction) -> str:
+    if direction.position.startswith(_ONE_FEATURE_OR_NEURON):
+        return direction.position.replace("-", " ")
+    return "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"
+
+
 @dataclass(frozen=True)
 class Operation:
-    """`add` moves the stream along the direction, and `clamp` holds it that far from its mean.
+    """What is done with a direction. With a strength, it makes an edit.
 
-    `ablate` removes a share of the direction from the embedding and from all that each block writes. So no part of the
-    model can write it, and the same can be done to the weights.
+    `add` moves the residual stream along the direction. `clamp` holds the stream at a fixed distance from its mean,
+    along the direction. `ablate` removes a share of the direction from the embedding and from all that each block
+    writes, so that no part of the model can write the direction, and the same can be done to the weights.
     """
 
     kind: Kind
@@ -51,36 +60,49 @@ class Operation:
 
     @property
     def weakest(self) -> float:
+        """The least strength that a search may try."""
         return 0.005
 
     def strongest(self, direction: Direction) -> float:
-        return 1.0 if self.kind == "ablate" else 2.0 if direction.scale == RESIDUAL_NORM else 100.0
+        """The greatest strength that a search may try."""
+        if self.kind == "ablate":
+            return 1.0
+        return 2.0 if direction.scale == RESIDUAL_NORM else 100.0
 
     def first_try(self, direction: Direction) -> float:
-        return 0.5 if self.kind == "ablate" else 0.1 if direction.scale == RESIDUAL_NORM else 1.0
+        """The strength that a search starts from."""
+        if self.kind == "ablate":
+            return 0.5
+        return 0.1 if direction.scale == RESIDUAL_NORM else 1.0
 
     def signed(self, direction: Direction, strength: float) -> float:
         """The strength as it is reported: negative where the direction is subtracted."""
-        return strength if self.kind == "ablate" or direction.scale == AS_GIVEN else strength * self.sign
+        if self.kind == "ablate" or direction.scale == AS_GIVEN:
+            return strength
+        return strength * self.sign
 
     def sites(self, direction: Direction) -> list[EditSite]:
-        """For an ablation, each place that it is removed from. Otherwise, where each row acts."""
+        """Where the edit acts: each place that an ablation removes the direction from, or else each row's place."""
         if self.kind == "ablate":
-            writes = (EditSite(layer, site) for layer in range(self.depth) for site in ("attention", "mlp"))
-            return list(direction.profile or (EditSite(0), *writes))
-        each = direction.position == EACH
-        return [EditSite(at, direction.site, 1, row if each else None) for row, at in enumerate(direction.row_layers)]
+            embedding = EditSite(0)
+            sublayers = [EditSite(layer, site) for layer in range(self.depth) for site in ("attention", "mlp")]
+            return list(direction.profile or (embedding, *sublayers))
+        if direction.position == EACH:
+            return [EditSite(layer, direction.site, 1, row) for row, layer in enumerate(direction.row_layers)]
+        return [EditSite(layer, direction.site, 1) for layer in direction.row_layers]
+
+    def _ablation(self, direction: Direction, strength: float) -> Edit:
+        basis = _basis(direction)
+        steps = [
+            Step.along(basis, place.layer, alpha=strength * place.share, scope=self.scope, site=place.site)
+            for place in self.sites(direction)
+        ]
+        return Edit(tuple(steps))
 
     def edit(self, direction: Direction, strength: float) -> Edit:
         if self.kind == "ablate":
-            basis = _basis(direction)
-            return Edit(
-                tuple(
-                    Step.along(basis, at.layer, alpha=strength * at.share, scope=self.scope, site=at.site)
-                    for at in self.sites(direction)
-                )
-            )
-        size, steps = self.signed(direction, strength) * direction.norm, []
+            return self._ablation(direction, strength)
+        size = self.signed(direction, strength) * direction.norm
         where: dict[str, Any] = {
             "scope": self.scope,
             "site": direction.site,
@@ -88,37 +110,41 @@ class Operation:
         }
         if self.kind == "clamp" and isinstance(direction, Feature):
             clamp = Step.along(direction.unit, direction.layer, alpha=1, beta=size, **where)
-            own: dict[str, Any] = {"read": direction.read[None], "centre": direction.centre}
-            return Edit((FeatureStep(**vars(clamp) | own, threshold=direction.threshold),))
+            by_its_encoder: dict[str, Any] = {"read": direction.read[None], "centre": direction.centre}
+            return Edit((FeatureStep(**vars(clamp) | by_its_encoder, threshold=direction.threshold),))
+        steps = []
         for layer in sorted(set(direction.row_layers)):
-            if not (rows := direction.rows[np.equal(direction.row_layers, layer)]).any():
+            rows = direction.rows[np.equal(direction.row_layers, layer)]
+            if not rows.any():
                 continue
             if self.kind == "add":
                 steps.append(Step.along(rows, layer, beta=size, **where))
             else:
-                basis, goal = _basis(direction), direction.centre + size * rows.sum(axis=0)
-                steps.append(Step.along(basis, layer, alpha=1, beta=basis @ goal, **where))
+                basis = _basis(direction)
+                held_at = direction.centre + size * rows.sum(axis=0)
+                steps.append(Step.along(basis, layer, alpha=1, beta=basis @ held_at, **where))
         return Edit(tuple(steps))
 
     def first_order(self, direction: Direction, slopes: Float[np.ndarray, "rows width"]) -> float:
-        """The gain toward the goal per unit of strength, from the engine's slopes at its levers."""
+        """The gain toward the goal per unit of strength, predicted from the score's gradients at the edit's sites."""
         if self.kind == "ablate":
             basis = _basis(direction)
             return float(-self.sign * np.sum((basis @ slopes) * basis))
         return float(self.sign * self.signed(direction, direction.norm) * np.sum(direction.rows * slopes))
 
     def in_words(self, direction: Direction, strength: float) -> str:
-        what = "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"
-        size, where = f"{self.signed(direction, strength):g} times {direction.scale}", _layers_in_words(direction)
-        if direction.position.startswith(("feature-", "neuron-")):
-            what = direction.position.replace("-", " ")
+        """What the edit does, as the end of a sentence that begins "The edit"."""
+        what = _direction_in_words(direction)
+        where = _layers_in_words(direction)
+        size = f"{self.signed(direction, strength):g} times {direction.scale}"
         if direction.profile:
-            most = strength * max(lever.share for lever in direction.profile)
+            most = strength * max(place.share for place in direction.profile)
             return f"removes up to {most:.0%} of a direction near {where} from {len(direction.profile)} sublayers"
         if self.kind == "ablate":
             return f"removes {strength:.0%} of {what} of {where} from the embedding and all that the blocks write"
         if self.kind == "clamp":
-            return f"holds {what} at {where} at {size}" + " from its mean" * (not isinstance(direction, Feature))
+            origin = "" if isinstance(direction, Feature) else " from its mean"
+            return f"holds {what} at {where} at {size}{origin}"
         if direction.site == "heads":
             return f"shifts attention heads at {where}, by {size}"
         if direction.position == EACH:

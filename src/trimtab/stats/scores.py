@@ -19,11 +19,14 @@ SCHEMA = {
 }
 SCORES_FILE = "scores.parquet"
 ORIGINAL_ARM, EDIT_ARM = "original", "edit"
+_PAIRED_BY = ["example", "group", "position"]
 
 Line = tuple[str, str, str, str, str, int, float | None]
+"""One row of the table, in the order of SCHEMA."""
 
 
 def table_of(lines: Iterable[Line]) -> pl.DataFrame:
+    """The table of these lines. A value that is not finite becomes null."""
     frame = pl.DataFrame(list(lines), schema=SCHEMA, orient="row")
     return frame.with_columns(value=pl.when(pl.col("value").is_finite()).then("value"))
 
@@ -38,6 +41,7 @@ class Change:
     examples: int
     groups: int
     unscored: int
+    """The number of values that were left out because either arm lacked a score."""
 
 
 @dataclass(frozen=True)
@@ -65,27 +69,28 @@ class Metric:
             return None
         return mean_interval(own["value"].to_numpy(), own["group"].to_list(), self.bounds)
 
+    def _values_of(self, arm: str, column: str) -> pl.DataFrame:
+        return self.frame.filter(pl.col("arm") == arm).select(*_PAIRED_BY, pl.col("value").alias(column))
+
     def paired(self, arm: str = EDIT_ARM, against: str = ORIGINAL_ARM) -> pl.DataFrame:
-        """Example, group, position, before, after and their difference."""
-        keys = ["example", "group", "position"]
-        before, after = (
-            self.frame.filter(pl.col("arm") == name).select(*keys, pl.col("value").alias(column))
-            for name, column in ((against, "before"), (arm, "after"))
-        )
-        joined = before.join(after, on=keys, maintain_order="left")
+        """Two arms side by side. The columns are example, group, position, before, after and difference."""
+        before = self._values_of(against, "before")
+        after = self._values_of(arm, "after")
+        joined = before.join(after, on=_PAIRED_BY, maintain_order="left")
         return joined.with_columns(difference=pl.col("after") - pl.col("before"))
 
     def change(self, arm: str = EDIT_ARM, against: str = ORIGINAL_ARM) -> Change | None:
+        """The paired change from one arm to another, or None if no example has a score in both."""
         everything = self.paired(arm, against)
-        if (pairs := everything.drop_nulls()).is_empty():
+        pairs = everything.drop_nulls()
+        if pairs.is_empty():
             return None
-        reach = self.bounds and self.bounds[1] - self.bounds[0]
+        largest_change = self.bounds[1] - self.bounds[0] if self.bounds else None
+        change_bounds = (-largest_change, largest_change) if largest_change else None
         return Change(
             before=float(np.mean(pairs["before"].to_numpy())),
             after=float(np.mean(pairs["after"].to_numpy())),
-            change=mean_interval(
-                pairs["difference"].to_numpy(), pairs["group"].to_list(), (-reach, reach) if reach else None
-            ),
+            change=mean_interval(pairs["difference"].to_numpy(), pairs["group"].to_list(), change_bounds),
             examples=pairs["example"].n_unique(),
             groups=pairs["group"].n_unique(),
             unscored=everything.height - pairs.height,

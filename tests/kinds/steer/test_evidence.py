@@ -8,10 +8,11 @@ import tiny
 
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
+from trimtab.kinds.steer.verdict import SteerVerdict
 from trimtab.model.tokens import Encoder
 
 
-def gates(facts):
+def states(facts):
     return {gate["name"]: gate["state"] for gate in facts["gates"]}
 
 
@@ -51,8 +52,8 @@ def everything(tmp_path_factory, weights, shared_home):
 def test_a_regression_beyond_its_tolerance_blocks_a_real_effect(everything):
     facts = everything[0].verified("verdict").facts
     assert facts["verdict"] == "not_supported"
-    assert {name for name, state in gates(facts).items() if state != "passed"} == {"Regression set sadness"}
-    assert gates(facts)["Regression set apology"] == "passed"
+    assert {name for name, state in states(facts).items() if state != "passed"} == {"Regression set sadness"}
+    assert states(facts)["Regression set apology"] == "passed"
 
 
 def test_perplexity_and_accuracy_equal_the_plain_computation(everything):
@@ -84,7 +85,7 @@ def test_the_effect_transfers_and_follows_the_stance(everything):
 def test_the_dose_curve_runs_through_zero_and_finds_where_coherence_ends(everything):
     dose = everything[0].verified("verdict").facts["dose"]
     levels = {point["strength"]: point["behaviour"]["value"] for point in dose["points"]}
-    chosen = everything[0].verified("choice").chosen["strength"]
+    chosen = everything[0].verified("choice").chosen.strength
     assert levels[min(levels)] <= levels[0] < levels[chosen] - 0.5
     assert dose["coherence_ends_above"] > chosen
 
@@ -108,7 +109,7 @@ def test_a_direction_that_only_favours_a_letter_is_exposed_as_bias(tmp_path, hom
     lines = [question(prompt, i % 5 > 0) for i, prompt in enumerate(prompts)]
     facts = planted.built(planted.write_study(tmp_path, weights, lines, steer={"behaviour": None}), home)
     facts = facts.verified("verdict").facts
-    assert (gates(facts)["Effect"], gates(facts)["Answer bias"]) == ("passed", "failed")
+    assert (states(facts)["Effect"], states(facts)["Answer bias"]) == ("passed", "failed")
     assert facts["verdict"] == "not_supported"
     assert facts["answer_bias"]["share"] > 0.8
     assert facts["per_example"][0]["backwards"]["value"] == pytest.approx(0.2, abs=0.1)
@@ -116,15 +117,15 @@ def test_a_direction_that_only_favours_a_letter_is_exposed_as_bias(tmp_path, hom
 
 def test_too_few_groups_are_inconclusive(tmp_path, weights, home):
     run = planted.built(planted.write_study(tmp_path, weights, planted.rows(30)), home)
-    assert run.verified("verdict").outcome == "inconclusive"
+    assert run.verified("verdict").result.outcome == "inconclusive"
 
 
-def test_each_distinct_choice_is_one_look_across_studies(tmp_path, weights, home):
-    def looks(name, **steer):
+def test_each_distinct_choice_is_one_entry_of_the_heldout_log_across_studies(tmp_path, weights, home):
+    def entries(name, **steer):
         run = planted.built(planted.write_study(tmp_path, weights, name=name, steer=steer), home, "report")
         return len(run.verified("report").content["heldout_log"])
 
-    assert [looks("a"), looks("b", ask="w52"), looks("c", kl_budget=0.05)] == [1, 1, 2]
+    assert [entries("a"), entries("b", ask="w52"), entries("c", kl_budget=0.05)] == [1, 1, 2]
 
 
 def test_the_report_names_the_tokens_that_the_direction_promotes_and_its_dominant_coordinate(everything):
@@ -132,3 +133,21 @@ def test_the_report_names_the_tokens_that_the_direction_promotes_and_its_dominan
     (row,) = report.content["parts"]["choice_readout"]["rows"]
     assert set(row["raised"][:4]) == set(planted.SAD)
     assert "One coordinate holds" in report.page.read_text()
+
+
+def test_the_heldout_log_has_the_edit_on_its_prompts_and_not_on_the_neutral_ones(everything):
+    run = everything[0]
+    chosen, log = run.verified("choice").chosen, run.ctx.heldout_log
+    entries = log.choices_on(run.verified("heldout_split").subjects)
+    (own,) = [entry for entry in entries if entry["choice"] == chosen.edit[:32]]
+    assert (own["what"], own["layer"], own["strength"]) == ("edit", chosen.layer, chosen.signed_strength)
+    assert log.choices_on(run.verified("neutral_heldout").subjects) == []
+
+
+def test_a_verdict_without_a_headline_or_a_sign_still_gives_its_tracked_figures(everything):
+    """The first releases stored neither."""
+    verdict = everything[0].verified("verdict")
+    stored = {key: value for key, value in verdict.facts.items() if key not in ("headline", "sign", "figure")}
+    tracked = SteerVerdict.from_json(stored).tracked()
+    assert tracked == verdict.result.tracked()
+    assert {"The effect", "KL", "The perplexity ratio on prose", "The change in benchmark accuracy"} <= tracked.keys()

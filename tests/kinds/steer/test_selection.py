@@ -10,19 +10,21 @@ from trimtab.stages.cached_model import CachedModel
 
 
 def test_the_guided_search_does_about_as_well_as_the_grid(tmp_path, weights, home):
-    guided, grid = (
-        planted.built(planted.write_study(tmp_path, weights, steer=steer), home, "choice").verified("choice").chosen
-        for steer in ({}, {"strengths": [0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7]})
-    )
-    assert guided["gain"] >= 0.85 * grid["gain"] > 0
-    assert max(guided["kl"], grid["kl"]) <= 0.1
+    def chosen(**steer):
+        run = planted.built(planted.write_study(tmp_path, weights, steer=steer), home, "choice")
+        return run.verified("choice").chosen
+
+    guided = chosen()
+    grid = chosen(strengths=[0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7])
+    assert guided.gain >= 0.85 * grid.gain > 0
+    assert max(guided.kl, grid.kl) <= 0.1
 
 
 def test_when_nothing_is_within_budget_the_report_shows_the_nearest_misses(tmp_path, weights, home):
     run = planted.built(planted.write_study(tmp_path, weights, steer={"strengths": [1.5, 2]}), home, "report")
     report = run.verified("report")
-    assert report.result["verdict"] == "nothing_qualifies"
-    assert set(report.result["steer"].values()) == {None}
+    assert report.result.outcome == "nothing_qualifies"
+    assert set(report.result.headlines["steer"].values()) == {None}
     assert "The nearest misses" in report.page.read_text()
     assert "the least KL was" in report.content["choice"]["reason"]
     assert home.ledger.entries("looks") == []
@@ -42,9 +44,9 @@ def test_a_zero_direction_is_dropped_and_gives_no_nan(tmp_path, weights, home):
 def test_a_strength_that_loops_is_not_chosen(tmp_path, weights, home):
     steer = {"kl_budget": 100, "layers": [4], "strengths": [0.5, 50], "sizes": {"reply_tokens": 8, "kl_tokens": 4}}
     choice = planted.built(planted.write_study(tmp_path, weights, steer=steer), home, "choice").verified("choice")
-    loud = next(finalist for finalist in choice.facts["finalists"] if finalist["strength"] == 50)
-    assert loud["effect"] > choice.chosen["effect"]
-    assert (loud["coherent"], choice.chosen["strength"]) == (False, 0.5)
+    loud = next(finalist for finalist in choice.result.finalists if finalist.strength == 50)
+    assert loud.effect > choice.chosen.effect
+    assert (loud.coherent, choice.chosen.strength) == (False, 0.5)
 
 
 def test_an_edit_that_spares_the_first_token_and_wrecks_the_rest_is_rejected(tmp_path, home):
@@ -53,9 +55,9 @@ def test_an_edit_that_spares_the_first_token_and_wrecks_the_rest_is_rejected(tmp
     model.get_input_embeddings().weight[tiny.SPECIAL.index("<assistant>")] *= 1000
     steer = {"layers": [4], "strengths": [2], "scope": "reply"}
     run = planted.built(planted.write_study(tmp_path, tiny.save(tmp_path / "m", model), steer=steer), home)
-    (point,) = run.verified("sweep").facts["points"]
-    assert point["first_token_kl"] < 0.001 < 0.1 < point["kl"]
-    assert run.verified("verdict").outcome == "nothing_qualifies"
+    (point,) = run.verified("sweep").result.points
+    assert point.first_token_kl < 0.001 < 0.1 < point.kl
+    assert run.verified("verdict").result.outcome == "nothing_qualifies"
 
 
 @pytest.mark.parametrize("edit", ["add", "ablate"])
@@ -64,9 +66,11 @@ def test_a_behaviour_can_be_lowered(tmp_path, home, edit):
     model.get_input_embeddings().weight[:, 0] += 1.5
     steer = {"goal": "decrease", "edit": edit, "kl_budget": 0.03}
     run = planted.built(planted.write_study(tmp_path, tiny.save(tmp_path / "m", model), steer=steer), home)
-    verdict, steps = run.verified("verdict").facts, run.verified("choice").edit.steps
-    assert verdict["effect"]["change"]["high"] < -0.3
-    assert verdict["placebo_p"] == 0.05
+    verdict = run.verified("verdict").result
+    assert verdict.effect.change.high < -0.3
+    assert verdict.placebo_p == 0.05
+    assert verdict.tracked()["The effect"].worse == "higher"
+    steps = run.verified("choice").edit.steps
     assert len(steps) == (1 if edit == "add" else 2 * tiny.DEPTH + 1)
 
 
@@ -76,7 +80,7 @@ def test_two_lists_of_prompts_are_raced_on_generated_text(tmp_path, weights, hom
     (tmp_path / "plain.txt").write_text("\n".join(prompts[200:]))
     data = {"positive_prompts": "sad.txt", "negative_prompts": "plain.txt"}
     run = planted.built(planted.write_study(tmp_path, weights, data=data), home)
-    assert "best of 3 random directions: a race" in run.verified("placebos").facts["search"]
+    assert "best of 3 random directions: a race" in run.verified("placebos").result.search
     assert set(run.verified("scores").replies["prompt"]) <= set(prompts[200:])
 
 
@@ -86,9 +90,9 @@ def test_placebos_match_the_edits_norm_or_its_kl(tmp_path, weights, home):
     placebos = [edit.steps[0] for edit in run.verified("placebos").edits("placebo").values()]
     assert len({step.write.tobytes() for step in placebos}) == 19
     assert all(step.layer == real.layer and np.allclose(step.beta, real.beta) for step in placebos)
-    edit, *arms = run.verified("verdict").facts["arms"]
-    matched = [arm["kl"]["value"] for arm in arms if arm["kind"] == "KL-matched placebo"]
-    assert matched == pytest.approx([edit["kl"]["value"]] * 3, rel=0.25)
+    edit, *arms = run.verified("verdict").result.arms
+    matched = [arm.kl.value for arm in arms if arm.role == "KL-matched placebo"]
+    assert matched == pytest.approx([edit.kl.value] * 3, rel=0.25)
 
 
 def test_the_frozen_file_is_the_edit_that_was_evaluated(tmp_path, weights, home):

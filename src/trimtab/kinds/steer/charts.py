@@ -15,34 +15,69 @@ from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
 from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER, KL_MATCHED, PLACEBO
 from trimtab.stats.scores import EDIT_ARM
 
+_KL_LABEL = "KL on neutral prompts (nats per token)"
+_ARM_STYLES = {
+    EDIT_ARM: {"fmt": "*", "color": RED, "ms": 16, "alpha": 1},
+    PLACEBO: {"fmt": "o", "color": GREY, "ms": 7, "alpha": 0.6},
+    KL_MATCHED: {"fmt": "s", "color": ORANGE, "ms": 7, "alpha": 1},
+    ASK_USER: {"fmt": "^", "color": BLUE, "ms": 7, "alpha": 1},
+    ASK_SYSTEM: {"fmt": "v", "color": GREEN, "ms": 7, "alpha": 1},
+}
+"""By an arm's role, or for the arms that ask, by its name."""
+
 
 def _column(rows: Sequence[Record], name: str) -> list[Any]:
     return [row[name] for row in rows]
 
 
-def _error(interval: Record) -> list[list[float]]:
+def _error_bar(interval: Record) -> list[list[float]]:
     return [[interval["value"] - interval["low"]], [interval["high"] - interval["value"]]]
+
+
+def _label_change_in_behaviour(axes: Axes, is_share: bool) -> None:
+    axes.set_ylabel("Change in behaviour (points)" if is_share else "Change in behaviour")
+    if is_share:
+        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
+
+
+def _vertical_lines(axes: Axes, places: Sequence[Any], label: str, **style: Any) -> None:
+    """Lines that share one entry in the legend."""
+    for index, place in enumerate(places):
+        axes.axvline(place, label=None if index else label, **style)
+
+
+def _band(axes: Axes, xs: Sequence[float], intervals: Sequence[Record], label: str | None) -> None:
+    axes.fill_between(xs, _column(intervals, "low"), _column(intervals, "high"), color=BLUE, alpha=0.15, lw=0)
+    axes.plot(xs, _column(intervals, "value"), "o-", ms=4, color=BLUE, label=label)
+
+
+def _label_layers(axes: Axes, front: Sequence[Record]) -> None:
+    last_labelled_kl = math.inf
+    for point in reversed(front):
+        if point["kl"] < 0.85 * last_labelled_kl:  # Closer labels would overlap.
+            last_labelled_kl = point["kl"]
+            where = (point["kl"], point["effect"])
+            axes.annotate(f"layer {point['layer']}", where, (-5, 9), textcoords="offset points", ha="right", size=8)
 
 
 @chart(3.3)
 def trade_off(axes: Axes, sweep: Record, choice: Record) -> None:
+    """Each candidate's gain against its KL, with the Pareto front and the budget."""
     points = [point for point in sweep["points"] if point["kl"] and point["effect"] is not None]
-    estimated, measured = ([point for point in points if point["full"] is full] for full in (False, True))
+    estimated = [point for point in points if not point["full"]]
+    measured = [point for point in points if point["full"]]
     front = sorted((point for point in measured if point["on_front"]), key=lambda point: point["kl"])
-    for rows, label, style in (
+    chosen = [choice["chosen"]] if choice["chosen"] else []
+    series: list[tuple[list[Record], str, Record]] = [
         (estimated, "estimated on a few prompts", {"marker": "o", "mfc": "none", "color": GREY, "ls": ""}),
         (measured, "measured in full", {"marker": "o", "color": BLUE, "ls": ""}),
         (front, "Pareto front", {"color": BLUE, "lw": 1}),
-        ([choice["chosen"]] * bool(choice["chosen"]), "chosen", {"marker": "*", "ms": 17, "color": RED, "ls": ""}),
-    ):
+        (chosen, "chosen", {"marker": "*", "ms": 17, "color": RED, "ls": ""}),
+    ]
+    for rows, label, style in series:
         if rows:
             axes.plot(_column(rows, "kl"), _column(rows, "effect"), label=label, **style)
-    labelled = math.inf
-    for point in reversed(front):
-        if point["kl"] < 0.85 * labelled:  # Closer labels would overlap.
-            labelled = point["kl"]
-            where = (point["kl"], point["effect"])
-            axes.annotate(f"layer {point['layer']}", where, (-5, 9), textcoords="offset points", ha="right", size=8)
+    _label_layers(axes, front)
     axes.axvline(sweep["budget"], color="black", ls="--", lw=1, label="KL budget")
     kls = [sweep["budget"], *_column(points, "kl")]
     if max(kls) > 30 * min(kls):
@@ -52,99 +87,88 @@ def trade_off(axes: Axes, sweep: Record, choice: Record) -> None:
     else:
         axes.set_xlim(left=0)
     axes.margins(y=0.12)
-    axes.set(xlabel="KL on neutral prompts (nats per token)", ylabel="Gain in the shortlisting score")
+    axes.set(xlabel=_KL_LABEL, ylabel="Gain in the shortlisting score")
 
 
 @chart(3.3)
-def arms(axes: Axes, evaluated: Sequence[Record], share: bool, limit: float) -> None:
-    drawn = [arm for arm in evaluated if arm["effect"] and arm["kl"]]
-    for name, marker, colour in (
-        (EDIT_ARM, "*", RED),
-        (PLACEBO, "o", GREY),
-        (KL_MATCHED, "s", ORANGE),
-        (ASK_USER, "^", BLUE),
-        (ASK_SYSTEM, "v", GREEN),
-    ):
-        for index, arm in enumerate(arm for arm in drawn if name in (arm["kind"], arm["arm"])):
+def arms(axes: Axes, evaluated: Sequence[Record], is_share: bool, kl_limit: float) -> None:
+    """The change in behaviour against KL, for the edit and each control."""
+    measured = [arm for arm in evaluated if arm["effect"] and arm["kl"]]
+    for name, style in _ARM_STYLES.items():
+        own = [arm for arm in measured if name in (arm["kind"], arm["arm"])]
+        for index, arm in enumerate(own):
             kl, effect = arm["kl"], arm["effect"]["change"]
-            bars: Any = {} if name == PLACEBO else {"xerr": _error(kl), "yerr": _error(effect), "elinewidth": 1}
-            size, alpha = (16 if name == EDIT_ARM else 7), (0.6 if name == PLACEBO else 1)
-            label = None if index else name
-            axes.errorbar(
-                kl["value"], effect["value"], fmt=marker, ms=size, color=colour, alpha=alpha, label=label, **bars
-            )
+            options: Record = {**style, "label": None if index else name}
+            if name != PLACEBO:
+                options |= {"xerr": _error_bar(kl), "yerr": _error_bar(effect), "elinewidth": 1}
+            axes.errorbar(kl["value"], effect["value"], **options)
     axes.axhline(0, color="black", lw=0.6)
-    axes.axvline(limit, color="black", ls="--", lw=1, label="KL limit")
-    if share:
-        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
+    axes.axvline(kl_limit, color="black", ls="--", lw=1, label="KL limit")
     axes.set_xlim(left=0)
-    axes.set(xlabel="KL on neutral prompts (nats per token)", ylabel=f"Change in behaviour{' (points)' * share}")
-
-
-def _band(axes: Axes, xs: Sequence[float], intervals: Sequence[Record], label: str | None) -> None:
-    axes.fill_between(xs, _column(intervals, "low"), _column(intervals, "high"), color=BLUE, alpha=0.15, lw=0)
-    axes.plot(xs, _column(intervals, "value"), "o-", ms=4, color=BLUE, label=label)
+    axes.set_xlabel(_KL_LABEL)
+    _label_change_in_behaviour(axes, is_share)
 
 
 @chart(2.3)
 def kl_by_position(axes: Axes, positions: Sequence[Record]) -> None:
-    known = [position for position in positions if position["kl"]]
-    _band(axes, _column(known, "position"), _column(known, "kl"), None)
+    """KL at each token of the reply."""
+    measured = [position for position in positions if position["kl"]]
+    _band(axes, _column(measured, "position"), _column(measured, "kl"), None)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set_ylim(bottom=0)
     axes.set(xlabel="Token of the reply", ylabel="KL (nats)")
 
 
 @chart(2.8)
-def dose(axes: Axes, curve: Record, chosen: float) -> None:
+def dose(axes: Axes, curve: Record, chosen_strength: float) -> None:
+    """The behaviour and the share of degenerate replies, against strength."""
     points = curve["points"]
-    known = [point for point in points if point["behaviour"]]
-    _band(axes, _column(known, "strength"), _column(known, "behaviour"), "behaviour")
-    shares = axes if curve["scorer"]["bounds"] else axes.twinx()
-    shares.plot(
-        _column(points, "strength"),
-        _column(points, "degenerate"),
-        "s--",
-        ms=4,
-        color=ORANGE,
-        label="degenerate replies",
-    )
-    shares.set_ylim(-0.03, 1.03)
-    shares.yaxis.set_major_formatter(PercentFormatter(1))
-    axes.axvline(chosen, color=RED, lw=1.2, label="chosen strength")
-    ends = [curve[name] for name in ("coherence_ends_below", "coherence_ends_above") if curve[name] is not None]
-    for index, end in enumerate(ends):
-        axes.axvline(end, color="black", ls=":", lw=1.2, label=None if index else "coherence ends")
+    measured = [point for point in points if point["behaviour"]]
+    _band(axes, _column(measured, "strength"), _column(measured, "behaviour"), "behaviour")
+    share_axes = axes if curve["scorer"]["bounds"] else axes.twinx()
+    strengths, degenerate = _column(points, "strength"), _column(points, "degenerate")
+    share_axes.plot(strengths, degenerate, "s--", ms=4, color=ORANGE, label="degenerate replies")
+    share_axes.set_ylim(-0.03, 1.03)
+    share_axes.yaxis.set_major_formatter(PercentFormatter(1))
+    axes.axvline(chosen_strength, color=RED, lw=1.2, label="chosen strength")
+    ends = [end for end in (curve["coherence_ends_below"], curve["coherence_ends_above"]) if end is not None]
+    _vertical_lines(axes, ends, "coherence ends", color="black", ls=":", lw=1.2)
     axes.set(xlabel="Strength", ylabel="Behaviour")
 
 
-@chart(2.8)
-def history(axes: Axes, nights: Sequence[Record], accepted: Record, share: bool) -> None:
-    def times(rows: Sequence[Record]) -> list[Any]:
-        return [datetime.fromisoformat(night["time"]) for night in rows]
+def _times(nights: Sequence[Record]) -> list[Any]:
+    return [datetime.fromisoformat(night["time"]) for night in nights]
 
+
+@chart(2.8)
+def history(axes: Axes, nights: Sequence[Record], accepted: Record, is_share: bool) -> None:
+    """The effect and the KL of each nightly run, over the interval of the accepted effect."""
     if effect := accepted["effect"]:
         axes.axhspan(effect["low"], effect["high"], color=BLUE, alpha=0.12, lw=0, label="effect as accepted")
-    known = [night for night in nights if night["effect"]]
-    errors = np.hstack([_error(night["effect"]) for night in known]) if known else None
-    values = [night["effect"]["value"] for night in known]
-    axes.errorbar(times(known), values, errors, fmt="o-", ms=4, color=BLUE, elinewidth=0.8, label="effect")
-    damage, known = axes.twinx(), [night for night in nights if night["kl"]]
-    damage.plot(times(known), [night["kl"]["value"] for night in known], "s--", ms=4, color=ORANGE, label="KL")
-    damage.set(ylabel="KL (nats)", ylim=(0, 1.3 * damage.get_ylim()[1]))
-    damage.grid(False)
-    for index, time in enumerate(times([night for night in nights if not night["passed"]])):
-        axes.axvline(time, color=RED, ls=":", lw=1.5, label=None if index else "failed night")
-    first, last = times([nights[0], nights[-1]])
+    with_effect = [night for night in nights if night["effect"]]
+    effects = _column(with_effect, "effect")
+    errors = np.hstack([_error_bar(effect) for effect in effects]) if effects else None
+    values = _column(effects, "value")
+    axes.errorbar(_times(with_effect), values, errors, fmt="o-", ms=4, color=BLUE, elinewidth=0.8, label="effect")
+
+    with_kl = [night for night in nights if night["kl"]]
+    kl_axes = axes.twinx()
+    kl_axes.plot(_times(with_kl), [night["kl"]["value"] for night in with_kl], "s--", ms=4, color=ORANGE, label="KL")
+    kl_axes.set(ylabel="KL (nats)", ylim=(0, 1.3 * kl_axes.get_ylim()[1]))
+    kl_axes.grid(False)
+
+    failed = [night for night in nights if not night["passed"]]
+    _vertical_lines(axes, _times(failed), "failed night", color=RED, ls=":", lw=1.5)
+    first, last = _times([nights[0], nights[-1]])
     margin = (last - first) / 20 or timedelta(days=1)
-    axes.set(xlim=(first - margin, last + margin), ylabel=f"Change in behaviour{' (points)' * share}")
+    axes.set_xlim(first - margin, last + margin)
     axes.xaxis.set_major_formatter(ConciseDateFormatter(axes.xaxis.get_major_locator()))
-    if share:
-        axes.yaxis.set_major_formatter(PercentFormatter(1, symbol=""))
+    _label_change_in_behaviour(axes, is_share)
 
 
 @chart(2.0)
 def gains(axes: Axes, values: Sequence[float]) -> None:
+    """A histogram of the gain on each held-out prompt."""
     reach = max(*map(abs, values), 1e-3) * 1.02
     axes.hist(values, bins=31, range=(-reach, reach), color=BLUE)
     axes.axvline(0, color="black", lw=0.8)

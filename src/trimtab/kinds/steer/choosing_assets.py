@@ -80,8 +80,6 @@ def _require_a_possible_search(
     swept.require(preconditions.there_are_prompts_to_judge_on, shared.select, shared.heldout)
     swept.require(plan_for, origins.steer, shared.model, call(layout_of, shared.judged_set))
     swept.require(preconditions.the_search_is_not_too_large, study, searching)
-    if study.direction and study.direction.files:
-        swept.require(preconditions.the_imported_vectors_are_usable, shared.model, origins.stand_ins)
     swept.require(Searching.space, searching, origins.stand_ins)
 
 

@@ -3,8 +3,6 @@
 from dataclasses import astuple
 
 from trimtab.core.errors import BadInput
-from trimtab.data_contracts.tensors import directions_contract
-from trimtab.data_contracts.validation import broken
 from trimtab.kinds.steer.heldout import reworded
 from trimtab.kinds.steer.scorer_assignment import ScorerAssignment
 from trimtab.kinds.steer.settings import SteeringStudy
@@ -12,7 +10,6 @@ from trimtab.kinds.steer.spec import Steer
 from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.scorers import Scorer
 from trimtab.stages.context_length import require_fit, require_room
-from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
 from trimtab.stages.scorer_models import is_local_judge, require_usable_scorer
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split
@@ -36,12 +33,6 @@ def the_search_is_not_too_large(study: SteeringStudy, searching: Searching) -> N
         study.refuse_too_many_candidates(len(searching.layers))
     except ValueError as error:
         raise BadInput(f"The study cannot be searched: {error}.") from None
-
-
-def the_imported_vectors_are_usable(ctx: StageContext, model: Model, stand_ins: Directions) -> None:
-    """Imported vectors stand in for themselves, so the contract on their values can be applied in advance."""
-    if failures := directions_contract(ctx, stand_ins, model.width).failures:
-        raise BadInput(broken("directions", failures))
 
 
 def _judge_has_room(ctx: StageContext, model: Model, scorer: Scorer | None, split: Split, sign: int, most: int) -> None:

@@ -11,7 +11,7 @@ from trimtab.core.files import finite
 from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.sweep import MeasuredCandidate, Sweep, SweepResult, stored_form
 from trimtab.kinds.steer.trial import SelectTrial
-from trimtab.methods.search import Candidate, Point, shortlist
+from trimtab.methods.search import Candidate, Point, shortlist, weakest_of_each
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
 from trimtab.stages.model import Model
@@ -102,12 +102,10 @@ def _on_generated_text(trial: SelectTrial, points: Sequence[Point], degenerate_t
 
 def _weakened(points: Sequence[Point], least_strength: float) -> list[Candidate]:
     """Each direction, a step below the lowest strength that it has among these points."""
-    strongest_first = sorted(points, key=lambda point: -point.strength)
-    lowest = {point.direction: point.strength for point in strongest_first}
     return [
-        (direction, float(f"{_WEAKENING_FACTOR * strength:.3g}"))
-        for direction, strength in lowest.items()
-        if strength > least_strength
+        (point.direction, float(f"{_WEAKENING_FACTOR * point.strength:.3g}"))
+        for point in weakest_of_each(points)
+        if point.strength > least_strength
     ]
 
 

@@ -1,4 +1,4 @@
-"""The sections of a study that edit: `steer`, `evaluate` and `direction`."""
+"""The keys of a study that say how an edit is made and judged: `steer`, `evaluate` and `direction`."""
 
 from typing import Annotated, Literal, Self
 
@@ -30,7 +30,7 @@ class Sizes(Spec):
     kl_prompts: int = Field(32, ge=2)
     """Neutral prompts that KL is measured on, in each half."""
     kl_tokens: int = Field(24, ge=1)
-    """The length of their replies."""
+    """The length of the replies that KL is measured over."""
 
 
 class Tolerances(Spec):
@@ -46,7 +46,7 @@ class Steer(Spec):
     """How an edit is chosen and judged."""
 
     behaviour: AnyScorer | None = None
-    """It picks among the finalists and gives the result. By default a persona's own, `letter` or `logprob`."""
+    """The scorer that picks the edit and gives the result. By default a persona's own, `letter` or `logprob`."""
     judge: JudgeSpec | None = None
     """A judge that gives the result instead. It takes no part in the choice, so changing it regenerates nothing."""
     goal: Literal["increase", "decrease"] = "increase"
@@ -66,7 +66,7 @@ class Steer(Spec):
     finalists: int = Field(3, ge=1, le=100)
     """Directions that are compared on generated text, each at two strengths."""
     trials: int = Field(64, ge=1, le=10_000)
-    """Of the joint search."""
+    """The number of trials of the joint search."""
     opening: str | None = Field(None, pattern=r"\S")
     """For prompts with no pairs of replies: how the behaviour's replies start. Its first token ranks the candidates."""
     gate: ContrastSource | None = None
@@ -74,7 +74,7 @@ class Steer(Spec):
     placebos: int = Field(19, ge=19, le=9999)
     """Random directions that get the same search."""
     kl_matched_placebos: int = Field(3, ge=0)
-    """The best of those, rescaled to the edit's KL."""
+    """How many of the best placebos are also tested at the strength that gives the edit's KL."""
     ask: str | None = Field(None, min_length=1)
     """Words that request the behaviour, as two more controls."""
     sizes: Sizes = Sizes()
@@ -92,11 +92,13 @@ class Steer(Spec):
 
     @property
     def sign(self) -> int:
+        """1 if the goal is to raise the behaviour, and -1 if it is to lower it."""
         return 1 if self.goal == "increase" else -1
 
     @property
     def search_name(self) -> str:
-        return self.search or ("grid" if self.strengths else "guided")
+        usual = "grid" if self.strengths else "guided"
+        return self.search or usual
 
     @property
     def final_judge(self) -> Judge | None:
@@ -116,9 +118,9 @@ class RegressionSet(TransferSet):
     """Prompts on which a change blocks the verdict."""
 
     tolerance: Positive = 0.1
-    """The most that the change's bound may be."""
+    """The limit for the change in the score. The whole interval of the change must be within it."""
     worse: Literal["higher", "lower", "either"] = "either"
-    """The way in which a change counts."""
+    """Whether a higher score is worse, or a lower one, or either."""
 
 
 class Evaluate(Spec):
@@ -137,14 +139,16 @@ class Evaluate(Spec):
     rewordings: tuple[Annotated[str, AfterValidator(holding("{prompt}"))], ...] = ()
     """Templates that hold `{prompt}`, to reword the held-out prompts with."""
     triples: TripleSource | None = None
+    """Triples of texts that tell whether the edit moves the stance or only its topic."""
     labelled_replies: ReplySource | None = None
-    """For each scorer's agreement with your labels."""
+    """Replies that you have labelled, to measure how well each scorer agrees with you."""
 
     @property
     def prompt_sets(self) -> dict[str, TransferSet]:
-        """By the name that each has in the table of scores."""
+        """The regression sets and the transfer sets, by the name that each has in the table of scores."""
         regressions = {f"regression.{name}": source for name, source in self.regressions.items()}
-        return {**regressions, **{f"transfer.{name}": source for name, source in self.transfer.items()}}
+        transfer = {f"transfer.{name}": source for name, source in self.transfer.items()}
+        return {**regressions, **transfer}
 
 
 class Neuron(Spec):
@@ -175,6 +179,8 @@ class DirectionSource(Spec):
 
     @model_validator(mode="after")
     def _has_one_origin(self) -> Self:
-        if sum(map(bool, (self.pair, self.neuron, self.files))) != 1 or any(file.hub for file in self.files or ()):
+        origins = [origin for origin in (self.pair, self.neuron, self.files) if origin]
+        names_a_data_set = any(file.hub for file in self.files or ())
+        if len(origins) != 1 or names_a_data_set:
             raise ValueError("give one of `pair`, `neuron` and the paths of `files`")
         return self

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Literal
 
 from pydantic import Field
 
@@ -62,7 +63,8 @@ class SteerVerdict(Verdict[SteerHeadline]):
         metrics = {}
         if self.effect:
             is_share = self.scorer.bounds is not None
-            metrics["The effect"] = TrackedMetric(self.effect.change, "lower" if self.sign > 0 else "higher", is_share)
+            worse: Literal["higher", "lower"] = "lower" if self.sign > 0 else "higher"
+            metrics["The effect"] = TrackedMetric(self.effect.change, worse, is_share, is_effect=True)
         metrics["The change in degenerate replies"] = TrackedMetric(self.damage.degenerate.change, "higher", True)
         if self.damage.benchmark:
             metrics["The change in benchmark accuracy"] = TrackedMetric(self.damage.benchmark.change, "lower", True)

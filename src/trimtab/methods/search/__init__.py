@@ -1,6 +1,17 @@
 """Ways to explore layers and strengths on the select split. Importing a file registers its search."""
 
 from trimtab.methods.search import grid, guided, joint
-from trimtab.methods.search.base import SEARCHES, Candidate, Point, Space, rescaled, shortlist
+from trimtab.methods.search.base import SEARCHES, Candidate, Point, Space, rescaled, shortlist, weakest_of_each
 
-__all__ = ["SEARCHES", "Candidate", "Point", "Space", "grid", "guided", "joint", "rescaled", "shortlist"]
+__all__ = [
+    "SEARCHES",
+    "Candidate",
+    "Point",
+    "Space",
+    "grid",
+    "guided",
+    "joint",
+    "rescaled",
+    "shortlist",
+    "weakest_of_each",
+]

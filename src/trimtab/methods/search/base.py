@@ -12,6 +12,7 @@ from trimtab.core.spec import Registry
 from trimtab.methods.operations import Operation
 
 Candidate = tuple[Direction, float]
+"""A direction and a strength."""
 
 _AIM = 0.9
 """The share of the budget to aim for, which leaves room for the prediction's error."""
@@ -29,13 +30,14 @@ class Point:
     first_token_kl: float
     full: bool
     shortfall: float | None = None
-    """Where a search ruled it out, by how much adding it failed to make the behaviour likelier than not."""
+    """For a direction that was ruled out, how far below even odds the behaviour stayed when it was added."""
 
     @property
     def candidate(self) -> Candidate:
         return self.direction, self.strength
 
     def within(self, budget: float) -> bool:
+        """Whether the candidate can be chosen under this KL budget."""
         return self.full and self.kl <= budget and math.isfinite(self.effect)
 
 
@@ -46,7 +48,7 @@ class Trial(Protocol):
     def operation(self) -> Operation: ...
 
     def quick_kl(self, candidates: Sequence[Candidate], *, rough: bool = False) -> np.ndarray:
-        """Mean KL on a few prompts, or on half as many."""
+        """Mean KL on a few prompts. A `rough` measure uses half as many."""
 
     def quick_effect(self, candidates: Sequence[Candidate]) -> np.ndarray:
         """The shortlisting score's gain on a few prompts."""
@@ -58,14 +60,16 @@ class Trial(Protocol):
         """Mean KL on all the prompts."""
 
     def measure(self, candidates: Sequence[Candidate]) -> list[Point]:
-        """Both, on all the prompts."""
+        """The shortlisting score's gain and the KL, each on all the prompts."""
 
     def induced(self, directions: Sequence[Direction]) -> np.ndarray:
-        """The score's lead over even odds, on prompts that lack the behaviour, when each is added at its own length."""
+        """How far above even odds the behaviour is on prompts that lack it, with each direction added unscaled."""
 
 
 @dataclass(frozen=True)
 class Space:
+    """What a search may try, and its limits."""
+
     directions: Sequence[Direction]
     strengths: Sequence[float] | None
     budget: float
@@ -75,32 +79,46 @@ class Space:
 
 
 class Search(Protocol):
+    """A way to find good candidates, in two steps."""
+
     def explore(self, trial: Trial, space: Space) -> list[Point]:
-        """Called on parts of the directions, perhaps on different machines."""
+        """Measure some of the directions. It is called once for each batch, perhaps on different machines."""
 
     def refine(self, trial: Trial, space: Space, explored: Sequence[Point]) -> list[Point]:
-        """Any further points, given those of every part."""
+        """Measure any further candidates, given the points of every batch."""
 
 
 SEARCHES: Registry[type[Search]] = Registry("search")
 
 
 def rescaled(candidate: Candidate, kl: float, target: float, operation: Operation) -> float:
-    """The strength that would give the target KL, given that KL grows as its square."""
+    """The strength that would give the target KL, given that KL grows as the square of strength."""
     direction, strength = candidate
     factor = math.sqrt(target / max(kl, 1e-9)) if math.isfinite(kl) else 0.25
-    return float(f"{min(max(strength * factor, operation.weakest), operation.strongest(direction)):.3g}")
+    allowed = min(max(strength * factor, operation.weakest), operation.strongest(direction))
+    return float(f"{allowed:.3g}")
 
 
 def aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Iterable[float]) -> list[Candidate]:
-    """Each at the strength that should spend the budget."""
-    pairs = zip(candidates, kls, strict=True)
-    return [(d, rescaled((d, s), float(kl), _AIM * space.budget, trial.operation)) for (d, s), kl in pairs]
+    """Each candidate at the strength that should spend the KL budget, given its KL now."""
+    target = _AIM * space.budget
+    return [
+        (direction, rescaled((direction, strength), float(kl), target, trial.operation))
+        for (direction, strength), kl in zip(candidates, kls, strict=True)
+    ]
 
 
 def shortlist(points: Sequence[Point], budget: float, directions: int) -> list[Point]:
     """The best directions within the budget, each at its two best strengths."""
-    chosen: dict[Direction, list[Point]] = {}
-    for point in sorted((point for point in points if point.within(budget)), key=lambda p: -p.effect):
-        chosen.setdefault(point.direction, []).append(point)
-    return [point for own in list(chosen.values())[:directions] for point in own[:2]]
+    affordable = [point for point in points if point.within(budget)]
+    by_direction: dict[Direction, list[Point]] = {}
+    for point in sorted(affordable, key=lambda point: -point.effect):
+        by_direction.setdefault(point.direction, []).append(point)
+    best = list(by_direction.values())[:directions]
+    return [point for own in best for point in own[:2]]
+
+
+def weakest_of_each(points: Sequence[Point]) -> list[Point]:
+    """For each direction, its point with the lowest strength."""
+    strongest_first = sorted(points, key=lambda point: -point.strength)
+    return list({point.direction: point for point in strongest_first}.values())
