@@ -29,10 +29,10 @@ BLOCK, NEURON = 1, 7
 AXIS = torch.eye(tiny.WIDTH)
 
 
-def write_sweep(folder, model):
+def write_sweep(folder, model, **settings):
     planted.write_csv(folder / "prompts.csv", [{"prompt": row["prompt"]} for row in planted.rows(40)])
     neurons = {"blocks": [BLOCK], "tokens": 6, "random": 96, "survey": {"blocks": [0, 3], "neurons": 20}}
-    study = {"model": {"id": str(model), "dtype": "float32"}, "prompts": "prompts.csv", "neurons": neurons}
+    study = {"model": {"id": str(model), "dtype": "float32"}, "prompts": "prompts.csv", "neurons": neurons | settings}
     path = folder / "neurons.yaml"
     path.write_text(yaml.safe_dump(study))
     return path
@@ -99,6 +99,16 @@ def test_a_sweep_that_is_cut_short_resumes(tmp_path, planted_neuron, home, monke
             planted.built(write_sweep(tmp_path, planted_neuron), home, "neuron_sweep")
     resumed = planted.built(write_sweep(tmp_path, planted_neuron), home, "neuron_sweep").ctx.progress.forward_tokens
     assert 0 < resumed < 0.5 * 12 * (48 + 96 + 80) * 12  # The survey's 80 units alone.
+
+
+def test_the_workers_parts_leave_the_sweep_nothing_to_generate(tmp_path, planted_neuron, home):
+    run = planted.built(write_sweep(tmp_path, planted_neuron, random=19, survey=None), home, "activations")
+    sweep = run.graph.assets["neuron_sweep"]
+    for worker in range(2):
+        run.do_part(sweep, slice(worker, None, 2))
+    by_the_workers = run.ctx.progress.forward_tokens
+    assert run.build(sweep).result.candidates[0].neuron == NEURON
+    assert run.ctx.progress.forward_tokens == by_the_workers
 
 
 def test_random_directions_treated_as_neurons_pass_at_the_chance_rate(tmp_path, home):
