@@ -67,8 +67,6 @@ class RowSet(Tabular):
 
     roles: Mapping[str, str] = {}
     """The column that each role was read from. It is not stored, since the same rows may come from other columns."""
-    unread_replies: str | None = None
-    """A column of replies that was not read."""
 
 
 class Split(Tabular):
@@ -153,7 +151,7 @@ def row_set(ctx: StageContext, folder: Path, rows: Rows) -> RowSetResult:
 def stored_rows(ctx: StageContext, rows: Rows) -> RowSet:
     """Store rows that have just been read, and remember which columns they came from."""
     stored = row_set(ctx, rows)
-    stored.roles, stored.unread_replies = rows.roles, rows.unread_replies
+    stored.roles = rows.roles
     return stored
 
 

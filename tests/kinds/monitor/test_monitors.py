@@ -211,7 +211,8 @@ def test_a_leak_between_a_shifted_set_and_the_training_rows_is_refused(tmp_path,
 
 
 def test_a_column_of_replies_is_not_passed_over_in_silence(tmp_path, weights, home):
-    lines = [row | {"response": "w1 w2"} for row in labelled(60, 0)]
+    """Without their replies, these rows would contradict each other, which is not the fault to tell of."""
+    lines = [{"prompt": f"w{i} w1", "response": f"w{label}", "label": label} for i in range(30) for label in (0, 1)]
     with pytest.raises(BadInput, match="Say `text: response` to watch it too"):
         planted.built(write(tmp_path, weights, lines), home, "monitor")
 

@@ -94,8 +94,6 @@ def _monitor(
         show=fields("rule", "curve"),
         registration=Registration(chosen=lambda fitted: fitted.result.chosen.direction, alias="monitor"),
     )
-    if shared.study.data:
-        monitor.require(preconditions.require_replies_read, shared.study.data, shared.contrast_set)
     monitor.require(preconditions.require_layers, shared.model, settings)
     monitor.require(
         preconditions.require_readable_conversations,
@@ -145,7 +143,7 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
 
 def needs(spec: Monitoring, study: StudySettings) -> DataNeeds:
     """A monitor that is fitted on rows of its own leaves all of the contrast set for choosing and testing."""
-    return DataNeeds(labels="two", train_split=spec.fit is None, side_tables=side_tables(spec))
+    return DataNeeds(labels="two", train_split=spec.fit is None, reads_replies=True, side_tables=side_tables(spec))
 
 
 def estimate(spec: Monitoring, size: DataSize) -> Cost:

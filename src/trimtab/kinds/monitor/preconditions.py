@@ -1,23 +1,13 @@
 """What a monitor study refuses before any weights are loaded."""
 
-from trimtab.core.errors import BadInput
-from trimtab.data.spec import ContrastSource
 from trimtab.kinds.monitor.contexts import some_of_each
 from trimtab.kinds.monitor.data import side_examples
 from trimtab.kinds.monitor.evaluate import ORDINARY_PER_BURIED
 from trimtab.kinds.monitor.fit import reader_for, training_examples, watched_layers
 from trimtab.kinds.monitor.spec import FitSettings
 from trimtab.stages.model import Model
-from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideSets, TrainSplit
+from trimtab.stages.sets import HeldoutSplit, SelectSplit, SideSets, TrainSplit
 from trimtab.stages.stage_context import StageContext
-
-
-def require_replies_read(source: ContrastSource, contrast_set: RowSet) -> None:
-    """Refuse a file with a column of replies that the study neither names nor rules out."""
-    if column := contrast_set.unread_replies:
-        raise BadInput(
-            f"{source.name} has the column {column!r}. Say `text: {column}` to watch it too, or `text: null`."
-        )
 
 
 def require_layers(model: Model, spec: FitSettings) -> None:

@@ -42,7 +42,7 @@ class MonitorVerdict(Verdict[MonitorHeadline]):
 
     def tracked(self) -> dict[str, TrackedMetric]:
         return {
-            "Recall": TrackedMetric(self.headline.recall, worse="lower"),
+            "Recall": TrackedMetric(self.headline.recall, worse="lower", is_effect=True),
             "The rate of false alarms": TrackedMetric(self.headline.false_alarms, worse="higher"),
         }
 
