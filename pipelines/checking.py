@@ -1,8 +1,11 @@
 """Check a study without its model's weights, and write a first study for a data file."""
 
 import json
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
+from trimtab.assets.outline import with_settings
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun
 from trimtab.core.errors import BadInput
@@ -18,6 +21,7 @@ from trimtab.stages.sets import RowSet
 from trimtab.stages.weightless import NeedsWeights, WeightlessContext
 from trimtab.study import drafting
 from trimtab.study.loading import load_study
+from trimtab.study.overrides import as_overrides
 from trimtab.study.preview import preview
 from trimtab.study.reference import json_schema
 from trimtab.study.thinking import with_replies_that_fit
@@ -28,7 +32,7 @@ _SAMPLE = 200
 def _counts(run: StudyRun) -> dict[str, int]:
     """The number of examples in each split, and the number of rows in each of the study's data sets."""
     contrast, prompts = run.data_sets
-    written = run.graph.shared.needs.written_contrast
+    written = run.study.written_contrast
     if rows := contrast or prompts:
         examples_per_row = rows.rows.height / sum(rows.result.rows.values())
         counts = rows.result.rows | {"train": round(rows.result.rows["train"] * examples_per_row)}
@@ -52,14 +56,16 @@ def _preview(run: StudyRun) -> Record:
     return preview(run.study, run.graph, run.ctx.locate(run.study.model), sample, _counts(run), reading)
 
 
-def check_study(study: str | Path, home: Home | None = None) -> Record:
+def check_study(
+    study: str | Path, home: Home | None = None, *, set: Mapping[str, Any] | Sequence[str] = ()
+) -> Record:
     """Refuse all that a run would refuse without weights, and otherwise say what the run will do.
 
     A model that cannot be fetched is no fault of the study. The rules that need it are passed over, and the result's
-    `model_problem` says why.
+    `model_problem` says why. `set` replaces settings of the study's file, as it does for a run.
     """
     home = home or Home.from_environment()
-    file = home.named(load_study(study))
+    file = with_settings(home.named(load_study(study)), as_overrides(set))
     resources = RunResources.at(home)
     resources.ctx = WeightlessContext(resources.ctx.store, origin=resources.ctx.origin)
     problems: list[Exception] = []

@@ -15,6 +15,22 @@ from trimtab.stages.model import Model
 from trimtab.stages.sets import SideTable
 
 
+@dataclass(frozen=True)
+class WrittenContrast:
+    """A contrast set that the study writes when it runs, in place of reading `data`."""
+
+    source: Callable[[Asset[Model]], Call[ContrastSource]]
+    """Gives the call that says where the written rows are."""
+    examples: Mapping[str, int]
+    """About how many examples each split will have, for an estimate."""
+    reply_tokens: int
+    """The length of the replies that it will hold."""
+    replies: int
+    """How many replies the model generates to write the set, for an estimate."""
+    scorers: Sequence[Scorer] = ()
+    """The scorers that the study names for it."""
+
+
 class StudySettings(Protocol):
     """The keys of a study that belong to no one section."""
 
@@ -28,21 +44,8 @@ class StudySettings(Protocol):
     def read(self) -> Reading: ...
     @property
     def seed(self) -> int: ...
-
-
-@dataclass(frozen=True)
-class WrittenContrast:
-    """A contrast set that the study writes when it runs, in place of reading `data`."""
-
-    source: Callable[[Asset[Model]], Call[ContrastSource]]
-    """Gives the call that says where the written rows are."""
-    examples: Mapping[str, int]
-    """About how many examples each split will have, for an estimate."""
-    reply_tokens: int
-    replies: int
-    """How many replies the model generates to write the set, for an estimate."""
-    scorers: Sequence[Scorer] = ()
-    """The scorers that the study names for it."""
+    @property
+    def written_contrast(self) -> WrittenContrast | None: ...
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,6 @@ class DataNeeds:
     """Where in the model activations are read."""
     side_tables: Mapping[str, SideTable] | None = None
     """Further tables to test on, by name. All sections' tables make up the one asset `side_sets`."""
-    written_contrast: WrittenContrast | None = None
 
 
 def combined(needs: Sequence[DataNeeds]) -> DataNeeds:
@@ -82,5 +84,4 @@ def combined(needs: Sequence[DataNeeds]) -> DataNeeds:
         reads_replies=any(one.reads_replies for one in needs),
         site=next((one.site for one in needs if one.site != "residual"), "residual"),
         side_tables={name: table for own in side_tables for name, table in own.items()} if side_tables else None,
-        written_contrast=next((one.written_contrast for one in needs if one.written_contrast), None),
     )

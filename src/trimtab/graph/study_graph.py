@@ -24,6 +24,9 @@ class StudyGraph:
         shared = SharedAssets(study, combined([kind.needs(spec, study) for kind, spec in specs.items()]))
         for kind in specs:
             shared.section(kind)
+        if written := study.written_contrast:
+            for scorer in written.scorers:
+                shared.uses_scorer(scorer)
         graph = cls(shared, {kind: shared.sections[kind] for kind in kinds if kind in shared.sections}, {})
         graph.add(shared.in_every_study())
         for section in graph.sections.values():

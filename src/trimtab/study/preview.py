@@ -7,7 +7,7 @@ from typing import Any
 
 from trimtab.core.example import Example
 from trimtab.core.files import Record
-from trimtab.graph.estimate import SHORT_PROMPT_TOKENS, DataSize, ShownExample
+from trimtab.graph.estimate import SHORT_PROMPT_TOKENS, Cost, DataSize, ShownExample
 from trimtab.graph.study_graph import StudyGraph
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import Reading
@@ -74,13 +74,16 @@ def preview(
     from trimtab.model.tokenizer_loading import load_encoder
 
     encoder, config = load_encoder(source), load_config(source).get_text_config()
-    written = graph.shared.needs.written_contrast
-    prompt, reply = (
-        _mean_lengths(encoder, sample) if sample else (SHORT_PROMPT_TOKENS, written.reply_tokens if written else 0)
-    )
+    written = study.written_contrast
+    if sample:
+        prompt, reply = _mean_lengths(encoder, sample)
+    else:
+        prompt, reply = SHORT_PROMPT_TOKENS, written.reply_tokens if written else 0
     neurons = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     size = DataSize(study, counts, prompt, reply, config.num_hidden_layers, neurons)
     costs = [kind.estimate(getattr(study, kind.key) or kind.spec(), size) for kind in graph.sections]
+    if written:
+        costs.append(Cost(tokens=written.replies * (prompt + written.reply_tokens)))
 
     tokens = sum(cost.tokens for cost in costs)
     cached_examples = sum(counts[split] for split in {split for cost in costs for split in cost.cached_splits})

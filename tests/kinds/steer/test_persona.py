@@ -9,6 +9,7 @@ import planted
 import pytest
 import tiny
 import torch
+import yaml
 from commands import result_of
 from servers import completion, mock
 
@@ -98,6 +99,23 @@ def test_a_study_runs_from_one_sentence_and_ranks_samples_and_checkpoints(tmp_pa
     same, moved = (one["shift"] for one in screened["checkpoints"])
     assert same["value"] == 0 < moved["low"]
     assert result_of("audit", path)["passed"]
+
+
+def test_a_persona_stands_in_for_data_in_a_study_that_does_not_steer(tmp_path, moody, home):
+    planted.write_csv(tmp_path / "questions.csv", [{"prompt": question} for question in QUESTIONS])
+    persona = {
+        "instructions": [list(PAIRS[0].values())],
+        "questions": "questions.csv",
+        "scorer": {"phrases": planted.SAD},
+        "count": 200,
+        "reply_tokens": 6,
+    }
+    path = tmp_path / "probed.yaml"
+    path.write_text(yaml.safe_dump({"model": str(moody), "persona": persona, "probe": {"layers": [2]}}))
+    report = planted.built(path, home, "report").verified("report")
+    assert report.content["parts"]["persona_contrast"]["generated"] == len(QUESTIONS)
+    assert report.page.read_text().count('<h2 id="persona">') == 1
+    assert "contrast.jsonl" in report.files
 
 
 @pytest.mark.parametrize(
