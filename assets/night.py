@@ -1,7 +1,8 @@
-"""One night's evaluation of a study's accepted result, on today's model, data and judges."""
+"""One nightly evaluation of a study's accepted result, on today's model, data and judges."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from typing import Literal
 
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun, stored_artifacts
@@ -10,7 +11,7 @@ from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
 from trimtab.evaluate.canary import drift, logprob_tolerance
-from trimtab.evaluate.nights import Changes, model_changes, setbacks
+from trimtab.evaluate.nights import Changes, model_changes, unmet_criteria, worse_figures
 from trimtab.graph.asset import Asset
 from trimtab.graph.kind import KindAssets
 from trimtab.graph.runner import Run
@@ -20,11 +21,13 @@ from trimtab.resources.run_resources import RunResources
 from trimtab.stages.activations import Activations
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, subjects
+from trimtab.stats.verdict import TrackedMetric, Verdict
 from trimtab.study.accepted import on_todays_inputs
 from trimtab.study.loading import StudyFile, load_study
 from trimtab.study.thinking import with_replies_that_fit
 
 Artifacts = Mapping[str, Artifact]
+Aspect = Literal["effect", "damage", "drift", "leaks"]
 
 
 def _measured_afresh(run: Run, canary: Asset, inputs: Artifacts, model: Model) -> Artifact:
@@ -40,15 +43,35 @@ def _besides_the_model(canary: Artifact) -> dict[str, object]:
     return {name: value for name, value in canary.record["arguments"].items() if name not in models}
 
 
+def _aspect_of(metric: TrackedMetric) -> Aspect:
+    return "effect" if metric.is_effect else "damage"
+
+
 class NightlyEvaluation:
-    """What has been found so far is kept in its attributes, so that a night which breaks off can still tell of it."""
+    """Evaluates an accepted result again. It keeps what it has found, so a run that breaks off can still tell that."""
 
     def __init__(self, resources: RunResources, study: str, reference: str) -> None:
         self._resources, self._study, self._reference = resources, study, reference
         self.changes = Changes()
         self.failures: list[str] = []
+        self.by_aspect: dict[Aspect, list[str]] = {}
+        """The failures of each aspect that has been examined."""
+        self.is_finished = False
         self.verdicts: dict[str, Artifact] = {}
         """By the noun for what each is about, such as "edit"."""
+
+    def _record(self, aspect: Aspect, failures: Iterable[str]) -> None:
+        found = list(failures)
+        self.by_aspect.setdefault(aspect, []).extend(found)
+        self.failures += found
+
+    def _compare(self, accepted: Verdict, today: Verdict) -> None:
+        """Record the tracked figures that are significantly worse, and the criteria that are no longer met."""
+        for metric in today.tracked().values():
+            self._record(_aspect_of(metric), [])
+        for metric, sentence in worse_figures(accepted, today):
+            self._record(_aspect_of(metric), [sentence])
+        self.failures += unmet_criteria(accepted, today)
 
     def _study_file(self, accepted: Report) -> StudyFile:
         """The accepted study, on the inputs that its file names today."""
@@ -78,25 +101,30 @@ class NightlyEvaluation:
             if asset.apart_from is not None:
                 used = {text for other in asset.apart_from for text in getattr(before[other.name], "subjects", ())}
             newly_held_out = run.build_all(asset)[asset.name].subjects - earlier.subjects
-            if leaked := newly_held_out & used:
+            leaked = newly_held_out & used
+            if leaked:
                 self.changes.evaluated.append(asset.label or "the held-out rows")
-                raise BadInput(f"{len(leaked)} prompts that are now held out were used to fit or choose it.")
+                cause = f"{len(leaked)} prompts that are now held out were used to fit or choose it."
+                self.by_aspect["leaks"] = [cause]
+                raise BadInput(cause)
+        self.by_aspect["leaks"] = []
 
     def _note_changes(self, run: Run, sections: list[KindAssets], before: Artifacts, after: Artifacts) -> None:
         both = [asset for name, asset in run.graph.assets.items() if name in before and name in after]
         for asset in both:
             if asset.label and before[asset.name].identity != after[asset.name].identity:
                 self.changes.evaluated.append(asset.label)
-        accepted, tonight = ({asset: artifacts[asset.name] for asset in both} for artifacts in (before, after))
+        accepted = {asset: before[asset.name] for asset in both}
+        today = {asset: after[asset.name] for asset in both}
         for section in sections:
-            self.changes.evaluated += section.changes(accepted, tonight)
+            self.changes.evaluated += section.changes(accepted, today)
         self.changes.complete = True
 
     def _check_for_drift(self, run: Run, canary: Asset, before: Artifacts, after: Artifacts) -> None:
         """Measure the canary again, and compare it with the oldest one that it should equal.
 
         That is the accepted result's own while the weights and the judge are the same, so that a new library or a new
-        trimtab cannot move the figures unseen. Otherwise it is tonight's, which the cache may have held for a while.
+        trimtab cannot move the figures unseen. Otherwise it is today's, which the cache may have held for a while.
         """
         old_model, model = before["model"], after["model"]
         assert isinstance(old_model, Model) and isinstance(model, Model)
@@ -104,19 +132,22 @@ class NightlyEvaluation:
         if canary.name in before and old_model.fingerprint == model.fingerprint and is_tokenized_alike:
             fresh = _measured_afresh(run, canary, before, model)
             if _besides_the_model(fresh) == _besides_the_model(before[canary.name]):
-                self.failures += drift(before[canary.name].result, fresh.result, logprob_tolerance(old_model, model))
+                tolerance = logprob_tolerance(old_model, model)
+                self._record("drift", drift(before[canary.name].result, fresh.result, tolerance))
                 return
         fresh = _measured_afresh(run, canary, after, model)
-        self.failures += drift(after[canary.name].result, fresh.result, logprob_tolerance(model))
+        self._record("drift", drift(after[canary.name].result, fresh.result, logprob_tolerance(model)))
 
     def evaluate(self, accepted: Report) -> None:
+        """Evaluate the report's frozen choices. Whatever makes that impossible is raised."""
         file = self._study_file(accepted)
         graph = graph_of(file.study)
         before = stored_artifacts(self._resources.home.store, graph, accepted)
         frozen = {asset.name: before[asset.name] for asset in graph.frozen if asset.name in before}
         run = StudyRun(file, graph, self._resources, frozen=frozen)
 
-        model, old_model = run.build(graph.shared.model), before["model"]
+        model = run.build(graph.shared.model)
+        old_model = before["model"]
         assert isinstance(old_model, Model)
         self.changes.model += model_changes(old_model, model)
         if not model.is_shaped_like(old_model):
@@ -125,12 +156,14 @@ class NightlyEvaluation:
         sections = [declared for kind, declared in graph.sections.items() if accepted.sections[kind.key].watched]
         verdicts = [section.verdict for section in sections]
         self._refuse_leaks(run, accepted, before, verdicts)
-        after = run.build_all(graph.shared.model, *verdicts, *(one.canary for one in sections if one.canary))
+        canaries = [section.canary for section in sections if section.canary]
+        after = run.build_all(graph.shared.model, *verdicts, *canaries)
         self._note_changes(run, sections, before, after)
         for section in sections:
             tested = frozen[section.frozen[0].name].as_tested()
             assert tested
             self.verdicts[tested.what] = after[section.verdict.name]
-            self.failures += setbacks(before[section.verdict.name].result, after[section.verdict.name].result)
+            self._compare(before[section.verdict.name].result, after[section.verdict.name].result)
             if section.canary:
                 self._check_for_drift(run, section.canary, before, after)
+        self.is_finished = True

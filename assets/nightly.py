@@ -1,4 +1,4 @@
-"""The asset that evaluates a study's frozen choice again, and the check that it still holds."""
+"""The asset that evaluates a study's frozen choice again, and the checks that it still holds."""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -8,7 +8,7 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.factory import RESOURCE_KEY, placement, working
-from trimtab.assets.night import NightlyEvaluation
+from trimtab.assets.night import Aspect, NightlyEvaluation
 from trimtab.assets.publishing import Published, publish
 from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import FACTS, Artifact
@@ -22,19 +22,28 @@ from trimtab.resources.pages import up_to_date
 from trimtab.resources.run_resources import RunResources
 from trimtab.resources.webhook import notify
 
-NIGHTLY, CHECK = "nightly", "edit_still_holds"
+NIGHTLY = "nightly"
+CHECK = "edit_still_holds"
+
+_CHECKS_BY_ASPECT: dict[Aspect, tuple[str, str]] = {
+    "effect": ("effect_holds", "The effect of an edit, or the recall of a monitor, is not significantly worse."),
+    "damage": ("no_more_damage", "No side effect, such as KL or the rate of false alarms, is significantly worse."),
+    "drift": ("no_drift", "The canaries, measured again without the cache, have not moved."),
+    "leaks": ("no_leak", "No row that is now held out was used to fit or choose."),
+}
+"""The name and the description of each check that stands beside the overall one."""
 
 
 def accepted_report(resources: RunResources, study: str) -> Report | None:
-    """The approved report, or else the latest. None if it has nothing frozen for a night to evaluate."""
+    """The approved report, or else the latest. None if it has nothing frozen for a nightly run to evaluate."""
     entry = resources.home.history(study).accepted
     report = resources.ctx.store.open(Report, artifact_of(entry)) if entry else None
     return report if report and report.watched else None
 
 
 def _show(resources: RunResources, study: str, accepted: Report, night: Artifact[Night]) -> Published:
-    """Put a stored night where people look: in the study's reports, on the direction's version, and in MLflow."""
-    home, registry, facts = resources.home, resources.registry, night.facts
+    """Publish a nightly result: in the study's reports, on the direction's version, and as a run in MLflow."""
+    home, registry = resources.home, resources.registry
     latest = home.history(study).latest
     others: list[Report] = []
     if latest and artifact_of(latest) != accepted.reference:
@@ -42,8 +51,10 @@ def _show(resources: RunResources, study: str, accepted: Report, night: Artifact
             others.append(home.store.open(Report, artifact_of(latest)))
     for report in (accepted, *others):  # On disk first, so that they show the night even if MLflow does not answer.
         up_to_date(home, report)
-    published, *_ = [publish(resources, report) for report in (accepted, *others)]
-    values = dict(facts)
+    published = publish(resources, accepted)
+    for report in others:
+        publish(resources, report)
+    values = dict(night.facts)
     Approvals(home, registry, study).settle()
     for direction in accepted.directions[:1]:
         flag = None if night.result.passed else f"{night.result.time[:10]}: {night.result.summary}"
@@ -55,26 +66,23 @@ def _show(resources: RunResources, study: str, accepted: Report, night: Artifact
     return published
 
 
-def _watch(resources: RunResources, study: str, reference: str) -> tuple[Artifact[Night], dict[str, Any]]:
-    """Whatever stops the evaluation makes a failed night, since nobody is watching the run's log."""
-    found, accepted = NightlyEvaluation(resources, study, reference), None
+def _watch(resources: RunResources, study: str, found: NightlyEvaluation) -> tuple[Artifact[Night], dict[str, Any]]:
+    """Evaluate, store and publish one nightly run, and give its artifact and its metadata.
+
+    Whatever stops the evaluation is stored as a failure, since nobody is watching the run's log.
+    """
+    accepted = None
     try:
-        if accepted := accepted_report(resources, study):
+        accepted = accepted_report(resources, study)
+        if accepted:
             found.evaluate(accepted)
     except Exception as error:
         cause = error if isinstance(error, Problem) else f"{type(error).__name__}: {error}"
         found.failures.append(f"It could not be evaluated. {cause}")
     if not (accepted or found.failures):
         raise BadInput(f"{study} has no frozen edit or monitor to evaluate again. Run the study first.")
-    night = nights.night(
-        resources.ctx,
-        accepted,
-        found.verdicts,
-        accepted.watched if accepted else None,
-        now(),
-        found.changes,
-        found.failures,
-    )
+    watched = accepted.watched if accepted else None
+    night = nights.night(resources.ctx, accepted, found.verdicts, watched, now(), found.changes, found.failures)
     resources.home.history(study).add_night(night)
     result = night.facts | {"study": study}
     told = {} if result["passed"] else {"webhook": notify(resources.home.settings.nightly, study, night.facts)}
@@ -84,30 +92,52 @@ def _watch(resources: RunResources, study: str, reference: str) -> tuple[Artifac
     return night, {**told, **published.links, "result": result | {"report": str(published.page)}}
 
 
+def _check_results(found: NightlyEvaluation) -> Iterator[dg.AssetCheckResult]:
+    """One result for each aspect. An aspect that an evaluation did not reach before it broke off is a warning."""
+    for aspect, (name, _) in _CHECKS_BY_ASPECT.items():
+        failures = found.by_aspect.get(aspect)
+        severity = dg.AssetCheckSeverity.ERROR
+        if failures is not None:
+            passed, summary = not failures, " ".join(failures) or "It holds."
+        elif found.is_finished:
+            passed, summary = True, "This study has nothing of that sort to measure."
+        else:
+            passed, summary = False, "The evaluation broke off before this was measured."
+            severity = dg.AssetCheckSeverity.WARN
+        shown = {"summary": metadata.text(summary)}
+        yield dg.AssetCheckResult(check_name=name, passed=passed, severity=severity, metadata=shown)
+
+
 def nightly_definitions(study: str, reference: str, *, follows_report: bool = True) -> dg.Definitions:
-    """They do not need the study's file until they run, so a file that has broken fails its night aloud."""
+    """A study's nightly asset, its checks and its job.
+
+    They do not need the study's file until they run, so a file that has broken gives a failed nightly run.
+    """
     key = dg.AssetKey([study, NIGHTLY])
-    about = "No significant loss of effect or rise in damage, and no drift in the canary replies."
+    overall = (CHECK, "The other checks pass, and the verdict still meets every criterion that it was accepted on.")
+    checks = [overall, *_CHECKS_BY_ASPECT.values()]
 
     @dg.asset(
         key=key,
-        deps=[dg.AssetKey([study, "report"])] * follows_report,
+        deps=[dg.AssetKey([study, "report"])] if follows_report else [],
         group_name=study,
         description="The frozen edit or monitor, evaluated on today's model, data and judge. It is never chosen anew.",
-        check_specs=[dg.AssetCheckSpec(CHECK, asset=key, description=about)],
+        check_specs=[dg.AssetCheckSpec(name, asset=key, description=about) for name, about in checks],
         required_resource_keys={RESOURCE_KEY},
         **placement(gpu=True),
     )
     def watch(context: dg.AssetExecutionContext) -> Iterator[Any]:
         with working(NIGHTLY, context) as resources:
-            night, shown = _watch(resources, study, reference)
+            found = NightlyEvaluation(resources, study, reference)
+            night, shown = _watch(resources, study, found)
         summary = {"summary": metadata.text(night.result.summary)}
         tokens = resources.ctx.progress.forward_tokens
         yield dg.MaterializeResult(metadata={**summary, **shown, "forward_tokens": tokens})
-        yield dg.AssetCheckResult(passed=night.result.passed, metadata=summary)
+        yield dg.AssetCheckResult(check_name=CHECK, passed=night.result.passed, metadata=summary)
+        yield from _check_results(found)
         if not night.result.passed:  # A failed check alone would leave the run a success.
             cause = metadata.problem(night.result.summary, Problem.exit_code)
-            raise dg.Failure(f"The nightly check of {study} failed. {night.result.summary}", cause, False)
+            raise dg.Failure(f"The nightly check of {study} failed. {night.result.summary}", cause, allow_retries=False)
 
     job = dg.define_asset_job(
         f"{NIGHTLY}_{study}", dg.AssetSelection.assets(key), description="Evaluate the edit again."

@@ -11,11 +11,14 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.hashing import digest
 from trimtab.report.writing import Report
 from trimtab.resources.pages import up_to_date
+from trimtab.resources.parameters import data_sets_of, parameters_of
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.sources import files_digest
 
 
 class Published(NamedTuple):
+    """Where a report's up-to-date copies are."""
+
     page: Path
     mlflow_run: str
 
@@ -45,19 +48,31 @@ def _values(resources: RunResources, report: Report) -> dict[str, Any]:
     values: dict[str, Any] = {"verdict": result.outcome, "data_fingerprint": result.data.fingerprint}
     for key, section in report.sections.items():
         values |= {f"{section.metric_prefix}{name}": value for name, value in result.headlines[key].items()}
-    if night := report.watched and resources.home.history(result.study).latest_night(report.watched):
+    night = resources.home.history(result.study).latest_night(report.watched) if report.watched else None
+    if night:
         values["latest_night"] = "passed" if night["passed"] else "failed"
     return values
 
 
 def publish(resources: RunResources, report: Report) -> Published:
-    """Bring a report's copies up to date with its nights: the one on disk, and the one in its MLflow run."""
+    """Bring a report's copies up to date with its nightly runs: the one on disk, and the one in its MLflow run."""
     pages = up_to_date(resources.home, report)
     files = [pages.folder / path.name for path in report.pages] + _section_files(resources, report)
     verdicts = [report.reference_to(section.verdict_asset) for section in report.sections.values()]
-    evaluation = digest([verdict.content for verdict in verdicts if verdict])[:32]
+    parameters = parameters_of(report)
+    data_sets = data_sets_of(report, resources.home.store.storage)
+    # Reports share an MLflow run if they show the same evaluation of the same settings and data.
+    contents = [verdict.content for verdict in verdicts if verdict]
+    evaluation = digest([contents, parameters, [data_set.fingerprint for data_set in data_sets]])[:32]
     address = resources.registry.log(
-        report.result.study, "report", evaluation, page=report.key, files=files, values=_values(resources, report)
+        report.result.study,
+        "report",
+        evaluation,
+        page=report.key,
+        files=files,
+        values=_values(resources, report),
+        parameters=parameters,
+        data_sets=data_sets,
     )
     return Published(pages.page, address)
 

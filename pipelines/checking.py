@@ -56,9 +56,7 @@ def _preview(run: StudyRun) -> Record:
     return preview(run.study, run.graph, run.ctx.locate(run.study.model), sample, _counts(run), reading)
 
 
-def check_study(
-    study: str | Path, home: Home | None = None, *, set: Mapping[str, Any] | Sequence[str] = ()
-) -> Record:
+def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str, Any] | Sequence[str] = ()) -> Record:
     """Refuse all that a run would refuse without weights, and otherwise say what the run will do.
 
     A model that cannot be fetched is no fault of the study. The rules that need it are passed over, and the result's

@@ -100,13 +100,13 @@ def run(study: StudyArgument = "refusal", overrides: SetOption = None, as_json: 
 
 
 @app.command()
-def check(study: StudyArgument, as_json: JsonOption = False) -> None:
+def check(study: StudyArgument, overrides: SetOption = None, as_json: JsonOption = False) -> None:
     """Check a study and its data, show what was understood, and estimate its cost. No weights are loaded."""
     from trimtab.pipelines import terminal
     from trimtab.pipelines.checking import check_study
 
     with _working(as_json):
-        result = check_study(study)
+        result = check_study(study, set=overrides or ())
     typer.echo(json.dumps(result)) if as_json else terminal.show_check(result)
 
 

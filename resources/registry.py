@@ -19,6 +19,7 @@ from trimtab.core.system_errors import explained
 from trimtab.resources.database import Database
 from trimtab.resources.direction_model import DIRECTION_FILE, MODEL_FILE, save_direction, save_model_file
 from trimtab.resources.home import Home
+from trimtab.resources.parameters import DataSet
 from trimtab.stages.directions import Directions
 
 APPROVED = "approved"
@@ -39,12 +40,14 @@ def _metrics(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
 
 
 def parts_of(uri: str) -> list[str]:
-    """The study and the version."""
+    """The study and the version that `models:/STUDY/VERSION` names."""
     return uri.removeprefix("models:/").split("/")
 
 
 @dataclass(frozen=True)
 class ModelRegistry:
+    """The MLflow of a home: its own database, or the server that its settings name."""
+
     home: Home
 
     @property
@@ -113,7 +116,8 @@ class ModelRegistry:
         return f"[The `{asset}` asset in Dagster]({self.home.dagster_ui}/assets/{study}/{asset})"
 
     def _experiment(self, study: str) -> str:
-        if found := self.client.get_experiment_by_name(study):
+        found = self.client.get_experiment_by_name(study)
+        if found:
             if found.lifecycle_stage == "deleted":
                 self.client.restore_experiment(found.experiment_id)
             return found.experiment_id
@@ -129,13 +133,14 @@ class ModelRegistry:
         return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{asset} {key[:8]}")
 
     def _versions(self, study: str) -> dict[str, Any]:
-        """By the direction's hash."""
+        """A study's versions, by the hash of each one's direction."""
         versions: dict[str, Any] = {}
         token = None
         while True:
             page = self.client.search_model_versions(f"name = '{study}'", page_token=token)
             versions |= {version.tags.get("hash"): version for version in page}
-            if not (token := page.token):
+            token = page.token
+            if not token:
                 return versions
 
     def _folder(self, address: str) -> Any:
@@ -164,7 +169,8 @@ class ModelRegistry:
         with self._writing() as client, tempfile.TemporaryDirectory() as scratch:
             if not client.search_registered_models(f"name = '{study}'"):
                 client.create_registered_model(study, description=self._link(study, asset))
-            versions, run = self._versions(study), self._run(study, asset, directions.key).info
+            versions = self._versions(study)
+            run = self._run(study, asset, directions.key).info
             for found in described:
                 held = versions.get(found.hash)
                 if held and _HASH_TAGS[MODEL_FILE] in held.tags and not self._damaged(held):
@@ -202,6 +208,7 @@ class ModelRegistry:
         return f"models:/{found.name}/{found.version}"
 
     def tags_of(self, uri: str) -> dict[str, str]:
+        """The tags of a version."""
         return dict(self._version(uri).tags)
 
     def _altered(self, run: Any) -> list[str]:
@@ -212,7 +219,8 @@ class ModelRegistry:
         """Whether MLflow still holds the files of these versions, and those logged with them or with these reports."""
         faults = []
         for uri in uris:
-            if (version := self._found(*parts_of(uri))) is None:
+            version = self._found(*parts_of(uri))
+            if version is None:
                 faults.append(f"{uri} is missing from MLflow.")
                 continue
             for name in self._damaged(version):
@@ -238,7 +246,7 @@ class ModelRegistry:
                 client.delete_registered_model_alias(study, alias)
 
     def tag(self, uri: str, **tags: str | None) -> None:
-        """None removes a tag."""
+        """Set tags of a version. None removes a tag."""
         held = self.tags_of(uri)
         with self._answering():
             for name, value in tags.items():
@@ -257,30 +265,38 @@ class ModelRegistry:
         files: Sequence[Path],
         values: Mapping[str, Any],
         report: str | None = None,
+        parameters: Mapping[str, str] | None = None,
+        data_sets: Sequence[DataSet] = (),
     ) -> str:
         """Record numbers as metrics and text as tags, keep the run's files current, and give the run's address.
 
         `page` is the key of the artifact that the files are of. `report` is the address of a report to link to.
+        MLflow cannot change a parameter, so `key` must differ whenever the `parameters` do.
         """
-        from mlflow.entities import Metric, RunTag
+        from mlflow.entities import Metric, Param, RunTag
 
         hashes = json.dumps({path.name: file_digest(path) for path in files})
         with self._writing() as client:
             run = self._run(study, asset, key, page)
             run_id = run.info.run_id
-            if (run.data.tags.get("page"), run.data.tags.get("files")) != (page, hashes) or self._altered(run):
+            is_current = run.data.tags.get("page") == page and run.data.tags.get("files") == hashes
+            if not is_current or self._altered(run):
                 for path in files:
                     self._folder(run.info.artifact_uri).log_artifact(str(path))
                 now = int(time.time() * 1000)
-                metrics = [Metric(*metric, now, 0) for metric in _metrics(values) if metric[0] not in run.data.metrics]
+                metrics = [Metric(name, one, now, 0) for name, one in _metrics(values) if name not in run.data.metrics]
                 tags = [RunTag(name, value[:4000]) for name, value in values.items() if isinstance(value, str)]
                 tags.append(RunTag("files", hashes))
                 if report:
                     tags.append(RunTag(_NOTE, f"{self._link(study, asset)} · [The report]({report})"))
-                client.log_batch(run_id, metrics, tags=tags)
+                params = [Param(name, one) for name, one in (parameters or {}).items() if name not in run.data.params]
+                client.log_batch(run_id, metrics, params, tags)
+                if data_sets:
+                    client.log_inputs(run_id, [data_set.as_input() for data_set in data_sets])
                 client.set_terminated(run_id)
                 client.set_tag(run_id, "page", page)
         return f"{self.home.mlflow_ui}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
 
     def page_of(self, uri: str) -> str:
+        """The address of a version in MLflow's UI."""
         return "{}/#/models/{}/versions/{}".format(self.home.mlflow_ui, *parts_of(uri))

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import polars as pl
 
+from trimtab.audit.changes import as_run_for
 from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
@@ -56,7 +57,7 @@ def _model_location(store: Store, report: Report) -> str:
     about = report.content["about"]
     location = Path(about["model"])
     if location.is_absolute() and not location.is_dir() and (holder := Names(store).holder(about["name"])):
-        return read_study(about["name"], holder).study.model.id
+        return as_run_for(report, read_study(about["name"], holder)).study.model.id
     return about["model"]
 
 

@@ -9,8 +9,10 @@ from commands import started
 
 import trimtab
 from trimtab.core.errors import BadInput
-from trimtab.pipelines.definitions import build_definitions
+from trimtab.pipelines.definitions import build_definitions, defs
 from trimtab.pipelines.running import run_study
+from trimtab.resources.home import Home
+from trimtab.study.loading import load_study
 
 LOADING = """
 import json, sys
@@ -34,6 +36,31 @@ def test_fifty_studies_load_without_torch_and_a_broken_one_spares_the_rest(tmp_p
     assert groups.count("unreadable") == 1
 
 
+def test_loading_definitions_writes_nothing_and_names_studies_as_runs_would(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
+    monkeypatch.chdir(tmp_path)
+    first, second = (planted.write_study(tmp_path / folder, "gpt2", name="twin") for folder in ("studies", "other"))
+    assert defs().resolve_job_def("run_twin")
+    definitions = trimtab.definitions(first, second)
+    assert not definitions.resolve_sensor_def("changed_studies").evaluate_tick(dg.build_sensor_context()).run_requests
+    assert not (tmp_path / "home").exists()
+
+    (tmp_path / "elsewhere").mkdir()
+    names = [Home(tmp_path / "elsewhere").register(load_study(path)).name for path in (first, second)]
+    assert [job.name for job in definitions.jobs if job.name.startswith("run_")] == [f"run_{name}" for name in names]
+
+    def read_data(name):
+        step = f"{name}__contrast_set"
+        return definitions.resolve_job_def(f"run_{name}").execute_in_process(op_selection=[step], raise_on_error=False)
+
+    home = Home.from_environment()
+    assert read_data(names[1]).success
+    assert home.studies() == {names[1]: str(second)}
+    home.register(load_study(planted.write_study(tmp_path / "third", "gpt2", name="twin")))
+    (failure,) = read_data("twin").get_step_failure_events()
+    assert "Reload the definitions" in failure.step_failure_data.user_failure_data.metadata["problem"].value
+
+
 @pytest.mark.parametrize(("at", "cron"), [("23:30", "30 23 * * *"), ("'02:05'", "5 2 * * *"), ("02:05", "5 2 * * *")])
 def test_the_nightly_time_and_zone_come_from_the_settings(tmp_path, home, at, cron):
     (home.root / "trimtab.yaml").write_text(f"nightly:\n  at: {at}\n  timezone: Asia/Tokyo")
@@ -53,14 +80,15 @@ def test_a_bad_time_is_refused(home, setting):
     [
         ("run_refusal", {"ops": {"refusal__sweep": {"config": {"kl_budget": 0.2}}}}),
         ("run_refusal", {"ops": {"refusal__contrast_set_contrast_is_sound": {"config": {"kl_budget": 0.2}}}}),
-        ("run_refusal", {"resources": {"trimtab": {"config": {"kl_budget": 0.2}}}}),
+        ("run_refusal", {"resources": {"trimtab": {"config": {"kl_budgets": 0.2}}}}),
         ("nightly_refusal", {"ops": {"refusal__nightly": {"config": {"kl_budget": 0.2}}}}),
     ],
 )
 def test_the_launchpad_refuses_config_that_a_run_would_ignore(job, config):
     resolved = trimtab.definitions("refusal").resolve_job_def(job)
     assert dg.validate_run_config(resolved, {})
-    with pytest.raises(dg.DagsterInvalidConfigError, match='unexpected config entry "kl_budget"'):
+    assert dg.validate_run_config(resolved, {"resources": {"trimtab": {"config": {"kl_budget": 0.2, "seed": 1}}}})
+    with pytest.raises(dg.DagsterInvalidConfigError, match='unexpected config entry "kl_budgets?"'):
         dg.validate_run_config(resolved, config)
 
 

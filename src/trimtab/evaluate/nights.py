@@ -55,10 +55,6 @@ def worse_figures(before: Verdict, after: Verdict) -> Iterator[tuple[TrackedMetr
             yield metric, f"{name} went from {was} to {now}."
 
 
-def setbacks(before: Verdict, after: Verdict) -> list[str]:
-    return [*(sentence for _, sentence in worse_figures(before, after)), *unmet_criteria(before, after)]
-
-
 def unmet_criteria(before: Verdict, after: Verdict) -> Iterator[str]:
     """The reason of each criterion that is no longer met."""
     never_met = {criterion.name for criterion in before.criteria if criterion.state != "passed"}

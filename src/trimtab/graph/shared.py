@@ -97,7 +97,7 @@ class SharedAssets:
         source = written.source(self.model) if written else study.data
         rows = Asset(
             "contrast_set",
-            call(sources.contrast_set, source, shares, needs.labels, study.read),
+            call(sources.contrast_set, source, shares, needs.labels, study.read, needs.reads_replies),
             "The examples that directions are fitted on, each row assigned to a split by its group.",
             source=True,
             reads=["data"],
