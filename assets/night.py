@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun, stored_artifacts
@@ -10,7 +10,7 @@ from trimtab.audit.changes import STUDY_FILE, as_run_for, changed_data, changed_
 from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
-from trimtab.evaluate.canary import drift, logprob_tolerance
+from trimtab.evaluate.canary import Canary, drift, logprob_tolerance
 from trimtab.evaluate.nights import Changes, model_changes, unmet_criteria, worse_figures
 from trimtab.graph.asset import Asset
 from trimtab.graph.kind import KindAssets
@@ -30,17 +30,24 @@ Artifacts = Mapping[str, Artifact]
 Aspect = Literal["effect", "damage", "drift", "leaks"]
 
 
-def _measured_afresh(run: Run, canary: Asset, inputs: Artifacts, model: Model) -> Artifact:
-    """A canary made from these artifacts and today's model, with nothing taken from the cache."""
-    given = {name: one for name, one in inputs.items() if name != canary.name and not isinstance(one, Activations)}
-    fresh = Run(run.graph, run.ctx, frozen=given | {run.graph.shared.model.name: model})
-    with run.ctx.uncached():
-        return fresh.build_all(canary)[canary.name]
-
-
 def _besides_the_model(canary: Artifact) -> dict[str, object]:
     models = {name for name, one in canary.record["inputs"].items() if one["stage"] == "model"}
     return {name: value for name, value in canary.record["arguments"].items() if name not in models}
+
+
+class _Measured(NamedTuple):
+    canary: Canary
+    arguments: dict[str, object]
+    """All that it was made from, besides the model."""
+
+
+def _measured_afresh(run: Run, canary: Asset, inputs: Artifacts, model: Model) -> _Measured:
+    """A canary made from these artifacts and today's model, with nothing taken from the cache."""
+    given = {name: one for name, one in inputs.items() if name != canary.name and not isinstance(one, Activations)}
+    fresh = Run(run.graph, run.ctx, frozen=given | {run.graph.shared.model.name: model})
+    with run.ctx.uncached():  # The artifact's files are gone once this block ends.
+        artifact = fresh.build_all(canary)[canary.name]
+        return _Measured(artifact.result, _besides_the_model(artifact))
 
 
 def _aspect_of(metric: TrackedMetric) -> Aspect:
@@ -131,12 +138,12 @@ class NightlyEvaluation:
         is_tokenized_alike = isinstance(old_model.result.engine, str)  # The first releases tokenized a reply by itself.
         if canary.name in before and old_model.fingerprint == model.fingerprint and is_tokenized_alike:
             fresh = _measured_afresh(run, canary, before, model)
-            if _besides_the_model(fresh) == _besides_the_model(before[canary.name]):
+            if fresh.arguments == _besides_the_model(before[canary.name]):
                 tolerance = logprob_tolerance(old_model, model)
-                self._record("drift", drift(before[canary.name].result, fresh.result, tolerance))
+                self._record("drift", drift(before[canary.name].result, fresh.canary, tolerance))
                 return
         fresh = _measured_afresh(run, canary, after, model)
-        self._record("drift", drift(after[canary.name].result, fresh.result, logprob_tolerance(model)))
+        self._record("drift", drift(after[canary.name].result, fresh.canary, logprob_tolerance(model)))
 
     def evaluate(self, accepted: Report) -> None:
         """Evaluate the report's frozen choices. Whatever makes that impossible is raised."""

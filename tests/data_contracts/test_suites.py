@@ -78,7 +78,9 @@ def test_a_users_suite_names_the_rows_that_break_it(checked):
         checked(suite_of(no_numbers(True)))
     with pytest.raises(BadInput, match=r"row_count_to_equal\(value=7\) holds, but it is not so: it found 120"):
         checked(suite_of(gxe.ExpectTableRowCountToEqual(value=7)))
-    with pytest.raises(BadInput, match="names sweep, which is not a data set of this study. Choose from contrast_set"):
+    with pytest.raises(
+        BadInput, match=r"names sweep, which is not a data set of this study\. Choose from contrast_set"
+    ):
         checked(suite_of(no_numbers(False)), "sweep")
 
 

@@ -88,7 +88,7 @@ def test_the_launchpad_refuses_config_that_a_run_would_ignore(job, config):
     resolved = trimtab.definitions("refusal").resolve_job_def(job)
     assert dg.validate_run_config(resolved, {})
     assert dg.validate_run_config(resolved, {"resources": {"trimtab": {"config": {"kl_budget": 0.2, "seed": 1}}}})
-    with pytest.raises(dg.DagsterInvalidConfigError, match='unexpected config entry "kl_budgets?"'):
+    with pytest.raises(dg.DagsterInvalidConfigError, match=r'unexpected config entry "kl_budgets?"'):
         dg.validate_run_config(resolved, config)
 
 
