@@ -34,11 +34,10 @@ def progress() -> Iterator[Listener]:
 
         def show(doing: str, finished: int, total: int) -> None:
             nonlocal step, printed
-            # Never done, so that the clock runs.
+            # The bar never reaches its total, because its clock would stop there.
             bar.update(task, description=doing, completed=finished, total=total + 0.001)
-            if not screen.is_terminal and (
-                time.monotonic() - printed > _LINE_EVERY_SECONDS if total else doing != step
-            ):
+            is_due = time.monotonic() - printed > _LINE_EVERY_SECONDS if total else doing != step
+            if is_due and not screen.is_terminal:
                 screen.print(f"{doing} ({finished} of {total})" if total else doing)
                 step, printed = doing.partition(":")[0], time.monotonic()
 
@@ -60,11 +59,9 @@ def _say(*lines: str) -> None:
 
 
 def _duration(seconds: float) -> str:
-    return (
-        f"{seconds / 3600:.1f} hours"
-        if seconds > 5400
-        else f"{max(1, round(seconds / 60))} minute{'s' * (seconds >= 90)}"
-    )
+    if seconds > 5400:
+        return f"{seconds / 3600:.1f} hours"
+    return "1 minute" if seconds < 90 else f"{round(seconds / 60)} minutes"
 
 
 def show_check(result: dict[str, Any]) -> None:
@@ -98,9 +95,9 @@ def show_studies(studies: list[dict[str, Any]]) -> None:
         pad_edge=False,
     )
     for one in sorted(studies, key=lambda one: one["verdict"] is None):
-        notes = ["approved"] * bool(one.get("approved")) + ["its latest night FAILED"] * (
-            one.get("night_passed") is False
-        )
+        notes = ["approved"] if one.get("approved") else []
+        if one.get("night_passed") is False:
+            notes.append("its latest night FAILED")
         time = one.get("time", "")[:16].replace("T", " ")
         table.add_row(
             one["study"], one["verdict"] or "not run", ", ".join(one.get("sections", ())), time, ", ".join(notes)
@@ -137,31 +134,19 @@ def show_scan(result: dict[str, Any]) -> None:
 
 
 def show_result(result: dict[str, Any]) -> None:
-    screen, steer = console(), result.get("steer", {})
+    screen = console()
     content = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())
+    sections = content["sections"].values()
     screen.print(f"\n{result['study']}: {result['verdict']}", style="bold")
     for night in filter(None, [*content["nights"][-1:], content.get("approved_night")]):
         if not night["passed"]:
             _say(f"Its latest night FAILED, on {night['time'][:10]}. {night['summary']}")
-    if steer.get("layer") is not None:
-        screen.print(f"Layer {steer['layer']}, strength {steer['strength']:g}, from {_rows(result)}.")
-    if "probe" in result:
-        screen.print(f"The probe reads layer {result['probe']['layer']}, from {_rows(result)}.")
-    if "monitor" in result:
-        screen.print("The monitor reads layer {layer}, with {pooling} pooling.".format(**result["monitor"]))
-    if size := result.get("neuron_set", {}).get("size"):
-        screen.print(f"The set has {size} neurons.")
-    for lever in result.get("neurons", {}).get("levers", [])[:5]:
-        _say(f"Neuron {lever['block']}.{lever['neuron']} brings out: {', '.join(lever['words'])}")
-    remarks = [
-        remark
-        for part in (content.get("evidence", {}), *content["parts"].values())
-        for remark in part.get("remarks", ())
-    ]
-    gates = Table.grid(padding=(0, 2))
-    for gate in (gate for section in content["sections"].values() for gate in section["gates"]):
-        gates.add_row(_MARKS[gate["state"]], gate["name"], gate["reason"])
-    screen.print("", gates, "", *remarks, sep="\n")
+    _say(*(sentence for section in sections for sentence in section["summary"]), f"The data has {_rows(result)}.")
+    criteria = Table.grid(padding=(0, 2))
+    for criterion in (criterion for section in sections for criterion in section["gates"]):
+        criteria.add_row(_MARKS[criterion["state"]], criterion["name"], criterion["reason"])
+    remarks = [_inert(remark) for section in sections for remark in section["remarks"]]
+    screen.print("", criteria, "", *remarks, sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 
 

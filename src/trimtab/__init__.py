@@ -6,23 +6,22 @@ from typing import Any
 
 __version__ = "0.2.0"
 
-# These libraries report their use to their makers unless told otherwise before they are imported.
-os.environ.update(
-    DAGSTER_DISABLE_TELEMETRY="1",
-    GX_ANALYTICS_ENABLED="false",
-    HF_HUB_DISABLE_TELEMETRY="1",
-    HF_UPDATE_DOWNLOAD_COUNTS="0",
-    MLFLOW_DISABLE_TELEMETRY="true",
-)
+# These libraries report their use to their makers unless told otherwise before they are imported. A value that the
+# host program has set is kept.
+os.environ.setdefault("DAGSTER_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("GX_ANALYTICS_ENABLED", "false")
+os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
 os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 
 _PUBLIC = {
     "run": "pipelines.running:run_study",
     "check": "pipelines.checking:check_study",
     "scores": "resources.results:scores",
-    "load": "resources.results:load",
+    "load": "resources.edits:load",
     "load_direction": "resources.results:load_direction",
-    "load_monitor": "resources.results:load_monitor",
+    "load_monitor": "resources.monitors:load_monitor",
     "definitions": "pipelines.definitions:embedded",
     "extractor": "methods.extractors:extractor",
     "Contrast": "methods.extractors:Contrast",

@@ -1,17 +1,15 @@
 """The section of a study that writes its own contrast set: `persona`."""
 
-from typing import Annotated, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
 from trimtab.core.example import Where
-from trimtab.core.spec import Spec
+from trimtab.core.spec import Spec, Words
 from trimtab.data.spec import RowSource
 from trimtab.methods.scorers import AnyScorer, Scorer, TextScorer
 from trimtab.methods.scorers.answerer import GeneratorModel
 from trimtab.methods.scorers.judge import Judge, JudgeSpec
-
-Words = Annotated[str, Field(pattern=r"\S")]
 
 
 class Persona(Spec):
@@ -45,7 +43,8 @@ class Persona(Spec):
     @model_validator(mode="after")
     def _someone_writes_each_part(self) -> Self:
         parts = {"instructions": self.instructions, "questions": self.questions, "rubric": self.scorer or self.rubric}
-        if (missing := [name for name, part in parts.items() if not part]) and not (self.author and self.description):
+        missing = [name for name, part in parts.items() if not part]
+        if missing and not (self.author and self.description):
             raise ValueError(f"give {' and '.join(missing)}, or an `author` and a `description` to write them from")
         if self.scorer and (self.rubric or self.judge or not isinstance(self.scorer, TextScorer)):
             raise ValueError("`scorer` must score text, and takes the place of `judge` and `rubric`")
@@ -54,6 +53,9 @@ class Persona(Spec):
         return self
 
     def scorer_with(self, rubric: str | None) -> Scorer:
+        """The study's own `scorer`, or else a judge that answers this rubric."""
         if self.scorer:
             return self.scorer
-        return Judge(judge=JudgeSpec(rubric=rubric or "", **dict(self.judge or self.author or ())))
+        judging_model = self.judge or self.author
+        assert judging_model
+        return Judge(judge=JudgeSpec(rubric=rubric or "", **dict(judging_model)))
