@@ -1,32 +1,23 @@
 """Every kind of study: trimtab's own, and those of plug-ins."""
 
-from importlib import import_module
 from typing import TypeVar
 
 from trimtab.core.errors import BadInput
 from trimtab.graph.kind import StudyKind
+from trimtab.kinds.erase.kind import ERASE
+from trimtab.kinds.features.kind import FEATURES
+from trimtab.kinds.injection.kind import INJECTION
+from trimtab.kinds.lens.kind import LENS
+from trimtab.kinds.monitor.kind import MONITOR
+from trimtab.kinds.neuron_set.kind import NEURON_SET
+from trimtab.kinds.neurons.kind import NEURONS
+from trimtab.kinds.probe.kind import PROBE
+from trimtab.kinds.steer.kind import STEER
 
 K = TypeVar("K", bound=StudyKind)
 
 
-def _own(key: str) -> StudyKind:  # TRANSITION: the lead replaces this with plain imports.
-    try:
-        return getattr(import_module(f"trimtab.kinds.{key}.kind"), key.upper())
-    except Exception as error:
-        cause = error
-
-    def broken(*_: object) -> None:
-        raise BadInput(f"The kind {key} is not ready: {type(cause).__name__}: {cause}") from cause
-
-    from trimtab.core.bundled import BUNDLED_DATA
-
-    prompts = {"neurons": "generic.csv", "neuron_set": "neutral.csv", "injection": "concepts.txt"}.get(key)
-    return StudyKind(key, None, broken, title=key, estimate=broken, default_prompts=prompts and BUNDLED_DATA / prompts)  # type: ignore
-
-
-OWN_KINDS = tuple(
-    map(_own, ("steer", "monitor", "probe", "erase", "lens", "features", "neurons", "neuron_set", "injection"))
-)
+OWN_KINDS: tuple[StudyKind, ...] = (STEER, MONITOR, PROBE, ERASE, LENS, FEATURES, NEURONS, NEURON_SET, INJECTION)
 """In the order of a report's sections. The first section that has a direction gives the one that is promoted."""
 
 KINDS: dict[str, StudyKind] = {kind.key: kind for kind in OWN_KINDS}

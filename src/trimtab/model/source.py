@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,11 @@ _BACKEND = "exact"
 
 class NotFetched(BadInput):
     """A model is not a folder and could not be fetched, so nothing is known about its files."""
+
+
+@cache
+def _library_versions() -> dict[str, str]:
+    return {name: version(name) for name in ("torch", "transformers")}
 
 
 def fingerprint_of(files: Mapping[str, str]) -> str:
@@ -68,7 +74,7 @@ class ModelSource:
         return {
             "fingerprint": self.fingerprint,
             "engine": f"{_BACKEND}-{package_hash(f'trimtab.backends.{_BACKEND}')[:12]}",
-            "libraries": {name: version(name) for name in ("torch", "transformers")},
+            "libraries": dict(_library_versions()),
             **self.spec.model_dump(mode="json", exclude={"id", "revision"}),
         }
 
