@@ -13,7 +13,7 @@ from trimtab.study.loading import load_study
 
 
 def keys(run):
-    return {name: run.verified(name).key for name in run.upstream("verdict")}
+    return {asset.name: run.verified(asset).key for asset in run.upstream("verdict")}
 
 
 def recomputed(before, after):

@@ -8,7 +8,7 @@ import torch
 from safetensors.numpy import save_file
 
 from trimtab.core.errors import BadInput
-from trimtab.methods.dictionary import Saved
+from trimtab.methods.dictionary import SavedDictionary
 
 RANDOM = np.random.default_rng(0)
 SHAPES = {"W_enc": (8, 20), "W_dec": (20, 8), "b_enc": (20,), "b_dec": (8,)}
@@ -39,17 +39,19 @@ def described(root):
 
 @pytest.mark.parametrize("release", [first_release, second_release, described])
 def test_features_are_a_jumprelu_of_the_stream_with_no_bias_taken_off(tmp_path, release):
-    saved = Saved(release(tmp_path))
-    dictionary, facts = saved.read()
+    saved = SavedDictionary(release(tmp_path))
+    dictionary, info = saved.read()
     values = STATES @ WEIGHTS["W_enc"] + WEIGHTS["b_enc"]
-    features = dictionary.on("cpu", facts["most"])(torch.tensor(STATES))
+    features = dictionary.on("cpu", info.top_k)(torch.tensor(STATES))
     np.testing.assert_allclose(features, values * (values > WEIGHTS["threshold"]), atol=1e-5)
     assert np.array_equal(dictionary.decoder, WEIGHTS["W_dec"])
-    assert (facts["layer"], len(saved.identity)) == (3, 2)
+    assert (info.layer, len(saved.identity)) == (3, 2)
 
 
 def test_the_same_archive_under_another_layer_is_another_dictionary(tmp_path):
-    one, other = (Saved(first_release(tmp_path, f"gemma-scope-9b-it-res/layer_{block}/w")) for block in (1, 2))
+    one, other = (
+        SavedDictionary(first_release(tmp_path, f"gemma-scope-9b-it-res/layer_{block}/w")) for block in (1, 2)
+    )
     assert one.identity != other.identity
 
 
@@ -65,4 +67,4 @@ def test_the_same_archive_under_another_layer_is_another_dictionary(tmp_path):
 )
 def test_a_dictionary_that_would_be_misread_is_refused(tmp_path, release, cause):
     with pytest.raises(BadInput, match=cause):
-        Saved(release(tmp_path)).read()
+        SavedDictionary(release(tmp_path)).read()
