@@ -1,7 +1,6 @@
 """The manual's commands and examples, run in order on a tiny model."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -9,11 +8,12 @@ import subprocess
 from pathlib import Path
 
 import dagster as dg
+import forks
 import jsonschema
 import planted
 import pytest
 import yaml
-from commands import TRIMTAB, result_of, trimtab
+from commands import result_of, trimtab
 
 from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.scorers import SCORERS
@@ -110,10 +110,7 @@ def test_the_example_plug_ins_get_the_whole_report_and_recompute_when_edited(tmp
     path = planted.write_study(
         tmp_path, weights, planted.rows(200), name="median", extract="median_difference", evaluate=evaluate
     )
-    environment = os.environ | {"TRIMTAB_PLUGINS": str(plugin)}
-    result = json.loads(
-        subprocess.run([TRIMTAB, "run", path, "--json"], env=environment, capture_output=True, check=True).stdout
-    )
+    result = json.loads(forks.output_of(["run", path, "--json"], environment={"TRIMTAB_PLUGINS": plugin}))
     page = Path(result["report"]).read_text()
     assert result["verdict"] == "supported"
     assert all(
