@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Final, Literal
 
+import numpy as np
 import polars as pl
 
 from trimtab.core.artifact import Artifact
@@ -149,7 +150,7 @@ class ArmRunner:
 
         With a `request`, the arms that ask for the behaviour are measured too.
         """
-        kls = {}
+        kls: dict[str, np.ndarray] = {}
         if arms:
             kls |= dict(zip(arms, self.cached_model.kl(exchanges, list(arms.values())), strict=True))
         if request is not None:
