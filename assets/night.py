@@ -8,7 +8,7 @@ from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun, stored_artifacts
 from trimtab.audit.changes import STUDY_FILE, as_run_for, changed_data, changed_settings
 from trimtab.audit.lineage import Lineage
-from trimtab.core.artifact import Artifact
+from trimtab.core.artifact import FACTS, Artifact
 from trimtab.core.errors import BadInput
 from trimtab.evaluate.canary import Canary, drift, logprob_tolerance
 from trimtab.evaluate.nights import Changes, model_changes, unmet_criteria, worse_figures
@@ -48,6 +48,11 @@ def _measured_afresh(run: Run, canary: Asset, inputs: Artifacts, model: Model) -
     with run.ctx.uncached():  # The artifact's files are gone once this block ends.
         artifact = fresh.build_all(canary)[canary.name]
         return _Measured(artifact.result, _besides_the_model(artifact))
+
+
+def _content(artifact: Artifact) -> tuple[object, dict[str, str]]:
+    """What an artifact holds. Its result is compared by value, since releases write its keys in other orders."""
+    return artifact.result, {name: sha for name, sha in artifact.files.items() if name != FACTS}
 
 
 def _aspect_of(metric: TrackedMetric) -> Aspect:
@@ -119,7 +124,7 @@ class NightlyEvaluation:
     def _note_changes(self, run: Run, sections: list[KindAssets], before: Artifacts, after: Artifacts) -> None:
         both = [asset for name, asset in run.graph.assets.items() if name in before and name in after]
         for asset in both:
-            if asset.label and before[asset.name].identity != after[asset.name].identity:
+            if asset.label and _content(before[asset.name]) != _content(after[asset.name]):
                 self.changes.evaluated.append(asset.label)
         accepted = {asset: before[asset.name] for asset in both}
         today = {asset: after[asset.name] for asset in both}

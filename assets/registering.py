@@ -22,9 +22,8 @@ def sources_of(run: StudyRun) -> Sources:
         if asset.source and asset.reads and asset is not run.graph.shared.model:
             artifact = run.verified(asset)
             fingerprint = getattr(artifact.result, "fingerprint", artifact.identity)
-            names.setdefault(asset.reads[0], set()).update(
-                [fingerprint, *(str(path.resolve()) for path in asset.paths)]
-            )
+            paths = [str(path.resolve()) for path in asset.paths]
+            names.setdefault(asset.reads[0], set()).update([fingerprint, *paths])
     if run.study.prompts and run.data_summary:
         names["prompts"].add(run.data_summary.fingerprint)
     names["model"] = {model.spec.id, model.fingerprint, *filter(None, [model.revision])}
@@ -45,8 +44,8 @@ def _data_fingerprint(run: StudyRun, asset: Asset) -> str:
     """The fingerprint of the first data set that an asset's arguments lead to."""
     for upstream in with_upstream([asset]):
         if upstream.source and upstream is not run.graph.shared.model:
-            artifact = run.verified(upstream)
-            if fingerprint := getattr(artifact.result, "fingerprint", None):
+            fingerprint = getattr(run.verified(upstream).result, "fingerprint", None)
+            if fingerprint:
                 return fingerprint
     return digest(run.file.settings)
 
@@ -71,7 +70,8 @@ def registered(run: StudyRun, asset: Asset[Directions]) -> dict[str, str]:
     """The MLflow URI of each of an asset's directions, by its name."""
     if asset not in run.uris:
         assert asset.registration
-        directions, among = run.verified(asset), asset.registration.among
+        directions = run.verified(asset)
+        among = asset.registration.among
         known = registered(run, among) if among else {}
         if among and known.keys() >= directions.by_name.keys():
             run.uris[asset] = {name: known[name] for name in directions.by_name}
@@ -84,7 +84,8 @@ def publish_directions(run: StudyRun, asset: Asset[Directions]) -> dict[str, Any
     """Register an asset's directions and give the chosen one its alias. The result is metadata for Dagster."""
     if not asset.registration or run.failures(asset):
         return {}
-    uris, registry = registered(run, asset), run.resources.registry
+    uris = registered(run, asset)
+    registry = run.resources.registry
     chosen = uris.get(asset.registration.chosen(run.verified(asset)) or "")
     if asset.registration.alias:
         registry.point(run.file.name, asset.registration.alias, chosen)

@@ -16,6 +16,8 @@ from trimtab.study.sources import data_names
 
 
 class StudyRun(Run):
+    """A run that knows its study's file and home."""
+
     def __init__(
         self,
         file: StudyFile,
@@ -26,7 +28,9 @@ class StudyRun(Run):
         without: Collection[Asset] = (),
     ) -> None:
         super().__init__(graph, resources.ctx.for_study(file.name), frozen=frozen, without=without)
-        self.file, self.study, self.resources = file, file.study, resources
+        self.file = file
+        self.study = file.study
+        self.resources = resources
         self.data_names = data_names(file)
         """The files' hashes are taken before the files are read, so that a change meanwhile is noticed later."""
         self.uris: dict[Asset, dict[str, str]] = {}

@@ -25,7 +25,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# The numbers of two settings of glibc's `mallopt`.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
 EncodingOption = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8.")]
@@ -84,7 +86,10 @@ def init(
         path = checking.init(file, to, model, Home.from_environment(), encoding=encoding, sheet=sheet)
         typer.echo(f"Wrote {path}.", err=True)
         result = checking.check_study(path) | {"path": str(path)}
-    typer.echo(json.dumps(result)) if as_json else terminal.show_check(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_check(result)
 
 
 @app.command()
@@ -96,7 +101,10 @@ def run(study: StudyArgument = "refusal", overrides: SetOption = None, as_json: 
         from trimtab.pipelines.running import run_study
 
         result = run_study(study, watcher=watcher, set=overrides or ())
-    typer.echo(json.dumps(result)) if as_json else terminal.show_result(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_result(result)
 
 
 @app.command()
@@ -107,7 +115,10 @@ def check(study: StudyArgument, overrides: SetOption = None, as_json: JsonOption
 
     with _working(as_json):
         result = check_study(study, set=overrides or ())
-    typer.echo(json.dumps(result)) if as_json else terminal.show_check(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_check(result)
 
 
 @app.command("list")
@@ -118,7 +129,10 @@ def list_studies(as_json: JsonOption = False) -> None:
 
     with _working(as_json):
         studies = listing.list_studies(Home.from_environment())
-    typer.echo(json.dumps({"studies": studies})) if as_json else terminal.show_studies(studies)
+    if as_json:
+        typer.echo(json.dumps({"studies": studies}))
+    else:
+        terminal.show_studies(studies)
 
 
 @app.command()
@@ -132,7 +146,10 @@ def compare(
 
     with _working(as_json):
         result = listing.compare(Home.from_environment(), studies)
-    typer.echo(json.dumps(result)) if as_json else terminal.show_comparison(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_comparison(result)
 
 
 @app.command()
@@ -181,7 +198,10 @@ def nightly(
 
     with _working(as_json), terminal.progress() as watcher:
         nights = run_nights(studies or [], Home.from_environment(), watcher)
-    typer.echo(json.dumps({"nights": nights})) if as_json else terminal.show_nights(nights)
+    if as_json:
+        typer.echo(json.dumps({"nights": nights}))
+    else:
+        terminal.show_nights(nights)
     raise typer.Exit(int(not all(night["passed"] for night in nights)))
 
 
@@ -201,11 +221,15 @@ def audit(
 
     with _working(as_json), terminal.progress() as watcher:
         home = Home.from_environment()
-        result = (
-            auditing.made_from(home, target) if dependents else auditing.audit(home, target, bundle, replay, watcher)
-        )
+        if dependents:
+            result = auditing.made_from(home, target)
+        else:
+            result = auditing.audit(home, target, bundle, replay, watcher)
     show = terminal.show_dependents if dependents else terminal.show_audit
-    typer.echo(json.dumps(result)) if as_json else show(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        show(result)
     raise typer.Exit(int(not result.get("passed", True)))
 
 
@@ -260,7 +284,10 @@ def export(
 
     with _working(as_json), terminal.progress() as watcher:
         result = exporting.export(Home.from_environment(), study, name, to, watcher, runtime=runtime)
-    typer.echo(json.dumps(result)) if as_json else terminal.show_export(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_export(result)
 
 
 @app.command()
@@ -303,7 +330,10 @@ def scan(
             RowSource, roles | {"path": file.absolute(), "encoding": encoding, "sheet": sheet}, file.absolute()
         )
         result = scanning.scan(Home.from_environment(), study, source, to, model, judge, watcher)
-    typer.echo(json.dumps(result)) if as_json else terminal.show_scan(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_scan(result)
 
 
 @app.command("gc")
@@ -318,7 +348,10 @@ def collect_garbage(
 
     with _working(as_json):
         result = collect(Home.from_environment(), delete=yes)
-    typer.echo(json.dumps(result)) if as_json else terminal.show_garbage(result)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_garbage(result)
 
 
 @app.command()

@@ -20,31 +20,37 @@ def _refusal(*reasons: str) -> Problem:
 def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
     """The latest report and its direction. A Problem says why they cannot be approved."""
     history = home.history(name)
-    uris = [uri for one in history.results() if one["artifact"] == latest["artifact"] for uri in one["directions"]]
-    if faults := verify(home, Subject(name, [artifact_of(latest)], uris))[0]["faults"]:
-        raise _refusal("Its audit fails.", *faults)
+    entries = [entry for entry in history.results() if entry["artifact"] == latest["artifact"]]
+    uris = [uri for entry in entries for uri in entry["directions"]]
+    findings = verify(home, Subject(name, [artifact_of(latest)], uris))[0]
+    if findings["faults"]:
+        raise _refusal("Its audit fails.", *findings["faults"])
     report = home.store.open(Report, artifact_of(latest))
     if report.result.outcome != "supported":
         raise _refusal(f"Its verdict is {report.result.outcome}.")
-    if (uri := next(iter(report.directions), None)) is None:
+    if not report.directions:
         raise _refusal("It has no direction.")
-    if (night := history.latest_night(report.watched)) and not night["passed"]:
+    night = history.latest_night(report.watched)
+    if night and not night["passed"]:
         raise _refusal(f"Its latest night failed. {night['summary']}")
-    if changes := changes_since(history, report, read_study(name, home.studies()[name])):
+    changes = changes_since(history, report, read_study(name, home.studies()[name]))
+    if changes:
         raise _refusal(
             f"Changed since its latest result: {', '.join(changes)}.",
             "Run the study again to promote what its files say now, or put the files back.",
         )
-    return report, uri
+    return report, report.directions[0]
 
 
 def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
-    """What is approved is the latest result: its direction, at the layer and strength that were evaluated."""
+    """Approve a study's latest result: its direction, at the layer and strength that were evaluated."""
     if not why.strip():
         raise BadInput("Give the reason with --why.")
-    name, by = home.follow(study), by or user()
+    name = home.follow(study)
+    by = by or user()
     history = home.history(name)
-    if (latest := history.latest) is None:
+    latest = history.latest
+    if latest is None:
         raise BadInput(f"{name} has no result to promote. Run the study first.")
     earlier = history.approved
     try:

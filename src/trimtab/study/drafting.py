@@ -1,10 +1,11 @@
-"""Look at a data file, and write a first study for it."""
+"""Guess a data file's layout, and write a first study for it."""
 
 import json
+import math
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from trimtab.core.errors import BadInput
 from trimtab.data.conversations import holds_conversations
@@ -17,7 +18,8 @@ from trimtab.study.loading import validated
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-_ROWS_LOOKED_AT, _MOST_CLASSES = 5000, 50
+_ROWS_LOOKED_AT = 5000
+_MOST_CLASSES = 50
 _SECTIONS = {
     "steer": """
 # Find the direction from the negative replies to the positive ones, and choose a layer and strength to add it at.
@@ -54,43 +56,56 @@ def _is_numeric(table: Table, column: str) -> bool:
         return False
 
 
-def _guesses(table: Table) -> list[dict[str, Any]]:
-    """Texts are the columns with the most words, and labels those with the fewest values.
+class _Candidates(NamedTuple):
+    """The columns that could play each role, the likeliest first."""
 
-    The last guess is for a file with no labels.
-    """
-    flat = {}
+    texts: list[str]
+    classes: list[str]
+    numbers: tuple[str, ...]
+
+
+def _candidates(table: Table) -> _Candidates:
+    """Texts are the varied columns with the most words, and classes are the columns with the fewest values."""
+    cells = {}
     for name in table.columns:
         with suppress(BadInput):  # Lists and dates play no role.
-            flat[name] = table.texts(name)
-    values = {name: len({cell.strip().casefold() for cell in cells}) for name, cells in flat.items()}
-    classes = sorted(
-        (name for name in flat if 2 <= values[name] <= min(_MOST_CLASSES, len(table.numbers) / 4)),
-        key=lambda name: ("label" not in name.casefold(), values[name]),
-    )
-    worded = [name for name in flat if values[name] > 1 and not _is_numeric(table, name)]
-    texts = sorted(
-        worded,
-        key=lambda name: (
-            -values[name] // (1 + len(table.numbers) // 2),
-            -sum(len(cell.split()) for cell in flat[name]),
-        ),
-    )
-    measures = [name for name in flat if values[name] > _MOST_CLASSES and fold(name).rpartition("_")[2] != "id"]
+            cells[name] = table.texts(name)
+    rows = len(table.numbers)
+    distinct = {name: len({cell.strip().casefold() for cell in column}) for name, column in cells.items()}
+
+    def rank_as_text(name: str) -> tuple[int, int]:
+        variety = math.ceil(distinct[name] / (1 + rows // 2))
+        words = sum(len(cell.split()) for cell in cells[name])
+        return -variety, -words
+
+    def rank_as_class(name: str) -> tuple[bool, int]:
+        return "label" not in name.casefold(), distinct[name]
+
+    texts = [name for name in cells if distinct[name] > 1 and not _is_numeric(table, name)]
+    classes = [name for name in cells if 2 <= distinct[name] <= min(_MOST_CLASSES, rows / 4)]
+    measures = [name for name in cells if distinct[name] > _MOST_CLASSES and fold(name).rpartition("_")[2] != "id"]
     numbers = tuple(name for name in measures if _is_numeric(table, name))
+    return _Candidates(sorted(texts, key=rank_as_text), sorted(classes, key=rank_as_class), numbers)
+
+
+def _guesses(table: Table) -> list[dict[str, Any]]:
+    """Keys for `data` that might read the table, the likeliest first. The last is for a file with no labels."""
+    texts, classes, numbers = _candidates(table)
     prompt = table.find("prompt", *USUAL_NAMES["prompt"], "messages", *USUAL_NAMES["messages"])
     text: dict[str, Any] = {"text": texts[0]} if texts and texts[0] != prompt else {}
     if holds_conversations(table, prompt):  # They hold their replies, so another column of words is not one.
         text = {}
-    elif fold(prompt or "") == "instruction" and (output := table.find("output")):
-        text = {"text": output}
+    elif fold(prompt or "") == "instruction" and table.find("output"):
+        text = {"text": table.find("output")}
     if table.find("positive", "chosen"):
         sides = {table.find(name) for name in ("positive", "negative", "chosen", "rejected")}
         return [*({"prompt": name} for name in texts if name not in sides), text]
     if table.find("label"):
         return [text, text]
-    labels = [text | {"label": name} for name in classes if name != text.get("text")]
-    return [*labels, *([text | {"targets": numbers[:2]}] if numbers else []), text]
+    guesses = [text | {"label": name} for name in classes if name != text.get("text")]
+    if numbers:
+        guesses.append(text | {"targets": numbers[:2]})
+    return [*guesses, text]
 
 
 def _understood(table: Table) -> tuple[dict[str, Any], Rows, str]:
@@ -104,7 +119,8 @@ def _understood(table: Table) -> tuple[dict[str, Any], Rows, str]:
             problems.append(problem)
             continue
         if rows.unread_replies:
-            rows = _read(table, keys := keys | {"text": rows.unread_replies}, "any")
+            keys = keys | {"text": rows.unread_replies}
+            rows = _read(table, keys, "any")
         paired = rows.frame["prompt"].is_not_null().all() and "label" not in rows.roles and "targets" not in keys
         return keys, rows, "steer" if paired else "probe"
     if table.find("label", "positive", "chosen"):  # It is meant to have labels, so say what is wrong with them.
@@ -115,7 +131,7 @@ def _understood(table: Table) -> tuple[dict[str, Any], Rows, str]:
 
 
 def draft(data: Path, study: Path, model: str, schema: Path, **reading: str | None) -> str:
-    """`reading` holds the `encoding` and `sheet` that the file needs."""
+    """The text of a commented study for a data file. `reading` holds the `encoding` and `sheet` that the file needs."""
     given = {key: value for key, value in reading.items() if value}
     table = next(read_tables(validated(ContrastSource, {"path": data, **given}, data), _ROWS_LOOKED_AT))
     keys, rows, section = _understood(table)
@@ -135,12 +151,11 @@ def draft(data: Path, study: Path, model: str, schema: Path, **reading: str | No
         f"  path: {written(os.path.relpath(data, study.parent))}",
         *(f"  {key}: {written(value)}" for key, value in given.items()),
         *(f"  {key}: {written(value)}   # A guess: change it if it is wrong." for key, value in keys.items()),
-        *([f"  # Found by their names: {written(roles)}"] if roles else []),
-        *([f"  # Not used: {written(unused[:20])}"] if unused else []),
-        *(
-            []
-            if "group" in rows.roles
-            else ["  # If rows belong together, keep them in one split:", "  # group: COLUMN"]
-        ),
     ]
+    if roles:
+        lines.append(f"  # Found by their names: {written(roles)}")
+    if unused:
+        lines.append(f"  # Not used: {written(unused[:20])}")
+    if "group" not in rows.roles:
+        lines += ["  # If rows belong together, keep them in one split:", "  # group: COLUMN"]
     return "\n".join(lines) + "\n" + _SECTIONS[section]
