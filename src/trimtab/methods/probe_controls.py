@@ -1,4 +1,4 @@
-"""Ways to tell what a probe found in the model from what it learned by itself."""
+"""Ways to tell what a probe found in the model from what the probe learned by itself."""
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
@@ -9,52 +9,70 @@ from trimtab.core.hashing import digest
 from trimtab.methods.probes import PROBES, Features, Labelled, Linear, Task
 
 _PERMUTED_EXAMPLES = 1000
+"""Shuffled labels hold nothing to learn, so more examples than this would not change a probe."""
+
 _PORTIONS = (0.004, 0.008, 0.016, 0.032, 0.0625, 0.125, 0.25, 0.5, 1)
+"""The shares of the train split after which the online code's probe is fitted again."""
 
 
 def control_targets(types: Sequence[str], train_targets: np.ndarray) -> np.ndarray:
-    """Each word type has one label, drawn from the training labels (Hewitt and Liang 2019). Only memory predicts it."""
-    drawn = {word: int(digest(word)[:12], 16) % len(train_targets) for word in set(types)}
-    return train_targets[[drawn[word] for word in types]]
+    """The labels of a control task, which only memory can predict (Hewitt and Liang 2019).
+
+    Each word type gets one label, drawn at random from the training labels.
+    """
+    drawn_row = {word: int(digest(word)[:12], 16) % len(train_targets) for word in set(types)}
+    return train_targets[[drawn_row[word] for word in types]]
 
 
 def permuted(method: str, task: Task, train: Labelled, penalty: float, count: int, seed: int) -> Iterator[Linear]:
-    """Probes that were fitted to shuffled labels. With nothing to learn, more examples would not change them."""
+    """Fit `count` probes, each to another shuffle of the labels."""
     generator = np.random.default_rng(seed)
     for _ in range(count):
         rows = generator.permutation(len(train.targets))[:_PERMUTED_EXAMPLES]
-        yield PROBES[method](train.features[rows], generator.permutation(train.targets[rows]), task, penalty)
+        shuffled_targets = generator.permutation(train.targets[rows])
+        yield PROBES[method](train.features[rows], shuffled_targets, task, penalty)
 
 
 def compression(task: Task, train: Labelled, penalty: float, seed: int) -> float:
-    """The labels' length in a uniform code over their length in an online code (Voita and Titov 2020).
+    """How many times shorter the labels are in an online code than in a uniform code (Voita and Titov 2020).
 
-    Each portion of the labels is coded by a logistic probe that was fitted to the portions before it.
+    In the online code, each portion of the labels is coded by a logistic probe that was fitted to the portions before.
     """
     from scipy.special import softmax
 
     order = np.random.default_rng(seed).permutation(len(train.targets))
     ends = sorted({max(2, round(portion * len(order))) for portion in _PORTIONS})
-    uniform = np.log2(len(task.names))
-    bits = ends[0] * uniform
+    classes = len(task.names)
+    uniform_bits_per_label = np.log2(classes)
+    online_bits = ends[0] * uniform_bits_per_label
     for start, end in pairwise(ends):
-        seen, new = order[:start], order[start:end]
+        seen = order[:start]
+        new = order[start:end]
         probe = PROBES["logistic"](train.features[seen], train.targets[seen], task, penalty)
-        likely = softmax(probe(train.features[new]), axis=1)[np.arange(len(new)), train.targets[new]]
+        probabilities = softmax(probe(train.features[new]), axis=1)
+        of_true_class = probabilities[np.arange(len(new)), train.targets[new]]
         # One example's worth of uniform code is mixed in, so that a class not yet seen has a finite length.
-        bits -= np.log2((start * likely + 1 / len(task.names)) / (start + 1)).sum()
-    return float(len(order) * uniform / bits)
+        smoothed = (start * of_true_class + 1 / classes) / (start + 1)
+        online_bits -= np.log2(smoothed).sum()
+    return float(len(order) * uniform_bits_per_label / online_bits)
 
 
 def text_features(train: Sequence[str], *others: Sequence[str]) -> list[Features]:
-    """TF-IDF of the commonest words and pairs of words."""
+    """For each list of texts, the TF-IDF of the words and pairs of words that are commonest in `train`."""
     from sklearn.feature_extraction.text import TfidfVectorizer
 
-    words = TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2), max_features=1500, dtype=np.float32).fit(train)
-    return [words.transform(texts).toarray() for texts in (train, *others)]
+    vectoriser = TfidfVectorizer(token_pattern=r"\w+|\S", ngram_range=(1, 2), max_features=1500, dtype=np.float32)
+    vectoriser.fit(train)
+    return [vectoriser.transform(texts).toarray() for texts in (train, *others)]
 
 
 def expected_layer(layers: Sequence[int], scores: Sequence[float]) -> float | None:
-    """The mean layer, weighted by what each adds to the best score below it (after Tenney et al. 2019)."""
-    gains = np.diff(np.maximum.accumulate(scores))
-    return float(gains @ layers[1:] / gains.sum()) if gains.sum() > 0 else None
+    """The mean layer, weighted by what each adds to the best score below it (after Tenney et al. 2019).
+
+    The result is None if no layer improves on the first.
+    """
+    best_so_far = np.maximum.accumulate(scores)
+    gains = np.diff(best_so_far)
+    if gains.sum() > 0:
+        return float(gains @ layers[1:] / gains.sum())
+    return None

@@ -3,91 +3,140 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from jaxtyping import Float
 
 from trimtab.methods.probes import Features
 
-Edges = set[tuple[int, int]]
+if TYPE_CHECKING:
+    from torch import Tensor
 
-_STEPS, _BATCH = 500, 20
+Edges = set[tuple[int, int]]
+"""Pairs of indices of words, each with the lower index first."""
+
+_STEPS = 500
+_SENTENCES_PER_BATCH = 20
 
 
 @dataclass(frozen=True)
 class Sentence:
+    """One sentence of a treebank, with its parse tree."""
+
     group: str
     words: list[str]
     heads: list[int]
-    """Counted from 1, with 0 for the root."""
+    """The word that each word depends on, counted from 1, with 0 for the root."""
     rows: list[int]
-    """Where its words are among the split's examples."""
+    """The index of each word among the split's examples."""
 
     @cached_property
     def scored(self) -> list[int]:
-        """Punctuation is left out."""
-        return [i for i, word in enumerate(self.words) if any(mark.isalnum() for mark in word)]
+        """The indices of the words that are scored, which are all but punctuation."""
+        return [index for index, word in enumerate(self.words) if any(character.isalnum() for character in word)]
 
     @cached_property
     def distances(self) -> Float[np.ndarray, "words words"]:
+        """The number of edges between each two words in the parse tree."""
         from scipy.sparse.csgraph import shortest_path
 
-        links = np.zeros((len(self.words) + 1,) * 2)
-        links[np.arange(1, len(links)), self.heads] = 1
+        nodes = len(self.words) + 1  # The root is node 0.
+        links = np.zeros((nodes, nodes))
+        links[np.arange(1, nodes), self.heads] = 1
         return shortest_path(links, directed=False)[1:, 1:]
 
     def tree(self, distances: Float[np.ndarray, "words words"]) -> Edges:
-        """The minimum spanning tree of the scored words."""
+        """The minimum spanning tree of the scored words, under these distances."""
         from scipy.sparse.csgraph import minimum_spanning_tree
 
-        found = minimum_spanning_tree(distances[np.ix_(self.scored, self.scored)] + 1).nonzero()
-        return {(self.scored[min(edge)], self.scored[max(edge)]) for edge in zip(*found, strict=True)}
+        # SciPy reads a distance of zero as no edge, and adding a constant does not change the tree.
+        weights = distances[np.ix_(self.scored, self.scored)] + 1
+        edges = zip(*minimum_spanning_tree(weights).nonzero(), strict=True)
+        return {(self.scored[min(edge)], self.scored[max(edge)]) for edge in edges}
 
     @cached_property
     def gold(self) -> Edges:
+        """The treebank's tree."""
         return self.tree(self.distances)
 
-    @property
+    @cached_property
     def chain(self) -> Edges:
-        return set(zip(self.scored, self.scored[1:], strict=False))
+        """The tree that joins each scored word to the next. It is the baseline that a probe should beat."""
+        return set(pairwise(self.scored))
 
     def predicted(self, mapped: Features) -> Edges:
-        own = mapped[self.rows]
-        return self.tree(((own[:, None] - own) ** 2).sum(axis=2))
+        """The probe's tree. `mapped` holds the activations of all of the split's words, times the probe's map."""
+        points = mapped[self.rows]
+        squared_distances = ((points[:, None] - points) ** 2).sum(axis=2)
+        return self.tree(squared_distances)
 
 
 def uuas(sentences: Sequence[Sentence], mapped: Features) -> float:
-    """The share of the parse trees' edges that are found, whichever way they point."""
-    return sum(len(one.gold & one.predicted(mapped)) for one in sentences) / sum(len(one.gold) for one in sentences)
+    """The undirected unlabelled attachment score: the share of the parse trees' edges that are found."""
+    found = sum(len(sentence.gold & sentence.predicted(mapped)) for sentence in sentences)
+    total = sum(len(sentence.gold) for sentence in sentences)
+    return found / total
+
+
+class _Batch(NamedTuple):
+    """Some sentences, padded to the length of the longest."""
+
+    rows: "Tensor"
+    """Sentences by words: the index of each word's activations."""
+    distances: "Tensor"
+    """Sentences by words by words: the distances in the parse tree."""
+    weights: "Tensor"
+    """The weight of each of those distances in the loss. Every sentence counts equally, and padding not at all."""
+
+
+def _batch(sentences: Sequence[Sentence]) -> _Batch:
+    import torch
+    from torch.nn.utils.rnn import pad_sequence
+
+    longest = max(len(sentence.words) for sentence in sentences)
+    distances = torch.zeros(len(sentences), longest, longest)
+    weights = torch.zeros_like(distances)
+    for index, sentence in enumerate(sentences):
+        length = len(sentence.words)
+        distances[index, :length, :length] = torch.tensor(sentence.distances)
+        weights[index, :length, :length] = 1 / length**2
+    rows = pad_sequence([torch.tensor(sentence.rows) for sentence in sentences], batch_first=True)
+    return _Batch(rows, distances, weights)
+
+
+def _batches(sentences: Sequence[Sentence]) -> list[_Batch]:
+    """Sentences of like length share a batch, so that there is little padding."""
+    by_length = sorted(sentences, key=lambda sentence: len(sentence.words))
+    starts = range(0, len(by_length), _SENTENCES_PER_BATCH)
+    return [_batch(by_length[start : start + _SENTENCES_PER_BATCH]) for start in starts]
 
 
 def fit_structure(
     sentences: Sequence[Sentence], features: Features, rank: int, seed: int
 ) -> Float[np.ndarray, "width rank"]:
+    """Fit the map by gradient descent, on the absolute error of the squared distances between mapped words."""
     import torch
-    from torch.nn.utils.rnn import pad_sequence
 
-    generator, scale = np.random.default_rng(seed), features.std(axis=0) + 1e-6
-    standard = torch.tensor((features - features.mean(axis=0)) / scale)
-    start = generator.standard_normal((features.shape[1], rank)) / np.sqrt(features.shape[1] * rank)
+    scale = features.std(axis=0) + 1e-6
+    standardised = torch.tensor((features - features.mean(axis=0)) / scale)
+    width = features.shape[1]
+    generator = np.random.default_rng(seed)
+    start = generator.standard_normal((width, rank)) / np.sqrt(width * rank)
     matrix = torch.tensor(start, dtype=torch.float32, requires_grad=True)
-    optimiser = torch.optim.Adam([matrix], lr=0.3 / np.sqrt(features.shape[1] * rank))
-    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, 1, 0, _STEPS)
-    by_length = sorted(sentences, key=lambda sentence: len(sentence.words))
-    batches = []
-    for batch in (by_length[at : at + _BATCH] for at in range(0, len(by_length), _BATCH)):
-        wanted, weight = torch.zeros(2, len(batch), *[len(batch[-1].words)] * 2)
-        for i, one in enumerate(batch):
-            size = len(one.words)
-            wanted[i, :size, :size], weight[i, :size, :size] = torch.tensor(one.distances), 1 / size**2
-        batches.append((pad_sequence([torch.tensor(one.rows) for one in batch], batch_first=True), wanted, weight))
+    optimiser = torch.optim.Adam([matrix], lr=0.3 / np.sqrt(width * rank))
+    schedule = torch.optim.lr_scheduler.LinearLR(optimiser, start_factor=1, end_factor=0, total_iters=_STEPS)
+
+    batches = _batches(sentences)
     for index in generator.integers(len(batches), size=_STEPS):
-        rows, wanted, weight = batches[index]
-        mapped = standard[rows] @ matrix
-        lengths = (mapped**2).sum(-1)
-        squared = lengths[:, :, None] + lengths[:, None] - 2 * mapped @ mapped.mT
+        batch = batches[index]
+        mapped = standardised[batch.rows] @ matrix
+        squared_lengths = (mapped**2).sum(-1)
+        squared_distances = squared_lengths[:, :, None] + squared_lengths[:, None] - 2 * mapped @ mapped.mT
+        loss = ((squared_distances - batch.distances).abs() * batch.weights).sum()
         optimiser.zero_grad()
-        ((squared - wanted).abs() * weight).sum().backward()
+        loss.backward()
         optimiser.step()
         schedule.step()
     return matrix.detach().numpy() / scale[:, None]

@@ -30,16 +30,16 @@ def verdict(folder, home, weights, **keys):
     planted.write_csv(folder / "rows.csv", lines)
     study = {"model": {"id": str(weights), "dtype": "float32", **keys}, "data": "rows.csv", "probe": {"layers": [2]}}
     (path := folder / "probed.yaml").write_text(yaml.safe_dump(study))
-    return planted.built(path, home, "probe_verdict").verified("probe_verdict").facts
+    return planted.built(path, home, "probe_verdict").verified("probe_verdict").result
 
 
 def test_the_untrained_model_takes_the_trained_ones_place(tmp_path, home, weights, most_models_at_once):
     found = verdict(tmp_path, home, weights)
-    assert found["baselines"][-1]["name"] == "an untrained model"
+    assert found.baselines[-1].name == "an untrained model"
     assert most_models_at_once() == 1
 
 
 def test_a_model_that_is_spread_over_devices_has_no_untrained_baseline(tmp_path, home, weights):
     found = verdict(tmp_path, home, weights, device_map={"": "cpu"})
-    assert [one["name"] for one in found["baselines"]] == ["the text alone", "the mean embedding"]
-    assert "not compared with one on an untrained model" in found["remarks"][-1]
+    assert [one.name for one in found.baselines] == ["the text alone", "the mean embedding"]
+    assert "not compared with one on an untrained model" in found.remarks[-1]

@@ -8,24 +8,28 @@ from trimtab.core.spec import Spec, named
 from trimtab.methods.erasers import ERASERS
 
 
+def _class_name(key: object) -> str:
+    """A class is named by text, but YAML reads the key `true` as a Boolean and the key `1` as a number."""
+    return str(key).lower() if isinstance(key, bool) else str(key)
+
+
 class Erasing(Spec):
-    """Erase the probe's concept, and see whether the model misses it."""
+    """Erase the probe's concept, and test whether the model then does worse."""
 
     method: Annotated[str, named(ERASERS)] = "leace"
-    """The eraser that gives the verdict. All are reported."""
+    """The eraser that gives the verdict. The others are reported beside it."""
     continuations: dict[str, str] | None = None
     """By class, the text that should follow an example. Without them, the loss is on the example itself."""
     random: int = Field(99, ge=99, le=9999)
-    """Random subspaces of the same rank."""
+    """The number of controls, each of which erases a random subspace of the eraser's rank."""
     examples: int = Field(64, ge=2)
-    """Held-out examples that the loss is measured on."""
+    """The number of held-out examples that the loss is measured on."""
     scrub: bool = True
-    """Also erase at every layer in turn."""
+    """Whether to erase at every layer in turn as well."""
 
     @field_validator("continuations", mode="before")
     @classmethod
     def _classes_are_text(cls, value: object) -> object:
-        """YAML reads the key `true` as a Boolean."""
         if not isinstance(value, dict):
             return value
-        return {str(key).lower() if isinstance(key, bool) else str(key): text for key, text in value.items()}
+        return {_class_name(key): text for key, text in value.items()}

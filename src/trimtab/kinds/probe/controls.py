@@ -76,8 +76,8 @@ class Controls:
     ) -> Iterator[tuple[str, list[Labelled]]]:
         """Each baseline's name, and its features for the train, select and held-out splits."""
         splits = (self.train, self.select, self.heldout)
-        word_counts = probe_controls.text_features(*(split.texts for split in splits))
-        yield TEXT, [Labelled(features, split.targets) for features, split in zip(word_counts, splits, strict=True)]
+        word_features = probe_controls.text_features(*(split.texts for split in splits))
+        yield TEXT, [Labelled(features, split.targets) for features, split in zip(word_features, splits, strict=True)]
 
         labelled_tokens = reading if reading.pool == "span" else Reading(pool="text")
         embeddings = Capture(labelled_tokens, layers=(0,))

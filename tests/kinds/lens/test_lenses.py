@@ -1,0 +1,30 @@
+"""Lens studies on tiny models, and reading a direction out through a model's neurons."""
+
+import pytest
+import tiny
+import torch
+from probed import OTHER, USED, built, texts, write
+
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.lenses import aligned_neurons
+from trimtab.model.tokens import Encoder
+
+
+def test_a_tuned_lens_beats_the_logit_lens_and_each_lens_that_is_tested_is_counted(tmp_path, weights, home):
+    lines = texts(OTHER, USED)
+    for train_tokens in (2048, 256, 2048):
+        path = write(tmp_path, weights, lines, probe=None, lens={"steps": 5, "train_tokens": train_tokens})
+        verdict = built(path, home, "lens_verdict").result
+    assert all(layer.tuned.value < layer.logit.value for layer in verdict.headline.layers)
+    report = built(path, home, "report")
+    assert report.content["tries"] == {"tuned lens": 2}
+    assert "2 different tuned lenses have been evaluated" in report.page.read_text()
+
+
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+def test_the_neuron_that_writes_a_direction_is_named(family):
+    engine = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
+    out = engine.layout.blocks[1].get_submodule(engine.family.mlp_out)
+    neuron = torch.eye(max(out.weight.shape))[7]
+    written = out(neuron) - out(0 * neuron)
+    assert aligned_neurons(engine, -written.numpy(), 3, 1) == [(1, 7, pytest.approx(-1, abs=1e-4))]
