@@ -19,7 +19,8 @@ from trimtab.resources.results import model_of
 from trimtab.stages.stage_context import StageContext
 
 
-def _require_unused(to: Path) -> None:
+def require_unused(to: Path) -> None:
+    """Refuse a path that writing to would overwrite something. An empty folder counts as unused."""
     is_empty_folder = to.is_dir() and not any(to.iterdir())
     if to.is_symlink() or (to.exists() and not is_empty_folder):
         raise BadInput(f"{to} exists already, and trimtab overwrites nothing. Give --to a new path.")
@@ -46,7 +47,7 @@ def _copy_out(files: Artifact[ExportedFiles], to: Path) -> Path:
                 destination = draft / exported_path(name)
                 destination.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(files.folder / name, destination)
-            _require_unused(to)  # Something may have been put there while the export was made.
+            require_unused(to)  # Something may have been put there while the export was made.
             finished = draft / single_file if single_file else draft
             finished.rename(to)
     except OSError as error:
@@ -60,7 +61,7 @@ def export(
     """Write the edit of a study or of an MLflow version to a new path, in the format called `name`."""
     wanted = _wanted(name, runtime)
     to = to.expanduser().absolute()
-    _require_unused(to)
+    require_unused(to)
     ctx = StageContext(home.store)
     report = edit_report(home, target)
     edit = choice_of(home, report).edit

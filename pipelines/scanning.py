@@ -16,7 +16,7 @@ from trimtab.data.spec import RowSource
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.monitor.kind import MONITOR
 from trimtab.kinds.monitor.scanning import Scanned
-from trimtab.pipelines.exporting import _require_unused
+from trimtab.pipelines.exporting import require_unused
 from trimtab.report.rendering import render_with
 from trimtab.resources.home import Home
 from trimtab.resources.monitors import scanner_of
@@ -102,7 +102,7 @@ def scan(
     The result is what `trimtab scan --json` prints. The folder appears only once it is complete.
     """
     to = to.expanduser().absolute()
-    _require_unused(to)
+    require_unused(to)
     report = report_of(home, target)
     tally = _Tally()
     with RunResources.open(home, "scan") as resources:
