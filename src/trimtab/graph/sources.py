@@ -51,7 +51,7 @@ def context_length(model: Model) -> int:
 
 def require_generation(spec: ModelSpec, model: Model) -> None:
     if not model.result.generates:
-        raise BadInput(f"{spec.id} is an encoder, and this study needs generated text. An encoder can be probed.")
+        raise BadInput(f"{spec.id} is an encoder, which generates no text to steer or to score. It can be probed.")
 
 
 def describe_model(ctx: StageContext, spec: ModelSpec, model: Model) -> Metadata:

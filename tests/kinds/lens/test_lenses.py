@@ -12,8 +12,8 @@ from trimtab.model.tokens import Encoder
 
 def test_a_tuned_lens_beats_the_logit_lens_and_each_lens_that_is_tested_is_counted(tmp_path, weights, home):
     lines = texts(OTHER, USED)
-    for train_tokens in (2048, 256, 2048):
-        path = write(tmp_path, weights, lines, probe=None, lens={"steps": 5, "train_tokens": train_tokens})
+    for steps in (5, 10, 5):
+        path = write(tmp_path, weights, lines, probe=None, lens={"steps": steps, "train_tokens": 2048})
         verdict = built(path, home, "lens_verdict").result
     assert all(layer.tuned.value < layer.logit.value for layer in verdict.headline.layers)
     report = built(path, home, "report")

@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from trimtab.core.artifact import Artifact
+from trimtab.core.artifact import Artifact, Tested
+from trimtab.core.hashing import digest
 from trimtab.kinds.lens.spec import Lens
 from trimtab.kinds.lens.texts import TokenCount, lens_texts
 from trimtab.stages.model import Model
@@ -26,6 +27,10 @@ class TunedLens(Artifact):
         from safetensors.torch import load_file
 
         return {int(layer): translator for layer, translator in load_file(self.folder / _FILE).items()}
+
+    def as_tested(self) -> Tested:
+        """Training for other `steps` is another try, even if the select split then keeps the same candidates."""
+        return Tested("tuned lens", digest([self.identity, self.record["arguments"]["spec"]["steps"]]))
 
 
 @stage(TunedLens, role="fit")
