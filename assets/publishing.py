@@ -13,7 +13,6 @@ from trimtab.report.writing import Report
 from trimtab.resources.pages import up_to_date
 from trimtab.resources.parameters import data_sets_of, parameters_of
 from trimtab.resources.run_resources import RunResources
-from trimtab.study.sources import files_digest
 
 
 class Published(NamedTuple):
@@ -81,7 +80,7 @@ def publish_result(run: StudyRun, report: Report) -> dict[str, Any]:
     """Make a report the study's latest result. What this returns is metadata for Dagster."""
     history = run.resources.home.history(run.file.name)
     history.add_result(report, report.directions, sources_of(run))
-    history.set_latest(report, files_digest(run.file, run.data_names))
+    history.set_latest(report, run.files_digest)
     published = publish(run.resources, report)
     result = report.facts | {"report": str(published.page)}
     return {"verdict": report.result.outcome, **published.links, "result": result}

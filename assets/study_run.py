@@ -12,7 +12,7 @@ from trimtab.graph.study_graph import StudyGraph
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.sets import RowSet
 from trimtab.study.loading import StudyFile
-from trimtab.study.sources import data_names
+from trimtab.study.sources import data_names, files_digest
 
 
 class StudyRun(Run):
@@ -33,6 +33,7 @@ class StudyRun(Run):
         self.resources = resources
         self.data_names = data_names(file)
         """The files' hashes are taken before the files are read, so that a change meanwhile is noticed later."""
+        self.files_digest = files_digest(file, self.data_names)
         self.uris: dict[Asset, dict[str, str]] = {}
         """For each asset that has been registered in MLflow, its directions' URIs by name."""
 

@@ -43,7 +43,9 @@ class SharedAssets:
     """What a kind of study builds on. Each asset is declared when it is first asked for."""
 
     def __init__(self, study: StudySettings, needs: DataNeeds) -> None:
-        self.study, self.needs, self.seed = study, needs, study.seed
+        self.study = study
+        self.needs = needs
+        self.seed = study.seed
         self.sections: dict[Buildable, Any] = {}
         """The assets of each section that has been built."""
         self.scorers: list[Scorer] = []
@@ -108,10 +110,12 @@ class SharedAssets:
             "No empty text, leak or contradiction, and both classes and enough groups in each split.",
             call(rows_contract, rows, splits),
         )
+        # With `prompts`, no reply is generated to a row of the contrast set.
+        reply_tokens = 0 if study.prompts else needs.reply_tokens
         rows.contract(
             "contrast_fits_the_model",
             "Every row fits the model's context, and the two sides of a pair differ in their tokens.",
-            self.fit_the_model(rows, 0 if study.prompts else needs.reply_tokens),
+            self.fit_the_model(rows, reply_tokens),
         )
         return rows
 
