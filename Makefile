@@ -28,7 +28,7 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	rm -rf build/lint && mkdir -p build/lint && cp -R src/trimtab build/lint/
 	cp -R assets data_contracts pipelines resources studies build/lint/trimtab/
-	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks
+	cd build/lint && ../../$(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache trimtab ../../benchmarks ../../examples
 	cd build/lint && ../../$(BIN)/lint-imports ../../pyproject.toml --no-cache --no-logo
 
 docs: $(READY)
