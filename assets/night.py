@@ -77,7 +77,7 @@ class NightlyEvaluation:
         self.by_aspect.setdefault(aspect, []).extend(found)
         self.failures += found
 
-    def _compare(self, accepted: Verdict, today: Verdict) -> None:
+    def compare(self, accepted: Verdict, today: Verdict) -> None:
         """Record the tracked figures that are significantly worse, and the criteria that are no longer met."""
         for metric in today.tracked().values():
             self._record(_aspect_of(metric), [])
@@ -175,7 +175,7 @@ class NightlyEvaluation:
             tested = frozen[section.frozen[0].name].as_tested()
             assert tested
             self.verdicts[tested.what] = after[section.verdict.name]
-            self._compare(before[section.verdict.name].result, after[section.verdict.name].result)
+            self.compare(before[section.verdict.name].result, after[section.verdict.name].result)
             if section.canary:
                 self._check_for_drift(run, section.canary, before, after)
         self.is_finished = True

@@ -92,7 +92,7 @@ def _watch(resources: RunResources, study: str, found: NightlyEvaluation) -> tup
     return night, {**told, **published.links, "result": result | {"report": str(published.page)}}
 
 
-def _check_results(found: NightlyEvaluation) -> Iterator[dg.AssetCheckResult]:
+def check_results(found: NightlyEvaluation) -> Iterator[dg.AssetCheckResult]:
     """One result for each aspect. An aspect that an evaluation did not reach before it broke off is a warning."""
     for aspect, (name, _) in _CHECKS_BY_ASPECT.items():
         failures = found.by_aspect.get(aspect)
@@ -134,7 +134,7 @@ def nightly_definitions(study: str, reference: str, *, follows_report: bool = Tr
         tokens = resources.ctx.progress.forward_tokens
         yield dg.MaterializeResult(metadata={**summary, **shown, "forward_tokens": tokens})
         yield dg.AssetCheckResult(check_name=CHECK, passed=night.result.passed, metadata=summary)
-        yield from _check_results(found)
+        yield from check_results(found)
         if not night.result.passed:  # A failed check alone would leave the run a success.
             cause = metadata.problem(night.result.summary, Problem.exit_code)
             raise dg.Failure(f"The nightly check of {study} failed. {night.result.summary}", cause, allow_retries=False)
