@@ -79,7 +79,7 @@ class SharedAssets:
         model = Asset("model", call(described_model, spec), about, source=True, gpu=True, reads=["model"])
         model.also_show(sources.describe_model, spec, model)
         model.require(architecture, model)
-        if self.needs.generates or self.study.prompts:
+        if self.needs.generates or self.study.prompts or self.study.written_contrast:
             model.require(sources.require_generation, spec, model)
         return model
 
