@@ -1,5 +1,7 @@
 """The report's asset, which every study ends with. It is made from what the study's sections declare."""
 
+from collections import Counter
+
 from trimtab import __version__
 from trimtab.assets.registering import registered
 from trimtab.assets.study_run import StudyRun
@@ -91,23 +93,25 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
     }
 
 
-def _sort_of(entry: Record, own: list[Evaluation], what: str) -> bool:
-    """Whether an entry of the held-out log is about a thing of this sort.
+def _sort_of(entry: Record, own: list[Evaluation]) -> str | None:
+    """The sort of thing that an entry of the held-out log is about, such as "edit".
 
-    The first releases did not record the sort. Their entries count as any sort that also has, or lacks, a strength.
+    The first releases did not record that. Such an entry counts with the first of the study's own evaluations that,
+    like the entry, has a strength or has none.
     """
-    recorded = next((one.tested.what for one in own if one.choice == entry["choice"]), entry.get("what"))
-    if recorded:
-        return recorded == what
-    has_strength = any(one.tested.strength is not None for one in own if one.tested.what == what)
-    return has_strength == (entry["strength"] is not None)
+    same_choice = [one for one in own if one.choice == entry["choice"]]
+    if same_choice or "what" in entry:
+        return same_choice[0].tested.what if same_choice else entry["what"]
+    alike = (one for one in own if (one.tested.strength is None) == (entry["strength"] is None))
+    return next((one.tested.what for one in alike), None)
 
 
 def _heldout_use(run: StudyRun) -> HeldoutUse:
     own = run.ctx.evaluations
     entries = run.ctx.heldout_log.choices_on({text for evaluation in own for text in evaluation.texts})
+    counts = Counter(_sort_of(entry, own) for entry in entries)
     sorts = sorted({evaluation.tested.what for evaluation in own})
-    return HeldoutUse(entries, {what: sum(_sort_of(entry, own, what) for entry in entries) for what in sorts})
+    return HeldoutUse(entries, {what: counts[what] for what in sorts})
 
 
 def _write_report(run: StudyRun, ends: list) -> Report:

@@ -36,7 +36,7 @@ def best(found: Sweep, budget: float) -> float:
 def usual_seconds(run: Run, trial: SelectTrial, grid: Sweep) -> float:
     model = load_weights(trial.cached_model.model.source(run.ctx)).requires_grad_(False)
     encoder = trial.cached_model.model.encoder(run.ctx)
-    neutral = [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in trial.neutral_replies]
+    neutral = [encoder.encode(prompt).answered(reply.tokens) for prompt, reply in trial.neutral_exchanges]
     # Only as far as the token where the replies part, which is all that the score needs.
     pairs = [[encoder.encode(c.prompt, reply) for reply in vars(c.pairs[0]).values()] for c in trial.cases]
     forks = [

@@ -37,7 +37,7 @@ def _broken(reference: str, error: BadInput) -> dg.Definitions:
 
 
 def _has_nights(file: StudyFile) -> bool:
-    return bool(graph_of(file.study).frozen)
+    return any(section.frozen for section in graph_of(file.study).sections.values())
 
 
 def _study(home: Home, file: StudyFile) -> dg.Definitions:

@@ -137,5 +137,5 @@ def browser():
 
 def pytest_collection_modifyitems(items):
     """The daemon's tests mostly wait, so they start first. Quick ones come last, so that the workers end together."""
-    slow = ("pipelines", "kinds", "stats", "methods", "graph")
-    items.sort(key=lambda item: (item.path.name != "test_daemon_and_ui.py", set(slow).isdisjoint(item.path.parts[-3:-1])))
+    slow = {"pipelines", "kinds", "stats", "methods", "graph"}
+    items.sort(key=lambda item: (item.path.name != "test_daemon_and_ui.py", slow.isdisjoint(item.path.parts[-3:-1])))

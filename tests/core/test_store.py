@@ -6,6 +6,7 @@ import pytest
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import Damaged, Problem
 from trimtab.core.files import sealed, unsealed
+from trimtab.core.result import Result
 from trimtab.core.storage import Storage
 from trimtab.core.store import Store
 from trimtab.stages.stage import stage
@@ -14,13 +15,13 @@ from trimtab.stages.stage_context import StageContext
 BUILT = []
 
 
-@stage(Artifact, version=1)
-def note(ctx, folder, text):
+@stage(role="prepare")
+def note(ctx, folder, text) -> Result:
     BUILT.append(text)
     (folder / "note.txt").write_text(text)
     if text == "too much":
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-    return {}
+    return Result()
 
 
 def test_every_byte_of_a_sealed_record_counts():

@@ -208,7 +208,7 @@ def test_a_study_can_turn_the_template_off(tmp_path, weights, home, monkeypatch)
     run = planted.built(study, home, "report")
     report = run.verified("report")
     assert locate(ModelSpec(**settings)).identity != locate(run.study.model).identity
-    assert run.verified("activations").facts["rendered"] in {
+    assert run.verified("activations").result.rendered in {
         f"{row['prompt']} {row[side]}" for row in planted.rows(100) for side in ("positive", "negative")
     }
     assert "Turned off (<code>model.template: false</code>)" in (report.folder / "report.html").read_text("utf-8")
@@ -221,7 +221,7 @@ def test_a_study_can_turn_the_template_off(tmp_path, weights, home, monkeypatch)
         return generation.generate(engine, prompts, edits, tokens)
 
     monkeypatch.setattr(chatting, "generate", generate)
-    monkeypatch.setattr(chatting, "report_of", lambda home, target: report)
+    monkeypatch.setattr(chatting, "edit_report", lambda home, target: report)
     list(chatting.chat(home, str(study), ["w1 w2"], 2))
     assert asked == [tuple(tiny.tokenizer().encode("w1 w2"))] * 2
 

@@ -5,6 +5,7 @@ import shutil
 import signal
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import dagster as dg
@@ -66,9 +67,21 @@ def test_a_study_is_materialized_in_the_ui_beside_the_command_lines_runs(served,
     page = browser.new_page(viewport={"width": 1600, "height": 1000})
     page.set_default_timeout(120_000)
     page.goto(f"{served.url}/locations/trimtab.pipelines.definitions/jobs/run_fresh")
-    page.get_by_role("button", name="Materialize all").click()
+    page.get_by_role("button", name="Materialize all").click(modifiers=["Shift"])  # This opens the Launchpad.
+    launchpad = page.get_by_role("dialog")
+    launchpad.locator(".CodeMirror-line", has_text="settings").click()
+    page.keyboard.press("End")
+    page.keyboard.insert_text("\n      kl_budget: 0.2")
+    page.keyboard.press("Home")
+    launchpad.get_by_text("Sets `steer.kl_budget`").wait_for()
+    page.screenshot(path=tmp_path / "launchpad.png")
+    launchpad.get_by_role("button", name="Materialize").click()
     (run,) = wait_for(lambda: finished_runs(served, job_name="run_fresh"), 300)
     assert run.is_success
+    assert run.run_config["resources"]["trimtab"]["config"]["kl_budget"] == 0.2
+    report = Path(latest(served, "fresh", "report")["report"].value).read_text()
+    assert "--set steer.kl_budget=0.2" in report
+    assert "the limit of 0.30" in report  # One and a half times the budget.
     checks = served.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
     assert [check.dagster_event.event_specific_data.passed for check in checks] == [True] * 9
     page.reload()
@@ -90,8 +103,9 @@ def test_the_daemons_tick_fails_the_changed_study_and_passes_the_other(watching)
         (run,) = wait_for(lambda name=name: finished_runs(watching, job_name=f"nightly_{name}"), 400)
         assert run.tags["dagster/schedule_name"] == f"nightly_{name}"
         assert run.is_success is passed
-        (check,) = watching.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
-        assert check.dagster_event.event_specific_data.passed is passed
+        events = watching.instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
+        checks = {one.check_name: one.passed for one in (event.dagster_event.event_specific_data for event in events)}
+        assert (checks["edit_still_holds"], checks["effect_holds"], checks["no_leak"]) == (passed, passed, True)
     (call,) = watching.calls
     assert (call["body"]["study"], call["body"]["changes"]) == ("changing", ["the model (model.safetensors)"])
     assert not watching.instance.get_runs(dg.RunsFilter(job_name="nightly_refusal"))

@@ -34,8 +34,10 @@ def raising(error):
 
 
 def test_ctrl_c_ends_the_run_with_a_sentence(tmp_path, weights, shared_home, monkeypatch):
-    monkeypatch.setattr(sets, "train_split", lambda *_: signal.raise_signal(signal.SIGINT))
-    assert told(planted.write_study(tmp_path, weights, name="stopped"), 130).startswith("Error: Interrupted.")
+    monkeypatch.setattr(sets, "take", lambda *_, **__: signal.raise_signal(signal.SIGINT))
+    assert told(planted.write_study(tmp_path, weights, planted.rows(seed=130), name="stopped"), 130).startswith(
+        "Error: Interrupted."
+    )
     with open_instance(shared_home) as instance:
         (run,) = instance.get_runs(dg.RunsFilter(job_name="run_stopped"))
     assert run.is_finished

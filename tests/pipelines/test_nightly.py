@@ -139,9 +139,10 @@ def test_a_failed_night_fails_its_run_names_the_file_and_shows_in_every_report(
     assert failed["summary"].startswith("Changed: the file pairs.csv. It could not be evaluated.")
     with open_instance(shared_home) as instance:
         (run,) = instance.get_runs(dg.RunsFilter(job_name="nightly_held_to_it"), limit=1)
-        (check,) = instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
+        events = instance.all_logs(run.run_id, dg.DagsterEventType.ASSET_CHECK_EVALUATION)
     assert run.status == dg.DagsterRunStatus.FAILURE
-    assert not check.dagster_event.event_specific_data.passed
+    checks = {one.check_name: one.passed for one in (event.dagster_event.event_specific_data for event in events)}
+    assert not checks["edit_still_holds"]
     for page in pages_of(path.stem, shared_home, approved, failed):
         assert "<h2>Supported when it was run, but its latest night failed</h2>" in page
     copy = shutil.copy(failed["report"], tmp_path)

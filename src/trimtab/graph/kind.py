@@ -45,8 +45,8 @@ class KindAssets:
     direction: ChosenDirection | None
     canary: Asset[Artifact[Canary]] | None
     """A few measurements that each night takes again without the cache, to notice drift."""
-    shown: Sequence[Asset] | None = None
-    """The assets whose results the template gets as `parts`. By default these are the verdict and the frozen assets.
+    shown: Sequence[Asset] = ()
+    """The assets besides the verdict whose results the template gets as `parts`.
 
     A result's `remarks` are shown beside the verdict, and the files in its `attachments` go beside the report.
     """
@@ -76,7 +76,8 @@ class KindAssets:
 
     @property
     def parts(self) -> Sequence[Asset]:
-        return [self.verdict, *self.frozen] if self.shown is None else self.shown
+        """The assets whose results the template gets. A section with a `page` presents its verdict there."""
+        return list(self.shown) if self.page else [self.verdict, *self.shown]
 
 
 @dataclass(frozen=True, eq=False)

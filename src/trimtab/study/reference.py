@@ -91,7 +91,7 @@ def _kind(node: Schema) -> str:
 
 def _section(name: str, parts: Schema, order: list[str]) -> str:
     part, spec = parts[name], _specs()[name]
-    base = next((one for one in spec.__mro__[1:] if one.__name__ in order), None)
+    base = next((one for one in spec.__mro__ if one.__name__ in order and one.__name__ != name), None)
     inherited = getattr(base, "model_fields", {})
     lines = [f"## {name}", "", " ".join(part.get("description", "").partition("\n\n")[0].split())]
     lines[-1] += f" It also takes the keys of [{base.__name__}](#{base.__name__.lower()})." if base else ""

@@ -92,7 +92,7 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
         frozen=[],
         direction=ChosenDirection(features, name=call(_best_feature, verdict)),
         canary=None,
-        shown=[verdict, features],
+        shown=[features],
         dictionary=dictionary,
         features=features,
     )

@@ -40,7 +40,7 @@ def build(spec: Injection, shared: SharedAssets) -> KindAssets:
         gpu=True,
         show=VERDICT_FIELDS,
     )
-    return KindAssets(verdict=verdict, frozen=[], direction=None, canary=None, shown=[verdict, choice])
+    return KindAssets(verdict=verdict, frozen=[], direction=None, canary=None, shown=[choice])
 
 
 def estimate(spec: Injection, size: DataSize) -> Cost:

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from trimtab.core.artifact import Artifact, Tested
 from trimtab.core.hashing import digest
-from trimtab.kinds.lens.spec import Lens
 from trimtab.kinds.lens.texts import TokenCount, lens_texts
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit, TrainSplit
@@ -30,12 +29,20 @@ class TunedLens(Artifact):
 
     def as_tested(self) -> Tested:
         """Training for other `steps` is another try, even if the select split then keeps the same candidates."""
-        return Tested("tuned lens", digest([self.identity, self.record["arguments"]["spec"]["steps"]]))
+        return Tested("tuned lens", digest([self.identity, self.record["arguments"]["steps"]]))
 
 
 @stage(TunedLens, role="fit")
 def tuned_lens(
-    ctx: StageContext, folder: Path, model: Model, train: TrainSplit, select: SelectSplit, spec: Lens, seed: int
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    train: TrainSplit,
+    select: SelectSplit,
+    train_tokens: int,
+    select_tokens: int,
+    steps: int,
+    seed: int,
 ) -> TokenCount:
     """Training gives a few candidates for each layer, and the one with the least KL on the select split is kept."""
     from safetensors.torch import save_file
@@ -43,11 +50,11 @@ def tuned_lens(
     from trimtab.backends.exact.lenses import lens_kl, train_translator
 
     engine = model.engine(ctx)
-    training = lens_texts(ctx, model, train, spec.train_tokens).states(ctx, model)
-    choosing = lens_texts(ctx, model, select, spec.test_tokens // 4).states(ctx, model)
+    training = lens_texts(ctx, model, train, train_tokens).states(ctx, model)
+    choosing = lens_texts(ctx, model, select, select_tokens).states(ctx, model)
     translators = {}
     for layer in ctx.progress.track(range(model.depth), "Training lenses"):
-        candidates = list(train_translator(engine, training[layer], training[-1], spec.steps, seed))
+        candidates = list(train_translator(engine, training[layer], training[-1], steps, seed))
         kls = [lens_kl(engine, choosing[layer], choosing[-1], candidate).mean() for candidate in candidates]
         translators[str(layer)] = candidates[kls.index(min(kls))]
     save_file(translators, folder / _FILE)

@@ -22,7 +22,16 @@ _TOKENS_PER_STEP = 128
 def build(spec: Lens, shared: SharedAssets) -> KindAssets:
     lens = Asset(
         "tuned_lens",
-        call(tuned_lens, model=shared.model, train=shared.train, select=shared.select, spec=spec, seed=shared.seed),
+        call(
+            tuned_lens,
+            model=shared.model,
+            train=shared.train,
+            select=shared.select,
+            train_tokens=spec.train_tokens,
+            select_tokens=spec.test_tokens // 4,
+            steps=spec.steps,
+            seed=shared.seed,
+        ),
         "An affine map for each layer, trained to give the model's final prediction.",
         gpu=True,
         show=fields("tokens"),

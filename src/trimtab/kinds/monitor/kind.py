@@ -138,7 +138,9 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
         "What the monitor reads from a few conversations. Each night measures that again, to notice drift.",
         gpu=True,
     )
-    return KindAssets(verdict=verdict, frozen=[monitor], direction=ChosenDirection(monitor), canary=canary)
+    return KindAssets(
+        verdict=verdict, frozen=[monitor], shown=[monitor], direction=ChosenDirection(monitor), canary=canary
+    )
 
 
 def needs(spec: Monitoring, study: StudySettings) -> DataNeeds:

@@ -57,7 +57,7 @@ def build(spec: NeuronSet, shared: SharedAssets) -> KindAssets:
         show=VERDICT_FIELDS,
     )
     direction = ChosenDirection(chosen, name=call(_tested_set, verdict))
-    return KindAssets(verdict=verdict, frozen=[], direction=direction, canary=None, shown=[verdict, chosen])
+    return KindAssets(verdict=verdict, frozen=[], direction=direction, canary=None, shown=[chosen])
 
 
 def estimate(spec: NeuronSet, size: DataSize) -> Cost:

@@ -55,7 +55,7 @@ def build(spec: Neurons, shared: SharedAssets) -> KindAssets:
         show=VERDICT_FIELDS,
     )
     direction = ChosenDirection(sweep, name=call(_best_steering_neuron, verdict))
-    return KindAssets(verdict=verdict, frozen=[], direction=direction, canary=None, shown=[verdict, sweep])
+    return KindAssets(verdict=verdict, frozen=[], direction=direction, canary=None, shown=[sweep])
 
 
 def estimate(spec: Neurons, size: DataSize) -> Cost:

@@ -188,7 +188,7 @@ def build(spec: Probing, shared: SharedAssets) -> ProbeAssets:
         gpu=True,
         show=fields("rows"),
     )
-    shown: list[Asset] = [verdict, probes, in_words]
+    shown: list[Asset] = [probes, in_words]
     if spec.transfer:
         shown.append(_transfer(spec.transfer, shared, probes, task))
     if spec.ccs:

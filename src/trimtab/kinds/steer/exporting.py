@@ -118,7 +118,7 @@ def export_files(
     exporter.write(folder, ExportRequest(steering.edit, source, about, steering.signature, runtimes, notes))
     _flatten(folder)
     files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
-    return ExportedFiles(kind=wanted.format, runtimes=list(runtimes), notes=list(notes), files=files)
+    return ExportedFiles(format=wanted.format, runtimes=list(runtimes), notes=list(notes), files=files)
 
 
 class _Expected(NamedTuple):
