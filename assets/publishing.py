@@ -47,7 +47,7 @@ def _values(resources: RunResources, report: Report) -> dict[str, Any]:
     values: dict[str, Any] = {"verdict": result.outcome, "data_fingerprint": result.data.fingerprint}
     for key, section in report.sections.items():
         values |= {f"{section.metric_prefix}{name}": value for name, value in result.headlines[key].items()}
-    night = resources.home.history(result.study).latest_night(report.watched) if report.watched else None
+    night = resources.home.history(result.study).latest_night(report)
     if night:
         values["latest_night"] = "passed" if night["passed"] else "failed"
     return values

@@ -1,11 +1,12 @@
 """Find what an audit starts from, and carry it out."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trimtab.audit import bundle
 from trimtab.audit.findings import findings
-from trimtab.audit.history import NIGHTS, artifact_of, dependents, stored
+from trimtab.audit.history import NIGHTS, History, artifact_of, dependents, stored
 from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import RECORD, Reference
 from trimtab.core.errors import BadInput, Damaged
@@ -70,11 +71,27 @@ def _of_report(home: Home, path: Path) -> Subject:
     raise Damaged(f"{path} matches no report in {home.root}. It has been changed, or was made elsewhere.")
 
 
+def _replaced_versions(registry: ModelRegistry, history: History, lineage: Lineage, uris: Sequence[str]) -> list[str]:
+    """The versions that hold another direction than was registered, as after their model was deleted in MLflow."""
+    if lineage.faults:  # The stored directions cannot be read, or the versions are missing.
+        return []
+    faults = []
+    for entry in history.results():
+        registered = artifact_of(entry)
+        if registered in lineage.records and set(uris).intersection(entry["directions"]):
+            stored = lineage.facts(registered).get("directions", ())
+            for uri, direction in zip(entry["directions"], stored, strict=False):
+                if uri in uris and registry.tags_of(uri).get("hash") != direction["hash"]:
+                    faults.append(f"{uri} in MLflow is another direction than the one in {registered.place}.")
+    return faults
+
+
 def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
     lineage, registry = Lineage.of(home.store.storage, subject.roots), ModelRegistry(home)
     lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
     reports = {one: record for one, record in lineage.records.items() if one.stage == "report"}
     try:
+        lineage.faults += _replaced_versions(registry, home.history(subject.study), lineage, subject.directions)
         lineage.faults += altered_pages(home, subject.study, reports)
     except Damaged as damage:
         lineage.faults.append(str(damage))

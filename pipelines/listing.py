@@ -34,7 +34,7 @@ def _listed(home: Home, name: str) -> Record:
         report = home.store.open(Report, artifact_of(latest))
         approved = history.approved
         watched = home.store.open(Report, artifact_of(approved)) if approved else report
-        night = history.latest_night(watched.watched) if watched.watched else None
+        night = history.latest_night(watched)
         return {
             "verdict": report.result.outcome,
             "sections": list(report.content["sections"]),

@@ -1,8 +1,8 @@
 """Approve a study's direction."""
 
 from trimtab.audit.changes import changes_since
-from trimtab.audit.history import artifact_of
-from trimtab.core.errors import BadInput, Problem
+from trimtab.audit.history import History, artifact_of
+from trimtab.core.errors import BadInput, Damaged, Problem
 from trimtab.core.files import Record
 from trimtab.pipelines.auditing import Subject, verify
 from trimtab.report.writing import Report
@@ -15,6 +15,16 @@ from trimtab.resources.registry import APPROVED, ModelRegistry
 
 def _refusal(*reasons: str) -> Problem:
     return Problem("\n  ".join(reasons))
+
+
+def _is_watched(home: Home, history: History, report: Report) -> bool:
+    """Whether the study's nights are held to this report's figures."""
+    try:
+        return (
+            not history.approved or home.store.open(Report, artifact_of(history.approved)).baseline == report.baseline
+        )
+    except Damaged:
+        return False
 
 
 def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
@@ -30,8 +40,9 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
         raise _refusal(f"Its verdict is {report.result.outcome}.")
     if not report.directions:
         raise _refusal("It has no direction.")
-    night = history.latest_night(report.watched)
-    if night and not night["passed"]:
+    night = history.latest_night(report)
+    # Nights evaluate only the accepted result, so another result could never clear a failure from its own time.
+    if night and not night["passed"] and _is_watched(home, history, report):
         raise _refusal(f"Its latest night failed. {night['summary']}")
     changes = changes_since(history, report, read_study(name, home.studies()[name]))
     if changes:

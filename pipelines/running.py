@@ -18,6 +18,7 @@ from trimtab.pipelines.definitions import job_of
 from trimtab.pipelines.instance import close_dead_runs, open_instance
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
+from trimtab.resources.naming import is_there
 from trimtab.resources.pages import up_to_date
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
@@ -109,7 +110,9 @@ def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = No
     named = [home.follow(study) for study in studies]
     nights = []
     known = home.studies()
-    for name in named or [name for name in known if has_an_edit(home, name)]:
+    # As in Dagster, a study whose file is gone keeps its nights only if it was approved.
+    current = [name for name, file in known.items() if is_there(file) or home.history(name).was_promoted]
+    for name in named or [name for name in current if has_an_edit(home, name)]:
         if not has_an_edit(home, name):
             raise BadInput(f"{name} has no frozen edit or monitor to evaluate again. Run the study first.")
         try:

@@ -93,17 +93,18 @@ class Names:
 
     def _moved_to(self, file: StudyFile, promised: Collection[str] = ()) -> str | None:
         """The study whose file is gone, and whose latest or approved result has this file's settings and data."""
-        names = [name.removeprefix("studies/") for name in self._ledger.names("studies")]
-        for name in names:
-            if name in promised or not re.fullmatch(f"{file.name}(_[0-9a-f]{{6}})?", name):
-                continue
-            if is_there(self.holder(name) or file.reference):
-                continue
-            history = History(self._ledger, name)
+        lost = {name: holder for name, holder in self.all().items() if name not in promised and not is_there(holder)}
+        alike = [
+            History(self._ledger, name)
+            for name, holder in lost.items()
+            if re.fullmatch(f"{file.name}(_[0-9a-f]{{6}})?", name) or Path(holder).name == file.path.name
+        ]
+        # A file that was relinked holds two names, and it is the approved one that must follow it.
+        for history in sorted(alike, key=lambda history: not history.was_promoted):
             with suppress(Damaged):
                 for entry in filter(None, (history.latest, history.approved)):
                     if not changes_since(history, self.store.open(Report, artifact_of(entry)), file):
-                        return name
+                        return history.study
         return None
 
     def _unused(self, file: StudyFile, promised: Collection[str]) -> str:

@@ -47,27 +47,24 @@ class Pages:
 
 
 def _approved_elsewhere(home: Home, history: History, report: Report) -> Record | None:
-    """The latest night of the study's approved result, if that failed and is not about this report's edit."""
+    """The latest night of the study's approved result, if that failed and is another result than this report's."""
     try:
         approved = home.store.open(Report, artifact_of(history.approved)) if history.approved else report
+        night = history.latest_night(approved) if approved.baseline != report.baseline else None
     except Damaged:
-        return history.latest_night(None)
-    night = history.latest_night(approved.watched) if approved.watched != report.watched else None
+        night = history.last_night
     return night if night and not night["passed"] else None
 
 
-def _link(source: Path, target: Path) -> None:
-    """A hard link takes no space. A file system that has none gets a copy."""
+def _copy(source: Path, target: Path) -> None:
+    """People open these files and may save them, so none may be a link to the stored evidence."""
     with drafted(target) as draft:
-        try:
-            draft.hardlink_to(source)
-        except OSError:
-            shutil.copyfile(source, draft)
+        shutil.copyfile(source, draft)
 
 
 def _nights_shown(home: Home, history: History, report: Report) -> Record:
     """What the nights add to a report's content. It is empty before the first night."""
-    nights = history.nights(report.watched) if report.watched else []
+    nights = history.nights(report)
     approved_night = _approved_elsewhere(home, history, report)
     return {"nights": nights, "approved_night": approved_night} if nights or approved_night else {}
 
@@ -90,7 +87,7 @@ def up_to_date(home: Home, report: Report) -> Pages:
         written = write_pages(pages.folder, report.content | added) if added else []
         for path in report.pages:
             if path.name not in written:
-                _link(path, pages.folder / path.name)
+                _copy(path, pages.folder / path.name)
         if added:
             own = {path.name: file_digest(pages.folder / path.name) for path in report.pages}
             history.add_pages(report, digest([__version__, added]), own)
@@ -104,4 +101,4 @@ def altered_pages(home: Home, study: str, reports: Mapping[Reference, Record]) -
         known = [record["files"], *(entry["files"] for entry in versions if artifact_of(entry) == report)]
         for name, sha in Pages.of(home, report).hashes.items():
             if name in record["files"] and all(files.get(name) != sha for files in known):
-                yield f"{_FOLDER}/{report.key}/{name} has changed. It is a copy, so it may be deleted."
+                yield f"{_FOLDER}/{report.key}/{name} has changed. It is a copy, so delete it."

@@ -109,12 +109,14 @@ def test_wrong_wiring_fails_when_it_is_declared(run):
 
 
 STAGE = """
+import torch
 from trimtab.plugin import Result, stage
 
 class Number(Result):
     value: int
 
 @stage(role="prepare")
+@torch.no_grad()
 def doubled(ctx, folder, value) -> Number:
     from arithmetic import double
     return Number(value=double(value))

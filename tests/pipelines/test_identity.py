@@ -78,7 +78,11 @@ def test_an_approved_study_keeps_its_name_and_nights_wherever_its_folder_goes(tm
     assert result_of("nightly", edited)["nights"][0]["changes"] == ["the study file"]
     assert trimtab.load("models:/moving@approved").about["direction"] == direction
     assert result_of("audit", "models:/moving@approved", "--replay")["passed"]
-    assert "There is no study called" in result_of("relink", "unknown", edited, code=2)["error"]
+    result_of("run", edited)
+    assert result_of("check", Path(shutil.move(edited.parent, tmp_path / "fourth"), edited.name))["study"] == "moving"
+    assert (
+        "There is no study called" in result_of("relink", "unknown", tmp_path / "fourth" / edited.name, code=2)["error"]
+    )
 
 
 def test_a_label_or_phrase_that_yaml_would_take_for_a_truth_value_is_read_as_typed(tmp_path, weights):

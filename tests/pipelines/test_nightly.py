@@ -12,6 +12,8 @@ from servers import completion, mock
 from trimtab.backends.exact.engine import Engine
 from trimtab.pipelines.instance import open_instance
 from trimtab.resources.registry import ModelRegistry
+from trimtab.study.accepted import on_todays_inputs
+from trimtab.study.loading import load_study
 
 
 @pytest.fixture
@@ -189,3 +191,32 @@ def test_an_approved_edits_failed_night_is_listed_and_shown_after_another_edit_w
     (listed,) = (one for one in result_of("list")["studies"] if one["study"] == path.stem)
     assert (listed["approved"], listed["night_passed"]) == (approved["steer"]["direction"], False)
     assert "failed its latest nightly check" in Path(other["report"]).read_text()
+
+
+def test_a_failed_night_blocks_its_own_result_and_not_a_new_one_of_the_same_edit(study, weights):
+    lines = [line | {"split": ("train", "select", "heldout")[i % 3]} for i, line in enumerate(planted.rows())]
+    approved = result_of("run", path := study(lines[:300]))
+    result_of("promote", path, "--why", "good")
+    Path(approved["report"]).with_name("replies.csv").write_text("Saved from a spreadsheet.")
+    assert night(path, 0)["passed"]  # The evidence is apart from the copy that was overwritten.
+    path.with_name("pairs.csv").unlink()
+    night(path, 1)
+    more_held_out = lines[:300] + [line | {"split": "heldout"} for line in lines[300:]]
+    again = result_of("run", study(more_held_out))
+    assert again["steer"]["strength"] == approved["steer"]["strength"]
+    assert "<h2>Supported</h2>" in Path(again["report"]).read_text()
+    assert "Night by night" not in Path(again["report"]).read_text()
+    assert result_of("promote", path, "--why", "on more rows")["direction"] == approved["steer"]["direction"]
+
+
+def test_a_night_follows_a_classifier_that_has_moved_and_no_other_change_of_measure(tmp_path, weights):
+    def steering(**classifier):
+        return load_study(planted.write_study(tmp_path, weights, steer={"behaviour": classifier})).study
+
+    for name in ("first", "second"):
+        (tmp_path / name).mkdir()
+    accepted, today = steering(classifier="first", label="sad"), steering(classifier="second", label="glad")
+    assert on_todays_inputs(accepted, today).steer.behaviour == accepted.steer.behaviour
+    (tmp_path / "first").rmdir()
+    followed = on_todays_inputs(accepted, today).steer.behaviour
+    assert (followed.classifier, followed.label) == (str(tmp_path / "second"), "sad")

@@ -79,6 +79,19 @@ def test_mlflow_loads_a_registered_direction_with_no_pickle(original, copy):
     assert "MLmodel" in result_of("audit", ALIAS, code=1)["faults"][0]
 
 
+def test_a_version_that_holds_another_direction_fails_the_audit(original, copy):
+    """Versions start again at 1 once their model has been deleted in MLflow, so an old URI may name a new direction."""
+    ModelRegistry(copy).tag(original["approved"], hash="another direction's")
+    assert "in MLflow is another direction" in result_of("audit", ALIAS, code=1)["faults"][0]
+
+
+def test_a_deleted_study_has_nights_only_if_it_was_approved(copy, tmp_path):
+    copy.ledger.set("studies/study", {"name": "study", "study": str(tmp_path / "deleted.yaml")})
+    assert "There is no study file" in result_of("nightly", code=1)["nights"][0]["summary"]
+    shutil.rmtree(copy.store.root / "ledger/promotions")
+    assert result_of("nightly")["nights"] == []
+
+
 def test_an_older_database_is_backed_up_and_migrated(original, copy):
     uri = ModelRegistry(copy).uri
     (((newest,),),) = in_database(copy, "SELECT version_num FROM alembic_version")

@@ -8,6 +8,7 @@ from trimtab.core.files import Record
 from trimtab.core.hashing import digest
 from trimtab.core.ledger import Ledger
 from trimtab.core.store import now
+from trimtab.evaluate.stored_report import StoredReport
 
 RESULTS, NIGHTS, PROMOTIONS = "results", "nights", "promotions"
 
@@ -29,6 +30,14 @@ def dependents(ledger: Ledger, names: set[str]) -> list[Record]:
         for entry in ledger.entries(RESULTS)
         if (roles := sorted({role for role, known in entry["sources"].items() if names.intersection(known)}))
     ]
+
+
+def _is_about(night: Record, report: StoredReport) -> bool:
+    if night["edit"] != report.watched:
+        return False
+    if "baseline" in night:
+        return night["baseline"] == report.baseline
+    return report.record["created"] <= night["time"]  # The first releases recorded only the choice.
 
 
 @dataclass(frozen=True)
@@ -69,14 +78,23 @@ class History:
     def _append(self, kind: str, entry: Record) -> None:
         self.ledger.add(f"{kind}/{self.study}/{now().replace(':', '')}", entry)
 
-    def add_night(self, night: Artifact) -> None:
-        self._append(NIGHTS, self._entry(night, **night.facts))
+    def add_night(self, night: Artifact, accepted: StoredReport | None) -> None:
+        """`accepted` is the result that the night evaluated, or None if that could not be opened."""
+        self._append(NIGHTS, self._entry(night, **night.facts, baseline=accepted and accepted.baseline))
 
-    def nights(self, edit: str | None) -> list[Record]:
-        return [night for night in self.ledger.entries(f"{NIGHTS}/{self.study}") if night["edit"] == edit]
+    def nights(self, report: StoredReport) -> list[Record]:
+        """The nights that held a report's frozen choice to that report's figures, oldest first."""
+        if not report.watched:
+            return []
+        return [night for night in self.ledger.entries(f"{NIGHTS}/{self.study}") if _is_about(night, report)]
 
-    def latest_night(self, edit: str | None) -> Record | None:
-        return next(reversed(self.nights(edit)), None)
+    def latest_night(self, report: StoredReport) -> Record | None:
+        return next(reversed(self.nights(report)), None)
+
+    @property
+    def last_night(self) -> Record | None:
+        """The study's latest night, whichever result it was about."""
+        return next(reversed(self.ledger.entries(f"{NIGHTS}/{self.study}")), None)
 
     def add_pages(self, report: Artifact, state: str, files: dict[str, str]) -> None:
         """Keep the hashes of one version of a report's up-to-date copy. `state` is the hash of what was added to it."""

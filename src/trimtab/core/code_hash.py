@@ -127,6 +127,7 @@ def code_hash_of(function: Callable[..., Any]) -> Callable[[], str]:
 
     A user's function can reach any part of trimtab through its public names, so its hash covers them all.
     """
+    function = inspect.unwrap(function)  # A decorator's wrapper lies in the decorator's file.
     if function.__module__ in own_sources():
         return lambda: module_hash(function.__module__)
     own = _plugin_hash(function)

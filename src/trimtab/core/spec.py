@@ -79,7 +79,7 @@ def _is_foreign(method: Any) -> bool:
 def _code_of(method: Any) -> str:
     """Of its whole file. Code that has none, as in a notebook, is new each time that it is registered."""
     try:
-        return hashlib.sha256(Path(inspect.getfile(method)).read_bytes()).hexdigest()
+        return hashlib.sha256(Path(inspect.getfile(inspect.unwrap(method))).read_bytes()).hexdigest()
     except (OSError, TypeError):
         return uuid.uuid4().hex
 

@@ -8,6 +8,7 @@ from pydantic import ConfigDict, Field
 
 from trimtab.core.artifact import FACTS, Artifact, Reference
 from trimtab.core.files import Record, read_record
+from trimtab.core.hashing import digest
 from trimtab.core.result import Result
 from trimtab.core.store import Store
 from trimtab.stats.verdict import Criterion, Outcome
@@ -105,6 +106,12 @@ class StoredReport(Artifact):
     def watched(self) -> str | None:
         """The hash that this result's nights go by. It is None if the result has nothing for a night to evaluate."""
         return self.first_watched.identity if self.first_watched else None
+
+    @property
+    def baseline(self) -> str:
+        """The hash of the verdicts that nights compare with. Reports that share it share their nights."""
+        verdicts = [self.reference_to(section.verdict_asset) for section in self.sections.values() if section.watched]
+        return digest([verdict.content for verdict in verdicts if verdict])
 
     def reference_to(self, asset: str) -> Reference | None:
         """Where the artifact of one of the study's assets is, or None if the study had no such asset."""

@@ -4,12 +4,14 @@ An edit was accepted for a goal, a measure and limits, and a nightly run holds i
 says now. Today's file says only where the model, the data and the judges are, and how to read or load them.
 """
 
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from trimtab.data.spec import Source
 from trimtab.methods.scorers.answerer import GeneratorModel
+from trimtab.methods.scorers.classifier import Classifier
 from trimtab.model.spec import ModelSpec
 from trimtab.study.contracts import SuiteFile
 from trimtab.study.schema import Study
@@ -35,6 +37,8 @@ def _merged(accepted: Any, today: Any) -> Any:
         return _updated(today, {key: _merged(getattr(accepted, key), getattr(today, key)) for key in kept})
     if isinstance(accepted, GeneratorModel):
         return _updated(accepted, {"model": today.model, "endpoint": today.endpoint})
+    if isinstance(accepted, Classifier) and Path(today.classifier).is_dir() and not Path(accepted.classifier).is_dir():
+        return _updated(accepted, {"classifier": today.classifier, "revision": today.revision})  # Its folder has moved.
     if isinstance(accepted, BaseModel):
         return _updated(accepted, {key: _merged(value, getattr(today, key)) for key, value in accepted})
     if isinstance(accepted, dict):
