@@ -30,12 +30,16 @@ def _context() -> Any:
     from great_expectations.data_context import EphemeralDataContext
     from great_expectations.data_context.types import base
 
+    class UnsavedContext(EphemeralDataContext):
+        def _save_project_config(self) -> None:
+            """Skip writing the configuration as YAML after every change. It is slow, and nothing reads it back."""
+
     config = base.DataContextConfig(
         store_backend_defaults=base.InMemoryStoreBackendDefaults(),
         progress_bars=base.ProgressBarsConfig(globally=False),
         analytics_enabled=False,
     )
-    return EphemeralDataContext(config)
+    return UnsavedContext(config)
 
 
 @contextmanager

@@ -4,7 +4,9 @@ Heavy libraries are imported inside the fixtures. The process that hands tests o
 them, and the workers wait for it.
 """
 
+import copy
 import gc
+import json
 import os
 import shutil
 import sqlite3
@@ -26,6 +28,7 @@ def pytest_configure(config):
     """
     if config.getoption("numprocesses", None):
         os.environ["OMP_NUM_THREADS"] = "1"
+        os.environ["POLARS_MAX_THREADS"] = "1"
         os.environ["TOKENIZERS_PARALLELISM"] = "false"
 
 
@@ -89,6 +92,28 @@ def migration_scripts_read_once():
         yield
 
 
+VALIDATED = {}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def each_table_validated_once(request):
+    """Many studies share their rows, so a suite's result on a table is remembered. The contracts' tests get none."""
+    from trimtab.data_contracts import running
+
+    validate = running._validated
+
+    def validate_once(suite, table):
+        key = (json.dumps(suite.to_json_dict()), str(table.schema), table.hash_rows().to_numpy().tobytes())
+        if key not in VALIDATED:
+            VALIDATED[key] = validate(suite, table)
+        return copy.deepcopy(VALIDATED[key])
+
+    with pytest.MonkeyPatch.context() as patch:
+        if request.path.parent.name != "data_contracts":
+            patch.setattr(running, "_validated", validate_once)
+        yield
+
+
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     """The folder of the tiny model with a planted concept."""
@@ -136,6 +161,7 @@ def browser():
 
 
 def pytest_collection_modifyitems(items):
-    """The daemon's tests mostly wait, so they start first. Quick ones come last, so that the workers end together."""
+    """The longest files start first and the quick ones come last, so that the workers end together."""
+    longest = {"test_daemon_and_ui.py", "test_releases.py", "test_resilience.py"}
     slow = {"pipelines", "kinds", "stats", "methods", "graph"}
-    items.sort(key=lambda item: (item.path.name != "test_daemon_and_ui.py", slow.isdisjoint(item.path.parts[-3:-1])))
+    items.sort(key=lambda item: (item.path.name not in longest, slow.isdisjoint(item.path.parts[-3:-1])))

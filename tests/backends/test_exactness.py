@@ -40,6 +40,12 @@ def model(family):
     return tiny.model(family)
 
 
+@pytest.fixture(scope="module")
+def plain_replies(model):
+    """By edit and prompt, the greedy reply of the plain computation. It is slow, so all backends share it."""
+    return [[plain.greedy(model, prompt, edit, 8) for prompt in PROMPTS] for edit in EDITS]
+
+
 @pytest.fixture(params=BACKENDS)
 def backend_of(request, monkeypatch):
     return lambda model: BACKENDS[request.param](model, monkeypatch)
@@ -94,19 +100,17 @@ def test_kl_of_a_reworded_prompt_equals_the_plain_one(backend, model):
     close(backend.prompt_divergence(SEQUENCES, SEQUENCES, reworded)[1], plain.kl(before, after))
 
 
-def test_greedy_text_equals_the_plain_one_where_pad_is_eos(backend, model):
-    expected = [[plain.greedy(model, prompt, edit, 8) for prompt in PROMPTS] for edit in EDITS]
-    assert len({tuple(arm) for arm in expected}) > len(EDITS) // 2
-    assert [[reply.tokens for reply in arm] for arm in backend.generate(PROMPTS, EDITS, 8)] == expected
+def test_greedy_text_equals_the_plain_one_where_pad_is_eos(backend, plain_replies):
+    assert len({tuple(arm) for arm in plain_replies}) > len(EDITS) // 2
+    assert [[reply.tokens for reply in arm] for arm in backend.generate(PROMPTS, EDITS, 8)] == plain_replies
 
 
-def test_rows_that_finish_early_leave_the_others_alone(backend_of, family, model):
-    stop = plain.greedy(model, PROMPTS[0], EDITS[0], 8)[2]
+def test_rows_that_finish_early_leave_the_others_alone(backend_of, family, plain_replies):
+    stop = plain_replies[0][0][2]
     backend = backend_of(generating_with(family, eos_token_id=[2, stop]))
     replies = backend.generate(PROMPTS, EDITS, 8)
-    for edit, arm in zip(EDITS, replies, strict=True):
-        for prompt, reply in zip(PROMPTS, arm, strict=True):
-            whole = plain.greedy(model, prompt, edit, 8)
+    for plain_arm, arm in zip(plain_replies, replies, strict=True):
+        for whole, reply in zip(plain_arm, arm, strict=True):
             assert reply.tokens == (whole[: whole.index(stop) + 1] if stop in whole else whole)
     assert len({len(reply.tokens) for arm in replies for reply in arm}) > 1
 
