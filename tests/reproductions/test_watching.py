@@ -125,9 +125,7 @@ def text(engine):
 @pytest.fixture(scope="module")
 def dictionaries(tmp_path_factory, public, engine, text):
     """Trained on some of the `sentiment` study's train rows, and on SST-2's sentences."""
-    rows = examples_of(
-        take(read_contrast(load_study("sentiment").study.contrast, Shares()).frame, "train", balance=False)
-    )
+    rows = examples_of(take(read_contrast(load_study("sentiment").study.data, Shares()).frame, "train", balance=False))
     sentences, encode = reviews(public)["sentence"].to_list(), engine.encoder.encode
     train = [encode(row.prompt, row.reply).ids for row in rows[:240]]
     train += [encode(Prompt(" ".join(sentences[at : at + 8]), chat=False)).ids for at in range(0, len(sentences), 8)]
