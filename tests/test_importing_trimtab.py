@@ -6,7 +6,7 @@ import subprocess
 import sys
 
 PROGRAM = """
-import importlib, json, logging, os, pickle, pkgutil, random, sys
+import importlib.util, json, logging, os, pickle, pkgutil, random, sys
 import numpy, torch
 import rich.style  # Its own import draws one number from `random`. The command line imports it.
 
@@ -24,7 +24,9 @@ import trimtab
 # An editable install keeps these four outside the package's folder, where they would not be found.
 for name in ("trimtab", "trimtab.assets", "trimtab.data_contracts", "trimtab.pipelines", "trimtab.resources"):
     for module in pkgutil.walk_packages(importlib.import_module(name).__path__, name + "."):
-        importlib.import_module(module.name)
+        needs_the_cluster_extra = module.name == "trimtab.pipelines.celery_executor"
+        if not needs_the_cluster_extra or importlib.util.find_spec("dagster_celery"):
+            importlib.import_module(module.name)
 for name in trimtab.__all__:
     getattr(trimtab, name)
 
