@@ -114,6 +114,20 @@ def each_table_validated_once(request):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def exports_reloaded_in_forks():
+    """Each export is checked in a new process. A fork gives one without the seconds that its imports would take."""
+    import forks
+    import numpy as np
+
+    from trimtab.export.reloading import logprobs_here
+    from trimtab.kinds.steer import exporting
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(exporting, "logprobs_elsewhere", lambda *job: np.array(forks.result_of(logprobs_here, *job)))
+        yield
+
+
 @pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     """The folder of the tiny model with a planted concept."""

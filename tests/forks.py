@@ -9,6 +9,7 @@ import multiprocessing
 import os
 import sys
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 LIBRARIES = [
@@ -26,13 +27,24 @@ LIBRARIES = [
 TIMEOUT_SECONDS = 1500
 
 
+def _context():
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(LIBRARIES)
+    return context
+
+
+def result_of(function, *arguments):
+    """Call a function in a new process."""
+    with ProcessPoolExecutor(1, _context(), initializer=gc.freeze) as executor:
+        return executor.submit(function, *arguments).result(TIMEOUT_SECONDS)
+
+
 def output_of(*commands, environment=(), source=None, cwd=None):
     """Run the commands, each a list of arguments, in one new process, and return its standard output.
 
     Every command must succeed. `source` is a folder that holds a `trimtab` package to run in place of the checkout's.
     """
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(LIBRARIES)
+    context = _context()
     arguments = [[str(argument) for argument in command] for command in commands]
     variables = os.environ | {name: str(value) for name, value in dict(environment).items()}
     with tempfile.TemporaryDirectory() as folder:

@@ -13,7 +13,9 @@ from typer.testing import CliRunner
 
 import trimtab
 from trimtab.core.errors import BadInput
+from trimtab.export import reloading
 from trimtab.export import weights as baking
+from trimtab.kinds.steer import exporting
 from trimtab.pipelines.cli import app
 
 HOSTILE = "``` <script>alert(1)</script>"
@@ -44,7 +46,8 @@ def replies(model, rows):
     return found
 
 
-def test_a_folder_in_plain_transformers_gives_the_reports_replies(study, tmp_path):
+def test_a_folder_in_plain_transformers_gives_the_reports_replies(study, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "logprobs_elsewhere", reloading.logprobs_elsewhere)  # Other tests use a fork.
     path, content = study
     result = result_of("export", path, "--format", "hf", "--to", tmp_path / "new/edited")
     assert result["gap"] < 1e-4 < 0.1 < result["moved"]
