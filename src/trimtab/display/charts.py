@@ -9,7 +9,9 @@ from typing import Any, Concatenate, ParamSpec
 
 import matplotlib
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
+from matplotlib.layout_engine import ConstrainedLayoutEngine
 
 from trimtab.core.hashing import canonical
 
@@ -18,6 +20,8 @@ P = ParamSpec("P")
 BLUE, ORANGE, GREEN, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#6B7280"
 
 _CHARTS_KEPT = 16
+_SVG_DPI = 72
+_IMAGE_DPI = 100
 _STYLE: Any = {
     "font.size": 9.5,
     "axes.spines.top": False,
@@ -33,13 +37,17 @@ _STYLE: Any = {
 
 def _as_data_uri(height: float, draw: Callable[[Axes], None]) -> str:
     with matplotlib.rc_context(_STYLE):
-        figure = Figure(figsize=(8.4, height), layout="constrained")
+        figure = Figure(figsize=(8.4, height), dpi=_SVG_DPI, layout="constrained")
+        FigureCanvasSVG(figure)
         axes = figure.subplots()
         draw(axes)
         if axes.get_legend_handles_labels()[0]:
             figure.legend(loc="outside right upper")
+        # If `savefig` did the layout, it would draw the whole figure twice.
+        ConstrainedLayoutEngine().execute(figure)
+        figure.set_layout_engine(None)
         svg = io.BytesIO()
-        figure.savefig(svg, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+        figure.savefig(svg, format="svg", dpi=_IMAGE_DPI, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
     return "data:image/svg+xml;base64," + base64.b64encode(svg.getvalue()).decode()
 
 
