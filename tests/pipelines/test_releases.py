@@ -53,7 +53,7 @@ def written(request, tmp_path_factory, weights):
     release, folder = request.param, tmp_path_factory.mktemp("release")
     project, model = folder / "project", {"id": "model", "dtype": "float32", "device": "cpu"}
     shutil.copytree(weights, project / "model").joinpath("notes.txt").write_text("Trained on Monday.")
-    studies = [planted.write_study(project, weights, model=model, probe={})]
+    studies = [planted.write_study(project, weights, planted.rows(200), model=model, probe={})]
     studies += [write_monitor(project, model)] if release in WITH_MONITORS else []
     commands = [command for path in studies for command in (["run", path], ["promote", path, "--why", "good"])]
     commands += [

@@ -49,7 +49,7 @@ with RunResources.open(Home.from_environment(), "a") as resources:
 def clean(tmp_path_factory, weights):
     """A study, its result on an empty home, how long that took, and where it connected."""
     folder, start = tmp_path_factory.mktemp("clean"), time.monotonic()
-    path, options = planted.write_study(folder, weights), {"environment": {"PYTHONHASHSEED": "1"}}
+    path, options = planted.write_study(folder, weights, planted.rows(200)), {"environment": {"PYTHONHASHSEED": "1"}}
     with started(
         sys.executable, "-c", WATCHING_SOCKETS, path, home=folder / "home", stdout=subprocess.PIPE, **options
     ) as run:
