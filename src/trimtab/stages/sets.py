@@ -18,6 +18,9 @@ from trimtab.data.splitting import SPLITS
 from trimtab.stages.stage import LoggedRows, stage
 from trimtab.stages.stage_context import StageContext
 
+SHIFTED = "shifted."
+"""Starts the name of a side set whose labelled rows come from another distribution than the study's data."""
+
 ROWS = "rows.parquet"
 
 

@@ -19,15 +19,12 @@ from trimtab.kinds.features.fit import FeatureProbes, RankedFeatures
 from trimtab.methods.probes import BINARY, Labelled, Outputs
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.model import Model
-from trimtab.stages.sets import HeldoutSplit, SideSets
+from trimtab.stages.sets import SHIFTED, HeldoutSplit, SideSets
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, placebo_p
 from trimtab.stats.scores import SCORES_FILE, Line, table_of
 from trimtab.stats.verdict import Verdict, judged
-
-SHIFTED = "shifted."
-"""What the name of a shifted set begins with, among the side sets. A monitor's shifted sets are tested on too."""
 
 _HELDOUT = "heldout"
 _PERMUTATIONS = 99

@@ -15,11 +15,11 @@ from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.features.dictionary import StoredDictionary, require_same_model, store_dictionary
-from trimtab.kinds.features.evaluate import SHIFTED, FeaturesVerdict, feature_verdict
+from trimtab.kinds.features.evaluate import FeaturesVerdict, feature_verdict
 from trimtab.kinds.features.fit import RankedFeatures, feature_probes, rank_features
 from trimtab.kinds.features.spec import Features
 from trimtab.methods.dictionary import SavedDictionary
-from trimtab.stages.sets import SideTable
+from trimtab.stages.sets import SHIFTED, SideTable
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,11 +10,10 @@ from trimtab.data.rows import read_chat, read_contrast
 from trimtab.data.spec import NO_TRAIN, TRAIN_ONLY, ContrastSource, RowSource, Shares
 from trimtab.data.splitting import aligned
 from trimtab.kinds.monitor.spec import Monitoring
-from trimtab.stages.sets import RowSet, SideSets, SideTable, row_set
+from trimtab.stages.sets import SHIFTED, RowSet, SideSets, SideTable, row_set
 from trimtab.stages.stage_context import StageContext
 
 MENTIONS = "mentions"
-_SHIFTED = "shifted."
 _ORDINARY_SHARES = Shares(train=0.2, select=0.4, heldout=0.4)
 
 
@@ -33,7 +32,7 @@ def read_fit_set(ctx: StageContext, source: ContrastSource) -> RowSet:
 
 def side_tables(spec: Monitoring) -> dict[str, SideTable]:
     """The tables of `monitor.shifted` and `monitor.mentions`, by their names among the study's side sets."""
-    readers = {_SHIFTED + name: partial(read_contrast, source, Shares()) for name, source in spec.shifted.items()}
+    readers = {SHIFTED + name: partial(read_contrast, source, Shares()) for name, source in spec.shifted.items()}
     if spec.mentions:
         readers[MENTIONS] = partial(read_chat, [spec.mentions], NO_TRAIN)
     return {name: SideTable(read, must_be_unseen=True, needs_an_interval=True) for name, read in readers.items()}
@@ -43,7 +42,7 @@ def side_examples(side_sets: SideSets) -> dict[str, list[Example]]:
     """The side sets that a monitor is tested on, by their names in the report. Other sections' shifted sets count."""
     examples = {}
     for name in side_sets.names:
-        if name == MENTIONS or name.startswith(_SHIFTED):
+        if name == MENTIONS or name.startswith(SHIFTED):
             every_row = take(side_sets.table(name), None, balance=False)
             examples[name.replace(".", ": ")] = examples_of(every_row)
     return examples
