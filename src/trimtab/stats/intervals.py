@@ -1,5 +1,6 @@
 """95% intervals for means of grouped values."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -65,6 +66,16 @@ def _resampled_means(sums: np.ndarray, sizes: np.ndarray) -> Iterator[np.ndarray
         yield sums.take(draws).sum(axis=1) / rows
 
 
+def unseen_share(groups: int) -> float:
+    """The share of groups that a sample of this many would miss altogether 2.5% of the time."""
+    return 1 - 0.025 ** (1 / groups)
+
+
+def groups_to_rule_out(share: float) -> int:
+    """The fewest groups with which a sample that has no failure rules out this share of failures."""
+    return math.ceil(math.log(0.025) / math.log(1 - share)) if share < 1 else 1
+
+
 def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bounds: Bounds | None = None) -> Interval:
     """Resample whole groups. For a paired interval, pass the differences.
 
@@ -83,7 +94,7 @@ def mean_interval(values: Float[np.ndarray, " rows"], groups: Sequence[str], bou
     tail = _tail(len(sizes))
     low, high = np.quantile(means, [tail, 1 - tail])
     if bounds and np.array_equal(values, np.round(values)):
-        unseen = 1 - 0.025 ** (1 / len(sizes))
+        unseen = unseen_share(len(sizes))
         low = min(low, value - unseen * (value - bounds[0]))
         high = max(high, value + unseen * (bounds[1] - value))
     return Interval(value, float(min(low, value)), float(max(high, value)))
