@@ -313,3 +313,18 @@ def test_adding_rows_moves_no_group(tmp_path, seed):
     )
     assert set(before.select("prompt", "group", "split").rows()) <= set(after.select("prompt", "group", "split").rows())
     assert after.group_by("group").agg(pl.col("split").n_unique())["split"].max() == 1
+
+
+def test_reference_answers_reach_their_prompt_only_where_their_column_is_named(tmp_path):
+    cells = [("Why?", "So."), ("Why?", "Because. | So."), ("How?", " ")]
+    rows = [{"prompt": prompt, "positive": "a", "negative": "b", "reference": answer} for prompt, answer in cells]
+    unnamed = read(tmp_path, "pairs.csv", delimited(rows))
+    named = read(tmp_path, "pairs.csv", delimited(rows), reference="reference", separator="|")
+
+    references = {case.prompt.text: sorted(case.references) for case in cases_of(take(named, None, balance=True))}
+    assert references == {"Why?": ["Because.", "So."], "How?": []}
+    assert named.select("group", "split").equals(unnamed.select("group", "split"))
+    assert fingerprint(named) != fingerprint(unnamed)
+    without = [{name: cell for name, cell in row.items() if name != "reference"} for row in rows]
+    assert unnamed.equals(read(tmp_path, "pairs.csv", delimited(without)))
+    assert "references" not in unnamed.columns

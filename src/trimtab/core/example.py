@@ -62,6 +62,8 @@ class Case:
     group: str
     prompt: Prompt
     pairs: tuple[Pair, ...] = ()
+    references: tuple[str, ...] = ()
+    """The prompt's distinct reference answers, where the study names a column of them."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """From the table of rows to what is fitted on (examples) and what is judged on (cases)."""
 
+import json
 from itertools import groupby, product
 
 import polars as pl
@@ -17,12 +18,19 @@ def _opening(text: str) -> str:
     return " ".join(words[: (len(words) + 1) // 2])
 
 
+def _mirrored_references(answers: str) -> str:
+    return json.dumps([mirrored_answer(answer) or answer for answer in json.loads(answers)])
+
+
 def _mirrored(frame: pl.DataFrame) -> pl.DataFrame:
     prompts = [prompt and mirrored_prompt(prompt) for prompt in frame["prompt"]]
     replies = [reply and mirrored_answer(reply) for reply in frame["reply"]]
     other = frame.with_columns(
         id=pl.col("id") + "~", prompt=pl.Series(prompts, dtype=pl.String), reply=pl.Series(replies, dtype=pl.String)
     )
+    if "references" in frame.columns:
+        references = [answers and _mirrored_references(answers) for answers in frame["references"]]
+        other = other.with_columns(references=pl.Series(references, dtype=pl.String))
     whole = (pl.col("prompt").fill_null("") != "") & (pl.col("reply").fill_null("") != "")
     return other.filter(whole.all().over("id"))
 
@@ -39,7 +47,7 @@ def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFram
         unseen = (pl.col("split") == "heldout").all().over(pl.col("opening").str.to_lowercase())
         rows = rows.with_columns(opening=pl.when(unseen).then("opening"))
     frame = rows.filter(pl.col("split") == split) if split else rows
-    frame = frame.select(*_CONTENT, "target", "head", "opening", pl.col("^history$"))
+    frame = frame.select(*_CONTENT, "target", "head", "opening", pl.col("^(history|references)$"))
     if balance:
         frame = pl.concat([frame, _mirrored(frame)])
     if frame["start"].is_not_null().any():  # A text's spans stay together, to share its pass through the model.
@@ -69,6 +77,7 @@ def cases_of(frame: pl.DataFrame, *, label: bool | None = None) -> list[Case]:
     To raise a behaviour, one starts from the prompts that lack it, and the other way round.
     """
     found: dict[Prompt, tuple[str, dict[Pair, None]]] = {}
+    references: dict[Prompt, dict[str, None]] = {}
     for _, grouped in groupby(frame.iter_rows(named=True), key=lambda line: line["id"]):
         lines = list(grouped)
         sides = [
@@ -80,4 +89,9 @@ def cases_of(frame: pl.DataFrame, *, label: bool | None = None) -> list[Case]:
             if text is not None and (pairs or label is None or line["label"] in (None, label)):
                 prompt = Prompt(text, chat=False) if line["prompt"] is None else prompt_of(text, line.get("history"))
                 found.setdefault(prompt, (line["group"], {}))[1].update(dict.fromkeys(pairs))
-    return [Case(_case_id(prompt), group, prompt, tuple(pairs)) for prompt, (group, pairs) in found.items()]
+                if answers := line.get("references"):
+                    references.setdefault(prompt, {}).update(dict.fromkeys(json.loads(answers)))
+    return [
+        Case(_case_id(prompt), group, prompt, tuple(pairs), tuple(references.get(prompt, ())))
+        for prompt, (group, pairs) in found.items()
+    ]

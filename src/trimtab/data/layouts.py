@@ -36,6 +36,20 @@ def _replies(table: Table, column: str, index: int, separator: str | None) -> li
     return [table.text(one, table.numbers[index], column) for one in cells]
 
 
+def references_of(table: Table, source: RowSource) -> list[str | None]:
+    """Each row's reference answers as a JSON list, or None if it has none. The column is never guessed."""
+    if source.reference is None:
+        return [None] * len(table.numbers)
+    column = table.require("reference")
+    separator = _separator(table, column)
+    references: list[str | None] = []
+    for index, cell in enumerate(table.columns[column]):
+        cells = _replies(table, column, index, separator) if cell != [] else []
+        answers = [answer for answer in cells if answer.strip()]
+        references.append(json.dumps(answers) if answers else None)
+    return references
+
+
 def _pairs_of_conversations(table: Table, prompt: str | None, columns: tuple[str, str]) -> Iterator[Row]:
     """Preference data gives each side either its reply alone, or the whole conversation."""
     conversations = conversations_in(table, prompt)

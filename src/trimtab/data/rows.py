@@ -11,6 +11,7 @@ head          in a treebank, the number of the word's head
 subject       the prompt or text, normalised: what must never be in two splits
 group, split
 history       the system prompt and earlier turns, as JSON. Only a table that has any has this column
+references    the prompt's reference answers, as a JSON list. Only a table that has any has this column
 """
 
 import hashlib
@@ -27,7 +28,7 @@ import polars as pl
 from trimtab.core.example import straightened
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_prompt
-from trimtab.data.layouts import Labels, rows_of, unread_replies
+from trimtab.data.layouts import Labels, references_of, rows_of, unread_replies
 from trimtab.data.spec import ContrastSource, RowSource, Shares
 from trimtab.data.splitting import linked_groups, split_of
 from trimtab.data.tables import Table, read_table
@@ -47,7 +48,9 @@ _SCHEMA = {
     "group": pl.String,
     "split": pl.String,
     "history": pl.String,
+    "references": pl.String,
 }
+_OPTIONAL = ("history", "references")
 _LINES_AT_ONCE = 50_000
 _spelled = json.JSONEncoder(separators=(",", ":")).encode
 """As `digest` spells a list. It is called for every row, where building an encoder would double the time."""
@@ -90,14 +93,19 @@ def _lines(table: Table, source: RowSource, labels: Labels, label: bool | None) 
         [cell.strip() for cell in table.texts(column)] if (column := table.role(role)) else [None] * len(table.numbers)
         for role in ("group", "split")
     )
+    references = references_of(table, source)
     name, rows = source.name, rows_of(table, source, labels, label)
-    for number, (history, sides), group, given in zip(table.numbers, rows, groups, splits, strict=True):
+    cells = zip(table.numbers, rows, groups, splits, references, strict=True)
+    for number, (history, sides), group, given, answers in cells:
         split, shared = given and given.casefold(), sides[0][0] is not None and subject_of(sides[0][0])
-        content = [sides, group, split, history] if history else [sides, group, split]
+        content: list[Any] = [sides, group, split, history] if history else [sides, group, split]
+        if answers:
+            content.append({"references": answers})
         row_id = hashlib.sha256(_spelled(content).encode()).hexdigest()[:16]
         for prompt, reply, side, *rest in sides:
             subject = subject_of(reply or "") if prompt is None else shared
-            yield name, number, row_id, prompt, reply, side, *(rest or [None] * 4), subject, group, split, history
+            details = rest or [None] * 4
+            yield name, number, row_id, prompt, reply, side, *details, subject, group, split, history, answers
 
 
 def lines_of(table: Table, source: RowSource, labels: Labels, label: bool | None = None) -> Rows:
@@ -118,8 +126,7 @@ def _read(source: RowSource, labels: Labels, label: bool | None = None) -> Rows:
 
 def _assign(parts: Sequence[Rows], shares: Shares) -> Rows:
     frame = pl.concat(part.frame for part in parts)
-    if frame["history"].is_null().all():
-        frame = frame.drop("history")
+    frame = frame.drop(name for name in _OPTIONAL if frame[name].is_null().all())
     if frame["group"].has_nulls():
         frame = frame.with_columns(pl.col("group").fill_null(linked_groups(frame["id"], frame["subject"])))
     groups = frame["group"].unique()

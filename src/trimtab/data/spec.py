@@ -120,6 +120,8 @@ class RowSource(Labelled):
     """What divides several replies in one cell."""
     text: str | None = None
     """The column of the labelled text, or with `prompt`, of the reply."""
+    reference: str | None = None
+    """The column of reference answers to the prompts. It is read only if it is named."""
     targets: tuple[str, ...] | None = Field(None, min_length=1)
     """Columns of numbers, for a regression probe."""
     span: str | None = None
