@@ -13,6 +13,13 @@ def _data(lineage: Lineage, reference: Reference) -> Record:
     return {"artifact": reference.place, "files": files, "fingerprint": facts["fingerprint"], "rows": facts["rows"]}
 
 
+def _verdict(lineage: Lineage, report: Reference) -> Record:
+    """A report that records no rules was judged under those of the release that wrote it."""
+    facts = lineage.facts(report)
+    rules = facts.get("rules") or lineage.records[report]["origin"]["trimtab"]
+    return {"artifact": report.place, "verdict": facts["verdict"], "rules": rules}
+
+
 def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record:
     """Rows are read only where every hash holds, so after a fault nothing is stated about them."""
     sound, records = not lineage.faults, lineage.records
@@ -26,6 +33,7 @@ def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record
         "faults": sorted(set(lineage.faults)) + leaks,
         "heldout_reached_a_fit_or_choice": bool(leaks) if sound else None,
         "results": [root.model_dump() for root in roots],
+        "verdicts": [_verdict(lineage, one) for one in present if one.stage == "report" and sound],
         "files_hashed": len(records) + sum(len(record["files"]) for record in present.values()),
         "caches_freed": len(lineage.freed),
         "models": list(models.values()),
