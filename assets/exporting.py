@@ -66,6 +66,7 @@ def export_asset(study: str, export: Export | str, target: str | None = None) ->
         result = {
             "study": study,
             "verdict": report.result.outcome,
+            "rules": report.rules,
             **checked.result.to_json(),
             "artifact": files.reference.model_dump(),
         }

@@ -21,7 +21,7 @@ from trimtab.resources.run_resources import RunResources
 from trimtab.stages.activations import Activations
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, subjects
-from trimtab.stats.verdict import TrackedMetric, Verdict
+from trimtab.stats.verdict import Outcome, TrackedMetric, Verdict
 from trimtab.study.accepted import on_todays_inputs
 from trimtab.study.loading import StudyFile, load_study
 from trimtab.study.thinking import with_replies_that_fit
@@ -71,6 +71,8 @@ class NightlyEvaluation:
         self.is_finished = False
         self.verdicts: dict[str, Artifact] = {}
         """By the noun for what each is about, such as "edit"."""
+        self.outcomes: list[Outcome] = []
+        """The outcome of each verdict under the rules that the result was accepted under."""
 
     def _record(self, aspect: Aspect, failures: Iterable[str]) -> None:
         found = list(failures)
@@ -175,7 +177,10 @@ class NightlyEvaluation:
             tested = frozen[section.frozen[0].name].as_tested()
             assert tested
             self.verdicts[tested.what] = after[section.verdict.name]
-            self.compare(before[section.verdict.name].result, after[section.verdict.name].result)
+            stored = before[section.verdict.name].result
+            today = accepted.under_its_rules(stored, after[section.verdict.name].result)
+            self.outcomes.append(today.outcome)
+            self.compare(stored, today)
             if section.canary:
                 self._check_for_drift(run, section.canary, before, after)
         self.is_finished = True

@@ -82,7 +82,10 @@ def _watch(resources: RunResources, study: str, found: NightlyEvaluation) -> tup
     if not (accepted or found.failures):
         raise BadInput(f"{study} has no frozen edit or monitor to evaluate again. Run the study first.")
     watched = accepted.watched if accepted else None
-    night = nights.night(resources.ctx, accepted, found.verdicts, watched, now(), found.changes, found.failures)
+    rules = accepted.rules if accepted else None
+    night = nights.night(
+        resources.ctx, accepted, found.verdicts, found.outcomes, rules, watched, now(), found.changes, found.failures
+    )
     resources.home.history(study).add_night(night, accepted)
     result = night.facts | {"study": study}
     told = {} if result["passed"] else {"webhook": notify(resources.home.settings.nightly, study, night.facts)}

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from trimtab.core.errors import BadInput
 from trimtab.core.files import Record, write_whole
 from trimtab.data.examples import examples_of, take
 from trimtab.data.shards import plain_stem
+from trimtab.graph.runner import Unavailable
 from trimtab.graph.shared import JUDGED_SPLITS
 from trimtab.model.source import NotFetched
 from trimtab.resources.home import Home
@@ -56,6 +58,15 @@ def _preview(run: StudyRun) -> Record:
     return preview(run.study, run.graph, run.ctx.locate(run.study.model), sample, _counts(run), reading)
 
 
+def _warnings(run: StudyRun) -> list[str]:
+    sentences = []
+    for section in run.graph.sections.values():
+        for warning in section.warnings:
+            with suppress(Unavailable, NotFetched, NeedsWeights):
+                sentences += run.early_value(warning)
+    return sentences
+
+
 def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str, Any] | Sequence[str] = ()) -> Record:
     """Refuse all that a run would refuse without weights, and otherwise say what the run will do.
 
@@ -86,6 +97,7 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
         "sections": file.study.sections,
         "roles": {key: dict(rows.roles) for key, rows in (("data", contrast), ("prompts", prompts)) if rows},
         "groups": judged and judged.result.groups,
+        "warnings": _warnings(run),
     }
     found |= _preview(run) if has_model else {"example": None, "estimate": None}
     return found | {"model_problem": str(problems[0])} if problems else found

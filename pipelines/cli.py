@@ -241,12 +241,15 @@ def promote(
     as_json: JsonOption = False,
 ) -> None:
     """Give a study's direction the alias `approved` in MLflow, if it is supported and passes its audit."""
-    from trimtab.pipelines import promoting
+    from trimtab.pipelines import promoting, terminal
     from trimtab.resources.home import Home
 
     with _working(as_json):
         result = promoting.promote(Home.from_environment(), study, why, by)
-    typer.echo(json.dumps(result) if as_json else f"{result['direction']} is now {result['alias']}.")
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_promotion(result)
 
 
 @app.command()

@@ -37,11 +37,13 @@ def _listed(home: Home, name: str) -> Record:
         night = history.latest_night(watched)
         return {
             "verdict": report.result.outcome,
+            "rules": report.rules,
             "sections": list(report.content["sections"]),
             "model": report.content["about"]["model"],
             "time": latest["time"],
             "report": str(_page(home, report)),
             "approved": approved and approved["direction"],
+            "approved_rules": approved and watched.rules,
             "night_passed": night and night["passed"],
         }
     except Damaged:

@@ -11,6 +11,7 @@ from trimtab.resources.home import Home
 from trimtab.resources.naming import read_study
 from trimtab.resources.origin import user
 from trimtab.resources.registry import APPROVED, ModelRegistry
+from trimtab.stats.rules import with_its_rules
 
 
 def _refusal(*reasons: str) -> Problem:
@@ -37,7 +38,7 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
         raise _refusal("Its audit fails.", *findings["faults"])
     report = home.store.open(Report, artifact_of(latest))
     if report.result.outcome != "supported":
-        raise _refusal(f"Its verdict is {report.result.outcome}.")
+        raise _refusal(f"Its verdict is {with_its_rules(report.result.outcome, report.rules)}.")
     if not report.directions:
         raise _refusal("It has no direction.")
     night = history.latest_night(report)
@@ -70,4 +71,5 @@ def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
     except Problem as problem:
         standing = f"\n  The earlier approval, of {earlier['direction']}, still stands." if earlier else ""
         raise type(problem)(f"{name} was not promoted.\n  {problem}{standing}") from None
-    return {"study": name, "direction": uri, "alias": f"models:/{name}@{APPROVED}", "by": by, "why": why}
+    approval = {"study": name, "direction": uri, "alias": f"models:/{name}@{APPROVED}", "by": by, "why": why}
+    return approval | {"verdict": report.result.outcome, "rules": report.rules}

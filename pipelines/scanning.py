@@ -110,6 +110,7 @@ def scan(
         about = {
             "study": report.result.study,
             "verdict": report.sections["monitor"].outcome,
+            "rules": report.rules,
             "false_alarms": scanner.monitor.result.false_alarms,
         }
         try:

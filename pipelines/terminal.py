@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Column, Table
 
 from trimtab.core.progress import Listener
+from trimtab.stats.rules import with_its_rules
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "unclear": "unclear"}
 _LINE_EVERY_SECONDS = 10
@@ -58,6 +59,10 @@ def _say(*lines: str) -> None:
         console().print(_inert(line), soft_wrap=True)
 
 
+def _verdict(result: dict[str, Any]) -> str:
+    return with_its_rules(result["verdict"], result["rules"])
+
+
 def _duration(seconds: float) -> str:
     if seconds > 5400:
         return f"{seconds / 3600:.1f} hours"
@@ -83,6 +88,7 @@ def show_check(result: dict[str, Any]) -> None:
             _say(f"Not checked: {problem}")
     else:
         _say(f"Estimate: none. {result['model_problem']}")
+    _say(*(f"Warning:  {warning}" for warning in result["warnings"]))
     if shown := result["example"]:
         _say("", "One example as the model sees it. What is read stands between ⟦ and ⟧.", "")
         _say(f"{shown['before'][-1500:]}⟦{shown['read'][:1500]}⟧{shown['after'][:300]}")
@@ -90,18 +96,20 @@ def show_check(result: dict[str, Any]) -> None:
 
 def show_studies(studies: list[dict[str, Any]]) -> None:
     table = Table(
-        *(Column(name, overflow="fold") for name in ("Study", "Verdict", "Sections", "Run (UTC)", "Notes")),
+        *(Column(name, overflow="fold") for name in ("Study", "Verdict", "Rules", "Sections", "Run (UTC)", "Notes")),
         box=None,
         pad_edge=False,
     )
     for one in sorted(studies, key=lambda one: one["verdict"] is None):
-        notes = ["approved"] if one.get("approved") else []
+        notes = []
+        if one.get("approved"):
+            is_of_other_rules = one["approved_rules"] != one["rules"]
+            notes.append(f"approved under the rules of {one['approved_rules']}" if is_of_other_rules else "approved")
         if one.get("night_passed") is False:
             notes.append("its latest night FAILED")
         time = one.get("time", "")[:16].replace("T", " ")
-        table.add_row(
-            one["study"], one["verdict"] or "not run", ", ".join(one.get("sections", ())), time, ", ".join(notes)
-        )
+        sections = ", ".join(one.get("sections", ()))
+        table.add_row(one["study"], one["verdict"] or "not run", one.get("rules"), sections, time, ", ".join(notes))
     console().print(table)
 
 
@@ -126,7 +134,7 @@ def show_scan(result: dict[str, Any]) -> None:
         ),
         *[f"{result['unread']:,} could not be read, and have no score. The column `problem` says why."]
         * bool(result["unread"]),
-        f"The monitor's verdict is {result['verdict']}. Its threshold was set to fire on {result['false_alarms']:.1%} "
+        f"The monitor's verdict is {_verdict(result)}. Its threshold was set to fire on {result['false_alarms']:.1%} "
         "of the study's ordinary chat, and holds only for transcripts like that.",
         f"Scores:   {result['scores']}",
         f"Heat map: {result['heat_map']}",
@@ -150,9 +158,13 @@ def show_result(result: dict[str, Any]) -> None:
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 
 
+def show_promotion(result: dict[str, Any]) -> None:
+    _say(f"{result['direction']} is now {result['alias']}. Its verdict is {_verdict(result)}.")
+
+
 def show_export(result: dict[str, Any]) -> None:
     _say(
-        f"Wrote {result['path']}. The study's verdict is {result['verdict']}.",
+        f"Wrote {result['path']}. The study's verdict is {_verdict(result)}.",
         f"Loaded in a fresh process, its log-probabilities are {result['gap']:.2g} per token from the evaluated "
         f"edit's, and {result['moved']:.2g} from the original model's.",
         f"It is for {', '.join(result['runtimes'])}.",
@@ -189,6 +201,8 @@ def show_audit(result: dict[str, Any]) -> None:
             None: "Nothing can be said of the held-out rows until the faults are mended.",
         }[result["heldout_reached_a_fit_or_choice"]]
     )
+    for one in result["verdicts"]:
+        _say(f"Verdict: {one['verdict']}, under the rules of trimtab {one['rules']} ({one['artifact'][:-24]})")
     for model in result["models"]:
         _say(f"Model: {model['id']}, revision {model['revision'] or 'local'}, weights {model['weights'][:16]}")
     for data in result["data"]:

@@ -4,7 +4,7 @@ import os
 from importlib import import_module
 from typing import Any
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # These libraries report their use to their makers unless told otherwise before they are imported. A value that the
 # host program has set is kept.

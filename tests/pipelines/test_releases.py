@@ -14,6 +14,7 @@ from commands import result_of
 import trimtab
 from trimtab.resources.home import Home
 from trimtab.resources.registry import ModelRegistry
+from trimtab.stats.rules import RULES
 
 RELEASES = {"0.1.0": "5014592", "0.2.0": "793ff3f"}
 WITH_MONITORS = ["0.2.0"]
@@ -64,7 +65,7 @@ def written(request, tmp_path_factory, weights):
     source = source_of(release, folder / "source")
     forks.output_of(*commands, environment={"TRIMTAB_HOME": project / "home"}, source=source)
     shutil.copytree(project, folder / "untouched")
-    return {"folder": folder, "studies": [path.stem for path in studies]}
+    return {"release": release, "folder": folder, "studies": [path.stem for path in studies]}
 
 
 @pytest.fixture(params=["in place", "moved"])
@@ -78,11 +79,18 @@ def project(request, written, monkeypatch):
     return place
 
 
+def listed(name):
+    return next(one for one in result_of("list")["studies"] if one["study"] == name)
+
+
 def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, project):
     paths = [project / f"{name}.yaml" for name in written["studies"]]
     edit = trimtab.load(written["folder"] / "edit.safetensors")
+    release = written["release"]
     for name in written["studies"]:
-        assert result_of("audit", name)["passed"]
+        audit = result_of("audit", name)
+        assert audit["passed"]
+        assert {(one["verdict"], one["rules"]) for one in audit["verdicts"]} == {("supported", release)}
         assert result_of("audit", f"models:/{name}@approved")["passed"]
     assert edit.edit.identity == edit.about["edit_hash"] == trimtab.load("models:/study@approved").edit.identity
     assert trimtab.load_direction("study").layer == edit.about["layer"]
@@ -94,6 +102,10 @@ def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, pro
     for night in nights:
         assert all(change.startswith("the engine") for change in night["changes"])
         assert "2 of 2 nights passed" in Path(night["report"]).read_text()
+        assert (night["verdict"], night["rules"]) == ("supported", release)
+        assert f"given under the rules of trimtab {release}" in Path(night["report"]).read_text()
+    assert result_of("promote", paths[0], "--why", "still good")["rules"] == release
+    assert (listed("study")["verdict"], listed("study")["rules"]) == ("supported", release)
     client = ModelRegistry(Home(project / "home")).client
     (run,) = client.search_runs([client.get_experiment_by_name("study").experiment_id], "tags.kind = 'report'")
     assert run.data.tags["latest_night"] == "passed"
@@ -103,6 +115,7 @@ def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, pro
         assert (calm.alarm, sad.alarm) == (False, True)
 
     assert result_of("run", paths[0])["steer"]["direction"] == edit.about["direction"]
+    assert (listed("study")["rules"], listed("study")["approved_rules"]) == (RULES, release)
     assert result_of("gc", "--yes")["deleted"]
     assert all(result_of("audit", name)["passed"] for name in written["studies"])
     assert (written["folder"] / "project").exists() == (project.name == "project")  # Nothing went to the old place.

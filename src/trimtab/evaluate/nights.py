@@ -16,6 +16,7 @@ from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval
+from trimtab.stats.rules import RULES
 from trimtab.stats.verdict import Outcome, TrackedMetric, Verdict, weakest_outcome
 
 
@@ -104,6 +105,8 @@ class Night(Result):
     changes: list[str]
     failures: list[str]
     outcome: Outcome | None = Field(alias="verdict")
+    rules: str | None = None
+    """The release whose criteria were applied, which is the one that the result was accepted under."""
     tracked: dict[str, Interval] = Field(default_factory=dict)
     effect: Interval | None = None
     kl: Interval | None = None
@@ -116,22 +119,29 @@ def night(
     folder: Path,
     accepted: Artifact | None,
     verdicts: Mapping[str, Artifact],
+    outcomes: Sequence[Outcome],
+    rules: str | None,
     watched: str | None,
     time: str,
     changes: Changes,
     failures: Sequence[str],
 ) -> Night:
-    """`verdicts` are by the noun for what each is about, such as "edit". Those that could not be made are absent."""
+    """`verdicts` are by the noun for what each is about, such as "edit". Those that could not be made are absent.
+
+    `outcomes` are those of the verdicts under the `rules` of the accepted result.
+    """
     results: list[Verdict] = [verdict.result for verdict in verdicts.values()]
     holds = f"The {' and the '.join(verdicts)} {'hold' if len(verdicts) > 1 else 'holds'}."
+    held_to = [] if rules in (None, RULES) else [f"The criteria are those of trimtab {rules}, as when it was accepted."]
     return Night(
         time=time,
         watched=watched,
         passed=not failures,
-        summary=" ".join([*changes.sentences, *(failures or [holds])]),
+        summary=" ".join([*changes.sentences, *(failures or [holds]), *held_to]),
         changes=changes.listed,
         failures=list(failures),
-        outcome=weakest_outcome([result.outcome for result in results]) if results else None,
+        outcome=weakest_outcome(outcomes) if outcomes else None,
+        rules=rules,
         tracked={name: metric.interval for result in results for name, metric in result.tracked().items()},
         **{key: figure for result in results for key, figure in result.night_figures().items()},
     )

@@ -30,6 +30,8 @@ class StudyResult(Result):
 
     study: str
     outcome: Outcome = Field(alias="verdict")
+    rules: str | None = None
+    """The release whose rules gave the verdict. 0.1.0 and 0.2.0 did not store it, so read `StoredReport.rules`."""
     data: DataSummary
 
     @property
@@ -84,6 +86,11 @@ class StoredReport(Artifact):
     def content(self) -> Record:
         """All that the page is written from, as `report.json` has it."""
         return read_record(self.folder / CONTENT)
+
+    @property
+    def rules(self) -> str:
+        """The release whose rules gave the verdict."""
+        return self.result.rules or self.content["about"]["trimtab"]
 
     @cached_property
     def sections(self) -> dict[str, Section]:

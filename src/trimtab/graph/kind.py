@@ -65,6 +65,9 @@ class KindAssets:
     changes: Callable[[Mapping[Asset, Any], Mapping[Asset, Any]], Iterable[str]] = lambda *_: ()
     """Words for what differs between the accepted artifacts and a night's, besides the model, files and rows."""
 
+    warnings: Sequence[Call[list[str]]] = ()
+    """Calls that give sentences for `trimtab check` to warn with. One that needs a model's weights is passed over."""
+
     def __post_init__(self) -> None:
         stage = self.verdict.make.stage
         if not (stage and stage.role == "evaluate" and issubclass(self.verdict.gives.result_type(), Verdict)):

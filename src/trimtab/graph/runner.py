@@ -19,6 +19,7 @@ from trimtab.stages.stage import exposures_in
 from trimtab.stages.stage_context import NotBuilt, StageContext
 
 A = TypeVar("A", bound=Artifact)
+T = TypeVar("T")
 
 THE_RUN: Node[Any] = Node()
 """As an argument of a call, this stands for the Run itself."""
@@ -172,6 +173,10 @@ class Run:
                 return self._resolved(precondition)
         finally:
             self._builds_inputs = before
+
+    def early_value(self, asked: Call[T]) -> T:
+        """The value of a call before the study has run. The inputs that need no weights are built for it."""
+        return self._meet(asked).value
 
     def consulted(self) -> list[Artifact]:
         """The artifacts that the study's preconditions rest on. A report names them, so that audits cover them."""

@@ -4,6 +4,8 @@ These tables describe what was stored, so they never grow. Since then, each reco
 report describes its own sections.
 """
 
+from copy import deepcopy
+
 from trimtab.core.files import Record
 
 FITTING_STAGES = frozenset(
@@ -16,6 +18,12 @@ FITTING_STAGES = frozenset(
 
 TESTED_SPLITS = ("heldout_split", "ordinary_heldout")
 """The assets whose rows must stand in no split that was fitted on."""
+
+OCCASIONAL_CRITERIA = frozenset(["Groups", "Scores", "Selection", "Answer bias"])
+"""Criteria that applied to every result, though a verdict listed them only when they were unmet or had a use."""
+
+_LOGPROB = "the log-probability per token of the positive reply over the negative one"
+"""How a report described the scorer `logprob`."""
 
 _VERDICT_ASSETS = {
     "steer": "verdict",
@@ -74,6 +82,7 @@ def _tries(content: Record) -> dict[str, int]:
 
 def upgraded_content(content: Record, inputs: Record) -> Record:
     """A report's content as it is written today. `inputs` are those of the report's record."""
+    content = {"rules": content["about"]["trimtab"]} | content
     if "tries" in content:
         return content
     sections = {}
@@ -81,3 +90,23 @@ def upgraded_content(content: Record, inputs: Record) -> Record:
         own = _steering(content) if key == "steer" else _other_section(key, content, inputs)
         sections[key] = section | own | {"summary": [], "verdict_asset": _VERDICT_ASSETS[key]}
     return content | {"sections": sections, "tries": _tries(content)}
+
+
+def _steering_settings(steer: Record, content: Record) -> Record:
+    """A `steer` section with the defaults that it had then."""
+    sizes = (steer.get("sizes") or {}) | {"reply_tokens": content["about"]["reply_tokens"]}
+    steer = steer | {"sizes": sizes}
+    # The sweep names this scorer exactly when it was the behaviour, even if a judge gave the result or no edit won.
+    if not steer.get("behaviour") and content["sweep"]["score"] == _LOGPROB:
+        steer["behaviour"] = "logprob"
+    return steer
+
+
+def upgraded_settings(settings: Record, content: Record) -> Record:
+    """A report's study file, with each default that has changed since written out, so that it keeps its measure."""
+    if content["rules"] not in ("0.1.0", "0.2.0"):
+        return settings
+    settings = deepcopy(settings)
+    if "steer" in content["sections"]:
+        settings["steer"] = _steering_settings(settings.get("steer") or {}, content)
+    return settings

@@ -14,6 +14,7 @@ from trimtab.display import figures
 from trimtab.evaluate.stored_report import CONTENT, PAGE
 from trimtab.graph.kind import StudyKind
 from trimtab.kinds.registry import KINDS
+from trimtab.stats.rules import RULES
 
 if TYPE_CHECKING:
     from jinja2 import Environment, Template
@@ -44,6 +45,7 @@ def _environment(folder: Path | None = None) -> "Environment":
         "script": script,
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "most_replies": _MOST_REPLIES_SHOWN,
+        "todays_rules": RULES,
         "plural": figures.plural,
         "rate": figures.rate,
         "metrics": figures.METRICS,

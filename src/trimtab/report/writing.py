@@ -12,11 +12,12 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.files import Record, read_record
 from trimtab.data_contracts.validation import Validation
 from trimtab.evaluate.stored_report import CONTENT, DataSummary, Section, StoredReport, StudyResult
-from trimtab.kinds.earlier_releases import upgraded_content
+from trimtab.kinds.earlier_releases import OCCASIONAL_CRITERIA, upgraded_content, upgraded_settings
 from trimtab.report.rendering import write_pages
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.stats.verdict import weakest_outcome
+from trimtab.stats.rules import RULES, on_the_criteria_of
+from trimtab.stats.verdict import Verdict, weakest_outcome
 from trimtab.study.loading import StudyFile, study_file
 
 
@@ -33,9 +34,14 @@ class Report(StoredReport):
     def study_file_at(self, path: Path) -> StudyFile:
         """The same study, with its relative paths starting from another place."""
         about = self.content["about"]
-        file = study_file(path, yaml.safe_load(about["file"]), stored=True)
+        settings = upgraded_settings(yaml.safe_load(about["file"]), self.content)
+        file = study_file(path, settings, stored=True)
         pinned = file.study.model.model_copy(update={"revision": about["revision"]})
         return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
+
+    def under_its_rules(self, accepted: Verdict, today: Verdict) -> Verdict:
+        """A new evaluation of one of this report's verdicts, without the criteria that later releases have added."""
+        return today if self.rules == RULES else on_the_criteria_of(accepted, today, OCCASIONAL_CRITERIA)
 
 
 @dataclass(frozen=True)
@@ -82,7 +88,8 @@ def report(
     """
     headlines = {key: _headline(assets[section.verdict_asset], key, about["directions"]) for key, section in sections}
     outcome = weakest_outcome([section.outcome for _, section in sections])
-    result = StudyResult(study=about["name"], outcome=outcome, data=DataSummary(**about["data"]), **headlines)
+    data = DataSummary(**about["data"])
+    result = StudyResult(study=about["name"], outcome=outcome, rules=RULES, data=data, **headlines)
     findings = [
         {"asset": name.partition(".")[0], **finding.to_json()}
         for name, validation in checks.items()

@@ -1,7 +1,7 @@
 """Criteria, and the verdict that follows from them."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Generic, Literal, NamedTuple, TypeVar
 
 from pydantic import Field
@@ -27,6 +27,8 @@ class Criterion:
     name: str
     state: State
     reason: str
+    decides: bool = True
+    """False where there are so few groups that it could fail by chance alone, and so is only shown."""
 
 
 def above_zero(interval: Interval) -> State:
@@ -55,7 +57,7 @@ def weakest_outcome(outcomes: Sequence[Outcome]) -> Outcome:
 
 def outcome(criteria: Sequence[Criterion]) -> Outcome:
     outcomes: dict[State, Outcome] = {"passed": "supported", "unclear": "inconclusive", "failed": "not_supported"}
-    return outcomes[weakest(*(criterion.state for criterion in criteria))]
+    return outcomes[weakest(*(criterion.state for criterion in criteria if criterion.decides))]
 
 
 class Judgement(NamedTuple):
@@ -72,8 +74,8 @@ def judged(criteria: Sequence[Criterion], groups: int, by_chance: Collection[str
     if groups >= FEWEST_GROUPS:
         return Judgement(outcome(criteria), list(criteria))
     too_few = Criterion("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}.")
-    deciding = [criterion for criterion in criteria if criterion.name not in by_chance]
-    return Judgement(outcome([too_few, *deciding]), [too_few, *criteria])
+    listed = [too_few, *(replace(one, decides=False) if one.name in by_chance else one for one in criteria)]
+    return Judgement(outcome(listed), listed)
 
 
 def nothing_qualifies(reason: str) -> Judgement:

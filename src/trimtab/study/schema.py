@@ -186,7 +186,7 @@ class Study(Spec):
 
 
 _REPORT_KEYS = {
-    *("study", "verdict", "report", "forward_tokens", "about", "sections", "parts"),
+    *("study", "verdict", "rules", "report", "forward_tokens", "about", "sections", "parts"),
     *("heldout_log", "tries", "checks", "nights", "activations"),
 }
 
