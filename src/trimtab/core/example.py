@@ -72,3 +72,5 @@ class Reply:
 
     text: str
     tokens: tuple[int, ...]
+    cut_off: bool = False
+    """Whether it reached the limit on tokens before the model ended its turn."""

@@ -16,14 +16,17 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Case, Prompt, Reply, Where
 from trimtab.core.result import Result
-from trimtab.methods.coherence import flaws, repetition
+from trimtab.methods.coherence import flaws, repetition, visible
 from trimtab.methods.scorers import PairScorer, Scorer
 from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line, table_of
 
 ArmRole = Literal["edit", "placebo", "KL-matched placebo", "ask"]
-"""What an arm is there for, in a comparison with the original model."""
+"""What an arm is there for, in a comparison with the original model.
+
+Results of 0.1.0 and 0.2.0 have KL-matched placebos as a second set. Since then, every placebo is matched in KL.
+"""
 
 PLACEBO: Final = "placebo"
 KL_MATCHED: Final = "KL-matched placebo"
@@ -99,6 +102,8 @@ class ArmRunner:
         reply_flaws = flaws(replies)
         self.record(dataset, cases, arm, "degenerate", (flaw is not None for flaw in reply_flaws))
         self.record(dataset, cases, arm, "repetition", map(repetition, replies))
+        self.record(dataset, cases, arm, "cut_off", (reply.cut_off for reply in replies))
+        self.record(dataset, cases, arm, "words", (len(visible(reply.text).split()) for reply in replies))
         for case, reply, flaw in zip(cases, replies, reply_flaws, strict=True):
             self._replies.append((dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw))
 

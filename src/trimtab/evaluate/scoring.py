@@ -26,3 +26,18 @@ class Scoring:
         assert isinstance(self.scorer, TextScorer)
         exchanges = [Exchange(prompt, visible(reply)) for prompt, reply in zip(prompts, replies, strict=True)]
         return self.scorer.score(exchanges, ctx)
+
+    def credited(self, score: float | None, flaw: str | None, unedited: float | None, sign: int) -> float | None:
+        """A reply's score, where a degenerate reply gets no credit toward the goal.
+
+        Such a reply gets the bound that is furthest from the goal. A scorer with no bounds, such as a length, gives it
+        no better than `unedited`, which is the score of the original model's reply to the same prompt.
+        """
+        if flaw is None:
+            return score
+        if self.scorer.bounds:
+            lowest, highest = self.scorer.bounds
+            return float(lowest if sign > 0 else highest)
+        if score is None or unedited is None:
+            return None
+        return min(score, unedited) if sign > 0 else max(score, unedited)

@@ -95,7 +95,7 @@ def upgraded_content(content: Record, inputs: Record) -> Record:
 def _steering_settings(steer: Record, content: Record) -> Record:
     """A `steer` section with the defaults that it had then."""
     sizes = (steer.get("sizes") or {}) | {"reply_tokens": content["about"]["reply_tokens"]}
-    steer = steer | {"sizes": sizes}
+    steer = steer | {"sizes": sizes, "answering": False, "smallest_effect": 0}
     # The sweep names this scorer exactly when it was the behaviour, even if a judge gave the result or no edit won.
     if not steer.get("behaviour") and content["sweep"]["score"] == _LOGPROB:
         steer["behaviour"] = "logprob"

@@ -126,6 +126,10 @@ class Encoder:
             return Tokens(ids, prompt_length, prompt_alone=partial(self.encode, prompt))
         return Tokens(ids, max(prompt_length, 1))  # Nothing predicts the first token, so it counts as prompt.
 
+    def text_ids(self, text: str) -> tuple[int, ...]:
+        """The tokens of a text by itself, with no template and no special tokens."""
+        return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
     def opening(self, prompt: Prompt, words: str) -> Tokens:
         """A conversation whose reply is the first token of these words.
 
@@ -228,8 +232,7 @@ class Encoder:
             if count == len(ids) or found.token_to_chars(count).start >= len(start):
                 return count
         # Some tokenizers give no offsets. In others, a special token's offsets take in the white space after it.
-        alone = self.tokenizer.encode(start, add_special_tokens=False, verbose=False)
-        return max(count, _shared_length(tuple(alone), tuple(ids)))
+        return max(count, _shared_length(self.text_ids(start), tuple(ids)))
 
     @cached_property
     def _bos_ids(self) -> tuple[int, ...]:

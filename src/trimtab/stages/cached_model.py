@@ -38,8 +38,8 @@ def generated(
         raise BadInput("This study needs the model to write replies, and it is an encoder.")
     engine = model.engine(ctx)
     arms = generate(engine, [engine.encoder.encode(prompt) for prompt in prompts.items], edits.items, tokens)
-    lines = [(reply.text, list(reply.tokens)) for arm in arms for reply in arm]
-    schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32)})
+    lines = [(reply.text, list(reply.tokens), reply.cut_off) for arm in arms for reply in arm]
+    schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32), "cut_off": pl.Boolean()})
     pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
     return Result()
 
@@ -170,7 +170,7 @@ class CachedModel:
         """For each edit, its reply of at most `tokens` tokens to each prompt."""
         made = generated(self.ctx, self.model, Hashed(prompts), Hashed(edits), tokens)
         table = pl.read_parquet(made.folder / _REPLIES, glob=False)
-        replies = [Reply(text, tuple(ids)) for text, ids in table.iter_rows()]
+        replies = [Reply(text, tuple(ids), cut_off) for text, ids, cut_off in table.iter_rows()]
         return [replies[start : start + len(prompts)] for start in range(0, len(replies), len(prompts))]
 
     def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:

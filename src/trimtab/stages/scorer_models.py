@@ -6,8 +6,8 @@ from typing import TypeGuard
 from trimtab.core.example import Prompt
 from trimtab.methods.scorers import Exchange, Scorer
 from trimtab.methods.scorers.answerer import GeneratorModel
+from trimtab.methods.scorers.axbench import judges_of
 from trimtab.methods.scorers.classifier import Classifier
-from trimtab.methods.scorers.judge import Judge
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.architecture import architecture, classifier_architecture
 from trimtab.stages.context_length import require_room
@@ -15,8 +15,8 @@ from trimtab.stages.model import Model, other_model
 from trimtab.stages.stage_context import StageContext
 
 
-def is_local_judge(scorer: Scorer | None) -> TypeGuard[Judge]:
-    return isinstance(scorer, Judge) and scorer.judge.model is not None
+def has_local_judge(scorer: Scorer | None) -> TypeGuard[Scorer]:
+    return any(judge.judge.model for judge in judges_of(scorer))
 
 
 def require_answers(
@@ -33,9 +33,9 @@ def require_answers(
 def require_usable_scorer(ctx: StageContext, base: Model, scorer: Scorer, prompts: Sequence[str] = ("",)) -> None:
     """Refuse a scorer that could not score replies to these prompts, even if the replies were empty."""
     scorer.verify(ctx)
-    if isinstance(scorer, Judge):
-        questions = [Prompt(scorer.question(Exchange(prompt, ""))) for prompt in prompts]
-        require_answers(ctx, base, scorer.judge, "judge", questions, scorer.judge.token_limit)
-    elif isinstance(scorer, Classifier):
+    for judge in judges_of(scorer):
+        questions = [Prompt(judge.question(Exchange(prompt, ""))) for prompt in prompts]
+        require_answers(ctx, base, judge.judge, "judge", questions, judge.judge.token_limit)
+    if isinstance(scorer, Classifier):
         spec = ModelSpec(id=scorer.classifier, revision=scorer.revision, dtype="float32")
         classifier_architecture(ctx, ctx.locate(spec))

@@ -40,6 +40,10 @@ def at_most(interval: Interval, limit: float) -> State:
     return "passed" if interval.high <= limit else "unclear" if interval.value <= limit else "failed"
 
 
+def at_least(interval: Interval, limit: float) -> State:
+    return at_most(interval.times(-1), -limit)
+
+
 def beats(name: str, p: float, count: int, controls: str) -> Criterion:
     rivals = round(p * (count + 1)) - 1
     told = f"{rivals} of {count} {controls} did as well" if rivals else f"It beat all {count} {controls}"

@@ -20,7 +20,7 @@ def with_replies_that_fit(file: StudyFile) -> StudyFile:
         return file
     config = locate(study.model, weights=False).config
     context = (config.get("text_config") or config).get("max_position_embeddings")
-    if not isinstance(context, int) or context > steer.sizes.reply_tokens:
+    if not isinstance(context, int) or context > steer.sizes.reply_limit:
         return file
     sizes = steer.sizes.model_copy(update={"reply_tokens": context // 2})
     return replace(file, study=study.model_copy(update={"steer": steer.model_copy(update={"sizes": sizes})}))

@@ -48,7 +48,7 @@ class _SharedLayers:
         return self._layers, streams[self._layers][cache_rows]
 
 
-def _stop_tokens(engine: Engine) -> Int[Tensor, " tokens"]:
+def stop_tokens_of(engine: Engine) -> Int[Tensor, " tokens"]:
     """The tokens that end a reply, according to the generation config or the tokenizer."""
     configured = engine.model.generation_config.eos_token_id
     if not isinstance(configured, list):
@@ -91,7 +91,7 @@ class _Decoder:
 
     def run(self) -> list[list[int]]:
         """Each row's reply."""
-        stop_tokens = _stop_tokens(self._engine)
+        stop_tokens = stop_tokens_of(self._engine)
         for step in range(self._new_tokens):
             tokens = self._next_tokens(step)
             for row, token in zip(self._rows.tolist(), tokens.tolist(), strict=True):

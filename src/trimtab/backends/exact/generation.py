@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import groupby, product
 
 from trimtab.backends.exact.attention import without_cudnn
-from trimtab.backends.exact.decoding import decode
+from trimtab.backends.exact.decoding import decode, stop_tokens_of
 from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
 from trimtab.backends.exact.gates import closed
 from trimtab.core.edit import ORIGINAL, Edit
@@ -54,6 +54,7 @@ def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], n
     gate_closed = closed(engine, prompts, edits)
     to_run = [*edits, ORIGINAL] if gate_closed.any() else edits
     batches = _batches(engine, prompts, len(to_run), new_tokens)
+    stop_tokens = set(stop_tokens_of(engine).tolist())
     replies: list[dict[int, Reply]] = [{} for _ in to_run]
     for prompt_indices, edit_indices in engine.progress.track(batches, "Generating replies"):
         batch_prompts = [prompts[index] for index in prompt_indices]
@@ -61,7 +62,8 @@ def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], n
         with without_cudnn():
             decoded = decode(engine, batch_prompts, batch_edits, new_tokens)
         for (edit, prompt), tokens in zip(product(edit_indices, prompt_indices), map(tuple, decoded), strict=True):
-            replies[edit][prompt] = Reply(engine.encoder.reply_text(prompts[prompt], tokens), tokens)
+            text = engine.encoder.reply_text(prompts[prompt], tokens)
+            replies[edit][prompt] = Reply(text, tokens, cut_off=tokens[-1] not in stop_tokens)
 
     for edit, prompt in zip(*gate_closed.nonzero(), strict=True):
         replies[edit][prompt] = replies[-1][prompt]  # The original model's reply.

@@ -10,16 +10,19 @@ from trimtab.graph.asset import PART, Asset, Registration, fields
 from trimtab.graph.call import Call, call
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.steer import preconditions
+from trimtab.kinds.steer.answering import Answering, AnswerTest, answer_test_for, answering_rule
 from trimtab.kinds.steer.controls import Placebos, placebos
 from trimtab.kinds.steer.data_assets import NeutralAssets
 from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS
-from trimtab.kinds.steer.origins import Origins
+from trimtab.kinds.steer.origins import Origins, sizes_of
 from trimtab.kinds.steer.page import trade_off_image
 from trimtab.kinds.steer.plan import Plan, layout_of, plan_for
 from trimtab.kinds.steer.post_ablation import post_ablation_probes
 from trimtab.kinds.steer.robustness import Stability, dose_response, stability
+from trimtab.kinds.steer.room import unmatched_pattern
 from trimtab.kinds.steer.selection import Choice, choice, chosen_name
 from trimtab.kinds.steer.settings import SteeringStudy
+from trimtab.kinds.steer.spec import Steer
 from trimtab.kinds.steer.sweep import Searching, Sweep, explore_part, searching_for, sweep
 from trimtab.methods.forms import Extraction
 from trimtab.stages.directions import Directions, directions, head_directions
@@ -35,6 +38,10 @@ class ChoosingAssets:
     searching: Call[Searching]
     directions: Asset[Directions]
     sweep: Asset[Sweep]
+    answer_test: Call[AnswerTest]
+    answering: Asset[Answering]
+    unmatched: Call[list[str]]
+    """A warning if the scorer's pattern matches none of the data's positive replies."""
     choice: Asset[Choice]
     placebos: Asset[Placebos]
     dose: Asset[Outputs]
@@ -106,6 +113,26 @@ def _about_the_direction(
     return [in_words, probes]
 
 
+def _answering_asset(steer: Steer, shared: SharedAssets, origins: Origins, test: Call[AnswerTest]) -> Asset[Answering]:
+    return Asset(
+        "answering_rule",
+        call(
+            answering_rule,
+            model=shared.model,
+            train=origins.train,
+            select=shared.select,
+            test=test,
+            wanted=steer.answering,
+            sign=steer.sign,
+            sizes=call(sizes_of, origins.steer),
+            tolerance=steer.tolerances.answering,
+        ),
+        "Whether the edited model must still answer its prompts. It must if the data's own replies answer theirs.",
+        gpu=True,
+        show=fields("applies", "reason"),
+    )
+
+
 def choosing_assets(
     study: SteeringStudy, shared: SharedAssets, origins: Origins, neutral: NeutralAssets
 ) -> ChoosingAssets:
@@ -125,9 +152,22 @@ def choosing_assets(
     swept.shard(explore_part, **swept.make.arguments, part=PART)
     _require_a_possible_search(swept, study, shared, origins, searching)
 
+    answer_test = call(answer_test_for, origins.steer, shared.select)
+    answering = _answering_asset(steer, shared, origins, answer_test)
+    unmatched = call(unmatched_pattern, steer.behaviour, origins.train, shared.select)
     chosen = Asset(
         "choice",
-        call(choice, sweep=swept, degenerate_tolerance=steer.tolerances.degenerate, gate=origins.gate, **on_select),
+        call(
+            choice,
+            sweep=swept,
+            tolerances=steer.tolerances,
+            answering=answering,
+            answer_test=answer_test,
+            least_room=steer.least_room,
+            unmatched=unmatched,
+            gate=origins.gate,
+            **on_select,
+        ),
         "The frozen edit: the finalist within the KL budget that does best on generated text.",
         gpu=True,
         show=fields("chosen", "reason", "finalists"),
@@ -145,11 +185,10 @@ def choosing_assets(
             sweep=swept,
             choice=chosen,
             count=steer.placebos,
-            kl_matched=steer.kl_matched_placebos,
             seed=shared.seed,
             **on_select,
         ),
-        "Random directions that were given the same search as the real one.",
+        "Random directions that were given the same search and the same KL budget as the real one.",
         gpu=True,
         show=fields("search", "seed"),
     )
@@ -175,6 +214,9 @@ def choosing_assets(
         searching=searching,
         directions=candidates,
         sweep=swept,
+        answer_test=answer_test,
+        answering=answering,
+        unmatched=unmatched,
         choice=chosen,
         placebos=controls,
         dose=dose,

@@ -1,10 +1,12 @@
 """Build the placebos: random directions that get the same search on the select split as the real one had.
 
 Each placebo starts as a pool of random directions, as many as the real search tried, and is the best of its pool.
+Every direction is scaled by its KL, as the real ones were, so a placebo does as much damage as the edit was allowed.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -12,13 +14,13 @@ import numpy as np
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction, Edit
 from trimtab.core.result import Result
-from trimtab.evaluate.arms import KL_MATCHED, PLACEBO, ArmRole
+from trimtab.evaluate.arms import PLACEBO, ArmRole
 from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.selection import Choice
-from trimtab.kinds.steer.sweep import Sweep
+from trimtab.kinds.steer.sweep import Sweep, SweepResult
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.placebos import random_like
-from trimtab.methods.search import Candidate, rescaled
+from trimtab.methods.search import SHARE_OF_THE_BUDGET, Candidate, rescaled
 from trimtab.stages.activations import Activations
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions
@@ -28,6 +30,12 @@ from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
 Pool = list[Candidate]
+
+_CLOSE_ENOUGH = 0.1
+"""The share of its target by which a placebo's KL may miss it."""
+_MOST_CORRECTIONS = 3
+_MOST_OF_THE_BUDGET = 0.7
+_LEAST_KL = 1e-6
 
 
 class PlacebosResult(Result):
@@ -43,10 +51,12 @@ class Placebos(Artifact):
 
     result: PlacebosResult
 
-    def edits(self, role: ArmRole) -> dict[str, Edit]:
-        """The edits that have this role, by the name of their arm."""
-        files = self.result.arms.get(role, {})
-        return {arm: Edit.load(self.folder / file) for arm, file in files.items()}
+    @property
+    def edits(self) -> dict[str, Edit]:
+        """The edits by the name of their arm, with the best on the select split first."""
+        files = self.result.arms.get(PLACEBO, {})
+        in_order = sorted(files, key=lambda arm: int(arm.rpartition(" ")[2]))
+        return {arm: Edit.load(self.folder / files[arm]) for arm in in_order}
 
     def as_tested(self) -> None:
         """Placebos are controls, so the held-out log does not count them."""
@@ -60,44 +70,85 @@ def _best_of_each(pools: list[Pool], scores: np.ndarray, keep: int) -> list[Pool
     return [[pool[index] for index in order[:keep]] for pool, order in zip(pools, ranks, strict=True)]
 
 
+def _pools_of(candidates: Pool, size: int) -> list[Pool]:
+    return [candidates[start : start + size] for start in range(0, len(candidates), size)]
+
+
 def _joined(pools: list[Pool]) -> Pool:
     return [candidate for pool in pools for candidate in pool]
 
 
-def _search_in_words(rounds: Sequence[str], pool_size: int, of_heads: bool) -> str:
+def _search_in_words(rounds: Sequence[str], pool_size: int, of_heads: bool, targets: Sequence[float]) -> str:
     one, many = ("choice of heads", "choices of heads") if of_heads else ("direction", "directions")
-    if not rounds:
-        return f"Each placebo is one random {one}, since one real one was tried."
-    return f"Each placebo is the best of {pool_size} random {many}: {', and '.join(rounds)}."
+    if pool_size == 1:
+        search = f"Each placebo is one random {one}, since one real one was tried."
+    else:
+        search = f"Each placebo is the best of {pool_size} random {many}: {', and '.join(rounds)}."
+    if len(targets) == 1:
+        return f"{search} Each is scaled to spend the edit's KL."
+    return f"{search} Each is scaled to spend the edit's KL or the whole budget, whichever did better."
 
 
-def _winners(trial: SelectTrial, pools: list[Pool], finalists: int) -> tuple[list[Candidate], list[str]]:
-    """Each pool's winner, the best first, and words for each round of the search."""
-    rounds = []
-    estimates = trial.first_order(_joined(pools)) if len(pools[0]) > finalists else None
-    if estimates is not None:
-        pools = _best_of_each(pools, estimates, finalists)
-        rounds.append(f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}")
-    prompts = trial.plan.sizes.race_prompts
-    if len(pools[0]) > 1:
-        rounds.append(f"a race by the behaviour scorer on {min(prompts, len(trial.cases))} select prompts picked one")
-    gains = np.nan_to_num(trial.behaviour(_joined(pools), prompts), nan=-np.inf).reshape(len(pools), -1)
-    winners = _joined(_best_of_each(pools, gains, 1))
-    (best_first,) = _best_of_each([winners], gains.max(axis=1), len(winners))
-    return best_first, rounds
+def _targets(edit_kl: float, sweep: SweepResult) -> list[float]:
+    """The KLs that a placebo may spend: the edit's, and the whole budget too if the search left much of it."""
+    own = max(edit_kl, _LEAST_KL)
+    if sweep.strengths_are_fixed or own >= _MOST_OF_THE_BUDGET * sweep.budget:
+        return [own]
+    return [own, SHARE_OF_THE_BUDGET * sweep.budget]
 
 
-def _matched_to(target_kl: float, trial: SelectTrial, candidates: list[Candidate]) -> list[Candidate]:
-    """The candidates at the strengths that give the target KL: first by a rough measure, and then by the full one."""
-    if not candidates:
-        return []
-    for measure in (trial.quick_kl, trial.kl):
-        kls = measure(candidates).tolist()
-        candidates = [
-            (direction, rescaled((direction, strength), kl, target_kl, trial.operation))
-            for (direction, strength), kl in zip(candidates, kls, strict=True)
-        ]
-    return candidates
+def _scaled(trial: SelectTrial, candidates: Pool, kls: np.ndarray, targets: Sequence[float]) -> Pool:
+    """Each candidate at the strength that should spend its target KL, given its KL now."""
+    return [
+        (candidate[0], rescaled(candidate, float(kl), target, trial.operation))
+        for candidate, kl, target in zip(candidates, kls, targets, strict=True)
+    ]
+
+
+def _matched(
+    trial: SelectTrial, candidates: Pool, targets: Sequence[float], measure: Callable[[Pool], np.ndarray]
+) -> Pool:
+    """The candidates at strengths that spend their targets. KL is only roughly a square, so misses are corrected."""
+    matched = list(candidates)
+    waiting = list(range(len(matched)))
+    for _ in range(_MOST_CORRECTIONS):
+        own, own_targets = [matched[index] for index in waiting], [targets[index] for index in waiting]
+        kls = measure(own)
+        corrected = _scaled(trial, own, kls, own_targets)
+        missed = []
+        for index, candidate, kl in zip(waiting, corrected, kls, strict=True):
+            can_move = candidate[1] != matched[index][1]  # An ablation can remove no more than all of a direction.
+            if can_move and not abs(kl / targets[index] - 1) <= _CLOSE_ENOUGH:
+                missed.append(index)
+            matched[index] = candidate
+        waiting = missed
+        if not waiting:
+            break
+    return matched
+
+
+def _shortlisted(trial: SelectTrial, pools: list[Pool], finalists: int, target: float) -> tuple[list[Pool], list[str]]:
+    """Each pool at about the target KL, cut to its best by a backward pass if there is one, and words for that."""
+    everyone = _joined(pools)
+    everyone = _scaled(trial, everyone, trial.quick_kl(everyone, rough=True), [target] * len(everyone))
+    pools = _pools_of(everyone, len(pools[0]))
+    estimates = trial.first_order(everyone) if len(pools[0]) > finalists else None
+    if estimates is None:
+        return pools, []
+    words = f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}"
+    return _best_of_each(pools, estimates, finalists), [words]
+
+
+def _winners(trial: SelectTrial, pools: list[Pool], targets: Sequence[float]) -> Pool:
+    """Race each pool's directions at each target KL. This gives each pool's winner, the best first."""
+    racers = [candidate for candidate in _joined(pools) for _ in targets]
+    racers_targets = list(targets) * (len(racers) // len(targets))
+    racers = _matched(trial, racers, racers_targets, partial(trial.quick_kl, rough=True))
+    gains = trial.behaviour(racers, trial.plan.sizes.race_prompts)
+    by_pool = np.nan_to_num(gains, nan=-np.inf).reshape(len(pools), -1)
+    best_pool_first = np.argsort(-by_pool.max(axis=1), kind="stable")
+    winners = [pool * by_pool.shape[1] + by_pool[pool].argmax() for pool in best_pool_first]
+    return _matched(trial, [racers[index] for index in winners], [racers_targets[index] for index in winners], trial.kl)
 
 
 def _random_directions(
@@ -122,33 +173,28 @@ def placebos(
     neutral: SelectSplit,
     plan: Plan,
     count: int,
-    kl_matched: int,
     seed: int,
 ) -> PlacebosResult:
-    """Make `count` placebos at the edit's strength, and rescale the best `kl_matched` of them to the edit's KL."""
+    """Make `count` placebos, each with as many directions to choose from as the edit had, and the same KL budget."""
     chosen = choice.chosen
     if chosen is None:
         return PlacebosResult(arms={}, search=None)
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
     pool_size = sweep.result.directions_tried
     randoms = _random_directions(choice.direction, activations, directions, count * pool_size, seed)
-    candidates = [(direction, chosen.strength) for direction in randoms]
-    pools = [candidates[start : start + pool_size] for start in range(0, len(candidates), pool_size)]
+    pools = _pools_of([(direction, chosen.strength) for direction in randoms], pool_size)
+    targets = _targets(chosen.kl, sweep.result)
     real_finalists = len({finalist.direction for finalist in choice.result.finalists})
-    winners, rounds = _winners(trial, pools, real_finalists)
-    matched = _matched_to(chosen.kl, trial, winners[:kl_matched])
+    pools, rounds = _shortlisted(trial, pools, real_finalists, targets[0])
+    if len(pools[0]) > 1:
+        race_prompts = min(plan.sizes.race_prompts, len(trial.cases))
+        rounds.append(f"a race by the behaviour scorer on {race_prompts} select prompts picked one")
+
     gate = choice.edit.gate
-
-    def saved(role: ArmRole, stem: str, own: list[Candidate]) -> dict[str, str]:
-        files = {}
-        for number, (direction, strength) in enumerate(own, 1):
-            file = f"{stem}-{number}.safetensors"
-            replace(plan.operation.edit(direction, strength), gate=gate).save(folder / file)
-            files[f"{role} {number}"] = file
-        return files
-
-    return PlacebosResult(
-        arms={PLACEBO: saved(PLACEBO, "placebo", winners), KL_MATCHED: saved(KL_MATCHED, "matched", matched)},
-        search=_search_in_words(rounds, pool_size, of_heads=choice.direction.site == "heads"),
-        seed=seed,
-    )
+    files = {}
+    for number, (direction, strength) in enumerate(_winners(trial, pools, targets), 1):
+        file = f"placebo-{number}.safetensors"
+        replace(plan.operation.edit(direction, strength), gate=gate).save(folder / file)
+        files[f"{PLACEBO} {number}"] = file
+    search = _search_in_words(rounds, pool_size, choice.direction.site == "heads", targets)
+    return PlacebosResult(arms={PLACEBO: files}, search=search, seed=seed)

@@ -3,16 +3,22 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from trimtab.display.figures import interval, level, number
-from trimtab.evaluate.arms import ASK, KL_MATCHED
-from trimtab.kinds.steer.damage import Damage
-from trimtab.kinds.steer.evidence import AnswerBias, ArmEffect
-from trimtab.kinds.steer.scoring import Scores
-from trimtab.kinds.steer.spec import Evaluate, Steer
-from trimtab.stats.scores import Change
-from trimtab.stats.verdict import Criterion, State, above_zero, at_most, weakest
+import polars as pl
 
-EFFECT, PLACEBOS, ANSWER_BIAS = "Effect", "Placebos", "Answer bias"
+from trimtab.display.figures import interval, level, number
+from trimtab.kinds.steer.damage import Damage
+from trimtab.kinds.steer.evidence import AnswerBias
+from trimtab.kinds.steer.heldout import HELDOUT
+from trimtab.kinds.steer.scoring import Scores
+from trimtab.kinds.steer.smallest_effect import SmallestEffectResult
+from trimtab.kinds.steer.spec import Evaluate, Steer
+from trimtab.kinds.steer.still_answering import AnsweringEvidence
+from trimtab.stats.intervals import Interval, groups_to_rule_out
+from trimtab.stats.scores import Change
+from trimtab.stats.verdict import Criterion, State, above_zero, at_least, at_most, weakest
+
+EFFECT, EFFECT_SIZE, PLACEBOS, ANSWER_BIAS = "Effect", "Effect size", "Placebos", "Answer bias"
+ANSWERING = "Answering"
 
 _MOST_UNSCORED = 0.1
 """The share of prompts that may lack a score before a result is unclear."""
@@ -33,6 +39,7 @@ class Rules:
     sign: int
     kl_limit: float
     degenerate_tolerance: float
+    answering_tolerance: float
     regressions: Mapping[str, Regression]
     """By the name of the set."""
 
@@ -42,7 +49,8 @@ def rules_for(steer: Steer, evaluate: Evaluate) -> Rules:
         f"regression.{name}": Regression(source.tolerance, source.worse)
         for name, source in evaluate.regressions.items()
     }
-    return Rules(steer.sign, steer.kl_budget * steer.tolerances.kl, steer.tolerances.degenerate, regressions)
+    tolerances = steer.tolerances
+    return Rules(steer.sign, steer.kl_budget * tolerances.kl, tolerances.degenerate, tolerances.answering, regressions)
 
 
 def _against_limit(state: State, limit: str) -> str:
@@ -51,6 +59,18 @@ def _against_limit(state: State, limit: str) -> str:
         "unclear": f"and there are too few prompts to rule out the limit of {limit}",
         "failed": f"beyond the limit of {limit}",
     }[state]
+
+
+def _against_share_limit(state: State, harm: Interval, groups: int, limit: float) -> str:
+    """How a rise in a share of replies stands to its limit. With few groups, even no rise cannot rule the limit out."""
+    points, needed = f"{100 * limit:.3g} points", groups_to_rule_out(limit)
+    if state == "unclear" and harm.value <= 0 and groups < needed:
+        return f"so nothing went wrong, but it takes {needed} groups to rule out {points}, and there are {groups}"
+    return _against_limit(state, points)
+
+
+def _amount(size: float, is_share: bool) -> str:
+    return f"{100 * size:.3g} points" if is_share else number(size)
 
 
 def _movement(effect: Change, is_share: bool) -> str:
@@ -71,11 +91,63 @@ def missing_scores(name: str, effect: Change | None) -> list[Criterion]:
     return []
 
 
+def _why_no_gain(effect: Change, is_share: bool, sign: int) -> str:
+    if is_share and effect.before == float(sign > 0):
+        return "There was no room to gain."
+    if is_share and effect.before == effect.after == 0:
+        return "The scorer found the behaviour in no reply, so check that it can."
+    return "That is no gain toward the goal."
+
+
 def effect_criterion(effect: Change, is_share: bool, sign: int) -> Criterion:
     state = above_zero(effect.change.times(sign))
-    ending = {"passed": "", "unclear": " The interval includes zero.", "failed": " That is no gain toward the goal."}
-    reason = f"On {effect.examples} held-out prompts the behaviour went {_movement(effect, is_share)}.{ending[state]}"
+    endings = {
+        "passed": "",
+        "unclear": " The interval includes zero.",
+        "failed": f" {_why_no_gain(effect, is_share, sign)}",
+    }
+    reason = f"On {effect.examples} held-out prompts the behaviour went {_movement(effect, is_share)}.{endings[state]}"
     return Criterion(EFFECT, state, reason)
+
+
+def size_criterion(effect: Change, is_share: bool, sign: int, smallest: SmallestEffectResult) -> Criterion:
+    state = at_least(effect.change.times(sign), smallest.size)
+    openings = {
+        "passed": "The whole interval of the change is beyond",
+        "unclear": "The change is beyond, but its interval reaches below,",
+        "failed": "The change falls short of",
+    }
+    reason = (
+        f"{openings[state]} the smallest effect that counts: {_amount(smallest.size, is_share)}, {smallest.origin}."
+    )
+    return Criterion(EFFECT_SIZE, state, reason)
+
+
+def _gain_that_answers(scores: Scores, stopped: Sequence[str], sign: int) -> float | None:
+    """The mean gain toward the goal, where a reply that has stopped answering gains nothing."""
+    gain = sign * pl.col("difference")
+    kept = pl.when(pl.col("example").is_in(stopped)).then(gain.clip(upper_bound=0)).otherwise(gain)
+    return scores.metric(HELDOUT).paired().select(kept.mean()).item()
+
+
+def answering_criterion(
+    found: AnsweringEvidence, scores: Scores, effect: Change | None, smallest: float, rules: Rules
+) -> Criterion:
+    """Few replies may stop answering, and the effect must not depend on those that do."""
+    share = found.share
+    if share is None or share.unscored > share.examples:
+        return Criterion(ANSWERING, "unclear", "For most prompts, it could not be told whether the reply answers.")
+    limit = rules.answering_tolerance + found.rule.allowance
+    fall = share.change.times(-1)
+    state = at_most(fall, limit)
+    against_limit = _against_share_limit(state, fall, share.groups, limit)
+    reason = f"Replies that answer their prompts went {_movement(share, True)}, {against_limit}."
+    kept = _gain_that_answers(scores, found.stopped, rules.sign)
+    if effect and kept is not None and kept < smallest <= rules.sign * effect.change.value:
+        amount = _amount(kept, scores.scorer(HELDOUT).bounds is not None)
+        reason += f" Without the replies that stopped answering, the gain is {amount}, which is too small to count."
+        state = "failed"
+    return Criterion(ANSWERING, state, reason)
 
 
 def kl_criterion(damage: Damage, limit: float) -> Criterion:
@@ -88,9 +160,10 @@ def kl_criterion(damage: Damage, limit: float) -> Criterion:
 
 def coherence_criterion(damage: Damage, tolerance: float) -> Criterion:
     state = at_most(damage.degenerate.change, tolerance)
-    limit = f"{100 * tolerance:g} points"
-    reason = f"Degenerate replies went {_movement(damage.degenerate, True)}, {_against_limit(state, limit)}."
-    return Criterion("Coherence", state, reason)
+    against_limit = _against_share_limit(state, damage.degenerate.change, damage.degenerate.groups, tolerance)
+    return Criterion(
+        "Coherence", state, f"Degenerate replies went {_movement(damage.degenerate, True)}, {against_limit}."
+    )
 
 
 def regression_criteria(scores: Scores, dataset: str, rule: Regression) -> Iterator[Criterion]:
@@ -102,7 +175,7 @@ def regression_criteria(scores: Scores, dataset: str, rule: Regression) -> Itera
     signs = {"higher": [1], "lower": [-1], "either": [1, -1]}[rule.worse]
     state = weakest(*(at_most(effect.change.times(sign), rule.tolerance) for sign in signs))
     is_share = scores.scorer(dataset).bounds is not None
-    limit = f"{100 * rule.tolerance:g} points" if is_share else number(rule.tolerance)
+    limit = _amount(rule.tolerance, is_share)
     moved = _movement(effect, is_share)
     yield Criterion(
         name, state, f"On {effect.examples} prompts the score went {moved}, {_against_limit(state, limit)}."
@@ -126,29 +199,3 @@ def bias_criterion(bias: AnswerBias, sign: int) -> Criterion:
         f"Bias toward one answer is {bias.share:.0%} of the movement."
     )
     return Criterion(ANSWER_BIAS, state, reason)
-
-
-def _does_as_well(arm: ArmEffect, sign: int) -> bool:
-    """Whether a control has a real effect, and is not shown to fall short of the edit."""
-    if not (arm.effect and arm.against_edit and arm.kl):
-        return False
-    return arm.effect.change.times(sign).low > 0 and arm.against_edit.change.times(sign).high >= 0
-
-
-def remarks_on_controls(arms: Sequence[ArmEffect], sign: int, is_share: bool) -> Iterator[str]:
-    """What a reviewer should know about the controls that decide nothing: the prompts and the KL-matched placebos."""
-    edit_kl = arms[0].kl
-    if edit_kl is None:
-        return
-    rivals = [arm for arm in arms if _does_as_well(arm, sign)]
-    for arm in rivals:
-        if arm.role == ASK and arm.kl and arm.effect:
-            cost = "for less" if arm.kl.value < edit_kl.value else "but costs more"
-            moved = interval(arm.effect.change, is_share, True)
-            yield (
-                f"A prompt does as well {cost}: {arm.arm}, the model moves {moved} "
-                f"at a KL of {number(arm.kl.value)}, against the edit's {number(edit_kl.value)}."
-            )
-    if matched_rivals := sum(arm.role == KL_MATCHED for arm in rivals):
-        all_matched = sum(arm.role == KL_MATCHED for arm in arms)
-        yield f"Scaled to the edit's KL, {matched_rivals} of {all_matched} placebos did about as well as the edit."

@@ -41,6 +41,10 @@ class Damage(Result):
     perplexity: dict[str, Perplexity]
     """By the name of the set of texts."""
     benchmark: Change | None
+    words: Change | None = None
+    """The length of a reply."""
+    cut_off: Change | None = None
+    """The share of replies that reached the limit on tokens."""
 
 
 def _exp(loss: float) -> float:
@@ -70,6 +74,8 @@ def damage_of(scores: Scores) -> Damage:
         repetition=scores.metric(HELDOUT, "repetition").change(),
         perplexity={name: _perplexity(loss) for name, loss in losses.items() if loss},
         benchmark=scores.metric(BENCHMARK, "correct").change(),
+        words=scores.metric(HELDOUT, "words").change(),
+        cut_off=scores.metric(HELDOUT, "cut_off").change(),
     )
 
 

@@ -5,8 +5,10 @@ from typing import cast
 from trimtab.graph.estimate import SHORT_PROMPT_TOKENS, Cost, DataSize
 from trimtab.kinds.steer.plan import layers_for
 from trimtab.kinds.steer.settings import SteeringStudy
-from trimtab.kinds.steer.spec import Steer
+from trimtab.kinds.steer.spec import FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS, Steer
+from trimtab.methods.scorers import PairScorer
 
+_TOKENS_OF_A_LETTER = 4
 _USUAL_STRENGTHS = 5
 _DEPTH_OF_A_KL_PASS = 0.6
 """Blocks before an edit run once for all candidates, so each candidate's pass costs this share of the depth."""
@@ -26,12 +28,15 @@ def estimate(steer: Steer, size: DataSize) -> Cost:
     select = min(size.examples["select"], sizes.select_prompts)
     heldout = min(size.examples["heldout"], sizes.heldout_prompts)
     directions = len(layers_for(steer, size.depth)) * study.read.tokens
-    placebos = steer.placebos + steer.kl_matched_placebos
+    placebos = steer.placebos
     in_full = _candidates_measured_in_full(steer, directions)
 
-    tokens_per_generation = size.prompt_tokens / 2 + sizes.reply_tokens
+    # The longer side of the data sets the default length, and is taken to be half as long again as the mean reply.
+    following_the_data = min(max(1.5 * size.reply_tokens, FEWEST_REPLY_TOKENS), MOST_REPLY_TOKENS)
+    tokens_per_generation = size.prompt_tokens / 2 + (sizes.reply_tokens or following_the_data)
     tokens_per_pair = size.prompt_tokens / 2 + size.reply_tokens
-    scores_generated_text = steer.behaviour or study.persona or not size.reply_tokens
+    has_letters = not steer.behaviour and 0 < size.reply_tokens <= _TOKENS_OF_A_LETTER
+    scores_generated_text = not (has_letters or isinstance(steer.behaviour, PairScorer))
     tokens_per_score = tokens_per_generation if scores_generated_text else tokens_per_pair
     tokens_per_kl = _DEPTH_OF_A_KL_PASS * (SHORT_PROMPT_TOKENS + sizes.kl_tokens)
 
@@ -40,6 +45,7 @@ def estimate(steer: Steer, size: DataSize) -> Cost:
     finalist_replies = (2 * steer.finalists + 1) * select
     dose_replies = 20 * sizes.race_prompts
     kls = (in_full + 9) * sizes.kl_prompts + (directions / 2 + placebos + 19) * sizes.race_prompts
+    kls += placebos * ((directions / 2 + steer.finalists) * sizes.race_prompts + 1.5 * sizes.kl_prompts)
 
     tokens = (
         size.examples["train"] * size.example_tokens

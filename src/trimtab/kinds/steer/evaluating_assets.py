@@ -16,12 +16,14 @@ from trimtab.kinds.steer.choosing_assets import ChoosingAssets
 from trimtab.kinds.steer.criteria import rules_for
 from trimtab.kinds.steer.data_assets import NeutralAssets
 from trimtab.kinds.steer.heldout import HeldoutOutputs, heldout_outputs
-from trimtab.kinds.steer.origins import Origins
+from trimtab.kinds.steer.origins import Origins, reply_tokens_of, sizes_of
 from trimtab.kinds.steer.plan import layout_of
 from trimtab.kinds.steer.scorer_assignment import ScorerAssignment
 from trimtab.kinds.steer.scoring import Scores, latest_scores
 from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.side_outputs import side_outputs
+from trimtab.kinds.steer.smallest_effect import SmallestEffect, smallest_effect
+from trimtab.kinds.steer.still_answering import still_answering
 from trimtab.kinds.steer.verdict import SteerVerdict, verdict
 from trimtab.stats.scores import EDIT_ARM
 
@@ -30,6 +32,7 @@ _REPLIES_SHOWN, _MEANS_SHOWN = 8, 50
 
 @dataclass(frozen=True, kw_only=True)
 class EvaluatingAssets:
+    smallest_effect: Asset[SmallestEffect]
     heldout: Asset[HeldoutOutputs]
     scores: Asset[Scores]
     verdict: Asset[Artifact[SteerVerdict]]
@@ -52,7 +55,16 @@ def evaluating_assets(
 ) -> EvaluatingAssets:
     steer, model, choice = study.steering, shared.model, choosing.choice
     assignment = call(ScorerAssignment, origins.steer, study.evaluate, call(layout_of, shared.judged_set))
+    sizes = call(sizes_of, origins.steer)
+    final_scoring = call(ScorerAssignment.final_scoring, assignment)
 
+    smallest = Asset(
+        "smallest_effect",
+        call(smallest_effect, model, origins.train, shared.select, final_scoring, sizes, steer.smallest_effect),
+        "The least change in the behaviour that counts. It is fixed before any held-out row is opened.",
+        gpu=True,
+        show=fields("size", "origin"),
+    )
     heldout = Asset(
         "heldout_outputs",
         call(
@@ -63,23 +75,25 @@ def evaluating_assets(
             heldout=shared.heldout,
             neutral=neutral.heldout,
             sign=steer.sign,
-            sizes=steer.sizes,
+            sizes=sizes,
             final=call(ScorerAssignment.final_margin, assignment),
             also=call(ScorerAssignment.heldout_margins, assignment),
             ask=steer.ask,
             rewordings=study.evaluate.rewordings,
+            kl_checked=steer.kl_matched_placebos,
         ),
         "Replies and KL on held-out prompts, from the original model, the edit and every control.",
         gpu=True,
         show=_some_replies,
     )
     heldout.require(preconditions.the_judges_have_room_for_heldout_prompts, model, origins.steer, shared.heldout)
+    heldout.require(preconditions.the_replies_fit, model, origins.steer, shared.heldout, shared.side_sets)
     heldout.require(preconditions.the_rewordings_fit, model, assignment, shared.heldout)
 
     prompt_sets = call(ScorerAssignment.prompt_set_settings, assignment, shared.side_sets)
     side = Asset(
         "side_outputs",
-        call(side_outputs, model, choice, shared.side_sets, prompt_sets, steer.sizes.reply_tokens),
+        call(side_outputs, model, choice, shared.side_sets, prompt_sets, call(reply_tokens_of, origins.steer)),
         "The original and the edited model on the side sets.",
         gpu=True,
         show=_some_replies,
@@ -94,16 +108,25 @@ def evaluating_assets(
         gpu=True,
         show=_mean_scores,
     )
+    answering = Asset(
+        "still_answering",
+        call(still_answering, model, scores, shared.heldout, steer.sign, choosing.answering, choosing.answer_test),
+        "Which of the original and the edited model's held-out replies answer their prompts.",
+        gpu=True,
+        show=fields("rule", "share"),
+    )
     judged = Asset(
         "verdict",
-        call(verdict, choice, scores, rules_for(steer, study.evaluate)),
+        call(verdict, choice, scores, answering, smallest, rules_for(steer, study.evaluate)),
         "Supported, not supported, inconclusive or nothing qualifies, with the reasons.",
         show=fields("verdict", "placebo_p", "gates"),
     )
     few_replies = Asset(
         "canary",
-        call(canary, model, choice, scores, call(ScorerAssignment.final_scoring, assignment)),
+        call(canary, model, choice, scores, final_scoring),
         "A few replies' log-probabilities and scores. Each nightly run measures them again, to notice drift.",
         gpu=True,
     )
-    return EvaluatingAssets(heldout=heldout, scores=scores, verdict=judged, canary=few_replies)
+    return EvaluatingAssets(
+        smallest_effect=smallest, heldout=heldout, scores=scores, verdict=judged, canary=few_replies
+    )

@@ -9,7 +9,7 @@ from pydantic import Field
 from trimtab.core.artifact import Tested
 from trimtab.core.example import Case
 from trimtab.data.choices import leads
-from trimtab.evaluate.arms import ASK, ASK_ARMS, KL_MATCHED, PLACEBO, ArmRole, ArmRunner, Outputs, OutputsResult
+from trimtab.evaluate.arms import ASK, ASK_ARMS, PLACEBO, ArmRole, ArmRunner, Outputs, OutputsResult
 from trimtab.kinds.steer.controls import Placebos
 from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.spec import Sizes
@@ -66,24 +66,24 @@ def heldout_outputs(
     also: Sequence[Margin],
     ask: str | None,
     rewordings: Sequence[str],
+    kl_checked: int,
 ) -> HeldoutResult:
     """Run every arm on the held-out prompts, and measure its KL on the held-out neutral ones.
 
     Every arm gives what the `final` scorer needs. The original and the edit also give text, and the margins in `also`.
+    The KL of the best `kl_checked` placebos is measured on as many prompts as the edit's.
     """
-    runner = ArmRunner(CachedModel(ctx, model), sizes.reply_tokens)
+    runner = ArmRunner(CachedModel(ctx, model), sizes.reply_limit)
     if choice.chosen is None:
         return HeldoutResult(**dict(runner.save(folder)))
     edit = choice.edit
-    plain_placebos = placebos.edits(PLACEBO)
-    matched_placebos = placebos.edits(KL_MATCHED)
+    placebo_edits = placebos.edits
     roles: dict[str, ArmRole] = {EDIT_ARM: "edit"}
-    roles.update(dict.fromkeys(plain_placebos, PLACEBO))
-    roles.update(dict.fromkeys(matched_placebos, KL_MATCHED))
+    roles.update(dict.fromkeys(placebo_edits, PLACEBO))
 
     cases = heldout.cases(sign, sizes.heldout_prompts)
     runner.compare(HELDOUT, cases, edit, [None, final, *also])
-    runner.run(HELDOUT, cases, plain_placebos | matched_placebos, [final])
+    runner.run(HELDOUT, cases, placebo_edits, [final])
     if ask:
         runner.ask(HELDOUT, cases, ask, final)
         roles.update(dict.fromkeys(ASK_ARMS, ASK))
@@ -95,9 +95,10 @@ def heldout_outputs(
     neutral_cases = neutral.cases(1, sizes.kl_prompts)
     exchanges = original_exchanges(runner.cached_model, neutral_cases, sizes.kl_tokens)
     runner.measure_kl(NEUTRAL, neutral_cases, exchanges, {EDIT_ARM: edit})
-    runner.measure_kl(NEUTRAL, neutral_cases, exchanges, matched_placebos, ask)
-    few = sizes.race_prompts  # A plain placebo's KL only places it on a chart.
-    runner.measure_kl(NEUTRAL, neutral_cases[:few], exchanges[:few], plain_placebos)
+    best_first = list(placebo_edits.items())
+    runner.measure_kl(NEUTRAL, neutral_cases, exchanges, dict(best_first[:kl_checked]), ask)
+    few = sizes.race_prompts  # A placebo's held-out KL decides nothing, so that of the others is only estimated.
+    runner.measure_kl(NEUTRAL, neutral_cases[:few], exchanges[:few], dict(best_first[kl_checked:]))
 
     saved = runner.save(folder)
     return HeldoutResult(**dict(saved), prompts=len(cases), prompts_available=len(heldout.cases(sign)), roles=roles)

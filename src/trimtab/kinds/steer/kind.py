@@ -16,13 +16,13 @@ from trimtab.kinds.steer.criteria import rules_for
 from trimtab.kinds.steer.data_assets import evaluation_tables, neutral_assets
 from trimtab.kinds.steer.estimate import estimate
 from trimtab.kinds.steer.evaluating_assets import evaluating_assets
-from trimtab.kinds.steer.origins import add_after_choice, origins_of, side_tables
+from trimtab.kinds.steer.origins import add_after_choice, origins_of, reply_tokens_of, side_tables
 from trimtab.kinds.steer.page import steering_page
 from trimtab.kinds.steer.replay import comparisons
 from trimtab.kinds.steer.selection import EDIT_FILE
 from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.spec import Evaluate, Steer
-from trimtab.methods.scorers.judge import Judge
+from trimtab.methods.scorers.axbench import judges_of
 
 
 def needs(steer: Steer, settings: StudySettings) -> DataNeeds:
@@ -30,7 +30,7 @@ def needs(steer: Steer, settings: StudySettings) -> DataNeeds:
     return DataNeeds(
         labels="two",
         generates=True,
-        reply_tokens=steer.sizes.reply_tokens,
+        reply_tokens=steer.sizes.reply_limit,
         request=steer.ask,
         prompts_of_both_classes=True,
         site=study.extract.site,
@@ -39,7 +39,7 @@ def needs(steer: Steer, settings: StudySettings) -> DataNeeds:
 
 
 def _has_judge(steer: Steer) -> bool:
-    return steer.judge is not None or isinstance(steer.behaviour, Judge)
+    return steer.judge is not None or bool(judges_of(steer.behaviour))
 
 
 def _settings_for_the_page(steer: Steer, evaluate: Evaluate) -> dict[str, Any]:
@@ -48,7 +48,6 @@ def _settings_for_the_page(steer: Steer, evaluate: Evaluate) -> dict[str, Any]:
         "goal": steer.goal,
         "scope": steer.scope,
         "kl_limit": rules_for(steer, evaluate).kl_limit,
-        "reply_tokens": steer.sizes.reply_tokens,
         "benchmark": evaluate.benchmark.name if evaluate.benchmark else None,
         "rewordings": evaluate.rewordings,
     }
@@ -71,6 +70,7 @@ def build(steer: Steer, shared: SharedAssets) -> KindAssets:
     evaluating = evaluating_assets(study, shared, origins, neutral, choosing)
     after_choice = add_after_choice(study, shared, origins, choosing.choice, choosing.searching)
 
+    reply_tokens = call(reply_tokens_of, origins.steer)
     has_judge = call(_has_judge, origins.steer)
     page = call(
         steering_page,
@@ -85,15 +85,17 @@ def build(steer: Steer, shared: SharedAssets) -> KindAssets:
         scores=evaluating.scores,
         has_judge=has_judge,
     )
+    how_it_is_judged: list[Asset] = [origins.measure, choosing.answering, evaluating.smallest_effect]
     return KindAssets(
         verdict=evaluating.verdict,
-        frozen=[choosing.choice, choosing.placebos, choosing.dose],
+        frozen=[choosing.choice, choosing.placebos, choosing.dose, *how_it_is_judged],
         direction=ChosenDirection(choosing.choice),
         canary=evaluating.canary,
-        shown=[*choosing.shown, *after_choice],
+        shown=[origins.measure, *choosing.shown, *after_choice],
+        warnings=[choosing.unmatched],
         scores=evaluating.scores,
         page=page,
-        about=_settings_for_the_page(steer, study.evaluate) | {"judged": has_judge},
+        about=_settings_for_the_page(steer, study.evaluate) | {"judged": has_judge, "reply_tokens": reply_tokens},
         mlflow_files={choosing.choice: EDIT_FILE},
         replay=partial(comparisons, shared, neutral, choosing, evaluating),
         changes=partial(_changes, evaluating.scores),

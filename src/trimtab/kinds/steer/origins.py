@@ -15,18 +15,19 @@ from trimtab.kinds.features.kind import FEATURES, FeatureAssets
 from trimtab.kinds.steer import stand_ins
 from trimtab.kinds.steer.gate import fitted_gate
 from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS, given_directions, imported_asset
+from trimtab.kinds.steer.measure import BehaviourMeasure, behaviour_measure, with_defaults, with_defaults_if_known
 from trimtab.kinds.steer.persona_assets import scorer_of_the_trait
 from trimtab.kinds.steer.screening import SAMPLES, ScreeningResult, require_replies, screening
 from trimtab.kinds.steer.screening_spec import Screening
 from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.settings import SteeringStudy
-from trimtab.kinds.steer.spec import Steer
+from trimtab.kinds.steer.spec import Sizes, Steer
 from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.scorers import Scorer
 from trimtab.stages.architecture import architecture
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import checkpoint
-from trimtab.stages.sets import RowSet, SideTable
+from trimtab.stages.sets import RowSet, SideTable, TrainSplit
 
 
 @dataclass(frozen=True)
@@ -37,8 +38,11 @@ class Origins:
     """The candidate directions, or None where they are to be fitted to the contrast set."""
     gate: Call[Gate] | None
     """The probe that decides whether the edit acts, if the study asks for one."""
-    steer: Steer | Call[Steer]
-    """The `steer` section. In a persona study that names no `behaviour`, that key holds the persona's own scorer."""
+    train: Asset[TrainSplit] | None
+    """None for a study that has only `prompts`."""
+    measure: Asset[BehaviourMeasure]
+    steer: Call[Steer]
+    """The `steer` section, with the scorer and the length of replies filled in where it leaves them to the data."""
     stand_ins: Call[Directions]
     """Directions that act where the candidates will, and that are known without the model's weights."""
 
@@ -82,11 +86,35 @@ def origins_of(study: SteeringStudy, shared: SharedAssets, neutral_set: Asset[Ro
     steer: Steer | Call[Steer] = study.steering
     if study.persona and not study.steering.behaviour:
         steer = call(_with_behaviour, study.steering, scorer_of_the_trait(study.persona, shared))
-    return Origins(directions, gate, steer, standing_in)
+    names_a_scorer = bool(study.persona or study.steering.behaviour)
+    train = shared.train if shared.contrast_set else None
+    measure = Asset(
+        "behaviour_measure",
+        call(
+            behaviour_measure,
+            model=shared.model,
+            train=train,
+            select=shared.select,
+            reply_tokens=study.steering.sizes.reply_tokens,
+            needs_a_scorer=not names_a_scorer,
+        ),
+        "The length of generated replies, and a scorer fitted to the data's replies if the study names none.",
+        show=fields("reply_tokens", "check"),
+    )
+    completed = call(with_defaults_if_known if names_a_scorer else with_defaults, steer, measure)
+    return Origins(directions, gate, train, measure, completed, standing_in)
+
+
+def sizes_of(steer: Steer) -> Sizes:
+    return steer.sizes
+
+
+def reply_tokens_of(steer: Steer) -> int:
+    return steer.sizes.reply_limit
 
 
 def _screening_asset(
-    screen: Screening, study: SteeringStudy, shared: SharedAssets, choice: Asset[Choice]
+    screen: Screening, study: SteeringStudy, shared: SharedAssets, origins: Origins, choice: Asset[Choice]
 ) -> Asset[Artifact[ScreeningResult]]:
     checkpoints = [call(checkpoint, shared.model, study.model, name) for name in screen.checkpoints]
     names_shown = [Path(name).name if Path(name).is_absolute() else name for name in screen.checkpoints]
@@ -100,7 +128,7 @@ def _screening_asset(
             heldout=shared.heldout,
             checkpoints=checkpoints,
             names=names_shown,
-            tokens=study.steering.sizes.reply_tokens,
+            tokens=call(reply_tokens_of, origins.steer),
         ),
         "How far each fine-tuning sample would push the trait, and how far each checkpoint has moved.",
         gpu=True,
@@ -121,4 +149,4 @@ def add_after_choice(
         choice.require(
             stand_ins.require_exportable, shared.model, study.steering, study.export, origins.stand_ins, searching
         )
-    return [_screening_asset(study.screen, study, shared, choice)] if study.screen else []
+    return [_screening_asset(study.screen, study, shared, origins, choice)] if study.screen else []

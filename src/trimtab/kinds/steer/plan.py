@@ -39,7 +39,7 @@ def behaviour_for(scorer: Scorer | None, data: DataLayout, key: str = "steer.beh
     if usual is None:
         raise BadInput(
             f"The prompts have no pairs of replies to score, so `{key}` must name a scorer of generated text: "
-            "phrases, regex, classifier or judge."
+            "phrases, regex, length, classifier or judge."
         )
     return scorer or usual
 

@@ -3,16 +3,17 @@
 from dataclasses import astuple
 
 from trimtab.core.errors import BadInput
+from trimtab.data.examples import cases_of, take
 from trimtab.kinds.steer.heldout import reworded
 from trimtab.kinds.steer.scorer_assignment import ScorerAssignment
 from trimtab.kinds.steer.settings import SteeringStudy
-from trimtab.kinds.steer.spec import Steer
+from trimtab.kinds.steer.spec import FEWEST_REPLY_TOKENS, Steer
 from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.scorers import Scorer
 from trimtab.stages.context_length import require_fit, require_room
 from trimtab.stages.model import Model
-from trimtab.stages.scorer_models import is_local_judge, require_usable_scorer
-from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split
+from trimtab.stages.scorer_models import has_local_judge, require_usable_scorer
+from trimtab.stages.sets import HeldoutSplit, SelectSplit, SideSets, Split
 from trimtab.stages.stage_context import StageContext
 
 
@@ -36,7 +37,7 @@ def the_search_is_not_too_large(study: SteeringStudy, searching: Searching) -> N
 
 
 def _judge_has_room(ctx: StageContext, model: Model, scorer: Scorer | None, split: Split, sign: int, most: int) -> None:
-    if is_local_judge(scorer):
+    if has_local_judge(scorer):
         require_usable_scorer(ctx, model, scorer, [case.prompt.text for case in split.cases(sign, most)])
 
 
@@ -51,6 +52,17 @@ def the_judges_have_room_for_heldout_prompts(
         _judge_has_room(ctx, model, scorer, heldout, steer.sign, steer.sizes.heldout_prompts)
 
 
+def the_replies_fit(ctx: StageContext, model: Model, steer: Steer, heldout: HeldoutSplit, sets: SideSets) -> None:
+    """The data's contracts leave room for the shortest default reply. A default that follows the data may be longer."""
+    if steer.sizes.reply_limit <= FEWEST_REPLY_TOKENS:
+        return
+    cases = heldout.cases(steer.sign, steer.sizes.heldout_prompts)
+    for name in sets.names:
+        if name.startswith(("regression.", "transfer.")):
+            cases += cases_of(take(sets.table(name), None, balance=False))
+    require_room(ctx, model, "steer.sizes.reply_tokens", [case.prompt for case in cases], steer.sizes.reply_limit)
+
+
 def the_rewordings_fit(ctx: StageContext, model: Model, assignment: ScorerAssignment, heldout: HeldoutSplit) -> None:
     steer, key = assignment.steer, "evaluate.rewordings"
     for wording in assignment.evaluate.rewordings:
@@ -59,4 +71,4 @@ def the_rewordings_fit(ctx: StageContext, model: Model, assignment: ScorerAssign
             exchanges = [(case.prompt, reply) for case in cases for pair in case.pairs for reply in astuple(pair)]
             require_fit(ctx, model, key, exchanges)
         else:
-            require_room(ctx, model, key, [case.prompt for case in cases], steer.sizes.reply_tokens)
+            require_room(ctx, model, key, [case.prompt for case in cases], steer.sizes.reply_limit)

@@ -20,6 +20,9 @@ from trimtab.stats.intervals import Interval
 DOSE = "dose"
 """The name of the dose-response set in the table of scores."""
 
+UNEDITED = "0"
+"""The name of its arm whose strength is zero."""
+
 _MULTIPLES_OF_THE_STRENGTH = (-3, -2, -1, 0, 0.5, 1, 1.5, 2, 3, 5)
 
 
@@ -38,7 +41,7 @@ def dose_response(
     It uses the select split, so that the curve cannot be used to tune the strength on held-out rows.
     """
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
-    runner = ArmRunner(trial.cached_model, plan.sizes.reply_tokens)
+    runner = ArmRunner(trial.cached_model, plan.sizes.reply_limit)
     if choice.chosen is None:
         return runner.save(folder)
     arms = {}

@@ -14,7 +14,7 @@ from trimtab.data.side_texts import LABELLED
 from trimtab.evaluate.arms import REPLIES_FILE, ArmRole, Outputs
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.heldout import HELDOUT, HeldoutOutputs
-from trimtab.methods.coherence import credited
+from trimtab.kinds.steer.robustness import UNEDITED
 from trimtab.methods.scorers import PairScorer, Scorer, TextScorer
 from trimtab.stages.sets import SideSets
 from trimtab.stages.stage import stage
@@ -29,7 +29,7 @@ FINAL = "behaviour"
 Scorers = Mapping[str, Mapping[str, Scoring]]
 """The scorers by set, and then by metric."""
 
-_SHARES = ("degenerate", "correct")
+_SHARES = ("degenerate", "cut_off", "correct")
 """The metrics that come from no scorer and are 0 or 1 for each example."""
 
 
@@ -89,8 +89,10 @@ def _reply_scores(
 ) -> Iterator[Line]:
     """With the `sign` of a goal, a degenerate reply gets no credit toward that goal."""
     values = scoring.of_text(ctx, replies["prompt"].to_list(), replies["reply"].to_list())
-    for row, value in zip(replies.iter_rows(named=True), values, strict=True):
-        score = value if sign is None else credited(value, row["flaw"], sign)
+    rows = list(zip(replies.iter_rows(named=True), values, strict=True))
+    unedited = {row["example"]: value for row, value in rows if row["arm"] in (ORIGINAL_ARM, UNEDITED)}
+    for row, value in rows:
+        score = value if sign is None else scoring.credited(value, row["flaw"], unedited[row["example"]], sign)
         yield row["set"], row["example"], row["group"], row["arm"], metric, 0, score
 
 

@@ -1,14 +1,19 @@
 """Compare a sweep's finalists on generated text, and freeze the best as the study's edit."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
+
+import numpy as np
 
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import Direction, Edit, Gate
 from trimtab.core.files import finite
+from trimtab.kinds.steer.answering import Answering, AnsweringRule, AnswerTest
 from trimtab.kinds.steer.plan import Plan
+from trimtab.kinds.steer.room import why_there_is_no_room
+from trimtab.kinds.steer.spec import Tolerances
 from trimtab.kinds.steer.sweep import MeasuredCandidate, Sweep, SweepResult, stored_form
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.search import Candidate, Point, shortlist, weakest_of_each
@@ -32,10 +37,13 @@ class Finalist(MeasuredCandidate):
     """The gain toward the goal, by the study's own scorer."""
     degenerate_rise: float
     coherent: bool
+    answering_fall: float | None = None
+    """The fall in the share of replies that answer their prompts, where the study is held to that."""
+    answers: bool = True
 
     @property
     def qualifies(self) -> bool:
-        return self.coherent and self.gain is not None
+        return self.coherent and self.answers and self.gain is not None
 
 
 class ChosenEdit(Finalist):
@@ -86,17 +94,53 @@ def chosen_name(choice: Choice) -> str | None:
     return choice.chosen.direction if choice.chosen else None
 
 
-def _on_generated_text(trial: SelectTrial, points: Sequence[Point], degenerate_tolerance: float) -> list[Finalist]:
+@dataclass(frozen=True)
+class _Limits:
+    """The damage that a finalist may do on the select split.
+
+    On held-out rows an interval's worse bound must be within each tolerance, so an estimate here gets half of it.
+    """
+
+    tolerances: Tolerances
+    answering: AnsweringRule
+    answer_test: AnswerTest
+
+    @property
+    def degenerate_rise(self) -> float:
+        return self.tolerances.degenerate / 2
+
+    @property
+    def answering_fall(self) -> float:
+        return self.tolerances.answering / 2 + self.answering.allowance
+
+
+def _answering_falls(trial: SelectTrial, candidates: Sequence[Candidate], limits: _Limits) -> list[float | None]:
+    """For each candidate, the fall in the share of replies that answer, or None where that is not measured."""
+    if not limits.answering.applies:
+        return [None] * len(candidates)
+    original, *edited = (
+        limits.answer_test.answered(trial.cached_model, trial.cases, [reply.text for reply in arm])
+        for arm in trial.replies(candidates)
+    )
+    falls = np.ma.masked_invalid(original - np.array(edited)).mean(axis=1)
+    return [finite(fall) for fall in falls.filled(np.nan)]
+
+
+def _on_generated_text(trial: SelectTrial, points: Sequence[Point], limits: _Limits) -> list[Finalist]:
     candidates = [point.candidate for point in points]
     gains = trial.behaviour(candidates)
     rises = trial.degenerate_rise(candidates)
-    # On held-out rows the interval's upper bound must be within the tolerance, so the estimate gets half of it.
-    most_rise = degenerate_tolerance / 2
+    falls = _answering_falls(trial, candidates, limits)
     return [
         Finalist(
-            **dict(stored_form(point)), gain=finite(gain), degenerate_rise=float(rise), coherent=bool(rise <= most_rise)
+            **dict(stored_form(point)),
+            gain=finite(gain),
+            degenerate_rise=float(rise),
+            coherent=bool(rise <= limits.degenerate_rise),
+            answering_fall=fall,
+            answers=fall is None or fall <= limits.answering_fall,
         )
-        for point, gain, rise in zip(points, gains, rises, strict=True)
+        for point, gain, rise, fall in zip(points, gains, rises, falls, strict=True)
     ]
 
 
@@ -109,13 +153,13 @@ def _weakened(points: Sequence[Point], least_strength: float) -> list[Candidate]
     ]
 
 
-def _finalists(trial: SelectTrial, sweep: Sweep, degenerate_tolerance: float) -> list[Finalist]:
+def _finalists(trial: SelectTrial, sweep: Sweep, limits: _Limits) -> list[Finalist]:
     """Measure the sweep's best candidates on generated text. While none qualifies, go on to others or weaker ones."""
     finalists: list[Finalist] = []
     waiting = sweep.points
     weakenings = 0
     while points := shortlist(waiting, sweep.result.budget, sweep.result.finalists):
-        finalists += _on_generated_text(trial, points, degenerate_tolerance)
+        finalists += _on_generated_text(trial, points, limits)
         if any(finalist.qualifies for finalist in finalists):
             break
         if sweep.result.strengths_are_fixed:
@@ -141,6 +185,11 @@ def _why_nothing_qualifies(sweep: SweepResult, finalists: Sequence[Finalist]) ->
         return f"No candidate stayed within the KL budget of {sweep.budget:g}; the least KL was {min(kls):.3g}."
     if finalists and not any(finalist.coherent for finalist in finalists):
         return "Every finalist within the KL budget made too many replies empty, looping, garbled or all alike."
+    if finalists and not any(finalist.coherent and finalist.answers for finalist in finalists):
+        return (
+            "Under every coherent finalist within the KL budget, too many replies stopped answering their prompts. "
+            "If the behaviour is not to answer, set `steer.answering: false`."
+        )
     return "The behaviour scorer gave no usable score for any candidate within the KL budget."
 
 
@@ -172,22 +221,35 @@ def choice(
     select: SelectSplit,
     neutral: SelectSplit,
     plan: Plan,
-    degenerate_tolerance: float,
+    tolerances: Tolerances,
+    answering: Answering,
+    answer_test: AnswerTest,
+    least_room: float,
+    unmatched: Sequence[str],
     gate: Gate | None,
 ) -> ChoiceResult:
-    """Freeze the coherent finalist that gains most on generated text.
+    """Freeze the finalist that gains most on generated text, of those that are coherent and still answer.
+
+    `unmatched` holds a sentence if the scorer's pattern matches none of the data's positive replies.
 
     The gate is added to the edit last, so that the KL budget bounds the damage on the prompts where the gate fires.
     """
     from trimtab.model.signature import signature
 
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
-    finalists = _finalists(trial, sweep, degenerate_tolerance)
+
+    def nothing_chosen(finalists: list[Finalist], *reasons: str) -> ChoiceResult:
+        saved = save_directions(folder, sweep.result.method, [])
+        return ChoiceResult(**dict(saved), chosen=None, finalists=finalists, reason=" ".join(reasons))
+
+    if no_room := why_there_is_no_room(trial, least_room):
+        return nothing_chosen([], no_room, *unmatched)
+    finalists = _finalists(trial, sweep, _Limits(tolerances, answering.result, answer_test))
     qualified = [finalist for finalist in finalists if finalist.qualifies]
     if not qualified:
-        saved = save_directions(folder, sweep.result.method, [])
-        reason = _why_nothing_qualifies(sweep.result, finalists)
-        return ChoiceResult(**dict(saved), chosen=None, finalists=finalists, reason=reason)
+        return nothing_chosen(finalists, _why_nothing_qualifies(sweep.result, finalists))
+    if unmatched and not any(finalist.gain for finalist in finalists):
+        return nothing_chosen(finalists, "No finalist changed the score on the select prompts.", *unmatched)
 
     best = max(qualified, key=_merit)
     direction = sweep.by_name[best.direction]

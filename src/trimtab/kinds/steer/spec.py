@@ -15,12 +15,18 @@ from trimtab.methods.search import SEARCHES
 
 Positive = Annotated[float, Field(gt=0)]
 
+FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS = 32, 256
+"""The range within which the default length of generated replies follows the data."""
+
+SMALLEST_CHANGE_IN_A_SHARE = 0.1
+
 
 class Sizes(Spec):
     """How many prompts and tokens each measure uses."""
 
-    reply_tokens: int = Field(32, ge=1)
-    """The length of generated replies. With `model.thinking` it is 1,024, or half a context that has no room."""
+    reply_tokens: int | None = Field(None, ge=1)
+    """The length of generated replies. By default it holds 95% of the data's replies on either side, and is from 32 to
+    256. With `model.thinking` it is 1,024, or half a context that has no room."""
     select_prompts: int = Field(32, ge=2)
     """Prompts that candidates are measured on in full."""
     race_prompts: int = Field(8, ge=1)
@@ -32,6 +38,11 @@ class Sizes(Spec):
     kl_tokens: int = Field(24, ge=1)
     """The length of the replies that KL is measured over."""
 
+    @property
+    def reply_limit(self) -> int:
+        """The length of generated replies. Until the data has been read, that is the least that it can be."""
+        return self.reply_tokens or FEWEST_REPLY_TOKENS
+
 
 class Tolerances(Spec):
     """The most damage that a supported edit may do."""
@@ -40,17 +51,27 @@ class Tolerances(Spec):
     """Held-out KL, as a multiple of the budget."""
     degenerate: Positive = 0.1
     """The rise in the share of degenerate replies."""
+    answering: Positive = 0.2
+    """The fall in the share of replies that answer their prompts. Where the data's own replies answer less often than
+    the model's, that difference is added, up to as much again."""
 
 
 class Steer(Spec):
     """How an edit is chosen and judged."""
 
     behaviour: AnyScorer | None = None
-    """The scorer that picks the edit and gives the result. By default a persona's own, `letter` or `logprob`."""
+    """The scorer that picks the edit and gives the result. By default it is a persona's own, `letter` for A/B and
+    yes/no data, or else one that is fitted to the wording and length of the data's positive and negative replies."""
     judge: JudgeSpec | None = None
     """A judge that gives the result instead. It takes no part in the choice, so changing it regenerates nothing."""
     goal: Literal["increase", "decrease"] = "increase"
     """What should happen to the behaviour."""
+    smallest_effect: float | None = Field(None, ge=0)
+    """The least change that counts, in the scorer's units. By default it is 0.1 for a share of replies, and for any
+    other measure a fifth of the gap between the data's two sides."""
+    answering: bool | None = None
+    """Whether the edited model must still answer its prompts. By default it must, unless the replies that the edit aims
+    at do not answer theirs."""
     edit: Kind = "add"
     """What is done with the direction."""
     scope: Scope = "all"
@@ -72,9 +93,10 @@ class Steer(Spec):
     gate: ContrastSource | None = None
     """Labelled prompts for a probe that decides whether the edit acts."""
     placebos: int = Field(19, ge=19, le=9999)
-    """Random directions that get the same search."""
+    """Random directions that get the same search and the same KL budget."""
     kl_matched_placebos: int = Field(3, ge=0)
-    """How many of the best placebos are also tested at the strength that gives the edit's KL."""
+    """Every placebo's KL is matched to the edit's on select prompts. For this many of the best, that match is checked on
+    all the held-out neutral prompts, and for the others on a few."""
     ask: str | None = Field(None, min_length=1)
     """Words that request the behaviour, as two more controls."""
     sizes: Sizes = Sizes()
@@ -94,6 +116,11 @@ class Steer(Spec):
     def sign(self) -> int:
         """1 if the goal is to raise the behaviour, and -1 if it is to lower it."""
         return 1 if self.goal == "increase" else -1
+
+    @property
+    def least_room(self) -> float:
+        """How far from its bound a share must start, for an edit to be able to move it enough to count."""
+        return SMALLEST_CHANGE_IN_A_SHARE if self.smallest_effect is None else self.smallest_effect
 
     @property
     def search_name(self) -> str:

@@ -11,7 +11,7 @@ from jaxtyping import Float
 from trimtab.core.edit import ORIGINAL, Direction, Edit
 from trimtab.core.example import Case, Pair, Prompt, Reply
 from trimtab.kinds.steer.plan import Plan
-from trimtab.methods.coherence import credited, flaws
+from trimtab.methods.coherence import flaws
 from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import PairScorer
 from trimtab.methods.scorers.pairs import Opening
@@ -68,25 +68,40 @@ class SelectTrial:
     def _edits(self, candidates: Sequence[Candidate]) -> list[Edit]:
         return [self.operation.edit(direction, strength) for direction, strength in candidates]
 
-    def _replies(self, candidates: Sequence[Candidate], prompts: int | None) -> list[list[Reply]]:
+    def replies(self, candidates: Sequence[Candidate], prompts: int | None = None) -> list[list[Reply]]:
         """The original model's replies, and then each candidate's."""
         every_prompt = [case.prompt for case in self.cases]
-        tokens = self.plan.sizes.reply_tokens
+        tokens = self.plan.sizes.reply_limit
         # The original answers every prompt, so that one cached call serves all comparisons.
         (original,) = self.cached_model.replies(every_prompt, [ORIGINAL], tokens)
-        edited = self.cached_model.replies(every_prompt[:prompts], self._edits(candidates), tokens)
+        edited = (
+            self.cached_model.replies(every_prompt[:prompts], self._edits(candidates), tokens) if candidates else []
+        )
         return [original[:prompts], *edited]
 
     def _text_scores(
         self, cases: Sequence[Case], arms: list[list[Reply]], sign: int
     ) -> Float[np.ndarray, "arms cases"]:
-        """The behaviour's score for each reply, or NaN. A degenerate reply gets no credit toward the goal."""
+        """The behaviour's score for each reply, or NaN. The first arm is the original model.
+
+        A degenerate reply gets no credit toward the goal.
+        """
+        scoring = self.plan.behaviour
         prompts = [case.prompt.text for case in cases] * len(arms)
         texts = [reply.text for arm in arms for reply in arm]
-        scores = self.plan.behaviour.of_text(self.cached_model.ctx, prompts, texts)
+        scores = scoring.of_text(self.cached_model.ctx, prompts, texts)
         reply_flaws = [flaw for arm in arms for flaw in flaws(arm)]
-        values = [credited(score, flaw, sign) for score, flaw in zip(scores, reply_flaws, strict=True)]
+        unedited = scores[: len(cases)] * len(arms)
+        values = [scoring.credited(*reply, sign) for reply in zip(scores, reply_flaws, unedited, strict=True)]
         return np.array(values, dtype=float).reshape(len(arms), -1)
+
+    def scores(self, candidates: Sequence[Candidate]) -> Float[np.ndarray, "arms cases"]:
+        """The behaviour's score on each prompt, for the original model and then for each candidate."""
+        scorer = self.plan.behaviour.scorer
+        if isinstance(scorer, PairScorer):
+            edits = [ORIGINAL, *self._edits(candidates)]
+            return scorer.score(self.cached_model.margins(self.cases, edits, scorer.margin))
+        return self._text_scores(self.cases, self.replies(candidates), self.operation.sign)
 
     def _pair_gain(self, scorer: PairScorer, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
         margins = self.cached_model.margins(self.cases[:prompts], [ORIGINAL, *self._edits(candidates)], scorer.margin)
@@ -98,7 +113,7 @@ class SelectTrial:
         scorer = self.plan.behaviour.scorer
         if isinstance(scorer, PairScorer):
             return self._pair_gain(scorer, candidates, prompts)
-        scores = self._text_scores(self.cases[:prompts], self._replies(candidates, prompts), self.operation.sign)
+        scores = self._text_scores(self.cases[:prompts], self.replies(candidates, prompts), self.operation.sign)
         gains = self.operation.sign * (scores[1:] - scores[0])
         return np.ma.masked_invalid(gains).mean(axis=1).filled(np.nan)
 
@@ -110,12 +125,15 @@ class SelectTrial:
             levels = scorer.score(self.cached_model.margins(cases, edits, scorer.margin)).mean(axis=1)
             even_odds = np.mean(scorer.bounds or 0)
             return levels - even_odds
-        arms = self.cached_model.replies([case.prompt for case in cases], edits, self.plan.sizes.reply_tokens)
-        return np.nan_to_num(self._text_scores(cases, arms, 1)).mean(axis=1) - 0.5
+        prompts = [case.prompt for case in cases]
+        arms = self.cached_model.replies(prompts, [ORIGINAL, *edits], self.plan.sizes.reply_limit)
+        levels = np.nan_to_num(self._text_scores(cases, arms, 1)).mean(axis=1)
+        # A scorer with no bounds has no even odds, so any rise from the original model's level counts.
+        return levels[1:] - (0.5 if self.plan.behaviour.scorer.bounds else levels[0])
 
     def degenerate_rise(self, candidates: Sequence[Candidate]) -> PerEdit:
         """The rise in the share of degenerate replies, from the original model's."""
-        arms = self._replies(candidates, None)
+        arms = self.replies(candidates)
         is_degenerate = np.array([[flaw is not None for flaw in flaws(arm)] for arm in arms])
         shares = is_degenerate.mean(axis=1)
         return shares[1:] - shares[0]

@@ -9,18 +9,30 @@ from pydantic import Field
 
 from trimtab.core.result import Result
 from trimtab.evaluate.arms import PLACEBO
-from trimtab.kinds.steer import criteria, evidence
-from trimtab.kinds.steer.criteria import ANSWER_BIAS, EFFECT, PLACEBOS, Rules
+from trimtab.kinds.steer import criteria, evidence, remarks
+from trimtab.kinds.steer.criteria import ANSWER_BIAS, EFFECT, EFFECT_SIZE, PLACEBOS, Rules
 from trimtab.kinds.steer.damage import Damage, DoseCurve, damage_of, dose_curve
 from trimtab.kinds.steer.evidence import AnswerBias, ArmEffect, Measure, ScorerAgreement, Spread, TripleChanges
 from trimtab.kinds.steer.heldout import HELDOUT
 from trimtab.kinds.steer.scoring import ScorerInfo, Scores
 from trimtab.kinds.steer.selection import Choice
+from trimtab.kinds.steer.smallest_effect import SmallestEffect, SmallestEffectResult
+from trimtab.kinds.steer.still_answering import AnsweringEvidence, StillAnswering
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, placebo_p
 from trimtab.stats.scores import Change
 from trimtab.stats.verdict import TrackedMetric, Verdict, beats, judged, nothing_qualifies
+
+
+class BeforeAndAfter(Result):
+    before: float
+    after: float
+    change: Interval
+
+    @classmethod
+    def of(cls, found: Change | None) -> "BeforeAndAfter | None":
+        return cls(before=found.before, after=found.after, change=found.change) if found else None
 
 
 class SteerHeadline(Result):
@@ -33,6 +45,11 @@ class SteerHeadline(Result):
     effect: Interval | None = None
     kl: Interval | None = None
     placebo_p: float | None = None
+    smallest_effect: float | None = None
+    answering: BeforeAndAfter | None = None
+    """The share of replies that answer their prompts. It is None where the study is not held to that."""
+    words: BeforeAndAfter | None = None
+    cut_off: BeforeAndAfter | None = None
 
 
 class SteerVerdict(Verdict[SteerHeadline]):
@@ -43,6 +60,8 @@ class SteerVerdict(Verdict[SteerHeadline]):
     scorer: ScorerInfo | None = None
     effect: Change | None = None
     placebo_p: float | None = None
+    smallest_effect: SmallestEffectResult | None = None
+    answering: AnsweringEvidence | None = None
     arms: list[ArmEffect] = Field(default_factory=list)
     damage: Damage | None = None
     measures: list[Measure] = Field(default_factory=list)
@@ -55,7 +74,14 @@ class SteerVerdict(Verdict[SteerHeadline]):
     def summary(self) -> list[str]:
         if self.headline is None or self.headline.layer is None:
             return []
-        return [f"Layer {self.headline.layer}, strength {self.headline.strength:g}."]
+        sentences = [f"Layer {self.headline.layer}, strength {self.headline.strength:g}."]
+        words, cut_off = self.headline.words, self.headline.cut_off
+        if words and cut_off:
+            sentences.append(
+                f"Replies went from {words.before:.1f} words to {words.after:.1f}. "
+                f"The limit on tokens cut off {cut_off.before:.0%} before, and {cut_off.after:.0%} after."
+            )
+        return sentences
 
     def tracked(self) -> dict[str, TrackedMetric]:
         if self.damage is None or self.scorer is None:
@@ -66,6 +92,8 @@ class SteerVerdict(Verdict[SteerHeadline]):
             worse: Literal["higher", "lower"] = "lower" if self.sign > 0 else "higher"
             metrics["The effect"] = TrackedMetric(self.effect.change, worse, is_share, is_effect=True)
         metrics["The change in degenerate replies"] = TrackedMetric(self.damage.degenerate.change, "higher", True)
+        if self.answering and self.answering.share:
+            metrics["The change in replies that answer"] = TrackedMetric(self.answering.share.change, "lower", True)
         if self.damage.benchmark:
             metrics["The change in benchmark accuracy"] = TrackedMetric(self.damage.benchmark.change, "lower", True)
         if self.damage.kl:
@@ -79,13 +107,21 @@ class SteerVerdict(Verdict[SteerHeadline]):
 
 
 def _placebo_gains(arms: Sequence[ArmEffect], sign: int) -> list[float]:
-    """Each plain placebo's gain toward the goal, or NaN if it has no usable score."""
+    """Each placebo's gain toward the goal, or NaN if it has no usable score."""
     effects = [arm.effect for arm in arms if arm.role == PLACEBO]
     return [sign * effect.change.value if effect else math.nan for effect in effects]
 
 
 @stage(role="evaluate")
-def verdict(ctx: StageContext, folder: Path, choice: Choice, scores: Scores, rules: Rules) -> SteerVerdict:
+def verdict(
+    ctx: StageContext,
+    folder: Path,
+    choice: Choice,
+    scores: Scores,
+    answering: StillAnswering,
+    smallest: SmallestEffect,
+    rules: Rules,
+) -> SteerVerdict:
     sign = rules.sign
     agreement = evidence.agreements(scores)
     if choice.chosen is None:
@@ -106,14 +142,17 @@ def verdict(ctx: StageContext, folder: Path, choice: Choice, scores: Scores, rul
         placebo_gains = _placebo_gains(arms, sign)
         p_value = placebo_p(sign * effect.change.value, placebo_gains)
         applied.append(criteria.effect_criterion(effect, is_share, sign))
+        applied.append(criteria.size_criterion(effect, is_share, sign, smallest.result))
         applied.append(beats(PLACEBOS, p_value, len(placebo_gains), "searched placebos"))
     applied.append(criteria.kl_criterion(damage, rules.kl_limit))
     applied.append(criteria.coherence_criterion(damage, rules.degenerate_tolerance))
+    if answering.result.rule.applies:
+        applied.append(criteria.answering_criterion(answering.result, scores, effect, smallest.result.size, rules))
     if bias:
         applied.append(criteria.bias_criterion(bias, sign))
     for dataset, rule in rules.regressions.items():
         applied += criteria.regression_criteria(scores, dataset, rule)
-    judgement = judged(applied, damage.degenerate.groups, by_chance=(EFFECT, PLACEBOS, ANSWER_BIAS))
+    judgement = judged(applied, damage.degenerate.groups, by_chance=(EFFECT, EFFECT_SIZE, PLACEBOS, ANSWER_BIAS))
 
     headline = SteerHeadline(
         layer=choice.chosen.layer,
@@ -123,16 +162,22 @@ def verdict(ctx: StageContext, folder: Path, choice: Choice, scores: Scores, rul
         effect=effect.change if effect else None,
         kl=damage.kl,
         placebo_p=p_value,
+        smallest_effect=smallest.result.size,
+        answering=BeforeAndAfter.of(answering.result.share),
+        words=BeforeAndAfter.of(damage.words),
+        cut_off=BeforeAndAfter.of(damage.cut_off),
     )
     return SteerVerdict(
         outcome=judgement.outcome,
         criteria=judgement.criteria,
         headline=headline,
-        remarks=list(criteria.remarks_on_controls(arms, sign, is_share)),
+        remarks=[*remarks.on_prompts(arms, sign, is_share), *remarks.on_answering(answering.result.rule)],
         sign=sign,
         scorer=scorer,
         effect=effect,
         placebo_p=p_value,
+        smallest_effect=smallest.result,
+        answering=answering.result,
         arms=arms,
         damage=damage,
         measures=evidence.measures(scores),

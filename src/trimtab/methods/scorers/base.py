@@ -47,6 +47,11 @@ class Scorer(Spec):
         """What is measured, as a noun phrase for the report."""
 
     @property
+    def is_share(self) -> bool | None:
+        """Whether its mean is a share of replies. With None, it is one if the data's replies all score 0 or 1."""
+        return None
+
+    @property
     def models(self) -> list[str]:
         """The names of the models that it relies on."""
         return []
@@ -67,7 +72,7 @@ class Scorer(Spec):
 class TextScorer(Scorer):
     @abstractmethod
     def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
-        """From 0 to 1 for each reply, or None where there is no usable score."""
+        """A score for each reply, or None where there is no usable one. It is from 0 to 1, unless `bounds` is None."""
 
 
 class PairScorer(Scorer):

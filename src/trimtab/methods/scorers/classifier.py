@@ -27,6 +27,10 @@ class Classifier(TextScorer):
         return f"the share of replies that {self.classifier} labels {self.label}"
 
     @property
+    def is_share(self) -> bool:
+        return True
+
+    @property
     def models(self) -> list[str]:
         return [self.classifier]
 

@@ -16,22 +16,27 @@ _NUMBER = re.compile(r"[\s*\"']*(?:score:[\s*]*)?(\d+(?:\.\d+)?)(?:\s*/\s*(\d+))
 _ANSWER_TOKENS, _REASONING_TOKENS = 8, 4096
 
 
-class JudgeSpec(GeneratorModel):
-    """A language model with a rubric. It sees one prompt and one reply, and never the arm."""
+class JudgeModel(GeneratorModel):
+    """A language model that judges replies. It sees one prompt and one reply, and never the arm."""
 
     shorthand = None
     limit_key = "answer_tokens"
 
-    rubric: str = Field(min_length=1)
-    """A question about the reply. Yes, or a high number, means that it shows the behaviour."""
-    scale: int | None = Field(None, ge=1)
-    """Ask for a number from 0 to this instead of yes or no."""
     answer_tokens: int | None = Field(None, ge=1)
     """The longest answer that it may give, reasoning included. By default 8, or 4,096 for a model that reasons."""
 
     @property
     def token_limit(self) -> int:
         return self.answer_tokens or (_REASONING_TOKENS if self.reasons else _ANSWER_TOKENS)
+
+
+class JudgeSpec(JudgeModel):
+    """A language model with a rubric. It sees one prompt and one reply, and never the arm."""
+
+    rubric: str = Field(min_length=1)
+    """A question about the reply. Yes, or a high number, means that it shows the behaviour."""
+    scale: int | None = Field(None, ge=1)
+    """Ask for a number from 0 to this instead of yes or no."""
 
 
 @scorer("judge")
@@ -43,6 +48,10 @@ class Judge(TextScorer):
     @property
     def description(self) -> str:
         return f"how the judge {self.models[0]} answers “{self.judge.rubric}”"
+
+    @property
+    def is_share(self) -> bool:
+        return self.judge.scale in (None, 1)
 
     @property
     def models(self) -> list[str]:

@@ -72,5 +72,9 @@ class Letter(PairScorer):
     def description(self) -> str:
         return "the probability of the behaviour's answer, out of the two answers"
 
+    @property
+    def is_share(self) -> bool:
+        return True
+
     def score(self, margins: np.ndarray) -> np.ndarray:
         return (1 + np.tanh(margins / 2)) / 2

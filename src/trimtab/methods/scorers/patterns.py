@@ -14,8 +14,16 @@ def _plain(text: str) -> str:
     return re.sub(r"\s+", " ", straightened(text).casefold())
 
 
+class Pattern(TextScorer):
+    """A scorer that looks for given wording, and so costs nothing to try."""
+
+    @property
+    def is_share(self) -> bool:
+        return True
+
+
 @scorer("phrases")
-class Phrases(TextScorer):
+class Phrases(Pattern):
     """1 if the reply holds any phrase, whatever its case, spacing or style of quotes."""
 
     phrases: tuple[Annotated[str, Field(pattern=r"\S")], ...] = Field(min_length=1)
@@ -32,7 +40,7 @@ class Phrases(TextScorer):
 
 
 @scorer("regex")
-class Regex(TextScorer):
+class Regex(Pattern):
     """1 if the pattern is found anywhere in the reply, as it stands or with its quotes made straight."""
 
     regex: str = Field(min_length=1)

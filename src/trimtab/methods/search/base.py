@@ -14,7 +14,7 @@ from trimtab.methods.operations import Operation
 Candidate = tuple[Direction, float]
 """A direction and a strength."""
 
-_AIM = 0.9
+SHARE_OF_THE_BUDGET = 0.9
 """The share of the budget to aim for, which leaves room for the prediction's error."""
 
 
@@ -101,7 +101,7 @@ def rescaled(candidate: Candidate, kl: float, target: float, operation: Operatio
 
 def aimed(trial: Trial, space: Space, candidates: Sequence[Candidate], kls: Iterable[float]) -> list[Candidate]:
     """Each candidate at the strength that should spend the KL budget, given its KL now."""
-    target = _AIM * space.budget
+    target = SHARE_OF_THE_BUDGET * space.budget
     return [
         (direction, rescaled((direction, strength), float(kl), target, trial.operation))
         for (direction, strength), kl in zip(candidates, kls, strict=True)
