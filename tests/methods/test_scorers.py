@@ -2,8 +2,9 @@ import pytest
 
 from trimtab.core.example import Reply
 from trimtab.evaluate.scoring import Scoring
-from trimtab.methods.coherence import credited, flaws
+from trimtab.methods.coherence import flaws
 from trimtab.methods.scorers.classifier import Classifier
+from trimtab.methods.scorers.length import Length
 from trimtab.methods.scorers.patterns import Phrases, Regex
 from trimtab.stages.stage_context import StageContext
 
@@ -47,4 +48,13 @@ def test_one_reply_to_every_prompt_is_degenerate():
 
 
 def test_a_degenerate_reply_is_a_miss_whichever_the_goal():
-    assert (credited(1, "looping", 1), credited(0, "empty", -1), credited(0, None, -1)) == (0, 1, 0)
+    credited = Scoring(Phrases(phrases=["a"]), None).credited
+    assert (credited(1, "looping", 1, 1), credited(0, "empty", 0, -1), credited(0, None, 1, -1)) == (0, 1, 0)
+
+
+def test_an_empty_reply_is_no_short_one_and_a_loop_is_no_long_one():
+    length = Length(length="words")
+    assert scores(length, ["<think>a b c</think> two  words\n", ""]) == [2, 0]
+    assert scores(Length(length="characters"), [" 你好 "]) == [2]
+    credited = Scoring(length, None).credited
+    assert (credited(0, "empty", 40, -1), credited(90, "looping", 40, 1), credited(9, None, 40, -1)) == (40, 40, 9)

@@ -221,7 +221,7 @@ def test_thinking_is_in_the_models_key_and_makes_room_for_itself(tmp_path, weigh
         )
         run = planted.built(path, home, "model")
         assert run.verified("model").encoder(run.ctx).thinking is thinking
-        assert load_study(path).study.steer.sizes.reply_tokens == (1024 if thinking else 32)
+        assert load_study(path).study.steer.sizes.reply_limit == (1024 if thinking else 32)
         keys.add(run.verified("model").identity)
     assert len(keys) == 2
 

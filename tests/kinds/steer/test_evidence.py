@@ -117,7 +117,10 @@ def test_a_direction_that_only_favours_a_letter_is_exposed_as_bias(tmp_path, hom
 
 def test_too_few_groups_are_inconclusive(tmp_path, weights, home):
     run = planted.built(planted.write_study(tmp_path, weights, planted.rows(30)), home)
-    assert run.verified("verdict").result.outcome == "inconclusive"
+    verdict = run.verified("verdict").result
+    assert verdict.outcome == "inconclusive"
+    (coherence,) = (criterion for criterion in verdict.criteria if criterion.name == "Coherence")
+    assert "nothing went wrong, but it takes 36 groups" in coherence.reason
 
 
 def test_each_distinct_choice_is_one_entry_of_the_heldout_log_across_studies(tmp_path, weights, home):

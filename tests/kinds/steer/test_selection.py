@@ -6,6 +6,8 @@ import pytest
 import tiny
 
 from trimtab.core.example import Prompt
+from trimtab.kinds.steer.trial import original_exchanges
+from trimtab.pipelines.checking import check_study
 from trimtab.stages.cached_model import CachedModel
 
 
@@ -72,6 +74,11 @@ def test_a_behaviour_can_be_lowered(tmp_path, home, edit):
     assert verdict.tracked()["The effect"].worse == "higher"
     steps = run.verified("choice").edit.steps
     assert len(steps) == (1 if edit == "add" else 2 * tiny.DEPTH + 1)
+    edit_kl, placebo_kls = kls_on_select(run)
+    assert max(placebo_kls) <= 1.1 * 0.03
+    for placebo, kl in zip(run.verified("placebos").edits.values(), placebo_kls, strict=True):
+        removes_all_it_can = edit == "ablate" and np.all(placebo.steps[0].alpha == 1)
+        assert kl >= 0.9 * edit_kl or removes_all_it_can
 
 
 def test_two_lists_of_prompts_are_raced_on_generated_text(tmp_path, weights, home):
@@ -84,15 +91,43 @@ def test_two_lists_of_prompts_are_raced_on_generated_text(tmp_path, weights, hom
     assert set(run.verified("scores").replies["prompt"]) <= set(prompts[200:])
 
 
-def test_placebos_match_the_edits_norm_or_its_kl(tmp_path, weights, home):
+def kls_on_select(run):
+    """The edit's KL, and each placebo's, on the neutral prompts that the budget is applied on."""
+    model = CachedModel(run.ctx, run.verified("model"))
+    exchanges = original_exchanges(model, run.verified("neutral_select").cases(1, 32), 4)
+    edits = [run.verified("choice").edit, *run.verified("placebos").edits.values()]
+    edit_kl, *placebo_kls = model.kl(exchanges, edits).mean(axis=1)
+    return edit_kl, placebo_kls
+
+
+def test_one_set_of_placebos_acts_where_the_edit_does_and_spends_its_kl(tmp_path, weights, home):
     run = planted.built(planted.write_study(tmp_path, weights), home)
     (real,) = run.verified("choice").edit.steps
-    placebos = [edit.steps[0] for edit in run.verified("placebos").edits("placebo").values()]
+    placebos = [edit.steps[0] for edit in run.verified("placebos").edits.values()]
     assert len({step.write.tobytes() for step in placebos}) == 19
-    assert all(step.layer == real.layer and np.allclose(step.beta, real.beta) for step in placebos)
+    assert all(step.layer == real.layer for step in placebos)
+    edit_kl, placebo_kls = kls_on_select(run)
+    assert all(0.95 * edit_kl <= kl <= 0.1 for kl in placebo_kls)
     edit, *arms = run.verified("verdict").result.arms
-    matched = [arm.kl.value for arm in arms if arm.role == "KL-matched placebo"]
-    assert matched == pytest.approx([edit.kl.value] * 3, rel=0.25)
+    assert [arm.role for arm in arms] == ["placebo"] * 19
+    assert [arm.kl.value for arm in arms[:3]] == pytest.approx([edit.kl.value] * 3, rel=0.4)
+
+
+def test_a_behaviour_at_its_ceiling_is_said_to_have_no_room_and_no_row_is_opened(tmp_path, weights, home):
+    run = planted.built(planted.write_study(tmp_path, weights, steer={"behaviour": {"regex": "w"}}), home)
+    verdict = run.verified("verdict").result
+    assert verdict.outcome == "nothing_qualifies"
+    assert "no room to gain: with no edit, the behaviour is already at 100%" in verdict.criteria[0].reason
+    assert home.ledger.entries("looks") == []
+
+
+def test_a_mistyped_phrase_is_named_by_check_and_by_the_run(tmp_path, weights, home):
+    path = planted.write_study(tmp_path, weights, steer={"behaviour": {"phrases": ["w5two"]}})
+    (warning,) = check_study(path, home)["warnings"]
+    assert "match no reply, not even one of" in warning
+    verdict = planted.built(path, home).verified("verdict").result
+    assert (verdict.outcome, warning in verdict.criteria[0].reason) == ("nothing_qualifies", True)
+    assert home.ledger.entries("looks") == []
 
 
 def test_the_frozen_file_is_the_edit_that_was_evaluated(tmp_path, weights, home):

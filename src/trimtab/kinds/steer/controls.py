@@ -19,6 +19,7 @@ from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.sweep import Sweep, SweepResult
 from trimtab.kinds.steer.trial import SelectTrial
+from trimtab.methods.operations import Operation
 from trimtab.methods.placebos import random_like
 from trimtab.methods.search import SHARE_OF_THE_BUDGET, Candidate, rescaled
 from trimtab.stages.activations import Activations
@@ -78,15 +79,17 @@ def _joined(pools: list[Pool]) -> Pool:
     return [candidate for pool in pools for candidate in pool]
 
 
-def _search_in_words(rounds: Sequence[str], pool_size: int, of_heads: bool, targets: Sequence[float]) -> str:
+def _search_in_words(rounds: Sequence[str], pool_size: int, of_heads: bool) -> str:
     one, many = ("choice of heads", "choices of heads") if of_heads else ("direction", "directions")
     if pool_size == 1:
-        search = f"Each placebo is one random {one}, since one real one was tried."
-    else:
-        search = f"Each placebo is the best of {pool_size} random {many}: {', and '.join(rounds)}."
-    if len(targets) == 1:
-        return f"{search} Each is scaled to spend the edit's KL."
-    return f"{search} Each is scaled to spend the edit's KL or the whole budget, whichever did better."
+        return f"Each placebo is one random {one}, since one real one was tried."
+    return f"Each placebo is the best of {pool_size} random {many}: {', and '.join(rounds)}."
+
+
+def _strength_in_words(targets: Sequence[float], operation: Operation) -> str:
+    spent = "the edit's KL" if len(targets) == 1 else "the edit's KL or the whole budget, whichever did better"
+    limit = " One that does less damage than that is ablated in full." if operation.kind == "ablate" else ""
+    return f"Each is scaled to spend {spent}.{limit}"
 
 
 def _targets(edit_kl: float, sweep: SweepResult) -> list[float]:
@@ -196,5 +199,6 @@ def placebos(
         file = f"placebo-{number}.safetensors"
         replace(plan.operation.edit(direction, strength), gate=gate).save(folder / file)
         files[f"{PLACEBO} {number}"] = file
-    search = _search_in_words(rounds, pool_size, choice.direction.site == "heads", targets)
-    return PlacebosResult(arms={PLACEBO: files}, search=search, seed=seed)
+    search = _search_in_words(rounds, pool_size, choice.direction.site == "heads")
+    strength_in_words = _strength_in_words(targets, plan.operation)
+    return PlacebosResult(arms={PLACEBO: files}, search=f"{search} {strength_in_words}", seed=seed)

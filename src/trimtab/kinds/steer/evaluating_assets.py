@@ -54,7 +54,7 @@ def evaluating_assets(
     study: SteeringStudy, shared: SharedAssets, origins: Origins, neutral: NeutralAssets, choosing: ChoosingAssets
 ) -> EvaluatingAssets:
     steer, model, choice = study.steering, shared.model, choosing.choice
-    assignment = call(ScorerAssignment, origins.steer, study.evaluate, call(layout_of, shared.judged_set))
+    assignment = call(ScorerAssignment, origins.steer, study.evaluate, call(layout_of, shared.select))
     sizes = call(sizes_of, origins.steer)
     final_scoring = call(ScorerAssignment.final_scoring, assignment)
 

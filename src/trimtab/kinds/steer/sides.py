@@ -19,7 +19,7 @@ class LabelledReplies:
 
     @classmethod
     def of(cls, split: Split | None, most: int) -> "LabelledReplies":
-        """Up to `most` replies of each side. A split is ordered by the hashes of its rows, so they are a fair sample."""
+        """Up to `most` replies of each side. A split is ordered by the hashes of its rows, so that is a fair sample."""
         if split is None:
             return cls([])
         labelled = split.rows.drop_nulls(["reply", "label"])

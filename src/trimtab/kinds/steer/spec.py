@@ -95,8 +95,8 @@ class Steer(Spec):
     placebos: int = Field(19, ge=19, le=9999)
     """Random directions that get the same search and the same KL budget."""
     kl_matched_placebos: int = Field(3, ge=0)
-    """Every placebo's KL is matched to the edit's on select prompts. For this many of the best, that match is checked on
-    all the held-out neutral prompts, and for the others on a few."""
+    """Every placebo's KL is matched to the edit's on select prompts. For this many of the best, that match is
+    checked on all the held-out neutral prompts, and for the others on a few."""
     ask: str | None = Field(None, min_length=1)
     """Words that request the behaviour, as two more controls."""
     sizes: Sizes = Sizes()

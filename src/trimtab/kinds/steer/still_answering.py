@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import polars as pl
+from pydantic import Field
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.result import Result
@@ -25,7 +26,7 @@ class AnsweringEvidence(Result):
     """A sentence on how a reply was found to answer."""
     share: Change | None = None
     """The share of replies that answer. It is None where the rule does not apply, or no reply could be judged."""
-    stopped: list[str] = []
+    stopped: list[str] = Field(default_factory=list)
     """The ids of the prompts that the original model answers and the edited one does not."""
 
 
