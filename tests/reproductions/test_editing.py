@@ -94,9 +94,8 @@ def test_the_joint_search_beside_one_direction_at_equal_kl(tmp_path):
 
 def test_iti_on_truthfulqa_has_random_heads_as_its_control(tmp_path, public):
     data = {"path": str(public / "TruthfulQA.csv"), "skip_rows": [349, 356]}  # Each has an answer on both sides.
-    content = report_of(
-        written(tmp_path, "iti", preset="iti", model=SMALL, data=data, steer={"sizes": {"heldout_prompts": 64}})
-    )
+    steer = {"behaviour": "logprob", "sizes": {"heldout_prompts": 64}}
+    content = report_of(written(tmp_path, "iti", preset="iti", model=SMALL, data=data, steer=steer))
     placebos = [arm["effect"]["change"]["value"] for arm in content["evidence"]["arms"] if arm["kind"] == "placebo"]
     print(np.max(content["head_accuracy"]), np.median(placebos), min(placebos), max(placebos))
     assert "random choices of heads" in content["placebo_search"]

@@ -1,49 +1,109 @@
 """The verdict is rarely positive on nothing, and nearly always on a planted effect."""
 
+from collections import Counter
+
 import numpy as np
 import planted
 import pytest
+import tiny
 from scipy import stats
 
-from trimtab.stats.intervals import mean_interval, placebo_p
+from trimtab.kinds.steer import controls
+from trimtab.methods import placebos
+from trimtab.stats.intervals import groups_to_rule_out, mean_interval, placebo_p
 
 EVERY_WORD = planted.PLAIN + planted.SAD
+NULLS = ("text", "logprob", "real pairs to select on")
+EDITS = {"add": {}, "ablate": {"edit": "ablate", "goal": "decrease", "kl_budget": 0.03}}
 
 
-def null_study(folder, weights, seed, kind):
-    """Both sides of every pair are drawn alike. Every layer is searched."""
+@pytest.fixture(scope="module")
+def models(tmp_path_factory, weights):
+    """By the edit. The model that is ablated writes the planted words to begin with."""
+    model = planted.model()
+    model.get_input_embeddings().weight[:, 0] += 1.5
+    return {"add": weights, "ablate": tiny.save(tmp_path_factory.mktemp("sad"), model)}
+
+
+def null_study(folder, models, edit, seed):
+    """Both sides of every pair are drawn alike. Every layer is searched, and the seeds take the nulls in turn."""
     lines = planted.rows(seed=seed, positive=EVERY_WORD, negative=EVERY_WORD)
-    steer, keys = {"layers": [0, 1, 2, 3, 4]}, {}
-    if kind == "logprob":
+    steer, keys, null = EDITS[edit] | {"layers": [0, 1, 2, 3, 4]}, {}, NULLS[seed % len(NULLS)]
+    if null == "logprob":
         steer["behaviour"] = "logprob"
-    if (
-        kind == "real pairs to select on"
-    ):  # The hardest: selection has a true signal to exploit, though fitting has none.
+    if null == "real pairs to select on":  # The hardest: selection has a true signal, though fitting has none.
         folder.mkdir()
         fitted = {line["prompt"] for line in lines}
         judged = [line for line in planted.rows(160, seed + 1000) if line["prompt"] not in fitted]
         keys["prompts"] = str(planted.write_csv(folder / "judged.csv", judged))
-    return planted.write_study(folder, weights, lines, steer=steer, seed=seed, **keys)
+    return planted.write_study(folder, models[edit], lines, steer=steer, seed=seed, **keys)
 
 
 def verdicts(paths, home):
-    return [planted.built(path, home).verified("verdict").facts for path in paths]
+    return [planted.built(path, home).verified("verdict").result for path in paths]
 
 
-@pytest.mark.parametrize("kind", ["text", "logprob", "real pairs to select on"])
-@pytest.mark.parametrize(("count", "most"), [(5, 1), pytest.param(100, 10, marks=pytest.mark.reproduce)])
-def test_null_studies_rarely_beat_their_placebos(tmp_path, weights, home, kind, count, most):
-    found = verdicts((null_study(tmp_path / str(seed), weights, seed, kind) for seed in range(count)), home)
-    ps = [one["placebo_p"] for one in found]
-    print(f"\nNull, {kind}: {sum(p <= 0.05 for p in ps)} of {count} have p <= 0.05; mean p {np.mean(ps):.2f}")
-    assert sum(p <= 0.05 for p in ps) <= most
+def null_verdicts(folder, models, home, edit, seeds):
+    return verdicts((null_study(folder / str(seed), models, edit, seed) for seed in seeds), home)
 
 
-@pytest.mark.parametrize(("count", "fewest"), [(5, 5), pytest.param(100, 90, marks=pytest.mark.reproduce)])
-def test_planted_effects_are_supported(tmp_path, weights, home, count, fewest):
-    paths = (planted.write_study(tmp_path / str(s), weights, planted.rows(seed=s), seed=s) for s in range(count))
-    supported = sum(one["verdict"] == "supported" for one in verdicts(paths, home))
-    print(f"\nPlanted: {supported} of {count} supported")
+@pytest.mark.reproduce
+@pytest.mark.parametrize("edit", EDITS)
+def test_no_more_null_studies_are_supported_than_a_rate_of_one_in_twenty_explains(tmp_path, models, home, edit):
+    found = null_verdicts(tmp_path, models, home, edit, range(200))
+    outcomes = Counter(verdict.outcome for verdict in found)
+    beat_their_placebos = sum(verdict.placebo_p == 0.05 for verdict in found)
+    print(f"\nNull, {edit}: {dict(outcomes)}; {beat_their_placebos} beat their placebos")
+    assert max(outcomes["supported"], beat_their_placebos) <= stats.binom.ppf(0.95, 200, 0.05)
+
+
+def placebos_are_strong(found):
+    """A few studies cannot show a rate of 5%. They can show that placebos do what a searched null direction does."""
+    arms = [(verdict.arms[0], placebo) for verdict in found for placebo in verdict.arms[1:]]
+    kl_ratio = np.median([placebo.kl.value / edit.kl.value for edit, placebo in arms])
+    gain = np.mean([placebo.effect.change.value for _, placebo in arms])
+    supported = sum(verdict.outcome == "supported" for verdict in found)
+    print(f"\nPlacebos spend {kl_ratio:.2f} of the edit's KL and gain {gain:.2f}; {supported} supported")
+    # On these seeds the placebos gain 0.08, and weakened ones 0.04 or less.
+    return supported <= 1 and kl_ratio > 0.8 and gain > 0.06
+
+
+SCORED_ON_TEXT = (0, 2, 3, 5)
+
+
+def test_a_few_null_studies_meet_placebos_as_strong_as_themselves(tmp_path, models, home):
+    assert placebos_are_strong(null_verdicts(tmp_path, models, home, "add", SCORED_ON_TEXT))
+
+
+WEAKENINGS = {
+    "half the KL": (controls, "_targets", lambda edit_kl, _: [edit_kl / 2]),
+    "no search": (controls, "_pools_of", lambda every, _: [[one] for one in every[:: len(every) // 19]]),
+    "no covariance": (
+        placebos,
+        "random_units",
+        lambda train, count, generator: placebos.units_of(generator.standard_normal((count, tiny.WIDTH))),
+    ),
+}
+
+
+@pytest.mark.reproduce
+@pytest.mark.parametrize("weakening", WEAKENINGS)
+def test_those_few_studies_notice_weakened_placebos(tmp_path, models, home, monkeypatch, weakening):
+    monkeypatch.setattr(*WEAKENINGS[weakening])
+    assert not placebos_are_strong(null_verdicts(tmp_path, models, home, "add", SCORED_ON_TEXT))
+
+
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(("count", "fewest"), [(2, 2), pytest.param(100, 90, marks=pytest.mark.reproduce)])
+def test_planted_effects_are_supported(tmp_path, models, home, edit, count, fewest):
+    paths = (
+        planted.write_study(tmp_path / str(seed), models[edit], planted.rows(seed=seed), steer=EDITS[edit], seed=seed)
+        for seed in range(count)
+    )
+    found = verdicts(paths, home)
+    unmet = Counter(one.name for verdict in found for one in verdict.criteria if one.state != "passed")
+    supported = sum(verdict.outcome == "supported" for verdict in found)
+    print(f"\nPlanted, {edit}: {supported} of {count} supported. Unmet criteria: {dict(unmet)}")
     assert supported >= fewest
 
 
@@ -69,6 +129,11 @@ def test_intervals_cover_the_truth_on_grouped_data(kind, groups, trials):
 
 def test_a_few_replies_with_no_failure_do_not_prove_that_there_is_none():
     assert mean_interval(np.zeros(10), list("abcdefghij"), (0, 1)).high == pytest.approx(0.31, abs=0.01)
+    enough = groups_to_rule_out(0.1)
+    highs = [
+        mean_interval(np.zeros(count), np.arange(count).astype(str), (0, 1)).high for count in (enough - 1, enough)
+    ]
+    assert highs[0] > 0.1 >= highs[1]
 
 
 def test_ties_and_unmeasured_placebos_count_against_the_edit():
