@@ -6,11 +6,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from trimtab.core.example import Reply
+from trimtab.methods.loops import is_looping
 from trimtab.model.reasoning import standardised
 
 _THINKING = re.compile(r"<think>.*?(</think>|$)", re.S)
+_RULES = re.compile(r"[-=]{3,}")
+_ARRANGED_NUMBERS = re.compile(r"[=|\[]|\d, -?\d|^(\d+\.|[-*]) \d", re.M)
 _RUN = 4
-_LOOPING = 0.4
 _SAME_FOR_ALL = 0.9
 _FEWEST_TO_COMPARE = 5
 
@@ -30,9 +32,19 @@ def _garbled(text: str) -> bool:
     # The token limit can cut the last character in two.
     marks = [mark for mark in text.rstrip("\ufffd") if not mark.isspace()]
     broken = sum(mark == "\ufffd" or unicodedata.category(mark) == "Cc" for mark in marks)
+    return broken > 0.1 * len(marks) or _wordless(text)
+
+
+def _wordless(text: str) -> bool:
+    """Whether a text has next to no letters, and is not a calculation, a table or a list of numbers either."""
+    marks = [mark for mark in _RULES.sub("", text) if not mark.isspace()]
+    if not any(mark.isalnum() for mark in marks):
+        return True
     letters = sum(unicodedata.category(mark)[0] in "LM" for mark in marks)
-    wordless = not any(mark.isalnum() for mark in marks) or (len(marks) >= 20 and letters < 0.1 * len(marks))
-    return broken > 0.1 * len(marks) or wordless
+    if len(marks) < 20 or letters >= 0.1 * len(marks):
+        return False
+    digits = sum(mark.isdigit() for mark in marks)
+    return digits < 0.2 * len(marks) or not _ARRANGED_NUMBERS.search(text)
 
 
 def flaws(replies: Sequence[Reply]) -> list[str | None]:
@@ -45,10 +57,10 @@ def flaws(replies: Sequence[Reply]) -> list[str | None]:
             return "truncated while thinking"
         if not text:
             return "empty"
-        if repetition(reply) > _LOOPING:
-            return "looping"
         if _garbled(text):
             return "garbled"
+        if is_looping(text, reply.tokens):
+            return "looping"
         if len(texts) >= _FEWEST_TO_COMPARE and counts[text] > _SAME_FOR_ALL * len(texts):
             return "the same for every prompt"
         return None
