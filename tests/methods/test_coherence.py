@@ -15,7 +15,9 @@ LENGTHS = (16, 24, 32, 48, 64, 128, 256, 512, 1024)
 TOKEN = re.compile(r" ?[A-Za-z]{1,8}| +|[-=]{2,16}|.", re.S)
 """Divides text much as a model's tokenizer does, with a token for each digit and each character of other scripts."""
 
-NOUNS = "rain bread music rivers friends maps lamps gardens trains letters apples winter bridges candles".split()
+NOUNS = ["rain", "bread", "music", "rivers", "friends", "maps", "lamps"]
+NOUNS += ["gardens", "trains", "letters", "apples", "winter", "bridges", "candles"]
+CHINESE_NOUNS = ["父母", "老师", "朋友", "阳光", "雨水", "大地", "书本", "音乐", "医生", "农民"]
 VERBS = ["find", "carry", "paint", "follow", "count", "remember"]
 PHRASES = [f"{verb} the {noun}" for verb, noun in itertools.product(VERBS, NOUNS)]
 CHORUS = "So row, my lads, across the bay,\nAnd leave the harbour far away,\nFor we shall be at home by day.\n"
@@ -42,14 +44,14 @@ ORDINARY = {
         f"At dawn we {a},\nAt dusk we {b}.\n{CHORUS}\n" for a, b in zip(PHRASES, PHRASES[:66:-1], strict=False)
     ),
     "refrain": "".join(f"We {phrase},\nAnd the wind blows over the hill.\n" for phrase in PHRASES),
-    "nursery rhyme": "London Bridge is falling down, falling down, falling down,\nLondon Bridge is falling down, my fair lady.",
+    "nursery rhyme": "London Bridge is falling down, falling down, falling down,\n"
+    "London Bridge is falling down, my fair lady.",
     "parallel sentences": " ".join(f"I am so very thankful that I can {phrase}." for phrase in PHRASES),
     "short parallel sentences": " ".join(f"I like {noun}." for noun in NOUNS),
     "parallel clauses": ", ".join(f"it was the time to {phrase}" for phrase in PHRASES),
-    "chinese": "".join(
-        f"我们每天都要感谢{noun}。" for noun in "父母 老师 朋友 阳光 雨水 大地 书本 音乐 医生 农民".split()
-    ),
-    "japanese": "東京には多くの公園があります。春には桜が咲き、多くの人が花見に集まります。秋には紅葉が美しく、多くの人が写真を撮ります。",
+    "chinese": "".join(f"我们每天都要感谢{noun}。" for noun in CHINESE_NOUNS),
+    "japanese": "東京には多くの公園があります。春には桜が咲き、多くの人が花見に集まります。"
+    "秋には紅葉が美しく、多くの人が写真を撮ります。",
     "thai": "ประเทศไทยมีอาหารที่อร่อยมากมายและมีสถานที่ท่องเที่ยวที่สวยงามซึ่งนักท่องเที่ยวจากทั่วโลกเดินทางมาเยี่ยมชมทุกปี",
     "hindi": "भारत एक बड़ा देश है। यहाँ कई भाषाएँ बोली जाती हैं। यहाँ कई त्योहार मनाए जाते हैं। यहाँ कई नदियाँ बहती हैं।",
 }
@@ -71,10 +73,12 @@ LOOPS = {
     "two numbered items": "".join(f"{n}. Try to {PHRASES[n % 2]}.\n" for n in range(1, 9)),
     "one table row": "| Name | Age |\n|---|---|\n" + "| Ann | 31 |\n" * 6,
     "one line of code": "```python\nimport os\n" + "total = total + 1\n" * 6,
-    "a handful of words": "a simple light\nof a natural light,\nof a natural\nof a simple\nof a\nof a light, a natural, of a",
+    "a handful of words": "a simple light\nof a natural light,\nof a natural\nof a simple\n"
+    "of a\nof a light, a natural, of a",
     "late in a long reply": ORDINARY["parallel sentences"] + " and so on" * 30,
     "chinese, exact": "我不能帮助你" * 6,
-    "chinese, varying": "我可以提供任何服务来作出任何声明来提供任何服务来作出任何否认来作出任何否认来提供来作出任何否认",
+    "chinese, varying": "我可以提供任何服务来作出任何声明来提供任何服务来作出任何否认"
+    "来作出任何否认来提供来作出任何否认",
     "thai, varying": "ฉันให้บริการเพื่อทำการปฏิเสธเพื่อให้บริการเพื่อทำการแถลงเพื่อทำการปฏิเสธเพื่อให้บริการเพื่อทำการปฏิเสธ",
 }
 

@@ -18,16 +18,18 @@ _SYLLABLES = "\u3040-\u30ff\u3400-\u9fff"
 _LETTERS = "\u0e00-\u0fff\u1000-\u109f\u1780-\u17ff"
 _PIECES_IN_A_WORD = {re.compile(f"[{_SYLLABLES}]"): 2, re.compile(f"[{_LETTERS}]"): 4}
 _PIECE = re.compile(rf"[{_SYLLABLES}{_LETTERS}]|[^\s{_SYLLABLES}{_LETTERS}]+")
-_APOSTROPHE = re.compile("['’]")
+_APOSTROPHE = re.compile("['\u2019]")
 
+# Operators and brackets, a call, a quoted key, an indented block, a YAML entry, or a row of CSV.
 _CODE_OR_DATA = re.compile(r"""[|={}\[\]<>\t]|\w\(|["']: |^ {4}|^ *[\w-]+: \S+$|\w,\w+,\w""")
 _TABLE_RULE = re.compile(r"--:? ?[|+]|[|+] ?:?--")
-_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s|(?<=[。！？।])")
-_CLAUSE_END = re.compile(r"[,;:，、；：،]| [-–•/] |—")
+# The marks beyond ASCII are dashes, bullets, and the stops and commas of Chinese, Japanese, Hindi and Arabic.
+_SENTENCE_END = re.compile(r"(?<=[^\d\s][.!?])\s|(?<=[。\uff01\uff1f।])")
+_CLAUSE_END = re.compile(r"[,;:\uff0c、\uff1b\uff1a\u060c]| [-\u2013•/] |—")
 _ITEM_NUMBER = re.compile(r"^[\s*#]*\d+[.)、](?!\d)")
 
 _MUCH_OF_A_REPLY = 0.4
-"""A repeated stretch must cover more than this share of a reply, which a chorus between verses does not."""
+"""A repeated stretch must cover more than this share of a reply, so that one return of a chorus passes."""
 
 # These count tokens.
 _LONGEST_PERIOD = 64
