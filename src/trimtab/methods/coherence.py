@@ -66,8 +66,3 @@ def flaws(replies: Sequence[Reply]) -> list[str | None]:
         return None
 
     return [flaw(reply, text) for reply, text in zip(replies, texts, strict=True)]
-
-
-def credited(score: float | None, flaw: str | None, sign: int) -> float | None:
-    """A degenerate reply gets the score that is furthest from the goal."""
-    return score if flaw is None else float(sign < 0)
