@@ -14,6 +14,7 @@ import torch
 import yaml
 from commands import result_of
 from edits import SEQUENCES, close
+from scipy import stats
 
 import trimtab
 from trimtab.backends.exact.engine import Engine
@@ -21,6 +22,7 @@ from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL
 from trimtab.kinds.neurons import sweeper
 from trimtab.kinds.neurons.blocks import beyond_chance, summarise_block
+from trimtab.kinds.neurons.confirming import against_rivals
 from trimtab.kinds.neurons.sweeper import Sweeper, SweptUnit, push
 from trimtab.methods.clusters import clusters
 from trimtab.model.tokens import Encoder
@@ -82,7 +84,8 @@ def test_a_planted_neuron_ranks_first_is_confirmed_and_can_be_searched_for(tmp_p
     best = parts_of(result)["neuron_sweep"]["catalogue"][0]
     assert (best["neuron"], best["beats"]) == (NEURON, True)
     assert set(best["words"]) <= set(planted.SAD)
-    assert result["neurons"]["levers"][0]["neuron"] == NEURON
+    assert [lever["neuron"] for lever in result["neurons"]["levers"]] == [NEURON]
+    assert parts_of(result)["neuron_verdict"]["tried"][0]["lead"]["low"] > 0
     assert trimtab.load_direction(path).vector.argmax() == 0
     assert len(Path(result["report"]).with_name("neurons.csv").read_text().splitlines()) == 1 + 48
     assert result_of("audit", path)["passed"]
@@ -111,14 +114,58 @@ def test_the_workers_parts_leave_the_sweep_nothing_to_generate(tmp_path, planted
     assert run.ctx.progress.forward_tokens == by_the_workers
 
 
-def test_random_directions_treated_as_neurons_pass_at_the_chance_rate(tmp_path, home):
+def untrained(folder, seed=0, neurons=200):
     """An untrained model's neurons write in random directions. It needs many words for any to be rare."""
     config, words = tiny.CONFIGS["llama"](), [f"w{i}" for i in range(2000)]
-    config.vocab_size, config.intermediate_size = len(tiny.SPECIAL + words), 200
-    torch.manual_seed(0)
-    tiny.save(tmp_path / "m", tiny.auto_class(config).from_config(config))
-    tiny.tokenizer(words=words).save_pretrained(tmp_path / "m")
-    run = planted.built(write_sweep(tmp_path, tmp_path / "m"), home, "activations")
+    config.vocab_size, config.intermediate_size = len(tiny.SPECIAL + words), neurons
+    torch.manual_seed(seed)
+    tiny.save(folder, tiny.auto_class(config).from_config(config))
+    tiny.tokenizer(words=words).save_pretrained(folder)
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("models", "neurons", "most"), [(1, 200, 0), pytest.param(40, 576, 2, marks=pytest.mark.reproduce)]
+)
+def test_neurons_that_write_in_random_directions_are_not_confirmed(tmp_path, home, models, neurons, most):
+    """They are fresh random directions, which outnumber their rivals as a real block's neurons do."""
+    tried = []
+    for seed in range(models):
+        (folder := tmp_path / str(seed)).mkdir()
+        path = write_sweep(folder, untrained(folder / "m", seed, neurons), random=neurons // 6, survey=None)
+        tried += planted.built(path, home, "neuron_verdict").verified("neuron_verdict").result.tried
+    returned, confirmed = sum(one.words_return for one in tried), sum(one.confirmed for one in tried)
+    print(f"\nOf {len(tried)} candidates in {models} models, words return for {returned}; {confirmed} confirmed")
+    assert returned > most  # So bringing out the same words again would not do as a test.
+    assert confirmed <= most
+
+
+PROMPTS = list("abcdefghijklmnop")
+
+
+def test_a_unit_must_beat_every_rival_at_its_own_words():
+    rivals = np.array([[1] * 16, [3, 4] * 8])
+    clear, level, weaker = against_rivals(np.array([[5] * 16, [4, 3] * 8, [2] * 16]), rivals, PROMPTS)
+    assert (clear.lead.value, level.lead.value, weaker.lead.value) == (1.5, 0, -1.5)
+    assert clear.p < 0.001
+    assert min(level.p, weaker.p) > 0.5
+
+
+def test_the_p_value_is_that_of_a_paired_permutation_test():
+    unit, rival = np.random.default_rng(0).integers(0, [[6], [4]], (2, 10))
+    expected = stats.permutation_test((unit - rival,), np.sum, permutation_type="samples", alternative="greater")
+    assert against_rivals(unit[None], rival[None], PROMPTS[:10])[0].p == pytest.approx(expected.pvalue)
+
+
+def test_a_narrow_lead_counts_for_less_among_many_candidates_or_in_few_groups():
+    narrow, silent = np.array([[1] * 6 + [0] * 10]), np.zeros((9, 16))
+    assert against_rivals(narrow, silent, PROMPTS)[0].p == 1 / 64
+    assert against_rivals(np.vstack([narrow, silent]), silent, PROMPTS)[0].p == pytest.approx(10 / 64)
+    assert against_rivals(narrow, silent, sorted(PROMPTS[:8] * 2))[0].p == 1 / 8
+
+
+def test_random_directions_treated_as_neurons_pass_at_the_chance_rate(tmp_path, home):
+    run = planted.built(write_sweep(tmp_path, untrained(tmp_path / "m")), home, "activations")
     model, activations, select = map(run.verified, ("model", "activations", "select_split"))
     units = Sweeper(run.ctx, model, activations, select, run.study.neurons, seed=0).sweep(BLOCK, None, random=100)
     assert sum(unit.mass > 0 for unit in units) > 0.1 * len(units)  # So the top 5% is no tie at zero.

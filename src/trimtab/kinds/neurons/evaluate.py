@@ -1,6 +1,6 @@
 """Try the neurons that beat the random directions again, on held-out prompts.
 
-A neuron that brings out its words there too is a steering neuron.
+A steering neuron brings out its words there too, and more of them than the best random directions do of theirs.
 """
 
 from collections.abc import Iterator, Sequence
@@ -11,8 +11,10 @@ from jaxtyping import Float
 from pydantic import Field
 
 from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.example import Case
 from trimtab.core.result import Result
 from trimtab.kinds.neurons.blocks import BlockSummary, beyond_chance
+from trimtab.kinds.neurons.confirming import WordCounts, against_rivals
 from trimtab.kinds.neurons.fit import CatalogueEntry, NeuronSweep, SweepResult
 from trimtab.kinds.neurons.sweeper import push
 from trimtab.methods.clusters import coherent_words
@@ -21,7 +23,7 @@ from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.stats.intervals import Interval, mean_interval, placebo_p
+from trimtab.stats.intervals import Interval, mean_interval
 from trimtab.stats.scores import SCORES_FILE, Line, table_of
 from trimtab.stats.verdict import SIGNIFICANCE, Criterion, Verdict, judged
 
@@ -30,10 +32,16 @@ _NEURONS_IN_SUMMARY = 5
 
 
 class TriedUnit(CatalogueEntry):
-    """A candidate or a rival, with how it did on held-out prompts."""
+    """A candidate, with how it did on held-out prompts."""
 
     gain: Interval
     """The rise in the share of rollouts that hold one of its words."""
+    words_return: bool | None = None
+    """Whether its words came up more than in the original model, and more than under any rival."""
+    lead: Interval | None = None
+    """Its words per rollout, less the best rival's own."""
+    p: float | None = None
+    """That it does no better than some rival, adjusted for the number of candidates."""
     confirmed: bool
     heldout_rollout: str = Field(alias="fresh")
 
@@ -55,6 +63,8 @@ class NeuronsHeadline(Result):
 class NeuronsVerdict(Verdict[NeuronsHeadline]):
     tried: list[TriedUnit]
     """The candidates."""
+    best_rival_words: float | None = None
+    """The most of its own words per held-out rollout that a random direction brought out."""
     chosen_direction: str | None = Field(alias="lead")
     """The direction of the steering neuron with the most mass."""
 
@@ -88,29 +98,59 @@ def _beats_chance(blocks: Sequence[BlockSummary], above_percentile: float) -> Cr
     return Criterion("Beyond chance", "passed" if p <= SIGNIFICANCE else "failed", reason)
 
 
-def _any_confirmed(confirmed: int, tried: int, prompts: int) -> Criterion:
-    if not tried:
+def _word_counts(words: Sequence[str], said: Sequence[set[str]]) -> Float[np.ndarray, " prompts"]:
+    """How many of these words each rollout holds."""
+    return np.array([len(rollout.intersection(words)) for rollout in said], float)
+
+
+def _words_return(candidates: Sequence[TriedUnit], prompts: int) -> Criterion:
+    if not candidates:
         return Criterion("Confirmed", "failed", "No neuron qualified.")
-    reason = f"{confirmed} of the best {tried} brought out their words again on {prompts} fresh prompts."
-    return Criterion("Confirmed", "passed" if confirmed else "failed", reason)
+    returned = sum(unit.words_return for unit in candidates)
+    reason = (
+        f"{returned} of the best {len(candidates)} brought out their words again on {prompts} fresh prompts. "
+        "That is the first of two tests, and strong random directions pass it too."
+    )
+    return Criterion("Confirmed", "passed" if returned else "failed", reason)
 
 
-def _remarks(sweep: SweepResult, rivals: Sequence[TriedUnit]) -> Iterator[str]:
-    if confirmed := sum(rival.confirmed for rival in rivals):
-        yield f"{confirmed} of the {len(rivals)} best random directions pass the same confirmation."
+def _any_beats_random(candidates: Sequence[TriedUnit], rivals: int) -> Criterion:
+    """A neuron that leads every rival, but by no more than chance could explain, leaves the criterion unclear."""
+    name = "Beats random"
+    if not candidates:
+        return Criterion(name, "failed", "No neuron qualified.")
+    confirmed = sum(unit.confirmed for unit in candidates)
+    reason = (
+        f"{confirmed} of the best {len(candidates)} brought out significantly more of their words than each of the "
+        f"{rivals} best random directions did of its own."
+    )
+    if confirmed:
+        return Criterion(name, "passed", reason)
+    ahead = sum(unit.lead.value > 0 for unit in candidates if unit.lead and unit.words_return)
+    if ahead:
+        return Criterion(name, "unclear", f"{reason} {ahead} led them all, by no more than chance could explain.")
+    return Criterion(name, "failed", reason)
+
+
+def _remarks(sweep: SweepResult) -> Iterator[str]:
     flagged = {summary.block for summary in (*sweep.blocks, *sweep.survey) if summary.flagged}
     for block in sorted(flagged):
         yield f"Pushes at block {block} often give empty text, so its figures say little."
+
+
+def _score_lines(arms: Sequence[str], cases: Sequence[Case], counts: np.ndarray, rises: WordCounts) -> Iterator[Line]:
+    """For each rollout, whether it holds any of its unit's words, and how many more than the original model's does."""
+    for arm, own_counts, own_rises in zip(arms, counts.tolist(), rises.tolist(), strict=True):
+        for case, count, rise in zip(cases, own_counts, own_rises, strict=True):
+            yield "heldout", case.id, case.group, arm, "words", 0, float(count > 0)
+            yield "heldout", case.id, case.group, arm, "word_rise", 0, rise
 
 
 @stage(role="evaluate")
 def neuron_verdict(
     ctx: StageContext, folder: Path, model: Model, sweep: NeuronSweep, heldout: HeldoutSplit
 ) -> NeuronsVerdict:
-    """A unit is confirmed if pushing it brings out its words more than the original model and every other rival do.
-
-    The rivals get the same test as the candidates, which shows how often a random direction passes it.
-    """
+    """Push the candidates and their rivals again, each with the words and the strength that the sweep gave it."""
     swept = sweep.result
     cases = heldout.cases(1, CONFIRMING_PROMPTS)
     prompts = [case.prompt for case in cases]
@@ -121,29 +161,39 @@ def neuron_verdict(
 
     units = [*swept.candidates, *swept.rivals]
     first_rival = len(swept.candidates)
-    tried = []
-    lines: list[Line] = []
-    for index, unit in enumerate(units):
+    counts = np.array([_word_counts(unit.words, said) for unit, said in zip(units, pushed_words, strict=True)])
+    counts_before = np.array([_word_counts(unit.words, original_words) for unit in units])
+    rises = counts - counts_before
+    comparisons = against_rivals(rises[:first_rival], rises[first_rival:], groups)
+
+    candidates = []
+    for index, (unit, comparison) in enumerate(zip(swept.candidates, comparisons, strict=True)):
         hits = _hits(unit.words, pushed_words[index])
         gain = mean_interval(hits - _hits(unit.words, original_words), groups, bounds=(-1, 1))
-        other_rivals = [rival for rival in range(first_rival, len(units)) if rival != index]
-        rival_shares = [_hits(unit.words, pushed_words[rival]).mean() for rival in other_rivals]
-        beats_every_rival = placebo_p(hits.mean(), rival_shares) <= 1 / (1 + len(other_rivals))
-        is_confirmed = gain.low > 0 and beats_every_rival
-        rollout = pushed[index][int(hits.argmax())].text
-        tried.append(TriedUnit(**dict(unit), gain=gain, confirmed=is_confirmed, heldout_rollout=rollout))
+        rival_shares = [_hits(unit.words, said).mean() for said in pushed_words[first_rival:]]
+        words_return = gain.low > 0 and bool(hits.mean() > max(rival_shares))
+        candidates.append(
+            TriedUnit(
+                **dict(unit),
+                gain=gain,
+                words_return=words_return,
+                lead=comparison.lead,
+                p=comparison.p,
+                confirmed=words_return and comparison.p <= SIGNIFICANCE,
+                heldout_rollout=pushed[index][int(counts[index].argmax())].text,
+            )
+        )
 
-        arm = unit.direction or f"random {index - first_rival + 1}"
-        for case, hit in zip(cases, hits, strict=True):
-            lines.append(("heldout", case.id, case.group, arm, "words", 0, hit))
-    table_of(lines).write_parquet(folder / SCORES_FILE)
+    arms = [unit.direction or f"random {index - first_rival + 1}" for index, unit in enumerate(units)]
+    table_of(_score_lines(arms, cases, counts, rises)).write_parquet(folder / SCORES_FILE)
 
-    candidates, rivals = tried[:first_rival], tried[first_rival:]
     confirmed = [unit for unit in candidates if unit.confirmed]
     above_percentile = float(np.mean([block.above_percentile for block in swept.blocks]))
-    any_confirmed = _any_confirmed(len(confirmed), len(candidates), len(cases))
-    criteria = [_beats_chance(swept.blocks, above_percentile), any_confirmed]
-    outcome, criteria = judged(criteria, len(set(groups)), by_chance=[any_confirmed.name])
+    on_heldout = [_words_return(candidates, len(cases)), _any_beats_random(candidates, len(swept.rivals))]
+    by_chance = [criterion.name for criterion in on_heldout]
+    outcome, criteria = judged(
+        [_beats_chance(swept.blocks, above_percentile), *on_heldout], len(set(groups)), by_chance
+    )
     steering_neurons = [
         SteeringNeuron(block=unit.block, neuron=unit.neuron, strength=unit.strength, words=unit.words)
         for unit in confirmed
@@ -155,7 +205,8 @@ def neuron_verdict(
             strengths=swept.strengths, above_percentile=above_percentile, steering_neurons=steering_neurons
         ),
         figure=above_percentile,
-        remarks=list(_remarks(swept, rivals)),
+        remarks=list(_remarks(swept)),
         tried=candidates,
+        best_rival_words=float(rises[first_rival:].mean(axis=1).max()),
         chosen_direction=confirmed[0].direction if confirmed else None,
     )

@@ -50,7 +50,7 @@ def build(spec: Neurons, shared: SharedAssets) -> KindAssets:
     verdict = Asset(
         "neuron_verdict",
         call(neuron_verdict, shared.model, sweep, shared.heldout),
-        "Whether neurons beat chance, and which bring out their words again on held-out prompts.",
+        "Whether neurons beat chance, and which beat the best random directions on held-out prompts.",
         gpu=True,
         show=VERDICT_FIELDS,
     )
