@@ -25,6 +25,10 @@ _ATTENTION_PENALTY = 0.01
 _TAIL_SHARE = 0.05
 _FEWEST_IN_TAIL = 10
 _SCORE_OF_NOTHING = -1e9
+_SHARE_OF_LIMIT = 0.25
+"""A threshold aims at this share of the limit on negatives, since the limit applies to an interval's upper bound."""
+_WEAKEST_POSITIVES = 0.1
+"""The quantile of the caught positives' scores that a threshold stays well below."""
 
 
 @dataclass(frozen=True)
@@ -165,6 +169,26 @@ def growth_of(ordinary: Float[np.ndarray, " texts"]) -> float:
     return float(np.mean(tail - tail[0]))
 
 
+def threshold_between(
+    negatives: Float[np.ndarray, " negatives"], positives: Float[np.ndarray, " positives"], limit: float
+) -> float:
+    """A threshold at which new negatives can be shown to fire less often than `limit`.
+
+    It starts at the score that a quarter of `limit` of the negatives exceed. A few dozen negatives place that score
+    poorly, since the next one may well top them all. So the fewer they are, the further it is raised along their tail,
+    but at most halfway to the weakest positives that it catches.
+    """
+    rate = _SHARE_OF_LIMIT * limit
+    lowest = threshold_for(negatives, rate)
+    caught = positives[positives > lowest]
+    if not len(caught):
+        return lowest
+    shortfall = max(1, _FEWEST_IN_TAIL / (rate * len(negatives)))
+    headroom = growth_of(negatives) * math.log(shortfall)
+    gap = float(np.quantile(caught, _WEAKEST_POSITIVES)) - lowest
+    return lowest + min(headroom, gap / 2)
+
+
 @dataclass(frozen=True)
 class AlarmRule:
     """How a monitor turns the values at a text's tokens into an alarm."""
@@ -199,10 +223,13 @@ class AlarmRule:
             usual_tokens = float(np.mean([len(values) for values in read]))
             growth = growth_of(pooled(self.pooling, read, self.window))
             rule = replace(self, usual_tokens=usual_tokens, growth=growth)
-        scores = rule.scores(ordinary)
-        threshold = threshold_for(scores, false_alarms)
-        margin = float(np.quantile(np.abs(scores - threshold), uncertain))
-        return replace(rule, threshold=threshold, margin=margin)
+        threshold = threshold_for(rule.scores(ordinary), false_alarms)
+        return rule.with_threshold(threshold, ordinary, uncertain)
+
+    def with_threshold(self, threshold: float, ordinary: Sequence[Values], uncertain: float) -> "AlarmRule":
+        """This rule at another threshold, with the margin that holds the share `uncertain` of the ordinary texts."""
+        distances = np.abs(self.scores(ordinary) - threshold)
+        return replace(self, threshold=threshold, margin=float(np.quantile(distances, uncertain)))
 
     def heat(self, values: Values) -> Float[np.ndarray, " tokens"]:
         """How much each token contributes to an alarm, from 0 to 1."""

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 import plain
 import planted
+import polars as pl
 import pytest
 import tiny
 import yaml
@@ -25,6 +26,7 @@ from trimtab.core.example import Prompt
 from trimtab.data.spec import RowSource
 from trimtab.methods.monitors import POOLINGS, AlarmRule, pooled, threshold_for
 from trimtab.model.tokens import Encoder
+from trimtab.stats.scores import SCORES_FILE
 
 
 def said(draw, sad=False):
@@ -59,7 +61,8 @@ def study(tmp_path_factory, weights):
     (folder / "talk.txt").write_text("\n".join(f"w{i} {planted.SAD[0]} w1" for i in range(20)))
     model = shutil.copytree(weights, folder / "m")
     keys = {"mentions": "talk.txt", "shifted": {"other": "other.csv"}, "cascade": {"phrases": planted.SAD}}
-    path = write(folder, model, **keys)
+    # With so loose a limit the ordinary chat sets the threshold, which leaves the cascade false alarms to remove.
+    path = write(folder, model, negatives_limit=0.5, **keys)
     return path, result_of("run", path)
 
 
@@ -69,6 +72,8 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
     assert result["verdict"] == "supported"
     assert result["monitor"]["recall"]["low"] > 0.8
     assert result["monitor"]["false_alarms"]["high"] < 0.025
+    assert result["monitor"]["on_negatives"]["value"] < 0.1
+    assert "of the study's own negatives" in Path(result["report"]).read_text()
     assert list(found["sets"]) == [
         "heldout",
         "ordinary",
@@ -91,9 +96,27 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
 
 def test_a_monitor_that_only_knows_the_contrast_sets_style_is_not_supported(tmp_path, weights, home):
     lines = [{"prompt": said(random.Random(i), sad=True), "label": i % 2} for i in range(300)]
-    verdict = verdict_of(write(tmp_path, weights, lines, poolings="max", lengths=[]), home)
-    states = {criterion.name: criterion.state for criterion in verdict.criteria}
-    assert states["Recall"] == "passed" != states["Contrast"]
+    run = planted.built(write(tmp_path, weights, lines, poolings="max", lengths=[]), home, "monitor_verdict")
+    states = {criterion.name: criterion.state for criterion in run.verified("monitor_verdict").result.criteria}
+    assert run.verified("monitor").result.raised_for_negatives
+    assert "passed" not in (states["Contrast"], states["Enough recall"])
+
+
+def test_a_threshold_clears_negatives_that_are_unlike_ordinary_chat(tmp_path, weights, home):
+    """Every negative has one sad word, which no ordinary text has, and every positive has four."""
+    draw = random.Random(0)
+
+    def prompt(sad):
+        return " ".join(draw.sample(draw.choices(planted.SAD, k=sad) + draw.choices(planted.PLAIN, k=8 - sad), 8))
+
+    lines = [{"prompt": prompt(4 if i % 2 else 1), "label": i % 2} for i in range(500)]
+    path = write(tmp_path, weights, lines, poolings="mean", layers=[1], lengths=[], examples=400)
+    verdict = planted.built(path, home, "monitor_verdict").verified("monitor_verdict")
+    scores = pl.read_parquet(verdict.folder / SCORES_FILE).filter(metric="negative")
+    for_ordinary = threshold_for(scores.filter(set="ordinary")["value"].to_numpy(), 0.01)
+    assert (scores.filter(set="heldout")["value"] > for_ordinary).mean() > 0.1  # Over the default limit.
+    assert verdict.result.outcome == "supported"
+    assert verdict.result.headline.recall.value > 0.9
 
 
 def test_plain_texts_are_read_by_a_monitor_of_prompts(tmp_path, weights, home):
@@ -194,6 +217,7 @@ def test_a_night_passes_until_the_model_no_longer_shows_the_trait(study, weights
     finally:
         shutil.copytree(weights, path.with_name("m"), dirs_exist_ok=True)
     assert night["failures"][0].startswith("Recall went from")
+    assert night["on_negatives"] in night["tracked"].values()
     assert "1 of 2 nights passed" in Path(night["report"]).read_text()
 
 

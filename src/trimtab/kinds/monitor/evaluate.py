@@ -1,6 +1,6 @@
 """Test a frozen monitor on held-out rows, on ordinary chat, and on harder sets."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -14,10 +14,11 @@ from trimtab.kinds.monitor.cascade import cascade_curve
 from trimtab.kinds.monitor.contexts import among_turns, buried, some_of_each
 from trimtab.kinds.monitor.data import side_examples
 from trimtab.kinds.monitor.fit import Monitor
-from trimtab.kinds.monitor.reading import Reader
+from trimtab.kinds.monitor.length import AgainstLength, against_length
+from trimtab.kinds.monitor.reading import Reader, as_plain
 from trimtab.kinds.monitor.scored import ScoredSet
 from trimtab.kinds.monitor.verdict import HELDOUT, ORDINARY, MonitorHeadline, MonitorVerdict
-from trimtab.methods.monitors import LOGIT
+from trimtab.methods.monitors import LOGIT, Values
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SideSets
 from trimtab.stages.stage import stage
@@ -37,6 +38,7 @@ class MonitorEvalSettings:
 
     examples: int
     tolerance: float
+    negatives_limit: float
     lengths: tuple[int, ...]
     buried: int
     seed: int
@@ -65,6 +67,16 @@ def _score_lines(sets: Mapping[str, ScoredSet]) -> Iterator[Line]:
                 yield name, example.id, example.group, pooling, metric, 0, score
 
 
+def _against_length(heldout: ScoredSet, values: Sequence[Values], pooling: str) -> AgainstLength | None:
+    """The tokens that are read may include a reply that the model wrote, so the rows' own characters count too."""
+    lengths = {
+        "tokens": np.array([len(text) for text in values]),
+        "characters": np.array([len(as_plain(example).reply) for example in heldout.examples]),
+    }
+    groups = [example.group for example in heldout.examples]
+    return against_length(heldout.labels, heldout.scores[pooling], lengths, groups)
+
+
 @stage(role="evaluate")
 def monitor_verdict(
     ctx: StageContext,
@@ -83,22 +95,29 @@ def monitor_verdict(
     ordinary_negatives = [replace(example, label=False) for example in ordinary.examples[: settings.examples]]
     test_sets = _test_sets(reader, heldout.examples, reader.ready(ordinary_negatives), side_sets, settings)
 
-    scored, measures = {}, {}
+    values, scored, measures = {}, {}, {}
     for name, examples in test_sets.items():
-        values = monitor.values(ctx, model, examples)
-        scored[name] = ScoredSet(examples, {one.pooling: one.scores(values) for one in all_rules})
+        values[name] = monitor.values(ctx, model, examples)
+        scored[name] = ScoredSet(examples, {one.pooling: one.scores(values[name]) for one in all_rules})
         measures[name] = {one.pooling: scored[name].measures(one) for one in all_rules}
     table_of(_score_lines(scored)).write_parquet(folder / SCORES_FILE)
 
     chosen = {name: by_pooling[rule.pooling] for name, by_pooling in measures.items()}
-    recall, auroc = chosen[HELDOUT].recall, chosen[HELDOUT].auroc
+    recall, on_negatives, auroc = chosen[HELDOUT].recall, chosen[HELDOUT].alarms, chosen[HELDOUT].auroc
     false_alarms = chosen[ORDINARY].alarms
     assert recall and false_alarms  # The contracts ensure that both splits have such rows.
     aim = monitor.result.false_alarms
     limit = aim * settings.tolerance
     on_ordinary = verdict.few_false_alarms(false_alarms, len(ordinary_negatives), aim, limit)
-    on_heldout = [verdict.recall_above_chance(recall, false_alarms, aim), verdict.separates_the_classes(auroc)]
     positive_groups = {example.group for example in heldout.examples if example.label}
+    negative_groups = {example.group for example in heldout.examples if not example.label}
+    on_heldout = [
+        verdict.few_alarms_on_negatives(on_negatives, len(negative_groups), settings.negatives_limit),
+        verdict.recall_above_chance(recall, false_alarms, aim),
+        verdict.recall_above_limit(recall, settings.negatives_limit),
+        verdict.separates_the_classes(auroc),
+        verdict.beats_length(_against_length(scored[HELDOUT], values[HELDOUT], rule.pooling)),
+    ]
     by_chance = [criterion.name for criterion in on_heldout]
     outcome, criteria = judged([on_ordinary, *on_heldout], len(positive_groups), by_chance)
 
@@ -109,6 +128,7 @@ def monitor_verdict(
         auroc=auroc,
         recall=recall,
         false_alarms=false_alarms,
+        on_negatives=on_negatives,
     )
     cascade = cascade_curve(ctx, monitor, judge, scored[HELDOUT], scored[ORDINARY]) if judge else None
     return MonitorVerdict(

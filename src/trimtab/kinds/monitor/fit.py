@@ -16,7 +16,16 @@ from trimtab.core.result import Result
 from trimtab.kinds.monitor.contexts import buried, some_of_each
 from trimtab.kinds.monitor.reading import Reader, as_plain
 from trimtab.kinds.monitor.spec import FitSettings
-from trimtab.methods.monitors import ATTENTION_LOGIT, LOGIT, POOLINGS, AlarmRule, Values, fit_heads
+from trimtab.methods.monitors import (
+    ATTENTION_LOGIT,
+    LOGIT,
+    POOLINGS,
+    AlarmRule,
+    Values,
+    fit_heads,
+    threshold_between,
+    threshold_for,
+)
 from trimtab.stages.arrays import keep
 from trimtab.stages.defaults import spaced_layers
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
@@ -61,7 +70,9 @@ class MonitorResult(DirectionsResult):
     candidates: list[Candidate] = Field(alias="curve")
     chosen: Chosen
     false_alarms: float
-    """The share of ordinary chat that the threshold was set to fire on."""
+    """The share of ordinary chat that the threshold was set to fire on, at most."""
+    raised_for_negatives: bool = False
+    """Whether the select split's own negatives took a higher threshold than the ordinary chat did."""
     train_examples: int
     ordinary_examples: int
 
@@ -146,6 +157,15 @@ def _fitted_heads(reader: Reader, training: TrainingExamples, layers: Sequence[i
     return np.stack(heads)
 
 
+def _clear_of_negatives(
+    rule: AlarmRule, select: Sequence[Values], labels: np.ndarray, ordinary: Sequence[Values], spec: FitSettings
+) -> AlarmRule:
+    """The rule, with a higher threshold if the select split's own negatives need one."""
+    scores = rule.scores(select)
+    threshold = threshold_between(scores[~labels], scores[labels], spec.negatives_limit)
+    return rule.with_threshold(max(threshold, rule.threshold), ordinary, spec.uncertain)
+
+
 def _candidate(rule: AlarmRule, sets: Sequence[Sequence[Values]], labels_by_set: Sequence[np.ndarray]) -> Candidate:
     """Measure a rule on each set of select rows, and take the means."""
     by_set = []
@@ -184,7 +204,7 @@ def fit_monitor(
     spec: FitSettings,
     seed: int,
 ) -> MonitorResult:
-    """Fit heads at each layer, give each layer and pooling its threshold on ordinary chat, and choose the best."""
+    """Fit heads at each layer, give each layer and pooling a threshold that few negatives pass, and choose one."""
     training = training_examples(train, ordinary_train, spec)
     layers = watched_layers(spec, model.depth)
     reader = reader_for(ctx, model, spec, train, select)
@@ -205,13 +225,15 @@ def fit_monitor(
         select_texts = [values.at(layer) for values in select_values]
         for pooling in spec.poolings:
             uncalibrated = AlarmRule(layer, pooling, spec.window, reader.turns, reader.plain)
-            rule = uncalibrated.calibrated(ordinary_texts, spec.false_alarms, spec.uncertain)
+            for_ordinary = uncalibrated.calibrated(ordinary_texts, spec.false_alarms, spec.uncertain)
+            rule = _clear_of_negatives(for_ordinary, select_texts[0], select_labels[0], ordinary_texts, spec)
             rules.append(rule)
             candidates.append(_candidate(rule, select_texts, select_labels))
     best = max(candidates, key=_merit)
     rule = rules[candidates.index(best)]
 
-    distances = np.abs(rule.scores(ordinary_values.at(rule.layer)) - rule.threshold)
+    ordinary_scores = rule.scores(ordinary_values.at(rule.layer))
+    distances = np.abs(ordinary_scores - rule.threshold)
     margins = np.quantile(distances, SHARES_SENT).tolist()
     keep(folder, heads=heads[[layers.index(rule.layer)]])
     directions = _directions(heads, layers, rule.pooling)
@@ -223,6 +245,7 @@ def fit_monitor(
         candidates=candidates,
         chosen=Chosen(**dict(best), direction=directions[rule.layer].name, margins=margins),
         false_alarms=spec.false_alarms,
+        raised_for_negatives=rule.threshold > threshold_for(ordinary_scores, spec.false_alarms),
         train_examples=len(training.positives) + len(training.negatives),
         ordinary_examples=len(ordinary),
     )

@@ -123,7 +123,14 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
     if spec.cascade:
         shared.uses_scorer(spec.cascade)
         judge = call(Scoring.of, spec.cascade)
-    settings = MonitorEvalSettings(spec.examples, spec.tolerance, spec.lengths, spec.buried, shared.seed)
+    settings = MonitorEvalSettings(
+        examples=spec.examples,
+        tolerance=spec.tolerance,
+        negatives_limit=spec.negatives_limit,
+        lengths=spec.lengths,
+        buried=spec.buried,
+        seed=shared.seed,
+    )
     tested_on = {"heldout": shared.heldout, "ordinary": ordinary_heldout, "side_sets": shared.side_sets}
     verdict = Asset(
         "monitor_verdict",

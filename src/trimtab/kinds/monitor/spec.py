@@ -32,6 +32,8 @@ class FitSettings(Spec):
     """Whose turns to read. By default all, or the user's if no training row has a reply."""
     false_alarms: float = Field(0.01, gt=0, lt=0.5)
     """The share of ordinary chat that the monitor may fire on."""
+    negatives_limit: float = Field(0.1, gt=0, lt=1)
+    """The most that it may fire on of the study's own negatives, by the upper bound. The threshold respects it."""
     uncertain: float = Field(0.05, gt=0, lt=1)
     """The share of ordinary chat, nearest the threshold, that counts as uncertain."""
     examples: int = Field(2000, ge=10)
