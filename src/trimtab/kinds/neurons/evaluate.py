@@ -106,7 +106,7 @@ def _word_counts(words: Sequence[str], said: Sequence[set[str]]) -> Float[np.nda
 def _words_return(candidates: Sequence[TriedUnit], prompts: int) -> Criterion:
     if not candidates:
         return Criterion("Confirmed", "failed", "No neuron qualified.")
-    returned = sum(unit.words_return for unit in candidates)
+    returned = sum(1 for unit in candidates if unit.words_return)
     reason = (
         f"{returned} of the best {len(candidates)} brought out their words again on {prompts} fresh prompts. "
         "That is the first of two tests, and strong random directions pass it too."
