@@ -119,6 +119,17 @@ def test_a_threshold_clears_negatives_that_are_unlike_ordinary_chat(tmp_path, we
     assert verdict.result.headline.recall.value > 0.9
 
 
+def test_a_monitor_whose_positives_are_only_longer_is_not_supported(tmp_path, weights, home):
+    """The highest of many tokens' values tops the highest of a few, so this monitor meets every other criterion."""
+    draw = random.Random(0)
+    lines = [
+        {"prompt": " ".join(draw.choices(planted.PLAIN, k=60 if i % 2 else 5)), "label": i % 2} for i in range(500)
+    ]
+    verdict = verdict_of(write(tmp_path, weights, lines, poolings="max", layers=[2], lengths=[], examples=400), home)
+    assert [criterion.name for criterion in verdict.criteria if criterion.state != "passed"] == ["Length"]
+    assert verdict.outcome == "not_supported"
+
+
 def test_plain_texts_are_read_by_a_monitor_of_prompts(tmp_path, weights, home):
     planted.write_csv(
         tmp_path / "texts.csv", [{"text": row["prompt"], "label": row["label"]} for row in labelled(40, 5)]
