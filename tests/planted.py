@@ -34,6 +34,13 @@ def model(words=SAD, seed=0):
     return made
 
 
+def sad_model():
+    """The same model, but it often writes those words unedited, so that there is a behaviour to lower."""
+    made = model()
+    made.get_input_embeddings().weight[:, 0] += 1.5
+    return made
+
+
 def rows(count=400, seed=0, positive=SAD, negative=PLAIN):
     draw = random.Random(seed)
     prompts = sorted({" ".join(draw.choices(PLAIN, k=draw.randint(4, 8))) for _ in range(count)})

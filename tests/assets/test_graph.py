@@ -28,7 +28,7 @@ def test_nothing_held_out_is_upstream_of_the_choice_or_its_placebos(home, tmp_pa
 
     assert above("choice") == {
         *("model", "contrast_set", "neutral_set", "train_split", "select_split", "neutral_select"),
-        *("activations", "directions", "sweep", "choice"),
+        *("activations", "directions", "behaviour_measure", "answering_rule", "sweep", "choice"),
     }
     assert above("placebos") == above("choice") | {"placebos"}
     assert {"heldout_split", "neutral_heldout"} <= above("verdict")

@@ -20,9 +20,7 @@ EDITS = {"add": {}, "ablate": {"edit": "ablate", "goal": "decrease", "kl_budget"
 @pytest.fixture(scope="module")
 def models(tmp_path_factory, weights):
     """By the edit. The model that is ablated writes the planted words to begin with."""
-    model = planted.model()
-    model.get_input_embeddings().weight[:, 0] += 1.5
-    return {"add": weights, "ablate": tiny.save(tmp_path_factory.mktemp("sad"), model)}
+    return {"add": weights, "ablate": tiny.save(tmp_path_factory.mktemp("sad"), planted.sad_model())}
 
 
 def null_study(folder, models, edit, seed):

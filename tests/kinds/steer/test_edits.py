@@ -58,7 +58,7 @@ def test_repe_acts_on_a_run_of_layers_and_so_do_its_placebos(tmp_path, weights, 
     assert content["verdict"] == "supported"
     assert np.diff([step.layer for step in edit.steps]).tolist() == [1, 1]
     assert all(step.write[0].argmax() == 0 for step in edit.steps)
-    for placebo in run.verified("placebos").edits("placebo").values():
+    for placebo in run.verified("placebos").edits.values():
         sizes = [[(s.layer, np.linalg.norm(s.beta @ s.write)) for s in one.steps] for one in (placebo, edit)]
         np.testing.assert_allclose(*sizes, rtol=1e-4)
 
@@ -74,7 +74,7 @@ def test_iti_finds_the_head_that_carries_the_concept_and_random_heads_are_its_co
     ((block, heads),) = [(s.layer, np.flatnonzero(s.write.reshape(4, 8).any(axis=1)).tolist()) for s in edit.steps]
     assert (block, heads, edit.steps[0].site) == (1, [2, 3], "heads")  # They share the second key and value head.
     assert content["steer"]["effect"]["low"] > 0
-    placebos = run.verified("placebos").edits("placebo").values()
+    placebos = run.verified("placebos").edits.values()
     assert {sum(s.write.reshape(4, 8).any(axis=1).sum() for s in one.steps) for one in placebos} == {2}
     assert len({tuple(s.layer for s in one.steps) for one in placebos}) > 3
 
@@ -155,7 +155,7 @@ def test_a_gate_confines_the_edit_and_its_placebos_to_the_prompts_that_it_fires_
     run, content, _ = report(planted.write_study(tmp_path, prone, lines, steer={"gate": "gate.csv"}), home)
     changed = {row["prompt"].endswith("w55") for row in content["replies"] if row["reply"] != row["reply_after"]}
     assert changed == {False}
-    assert all(edit.gate for edit in run.verified("placebos").edits("placebo").values())
+    assert all(edit.gate for edit in run.verified("placebos").edits.values())
     planted.write_csv(tmp_path / "gate.csv", labelled + [{"prompt": line["prompt"], "label": 1} for line in lines])
     with pytest.raises(BadInput, match="no prompt that the gate is fitted on is also a held-out row"):
         planted.built(tmp_path / "study.yaml", home)
@@ -245,7 +245,8 @@ def test_a_study_describes_its_layout_and_devices(tmp_path, weights, home):
     assert report(planted.write_study(tmp_path, weights, model=model), home)[1]["verdict"] == "supported"
 
 
-def test_a_vector_that_lowers_a_behaviour_is_applied_as_it_stands(tmp_path, weights, home):
+def test_a_vector_that_lowers_a_behaviour_is_applied_as_it_stands(tmp_path, home):
+    weights = tiny.save(tmp_path / "m", planted.sad_model())
     control_vector(tmp_path / "v.gguf", {2: -PLANTED})
     path = given(tmp_path, weights, "v.gguf", steer={"strengths": [1], "kl_budget": 9, "goal": "decrease"})
     choice = planted.built(path, home, "choice").verified("choice")

@@ -64,8 +64,7 @@ def test_an_edit_that_spares_the_first_token_and_wrecks_the_rest_is_rejected(tmp
 
 @pytest.mark.parametrize("edit", ["add", "ablate"])
 def test_a_behaviour_can_be_lowered(tmp_path, home, edit):
-    model = planted.model()
-    model.get_input_embeddings().weight[:, 0] += 1.5
+    model = planted.sad_model()
     steer = {"goal": "decrease", "edit": edit, "kl_budget": 0.03}
     run = planted.built(planted.write_study(tmp_path, tiny.save(tmp_path / "m", model), steer=steer), home)
     verdict = run.verified("verdict").result
