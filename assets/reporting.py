@@ -1,10 +1,9 @@
 """The report's asset, which every study ends with. It is made from what the study's sections declare."""
 
-from collections import Counter
-
 from trimtab import __version__
 from trimtab.assets.registering import registered
 from trimtab.assets.study_run import StudyRun
+from trimtab.assets.tries import heldout_use
 from trimtab.core.files import Record
 from trimtab.evaluate.stored_report import DirectionPlace, Section, Watched
 from trimtab.graph.asset import Asset
@@ -14,9 +13,8 @@ from trimtab.graph.runner import THE_RUN
 from trimtab.graph.study_graph import StudyGraph
 from trimtab.report import writing
 from trimtab.report.rendering import frame_hash
-from trimtab.report.writing import HeldoutUse, Report
+from trimtab.report.writing import Report
 from trimtab.resources.run_resources import RunResources
-from trimtab.stages.heldout_log import Evaluation
 from trimtab.stages.sets import HeldoutSplit
 from trimtab.stats.verdict import Verdict
 from trimtab.study.contracts import add_contracts
@@ -93,27 +91,6 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
     }
 
 
-def _sort_of(entry: Record, own: list[Evaluation]) -> str | None:
-    """The sort of thing that an entry of the held-out log is about, such as "edit".
-
-    The first releases did not record that. Such an entry counts with the first of the study's own evaluations that,
-    like the entry, has a strength or has none.
-    """
-    same_choice = [one for one in own if one.choice == entry["choice"]]
-    if same_choice or "what" in entry:
-        return same_choice[0].tested.what if same_choice else entry["what"]
-    alike = (one for one in own if (one.tested.strength is None) == (entry["strength"] is None))
-    return next((one.tested.what for one in alike), None)
-
-
-def _heldout_use(run: StudyRun) -> HeldoutUse:
-    own = run.ctx.evaluations
-    entries = run.ctx.heldout_log.choices_on({text for evaluation in own for text in evaluation.texts})
-    counts = Counter(_sort_of(entry, own) for entry in entries)
-    sorts = sorted({evaluation.tested.what for evaluation in own})
-    return HeldoutUse(entries, {what: counts[what] for what in sorts})
-
-
 def _write_report(run: StudyRun, ends: list) -> Report:
     """`ends` are the assets that the report waits for. It reads those, and all that they are made from."""
     graph = run.graph
@@ -130,7 +107,7 @@ def _write_report(run: StudyRun, ends: list) -> Report:
         pages=[run.value(declared.page) for declared in graph.sections.values() if declared.page],
         checks=checks,
         consulted=run.consulted(),
-        heldout_use=_heldout_use(run),
+        heldout_use=heldout_use(run),
         apart_from_fits=[one.name for one in own if issubclass(one.gives, HeldoutSplit) and one.apart_from is None],
         presentation=[frame_hash(), *(kind.presentation_hash for kind in graph.sections)],
     )

@@ -39,6 +39,7 @@ def _of_study(home: Home, target: str) -> Subject:
     if not (roots := stored(home.ledger, study)):
         raise BadInput(f"{study} has no result to audit. Run the study first.")
     home.heldout_log.entries()  # Reading them verifies their seals.
+    home.heldout_log.verdicts()
     latest = [artifact_of(history.latest)] if history.latest else []
     chosen = {uri for one in history.results() if one["artifact"]["stage"] == "report" for uri in one["directions"]}
     return Subject(study, list(dict.fromkeys(latest + roots)), sorted(chosen))

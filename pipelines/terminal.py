@@ -15,6 +15,7 @@ from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeEl
 from rich.table import Column, Table
 
 from trimtab.core.progress import Listener
+from trimtab.display.tries import remarks_on_tries
 from trimtab.stats.rules import with_its_rules
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "unclear": "unclear"}
@@ -154,6 +155,7 @@ def show_result(result: dict[str, Any]) -> None:
     for criterion in (criterion for section in sections for criterion in section["gates"]):
         criteria.add_row(_MARKS[criterion["state"]], criterion["name"], criterion["reason"])
     remarks = [_inert(remark) for section in sections for remark in section["remarks"]]
+    remarks += remarks_on_tries(content["tries"], content["heldout_log"])
     screen.print("", criteria, "", *remarks, sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 

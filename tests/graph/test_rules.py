@@ -44,6 +44,11 @@ def evaluated(ctx, folder, heldout: HeldoutSplit, fit: Artifact | None = None, l
     return Result()
 
 
+@stage(role="evaluate")
+def permuted(ctx, folder, rows, seed: int, permutations: int = 99, fit: Artifact | None = None) -> Result:
+    return Result()
+
+
 def height(rows):
     return rows.rows.height
 
@@ -90,6 +95,17 @@ def test_each_distinct_fit_that_is_evaluated_is_logged_once_and_before_the_rows_
     with pytest.raises(ZeroDivisionError):
         run.value(call(evaluated, shared.heldout, other, limit=-1))
     assert [entry["what"] for entry in home.heldout_log.entries()] == ["fitted", "evaluated"]
+
+
+@pytest.mark.parametrize("in_a_later_stage", [False, True])
+def test_each_new_seed_or_number_of_controls_is_a_try_and_the_same_draw_again_is_not(run, home, in_a_later_stage):
+    heldout, fit = run.graph.shared.heldout, call(fitted, 1)
+    given = {"rows": call(evaluated, heldout, fit)} if in_a_later_stage else {"rows": heldout, "fit": fit}
+    for seed, permutations in [(0, 99), (0, 99), (1, 99), (1, 199), (0, 99)]:
+        run.value(call(permuted, seed=seed, permutations=permutations, **given))
+        run.value(call(evaluated, heldout, fit))  # It draws nothing, so it is a part of those tries.
+    tries = home.heldout_log.choices_on(run.verified(heldout).subjects)
+    assert [(one["draw"]["seed"], one["draw"]["permutations"]) for one in tries] == [(0, 99), (1, 99), (1, 199)]
 
 
 def test_an_evaluation_cannot_avoid_the_log_by_another_role(run):

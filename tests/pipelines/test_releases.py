@@ -114,7 +114,11 @@ def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, pro
         calm, sad = trimtab.load_monitor("models:/watch@approved").scan(turns)
         assert (calm.alarm, sad.alarm) == (False, True)
 
-    assert result_of("run", paths[0])["steer"]["direction"] == edit.about["direction"]
+    rerun = result_of("run", paths[0])
+    assert rerun["steer"]["direction"] == edit.about["direction"]
+    assert rerun["tries"]["edit"] == 1  # Neither the nights nor the upgrade were tries.
+    (tried,) = [one for one in rerun["tried"] if one["what"] == "edit"]
+    assert tried["verdicts"] == ["supported", rerun["verdict"]]
     assert (listed("study")["rules"], listed("study")["approved_rules"]) == (RULES, release)
     assert result_of("gc", "--yes")["deleted"]
     assert all(result_of("audit", name)["passed"] for name in written["studies"])

@@ -6,7 +6,7 @@ leaves everything after it cached.
 """
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -66,13 +66,31 @@ class Tested:
     """The held-out prompts that are used, where those are fewer than all that the stage is given."""
 
 
+Draw = Mapping[str, int]
+"""The seed and the number of an evaluation's random controls, by the name of each setting."""
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """One choice with one draw of its controls, evaluated on some held-out prompts or statements."""
+
+    tested: Tested
+    texts: Collection[str]
+    draw: Draw
+
+    @property
+    def choice(self) -> str:
+        """What the held-out log knows the choice by."""
+        return self.tested.identity[:32]
+
+
 @dataclass(frozen=True)
 class Exposure:
     """A set of held-out rows that an artifact descends from."""
 
     rows: "Artifact"
-    logged: frozenset[str] = frozenset()
-    """The identities of what has been logged as tested on these rows, on the way to the artifact."""
+    logged: tuple[Evaluation, ...] = ()
+    """What has been logged as tested on these rows, on the way to the artifact."""
     evaluated: bool = False
     """Whether an `evaluate` stage lies on that way."""
 

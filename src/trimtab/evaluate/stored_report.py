@@ -23,6 +23,15 @@ class DataSummary(Result):
     rows: dict[str, int]
 
 
+class Try(Result):
+    """One choice with one draw of its controls, which was evaluated on some of the study's held-out rows."""
+
+    what: str
+    draw: dict[str, int]
+    verdicts: list[Outcome]
+    """Empty if none is known. One try has several if it was judged again under other limits or rules."""
+
+
 class StudyResult(Result):
     """What `trimtab run --json` prints. Each section's headline stands beside these fields, under the section's key."""
 
@@ -33,6 +42,10 @@ class StudyResult(Result):
     rules: str | None = None
     """The release whose rules gave the verdict. 0.1.0 and 0.2.0 did not store it, so read `StoredReport.rules`."""
     data: DataSummary
+    tries: dict[str, int] = Field(default_factory=dict)
+    """For each sort of thing that the study tested, the number of tries on its held-out rows, its own included."""
+    tried: list[Try] = Field(default_factory=list)
+    """Those tries, oldest first."""
 
     @property
     def headlines(self) -> dict[str, dict[str, Any]]:

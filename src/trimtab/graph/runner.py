@@ -15,8 +15,9 @@ from trimtab.data_contracts.validation import Validation, broken
 from trimtab.graph.asset import PART, Asset, Contract, assets_behind, with_upstream
 from trimtab.graph.call import Call, Node
 from trimtab.graph.study_graph import StudyGraph
-from trimtab.stages.stage import exposures_in
+from trimtab.stages.stage import evaluations_in, exposures_in
 from trimtab.stages.stage_context import NotBuilt, StageContext
+from trimtab.stats.rules import RULES
 
 A = TypeVar("A", bound=Artifact)
 T = TypeVar("T")
@@ -237,7 +238,21 @@ class Run:
         if asset.source:  # Its preconditions are about what it has read.
             self._made(asset, build=True)
         self._before_work_on(asset)
-        return self._made(asset, build=True)
+        artifact = self._made(asset, build=True)
+        # A night or a replay is no try, so its verdict is not one of a try's.
+        if not self.frozen and any(asset is section.verdict for section in self.graph.sections.values()):
+            self._log_verdict(asset)
+        return artifact
+
+    def _log_verdict(self, verdict: Asset) -> None:
+        """Log a section's verdict for the tries that led to it. A section that it builds on keeps its own."""
+        others = {section.verdict for section in self.graph.sections.values()} - {verdict}
+        built_on = [self._resolved(asset) for asset in self.upstream(verdict) if asset in others]
+        of_others = evaluations_in(exposure for value in built_on for exposure in value.exposures)
+        own = self._values[verdict]
+        for evaluation in evaluations_in(own.exposures):
+            if evaluation not in of_others:
+                self.ctx.heldout_log.record_verdict(evaluation, own.value.result.outcome, RULES)
 
     def build_all(self, *assets: Asset | str) -> dict[str, Any]:
         """Build these assets and all that they are made from, and give each artifact by its asset's name."""

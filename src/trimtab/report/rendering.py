@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record, write_record, write_whole
 from trimtab.core.hashing import digest, file_digest
-from trimtab.display import figures
+from trimtab.display import figures, tries
 from trimtab.evaluate.stored_report import CONTENT, PAGE
 from trimtab.graph.kind import StudyKind
 from trimtab.kinds.registry import KINDS
@@ -46,6 +46,8 @@ def _environment(folder: Path | None = None) -> "Environment":
         "script_hash": base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         "most_replies": _MOST_REPLIES_SHOWN,
         "todays_rules": RULES,
+        "remarks_on_tries": tries.remarks_on_tries,
+        "verdicts_of": tries.verdicts_of,
         "plural": figures.plural,
         "rate": figures.rate,
         "metrics": figures.METRICS,

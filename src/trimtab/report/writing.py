@@ -11,7 +11,7 @@ import yaml
 from trimtab.core.artifact import Artifact
 from trimtab.core.files import Record, read_record
 from trimtab.data_contracts.validation import Validation
-from trimtab.evaluate.stored_report import CONTENT, DataSummary, Section, StoredReport, StudyResult
+from trimtab.evaluate.stored_report import CONTENT, DataSummary, Section, StoredReport, StudyResult, Try
 from trimtab.kinds.earlier_releases import OCCASIONAL_CRITERIA, upgraded_content, upgraded_settings
 from trimtab.report.rendering import write_pages
 from trimtab.stages.stage import stage
@@ -50,7 +50,15 @@ class HeldoutUse:
 
     entries: Sequence[Record]
     tries: Mapping[str, int]
-    """For each sort of thing that the study tested, how many different ones have been evaluated on its rows."""
+    """For each sort of thing that the study tested, the number of tries on its rows."""
+
+    @property
+    def tried(self) -> list[Try]:
+        return [
+            Try(what=entry["what"], draw=entry["draw"], verdicts=[one["verdict"] for one in entry["verdicts"]])
+            for entry in self.entries
+            if entry["what"] in self.tries
+        ]
 
 
 def _headline(verdict: Artifact, key: str, uris: Mapping[str, str | None]) -> Record:
@@ -88,8 +96,15 @@ def report(
     """
     headlines = {key: _headline(assets[section.verdict_asset], key, about["directions"]) for key, section in sections}
     outcome = weakest_outcome([section.outcome for _, section in sections])
-    data = DataSummary(**about["data"])
-    result = StudyResult(study=about["name"], outcome=outcome, rules=RULES, data=data, **headlines)
+    result = StudyResult(
+        study=about["name"],
+        outcome=outcome,
+        rules=RULES,
+        data=DataSummary(**about["data"]),
+        tries=dict(heldout_use.tries),
+        tried=heldout_use.tried,
+        **headlines,
+    )
     findings = [
         {"asset": name.partition(".")[0], **finding.to_json()}
         for name, validation in checks.items()
@@ -100,7 +115,6 @@ def report(
         "sections": {key: section.to_json() for key, section in sections},
         "parts": {name: assets[name].facts for name in shown},
         "heldout_log": heldout_use.entries,
-        "tries": heldout_use.tries,
         "checks": findings,
         "nights": [],
         "model": assets["model"].facts,

@@ -1,33 +1,48 @@
-"""The held-out log: every distinct choice that has been evaluated on a row, across all studies of a home."""
+"""The held-out log: every try on a row, across all studies of a home, and the verdicts that the tries were given.
 
-from collections.abc import Iterable
+A try is one choice with one draw of its controls. It is logged before the rows are read, and its verdict afterwards in
+an entry of its own, so no entry is ever changed.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from trimtab.core.artifact import Tested
+from trimtab.core.artifact import Draw, Evaluation
 from trimtab.core.files import Record
 from trimtab.core.hashing import digest
 from trimtab.core.ledger import Ledger
 from trimtab.data.rows import subject_of
+from trimtab.stages.draws import are_one_draw
 
-_FOLDER = "looks"
-
-
-@dataclass(frozen=True)
-class Evaluation:
-    """One choice, evaluated on some held-out prompts or statements."""
-
-    tested: Tested
-    texts: Iterable[str]
-
-    @property
-    def choice(self) -> str:
-        """What the log knows the choice by."""
-        return self.tested.identity[:32]
+_FOLDER, _VERDICTS = "looks", "look_verdicts"
 
 
-def _rows(texts: Iterable[str]) -> set[str]:
+def _rows(texts: Iterable[str]) -> list[str]:
     """Rows go by their text, so that renaming a file, or editing its other rows, does not clear the log."""
-    return {digest(subject_of(text))[:16] for text in texts}
+    return sorted({digest(subject_of(text))[:16] for text in texts})
+
+
+def _name(choice: str, rows: Sequence[str], draw: Draw) -> str:
+    name = f"{choice}-{digest(rows)[:16]}"
+    return f"{name}-{digest(draw)[:16]}" if draw else name
+
+
+def _as_tries(entries: Iterable[Record]) -> list[Record]:
+    """Join the entries that have one choice and one draw. `rows` becomes the number of their rows."""
+    by_choice: dict[str, list[Record]] = defaultdict(list)
+    tries = []
+    for entry in sorted(entries, key=lambda entry: entry["time"]):
+        of_the_choice = by_choice[entry["choice"]]
+        same = next((one for one in of_the_choice if are_one_draw(one["draw"], entry["draw"])), None)
+        if same is None:
+            same = entry | {"draw": {}, "rows": set(), "verdicts": []}
+            of_the_choice.append(same)
+            tries.append(same)
+        same["draw"] |= entry["draw"]
+        same["rows"] |= entry["rows"]
+        same["verdicts"] += [verdict for verdict in entry["verdicts"] if verdict not in same["verdicts"]]
+    return [one | {"rows": len(one["rows"])} for one in tries]
 
 
 @dataclass(frozen=True)
@@ -35,28 +50,48 @@ class HeldoutLog:
     ledger: Ledger
 
     def record(self, study: str, evaluation: Evaluation) -> None:
-        """Add an evaluation. The same choice on the same rows is kept once."""
-        tested, rows = evaluation.tested, sorted(_rows(evaluation.texts))
+        """Add an evaluation. The same choice with the same draw on the same rows is kept once."""
+        tested, rows = evaluation.tested, _rows(evaluation.texts)
         entry = {
             "choice": evaluation.choice,
             "what": tested.what,
             "study": study,
             "layer": tested.layer,
             "strength": tested.strength,
+            "draw": dict(evaluation.draw),
             "rows": rows,
         }
-        self.ledger.add(f"{_FOLDER}/{evaluation.choice}-{digest(rows)[:16]}", entry)
+        self.ledger.add(f"{_FOLDER}/{_name(evaluation.choice, rows, evaluation.draw)}", entry)
+
+    def record_verdict(self, evaluation: Evaluation, outcome: str, rules: str) -> None:
+        """Add a verdict that an evaluation led to. Under other limits or rules, one try can get several."""
+        look = _name(evaluation.choice, _rows(evaluation.texts), evaluation.draw)
+        entry = {"look": look, "verdict": outcome, "rules": rules}
+        self.ledger.add(f"{_VERDICTS}/{look}-{digest(entry)[:16]}", entry)
 
     def entries(self) -> list[Record]:
         return self.ledger.entries(_FOLDER)
 
-    def choices_on(self, texts: Iterable[str]) -> list[Record]:
-        """The distinct choices that were evaluated on any of these texts, each with the number of rows in common."""
-        rows = _rows(texts)
-        first_entries: dict[str, Record] = {}
-        in_common: dict[str, set[str]] = {}
+    def verdicts(self) -> dict[str, list[Record]]:
+        """Each entry's verdicts, oldest first, by the entry's name."""
+        found: dict[str, list[Record]] = {}
+        for entry in self.ledger.entries(_VERDICTS):
+            found.setdefault(entry["look"], []).append({"verdict": entry["verdict"], "rules": entry["rules"]})
+        return found
+
+    def choices_on(self, texts: Iterable[str], recall: Callable[[str], list[Record]] = lambda _: []) -> list[Record]:
+        """The tries on any of these texts, oldest first, each with its verdicts and the number of rows in common.
+
+        The first releases logged only the choice. For such a choice, `recall` gives what is known of its tries from
+        elsewhere: the `time`, `study`, `draw` and `verdicts` of each.
+        """
+        rows, verdicts = set(_rows(texts)), self.verdicts()
+        found = []
         for entry in self.entries():
             if shared := rows.intersection(entry["rows"]):
-                first_entries.setdefault(entry["choice"], entry)
-                in_common.setdefault(entry["choice"], set()).update(shared)
-        return [entry | {"rows": len(in_common[choice])} for choice, entry in first_entries.items()]
+                draw = entry.get("draw", {})
+                own_verdicts = verdicts.get(_name(entry["choice"], entry["rows"], draw), [])
+                known = entry | {"rows": shared, "draw": draw, "verdicts": own_verdicts}
+                recalled = [] if "draw" in entry else recall(entry["choice"])
+                found += [known, *(known | more for more in recalled)]
+        return _as_tries(found)

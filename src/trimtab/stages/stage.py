@@ -2,7 +2,7 @@
 
 Every stage has a role, and the rules follow from the roles. A `fit` stage is refused if anything that it is given
 descends from held-out rows. Only an `evaluate` stage may bring a fit and held-out rows together, and it is written to
-the held-out log before it reads them.
+the held-out log before it reads them, with the draw of its random controls.
 """
 
 import functools
@@ -12,12 +12,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, get_args, get_type_hints, overload
 
-from trimtab.core.artifact import Artifact, Exposure, Recipe, Tested
+from trimtab.core.artifact import Artifact, Draw, Evaluation, Exposure, Recipe, Tested
 from trimtab.core.code_hash import code_hash_of
 from trimtab.core.errors import Problem
 from trimtab.core.hashing import digest
 from trimtab.core.result import Result
-from trimtab.stages.heldout_log import Evaluation
+from trimtab.stages.draws import draw_of
 from trimtab.stages.stage_context import StageContext
 
 A = TypeVar("A", bound=Artifact)
@@ -44,13 +44,18 @@ def exposures_in(value: Any) -> list[Exposure]:
     return [exposure for part in parts for exposure in exposures_in(part)]
 
 
+def evaluations_in(exposures: Iterable[Exposure]) -> list[Evaluation]:
+    """All that has been logged on these rows, each once."""
+    return list(dict.fromkeys(evaluation for exposure in exposures for evaluation in exposure.logged))
+
+
 def _merged(exposures: Iterable[Exposure]) -> list[Exposure]:
     """One exposure for each set of rows."""
     by_rows: dict[str, Exposure] = {}
     for exposure in exposures:
         earlier = by_rows.get(exposure.rows.key, exposure)
-        logged, evaluated = earlier.logged | exposure.logged, earlier.evaluated and exposure.evaluated
-        by_rows[exposure.rows.key] = Exposure(earlier.rows, logged, evaluated)
+        logged = tuple(evaluations_in([earlier, exposure]))
+        by_rows[exposure.rows.key] = Exposure(earlier.rows, logged, earlier.evaluated and exposure.evaluated)
     return list(by_rows.values())
 
 
@@ -129,16 +134,18 @@ class Stage(Generic[P, A]):
     def _logged(self, ctx: StageContext, recipe: Recipe, exposures: Sequence[Exposure]) -> list[Exposure]:
         """Write to the held-out log before the rows are read, so that an evaluation which crashes still counts."""
         all_tested = self._tested(recipe, exposures)
-        for tested in all_tested:
-            new_to = [exposure.rows for exposure in exposures if tested.identity not in exposure.logged]
-            by_split = [rows.subjects for rows in new_to if isinstance(rows, LoggedRows)]
-            for texts in by_split if tested.texts is None else [tested.texts]:
-                evaluation = Evaluation(tested, texts)
-                ctx.evaluations.append(evaluation)
-                if ctx.may_build:
-                    ctx.heldout_log.record(ctx.study, evaluation)
+        draw = draw_of(recipe, filter(_was_fitted, recipe.inputs.values()))
+        evaluations = [one for tested in all_tested for one in _first_evaluations(tested, draw, exposures)]
         identities = {tested.identity for tested in all_tested}
-        return [replace(exposure, logged=exposure.logged | identities, evaluated=True) for exposure in exposures]
+        for earlier in evaluations_in(exposures):
+            goes_on_from_it = not identities or earlier.tested.identity in identities
+            if goes_on_from_it and not draw.items() <= earlier.draw.items():
+                evaluations.append(replace(earlier, draw={**earlier.draw, **draw}))
+        ctx.evaluations += evaluations
+        if ctx.may_build:
+            for evaluation in evaluations:
+                ctx.heldout_log.record(ctx.study, evaluation)
+        return [replace(one, logged=(*one.logged, *evaluations), evaluated=True) for one in exposures]
 
 
 class LoggedRows(Artifact):
@@ -150,6 +157,14 @@ class LoggedRows(Artifact):
     def subjects(self) -> set[str]:
         """The prompts or statements that the log knows the rows by."""
         raise NotImplementedError
+
+
+def _first_evaluations(tested: Tested, draw: Draw, exposures: Sequence[Exposure]) -> list[Evaluation]:
+    """An evaluation on the texts that `tested` names, or else on each split on which it has yet to be logged."""
+    if tested.texts is not None:
+        return [Evaluation(tested, tested.texts, draw)]
+    new_to = [one.rows for one in exposures if all(old.tested.identity != tested.identity for old in one.logged)]
+    return [Evaluation(tested, rows.subjects, draw) for rows in new_to if isinstance(rows, LoggedRows)]
 
 
 def _is_an_evaluation(recipe: Recipe, exposures: Sequence[Exposure]) -> bool:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from trimtab.core.answers import Answers
-from trimtab.core.artifact import Artifact, Exposure, Recipe, Reference
+from trimtab.core.artifact import Artifact, Evaluation, Exposure, Recipe, Reference
 from trimtab.core.files import Record
 from trimtab.core.ledger import Ledger
 from trimtab.core.progress import Progress
@@ -19,7 +19,7 @@ from trimtab.core.result import Result
 from trimtab.core.store import Store
 from trimtab.model.source import ModelSource, locate
 from trimtab.model.spec import ModelSpec
-from trimtab.stages.heldout_log import Evaluation, HeldoutLog
+from trimtab.stages.heldout_log import HeldoutLog
 
 A = TypeVar("A", bound=Artifact)
 T = TypeVar("T")

@@ -187,7 +187,7 @@ class Study(Spec):
 
 _REPORT_KEYS = {
     *("study", "verdict", "rules", "report", "forward_tokens", "about", "sections", "parts"),
-    *("heldout_log", "tries", "checks", "nights", "activations"),
+    *("heldout_log", "tries", "tried", "checks", "nights", "activations"),
 }
 
 
