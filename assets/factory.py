@@ -12,6 +12,7 @@ import dagster as dg
 from trimtab import __version__
 from trimtab.assets import metadata
 from trimtab.assets.outline import differing_assets, with_settings
+from trimtab.assets.prospects import Prospects, shortfalls
 from trimtab.assets.publishing import publish_result
 from trimtab.assets.registering import publish_directions
 from trimtab.assets.reporting import REPORT, graph_of, run_of
@@ -92,6 +93,20 @@ def working(name: str, context: Any, *, takes_settings: bool = False) -> Iterato
         raise dg.Failure(f"{name} could not be made.", cause, allow_retries=False) from None
 
 
+def _warn_of_too_few_groups(run: StudyRun, context: Any) -> None:
+    """Say once that the study cannot be supported. One that writes its own rows is told when it has them."""
+    if run.was_warned:
+        return
+    needs = Prospects(run).needs()
+    if any(need.has is None for need in needs):
+        return
+    run.was_warned = True
+    for sentence in shortfalls(needs):
+        context.log.warning(sentence)
+        if run.resources.warn:
+            run.resources.warn(sentence)
+
+
 @dataclass(frozen=True)
 class _StudyDefinitions:
     """Makes the Dagster definitions of one study. Each step looks its asset up by name in the graph of its own run."""
@@ -142,6 +157,8 @@ class _StudyDefinitions:
         )
         def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
             with self._running(declared.name, context) as (run, asset):
+                if asset.loads_weights:
+                    _warn_of_too_few_groups(run, context)
                 tokens_before = run.ctx.progress.forward_tokens
                 artifact = run.build(asset)
                 shown = metadata.for_dagster(run.metadata(asset)) | publish_directions(run, asset)

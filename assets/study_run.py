@@ -36,6 +36,8 @@ class StudyRun(Run):
         self.files_digest = files_digest(file, self.data_names)
         self.uris: dict[Asset, dict[str, str]] = {}
         """For each asset that has been registered in MLflow, its directions' URIs by name."""
+        self.was_warned = False
+        """Whether it has been said, or found needless to say, that there are too few held-out groups."""
 
     @property
     def data_sets(self) -> tuple[RowSet | None, RowSet | None]:

@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.assets.outline import with_settings
+from trimtab.assets.prospects import Prospects, shortfalls
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record, write_whole
 from trimtab.data.examples import examples_of, take
 from trimtab.data.shards import plain_stem
+from trimtab.data.spec import Shares
 from trimtab.graph.runner import Unavailable
 from trimtab.graph.shared import JUDGED_SPLITS
 from trimtab.model.source import NotFetched
@@ -91,13 +93,19 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
 
     contrast, prompts = run.data_sets
     judged = prompts or contrast
+    prospects = Prospects(run)
+    needs = prospects.needs()
+    too_few = shortfalls(needs)
     found = {
         "study": file.name,
         "data": run.data_summary and run.data_summary.to_json(),
         "sections": file.study.sections,
         "roles": {key: dict(rows.roles) for key, rows in (("data", contrast), ("prompts", prompts)) if rows},
         "groups": judged and judged.result.groups,
-        "warnings": _warnings(run),
+        "groups_needed": [need.to_json() for need in needs],
+        "best_verdict": "inconclusive" if too_few else "supported",
+        "suggested_shares": prospects.shares and prospects.shares.model_dump(),
+        "warnings": [*too_few, *_warnings(run)],
     }
     found |= _preview(run) if has_model else {"example": None, "estimate": None}
     return found | {"model_problem": str(problems[0])} if problems else found
@@ -114,3 +122,13 @@ def init(data: Path, to: Path | None, model: str | None, home: Home, **reading: 
     except OSError as error:
         raise BadInput(f"{to} could not be written ({error.strerror}). Give --to a new path.") from error
     return to
+
+
+def check_draft(path: Path, home: Home) -> Record:
+    """Check a study that `init` has written, and give it other shares if only those hold out enough groups."""
+    found = check_study(path, home)
+    if not found["suggested_shares"]:
+        return found | {"shares": None}
+    shares = Shares(**found["suggested_shares"])
+    write_whole(path, drafting.with_shares(path.read_text(encoding="utf-8"), shares).encode())
+    return check_study(path, home) | {"shares": shares.model_dump()}

@@ -83,9 +83,10 @@ def init(
     from trimtab.resources.home import Home
 
     with _working(as_json):
-        path = checking.init(file, to, model, Home.from_environment(), encoding=encoding, sheet=sheet)
+        home = Home.from_environment()
+        path = checking.init(file, to, model, home, encoding=encoding, sheet=sheet)
         typer.echo(f"Wrote {path}.", err=True)
-        result = checking.check_study(path) | {"path": str(path)}
+        result = checking.check_draft(path, home) | {"path": str(path)}
     if as_json:
         typer.echo(json.dumps(result))
     else:
@@ -100,7 +101,7 @@ def run(study: StudyArgument = "refusal", overrides: SetOption = None, as_json: 
     with _working(as_json), terminal.progress() as watcher:
         from trimtab.pipelines.running import run_study
 
-        result = run_study(study, watcher=watcher, set=overrides or ())
+        result = run_study(study, watcher=watcher, set=overrides or (), warn=terminal.warn)
     if as_json:
         typer.echo(json.dumps(result))
     else:

@@ -1,7 +1,7 @@
 """Run a study, or its nightly evaluation, from Python. The command line is a thin layer over these."""
 
 import uuid
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,8 @@ from trimtab.resources.pages import up_to_date
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import load_study
 from trimtab.study.overrides import as_overrides
+
+Warn = Callable[[str], None]
 
 _INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
@@ -47,7 +49,13 @@ def _failure(home: Home, result: dg.ExecuteInProcessResult) -> BaseException:
 
 
 def _launch(
-    home: Home, kind: str, study: str, reference: str, watcher: Listener | None, overrides: Sequence[str]
+    home: Home,
+    kind: str,
+    study: str,
+    reference: str,
+    watcher: Listener | None,
+    overrides: Sequence[str],
+    warn: Warn | None,
 ) -> Any:
     config: dict[str, Any] = dict(_QUIET)
     if overrides:
@@ -60,17 +68,24 @@ def _launch(
             return dg.execute_job(job, instance, config)
         run_id = str(uuid.uuid4())
         with RunResources.open(home, run_id, watcher) as resources:
+            resources.warn = warn
             local = job_of(kind, study, reference, resources)
             return local.execute_in_process(config, instance, raise_on_error=False, run_id=run_id)
 
 
 def execute(
-    home: Home, kind: str, study: str, reference: str, watcher: Listener | None, overrides: Sequence[str] = ()
+    home: Home,
+    kind: str,
+    study: str,
+    reference: str,
+    watcher: Listener | None,
+    overrides: Sequence[str] = (),
+    warn: Warn | None = None,
 ) -> dict[str, Any]:
     """Run one of a study's jobs, and give the `result` in its metadata."""
     try:
         with explained(home.root):
-            result = _launch(home, kind, study, reference, watcher, overrides)
+            result = _launch(home, kind, study, reference, watcher, overrides, warn)
     except dg.DagsterExecutionInterruptedError:
         raise KeyboardInterrupt from None
     shown = [event.materialization.metadata for event in result.get_asset_materialization_events()]
@@ -91,10 +106,12 @@ def run_study(
     watcher: Listener | None = None,
     *,
     set: Mapping[str, Any] | Sequence[str] = (),
+    warn: Warn | None = None,
 ) -> dict[str, Any]:
     """Materialize every asset of a study, as a run in the home's Dagster history.
 
     `set` replaces settings of the study's file for this run. It maps dotted keys to values, or lists KEY=VALUE texts.
+    `warn` is told, before any weights are loaded, if the study has too few held-out groups to be supported.
     """
     home = home or Home.from_environment()
     overrides = as_overrides(set)
@@ -102,7 +119,7 @@ def run_study(
         file = load_study(study)
         with_settings(file, overrides)  # Settings that are refused must not be recorded, since they may hold a secret.
         file = home.register(file)
-    return execute(home, RUN, file.name, file.reference, watcher, overrides)
+    return execute(home, RUN, file.name, file.reference, watcher, overrides, warn)
 
 
 def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = None) -> list[dict[str, Any]]:

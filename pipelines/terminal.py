@@ -17,6 +17,7 @@ from rich.table import Column, Table
 from trimtab.core.progress import Listener
 from trimtab.display.tries import remarks_on_tries
 from trimtab.stats.rules import with_its_rules
+from trimtab.stats.verdict import GROUPS
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "unclear": "unclear"}
 _LINE_EVERY_SECONDS = 10
@@ -60,6 +61,10 @@ def _say(*lines: str) -> None:
         console().print(_inert(line), soft_wrap=True)
 
 
+def warn(sentence: str) -> None:
+    console(stderr=True).print(f"Warning: {_inert(sentence)}", soft_wrap=True)
+
+
 def _verdict(result: dict[str, Any]) -> str:
     return with_its_rules(result["verdict"], result["rules"])
 
@@ -68,6 +73,17 @@ def _duration(seconds: float) -> str:
     if seconds > 5400:
         return f"{seconds / 3600:.1f} hours"
     return "1 minute" if seconds < 90 else f"{round(seconds / 60)} minutes"
+
+
+def _needs(result: dict[str, Any]) -> Iterator[str]:
+    """A line for each criterion's need of groups. Sections that have the same need share a line."""
+    lines = {}
+    for need in result["groups_needed"]:
+        has = "which are yet to be written" if need["has"] is None else f"and has {need['has']}"
+        criterion = "Any interval" if need["criterion"] == GROUPS else need["criterion"]
+        lines[f"{criterion} needs {need['needs']} held-out groups of `{need['data']}`, {has}"] = None
+    for number, line in enumerate(lines):
+        yield f"{'' if number else 'Needs:':10}{line}"
 
 
 def show_check(result: dict[str, Any]) -> None:
@@ -82,6 +98,10 @@ def show_check(result: dict[str, Any]) -> None:
         _say(f"Columns:  {columns or 'multiple choice'} (in `{key}`)")
     if groups := result["groups"]:
         _say("Groups:   {train} train, {select} select and {heldout} held-out".format(**groups))
+    if shares := result.get("shares"):
+        written = "{train:.0%} train, {select:.0%} select and {heldout:.0%} held-out".format(**shares)
+        _say(f"Shares:   {written}, since the usual shares hold out too few groups")
+    _say(*_needs(result))
     if cost := result["estimate"]:
         memory, disk = (decimal(cost[name]) for name in ("memory_bytes", "disk_bytes"))
         _say(f"Estimate: about {_duration(cost['seconds'])} on {cost['device']}, {memory} of memory and {disk} of disk")
@@ -89,10 +109,11 @@ def show_check(result: dict[str, Any]) -> None:
             _say(f"Not checked: {problem}")
     else:
         _say(f"Estimate: none. {result['model_problem']}")
-    _say(*(f"Warning:  {warning}" for warning in result["warnings"]))
     if shown := result["example"]:
         _say("", "One example as the model sees it. What is read stands between ⟦ and ⟧.", "")
         _say(f"{shown['before'][-1500:]}⟦{shown['read'][:1500]}⟧{shown['after'][:300]}")
+    for warning in result["warnings"]:
+        _say("", f"Warning: {warning}")
 
 
 def show_studies(studies: list[dict[str, Any]]) -> None:

@@ -42,6 +42,8 @@ class RunResources:
     """Shows progress in a terminal. The run's log gets it either way."""
     overrides: Sequence[str] = ()
     """The settings that this run gives in place of the study file's, each as KEY=VALUE."""
+    warn: Callable[[str], None] | None = None
+    """Shows a warning in a terminal. The run's log gets it either way."""
     _kept: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

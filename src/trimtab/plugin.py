@@ -9,6 +9,7 @@ from trimtab.evaluate.canary import Canary
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, Registration, fields
 from trimtab.graph.call import call
 from trimtab.graph.estimate import Cost, DataSize
+from trimtab.graph.groups_needed import GroupsNeeded, heldout_rows
 from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.shared import SharedAssets
@@ -20,7 +21,7 @@ from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.stats.intervals import Interval, mean_interval
+from trimtab.stats.intervals import Interval, groups_to_rule_out, mean_interval
 from trimtab.stats.verdict import Criterion, TrackedMetric, Verdict, above_zero, at_most, judged
 
 __all__ = [
@@ -38,6 +39,7 @@ __all__ = [
     "Direction",
     "Directions",
     "DirectionsResult",
+    "GroupsNeeded",
     "HeldoutSplit",
     "Interval",
     "KindAssets",
@@ -58,6 +60,8 @@ __all__ = [
     "at_most",
     "call",
     "fields",
+    "groups_to_rule_out",
+    "heldout_rows",
     "interval",
     "judged",
     "mean_interval",

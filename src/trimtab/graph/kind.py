@@ -14,6 +14,7 @@ from trimtab.evaluate.canary import Canary
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import Call
 from trimtab.graph.estimate import Cost, DataSize, ShownExample
+from trimtab.graph.groups_needed import GroupsNeeded
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.replay import Comparison, Replay
 from trimtab.graph.shared import SharedAssets
@@ -65,6 +66,8 @@ class KindAssets:
     changes: Callable[[Mapping[Asset, Any], Mapping[Asset, Any]], Iterable[str]] = lambda *_: ()
     """Words for what differs between the accepted artifacts and a night's, besides the model, files and rows."""
 
+    groups_needed: Sequence[GroupsNeeded] = ()
+    """The held-out groups that its criteria need. Unless "Groups" is among them, that one counts the whole split."""
     warnings: Sequence[Call[list[str]]] = ()
     """Calls that give sentences for `trimtab check` to warn with. One that needs a model's weights is passed over."""
 

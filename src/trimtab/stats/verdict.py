@@ -17,6 +17,9 @@ Outcome = Literal["supported", "not_supported", "inconclusive", "nothing_qualifi
 FEWEST_GROUPS = 10
 """Held-out groups below which no interval is trusted."""
 
+GROUPS = "Groups"
+"""The name of the criterion that a verdict lists when it has fewer."""
+
 SIGNIFICANCE = 0.05
 
 
@@ -73,7 +76,7 @@ def judged(criteria: Sequence[Criterion], groups: int, by_chance: Collection[str
     """
     if groups >= FEWEST_GROUPS:
         return Judgement(outcome(criteria), list(criteria))
-    too_few = Criterion("Groups", "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}.")
+    too_few = Criterion(GROUPS, "unclear", f"{groups} held-out groups are too few to tell; it takes {FEWEST_GROUPS}.")
     listed = [too_few, *(replace(one, decides=False) if one.name in by_chance else one for one in criteria)]
     return Judgement(outcome(listed), listed)
 

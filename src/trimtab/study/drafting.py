@@ -11,8 +11,9 @@ from trimtab.core.errors import BadInput
 from trimtab.data.conversations import holds_conversations
 from trimtab.data.formats import fold
 from trimtab.data.layouts import Labels
+from trimtab.data.resharing import as_yaml
 from trimtab.data.rows import Rows, lines_of
-from trimtab.data.spec import USUAL_NAMES, ContrastSource
+from trimtab.data.spec import USUAL_NAMES, ContrastSource, Shares
 from trimtab.data.tables import Table, read_numbers, read_tables
 from trimtab.study.loading import validated
 
@@ -26,8 +27,10 @@ _SECTIONS = {
 steer:
   # The most damage to allow on ordinary prompts, as KL per token. 0.1 is mild, and 0.5 is strong.
   kl_budget: 0.1
-  # With no `behaviour`, the result is how far the model prefers the positive replies. To judge what it writes:
+  # By default the model's replies are judged by a scorer that is fitted to the train split's positive and negative
+  # replies. To judge them by their wording or by their length instead, give one of these:
   # behaviour: {phrases: ["a phrase that shows it", "another"]}
+  # behaviour: {length: words}
   # Words that ask for the behaviour, to see whether a prompt does as well as the edit:
   # ask: Please do it.
 """,
@@ -159,3 +162,11 @@ def draft(data: Path, study: Path, model: str, schema: Path, **reading: str | No
     if "group" not in rows.roles:
         lines += ["  # If rows belong together, keep them in one split:", "  # group: COLUMN"]
     return "\n".join(lines) + "\n" + _SECTIONS[section]
+
+
+def with_shares(text: str, shares: Shares) -> str:
+    """A drafted study with shares for its data."""
+    before, after = text.split("\ndata:\n", 1)
+    path, rest = after.split("\n", 1)
+    why = "  # The usual fifth of the groups is too few to hold out for a verdict of `supported`."
+    return "\n".join([before, "data:", path, why, f"  shares: {as_yaml(shares)}", rest])
