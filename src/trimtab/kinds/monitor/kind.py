@@ -19,6 +19,7 @@ from trimtab.kinds.monitor import preconditions
 from trimtab.kinds.monitor.data import read_fit_set, read_ordinary, side_tables
 from trimtab.kinds.monitor.evaluate import MonitorEvalSettings, monitor_canary, monitor_verdict
 from trimtab.kinds.monitor.fit import Monitor, fit_monitor
+from trimtab.kinds.monitor.groups_needed import groups_needed
 from trimtab.kinds.monitor.spec import FitSettings, Monitoring
 from trimtab.model.tokens import Encoder
 from trimtab.stages.sets import HeldoutSplit, RowSet, heldout_split, select_split, train_split
@@ -139,7 +140,12 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
         gpu=True,
     )
     return KindAssets(
-        verdict=verdict, frozen=[monitor], shown=[monitor], direction=ChosenDirection(monitor), canary=canary
+        verdict=verdict,
+        frozen=[monitor],
+        shown=[monitor],
+        direction=ChosenDirection(monitor),
+        canary=canary,
+        groups_needed=groups_needed(spec, ordinary, shared),
     )
 
 

@@ -16,6 +16,7 @@ from trimtab.kinds.steer.criteria import rules_for
 from trimtab.kinds.steer.data_assets import evaluation_tables, neutral_assets
 from trimtab.kinds.steer.estimate import estimate
 from trimtab.kinds.steer.evaluating_assets import evaluating_assets
+from trimtab.kinds.steer.groups_needed import groups_needed
 from trimtab.kinds.steer.origins import add_after_choice, origins_of, side_tables
 from trimtab.kinds.steer.page import steering_page
 from trimtab.kinds.steer.replay import comparisons
@@ -90,6 +91,7 @@ def build(steer: Steer, shared: SharedAssets) -> KindAssets:
         frozen=[choosing.choice, choosing.placebos, choosing.dose],
         direction=ChosenDirection(choosing.choice),
         canary=evaluating.canary,
+        groups_needed=groups_needed(steer, study.evaluate, shared),
         shown=[*choosing.shown, *after_choice],
         scores=evaluating.scores,
         page=page,

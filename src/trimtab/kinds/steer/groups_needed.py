@@ -1,0 +1,45 @@
+"""How many groups each of an edit's criteria needs."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import polars as pl
+
+from trimtab.data.examples import cases_of
+from trimtab.graph.groups_needed import GroupsNeeded, Limit, TestedRows, heldout_rows, rows_of_side_set
+from trimtab.graph.shared import SharedAssets
+from trimtab.kinds.steer.spec import Evaluate, Steer
+from trimtab.methods.scorers.patterns import Phrases, Regex
+from trimtab.stats.intervals import groups_to_rule_out
+from trimtab.stats.verdict import FEWEST_GROUPS, GROUPS
+
+
+def _groups_of_prompts(rows: pl.DataFrame, label: bool | None = None) -> list[str]:
+    return [case.group for case in cases_of(rows, label=label)]
+
+
+def _of_regression_sets(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> Iterator[GroupsNeeded]:
+    """Only scores of 0 or 1 have such a need. Graded scores show their own spread, which is not known beforehand."""
+    for name, source in evaluate.regressions.items():
+        if isinstance(source.scorer or steer.final_judge or steer.behaviour, Phrases | Regex):
+            key = f"evaluate.regressions.{name}"
+            prompts = TestedRows(
+                key,
+                rows_of_side_set(shared, f"regression.{name}"),
+                split=None,
+                balance=source.balance,
+                groups_of=_groups_of_prompts,
+                limit=Limit(f"{key}.limit", source.limit) if source.limit else None,
+            )
+            yield GroupsNeeded(f"Regression set {name}", groups_to_rule_out(source.tolerance), prompts)
+
+
+def groups_needed(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> list[GroupsNeeded]:
+    """Of prompts with no pair of replies, only those of the class that the edit is to move are used."""
+    limit = Limit("steer.sizes.heldout_prompts", steer.sizes.heldout_prompts)
+    prompts = heldout_rows(shared, partial(_groups_of_prompts, label=steer.sign < 0), limit)
+    return [
+        GroupsNeeded(GROUPS, FEWEST_GROUPS, prompts),
+        GroupsNeeded("Coherence", groups_to_rule_out(steer.tolerances.degenerate), prompts),
+        *_of_regression_sets(steer, evaluate, shared),
+    ]
