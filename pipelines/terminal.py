@@ -77,12 +77,12 @@ def _duration(seconds: float) -> str:
 
 def _needs(result: dict[str, Any]) -> Iterator[str]:
     """A line for each criterion's need of groups. Sections that have the same need share a line."""
-    lines = {}
+    lines = []
     for need in result["groups_needed"]:
         has = "which are yet to be written" if need["has"] is None else f"and has {need['has']}"
         criterion = "Any interval" if need["criterion"] == GROUPS else need["criterion"]
-        lines[f"{criterion} needs {need['needs']} held-out groups of `{need['data']}`, {has}"] = None
-    for number, line in enumerate(lines):
+        lines.append(f"{criterion} needs {need['needs']} held-out groups of `{need['data']}`, {has}")
+    for number, line in enumerate(dict.fromkeys(lines)):
         yield f"{'' if number else 'Needs:':10}{line}"
 
 
