@@ -118,7 +118,7 @@ def show_check(result: dict[str, Any]) -> None:
 
 def show_studies(studies: list[dict[str, Any]]) -> None:
     table = Table(
-        *(Column(name, overflow="fold") for name in ("Study", "Verdict", "Rules", "Sections", "Run (UTC)", "Notes")),
+        *(Column(name, overflow="fold") for name in ("Study", "Verdict", "Sections", "Run (UTC)", "Rules", "Notes")),
         box=None,
         pad_edge=False,
     )
@@ -131,7 +131,7 @@ def show_studies(studies: list[dict[str, Any]]) -> None:
             notes.append("its latest night FAILED")
         time = one.get("time", "")[:16].replace("T", " ")
         sections = ", ".join(one.get("sections", ()))
-        table.add_row(one["study"], one["verdict"] or "not run", one.get("rules"), sections, time, ", ".join(notes))
+        table.add_row(one["study"], one["verdict"] or "not run", sections, time, one.get("rules"), ", ".join(notes))
     console().print(table)
 
 

@@ -54,7 +54,7 @@ def clean(tmp_path_factory, weights):
         sys.executable, "-c", WATCHING_SOCKETS, path, home=folder / "home", stdout=subprocess.PIPE, **options
     ) as run:
         found = json.loads(run.communicate()[0])
-    result = {name: found["result"][name] for name in ("study", "verdict", "data", "steer")}
+    result = {name: found["result"][name] for name in ("study", "verdict", "rules", "data", "tries", "tried", "steer")}
     return {
         "path": path,
         "result": result,
