@@ -3,13 +3,16 @@
 import numpy as np
 import pytest
 
+from trimtab.assets.reporting import graph_of
 from trimtab.evaluate.nights import worse_figures
 from trimtab.kinds.monitor import verdict
+from trimtab.kinds.monitor.kind import MONITOR
 from trimtab.kinds.monitor.length import against_length
 from trimtab.kinds.monitor.spec import Monitoring
 from trimtab.kinds.monitor.verdict import MonitorHeadline, MonitorVerdict
 from trimtab.methods.monitors import threshold_between, threshold_for
 from trimtab.stats.intervals import mean_interval
+from trimtab.study.loading import load_study
 
 DEFAULTS = Monitoring()
 LIMIT = DEFAULTS.negatives_limit
@@ -38,15 +41,17 @@ def test_too_few_negatives_with_no_alarm_are_told_how_many_it_takes():
 
 
 def test_the_groups_that_are_said_to_be_needed_are_just_enough():
-    needed = verdict.groups_needed(DEFAULTS)
+    section = graph_of(load_study("frustration").study).sections[MONITOR]
+    needed = {need.criterion: need.groups for need in section.groups_needed}
+    positives, negatives, ordinary = needed["Groups"], needed["Own negatives"], needed["False alarms"]
 
     def on_ordinary(groups):
         aim = DEFAULTS.false_alarms
         return verdict.few_false_alarms(share(0, groups), groups, aim, aim * DEFAULTS.tolerance)
 
-    assert on_negatives(0, needed.negatives).state == "passed" != on_negatives(0, needed.negatives - 1).state
-    assert on_ordinary(needed.ordinary).state == "passed" != on_ordinary(needed.ordinary - 1).state
-    assert verdict.recall_above_limit(share(needed.positives, needed.positives), LIMIT).state == "passed"
+    assert on_negatives(0, negatives).state == "passed" != on_negatives(0, negatives - 1).state
+    assert on_ordinary(ordinary).state == "passed" != on_ordinary(ordinary - 1).state
+    assert verdict.recall_above_limit(share(positives, positives), LIMIT).state == "passed"
 
 
 @pytest.mark.parametrize(("caught", "state"), [(16, "failed"), (24, "unclear"), (40, "passed")])

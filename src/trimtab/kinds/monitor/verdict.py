@@ -1,7 +1,6 @@
 """A monitor's verdict, and the criteria that it follows from."""
 
 from collections.abc import Iterator, Mapping
-from typing import NamedTuple
 
 from pydantic import Field
 
@@ -11,9 +10,8 @@ from trimtab.kinds.monitor.cascade import CascadePoint
 from trimtab.kinds.monitor.data import MENTIONS
 from trimtab.kinds.monitor.length import AgainstLength
 from trimtab.kinds.monitor.scored import Measures
-from trimtab.kinds.monitor.spec import Monitoring
 from trimtab.stats.intervals import Interval, groups_to_rule_out
-from trimtab.stats.verdict import FEWEST_GROUPS, Criterion, TrackedMetric, Verdict, above_zero, at_most
+from trimtab.stats.verdict import Criterion, TrackedMetric, Verdict, above_zero, at_most
 
 HELDOUT, ORDINARY = "heldout", "ordinary"
 """The names of the two sets that decide the verdict."""
@@ -60,23 +58,6 @@ class MonitorVerdict(Verdict[MonitorHeadline]):
     def night_figures(self) -> dict[str, Interval | None]:
         headline = self.headline
         return {"recall": headline.recall, "false_alarms": headline.false_alarms, "on_negatives": headline.on_negatives}
-
-
-class GroupsNeeded(NamedTuple):
-    """The fewest held-out groups with which a monitor that makes no mistake can be supported."""
-
-    positives: int
-    negatives: int
-    ordinary: int
-
-
-def groups_needed(spec: Monitoring) -> GroupsNeeded:
-    """What it takes for the intervals of a faultless monitor to lie within the study's limits."""
-    return GroupsNeeded(
-        positives=max(FEWEST_GROUPS, groups_to_rule_out(1 - spec.negatives_limit)),
-        negatives=groups_to_rule_out(spec.negatives_limit),
-        ordinary=groups_to_rule_out(spec.false_alarms * spec.tolerance),
-    )
 
 
 def few_false_alarms(alarms: Interval, texts: int, aim: float, limit: float) -> Criterion:
