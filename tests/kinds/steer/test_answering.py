@@ -58,7 +58,7 @@ def test_selection_passes_over_an_edit_that_stops_answering(tmp_path, weights, s
 def test_the_effect_must_not_come_from_replies_that_stopped_answering(
     tmp_path, weights, shared_home, monkeypatch, heldout, stops, gains, reason
 ):
-    """The edit answers on select prompts. On held-out ones, a share `gains` shows the behaviour and `stops` apologise."""
+    """The edit answers on select prompts. Of held-out ones, `gains` show the behaviour and `stops` apologise."""
 
     def edited(prompt, reply):
         place = heldout.index(prompt) / len(heldout) if prompt in heldout else None
