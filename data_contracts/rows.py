@@ -9,6 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
+from trimtab.data.near_copies import first_copies
 from trimtab.data_contracts import tables
 from trimtab.data_contracts.running import ROW, run_suite
 from trimtab.data_contracts.tables import WHERE, prompts_of
@@ -16,6 +17,22 @@ from trimtab.data_contracts.validation import Finding, Findings, Validation
 from trimtab.stages.sets import RowSet, SideSets, Tabular
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
+
+
+def _near_copies_apart(folder: Path, lines: pl.DataFrame, copy_of: pl.Series) -> list[Finding]:
+    """Check that few held-out `lines`, as `prompts_of` gives them, have a near copy in another split."""
+    from trimtab.data_contracts import suites
+
+    lines = lines.with_columns(subject=copy_of)
+    is_held_out = pl.col("split") == "heldout"
+    copies = tables.repeated_prompts(lines.filter(is_held_out), lines.filter(~is_held_out))
+    if copies["also_in"].is_null().all():
+        return []
+    copies = copies.sort(pl.col("also_in").is_null(), maintain_order=True).unique(
+        WHERE, keep="first", maintain_order=True
+    )
+    place = pl.format("{} (like {})", ROW, "also_in")
+    return run_suite(folder, suites.near_copies(), copies, place, columns=["also_in"])
 
 
 @stage(Validation, role="prepare")
@@ -28,6 +45,8 @@ def rows_contract(ctx: StageContext, folder: Path, rows: RowSet, splits: Sequenc
     findings += run_suite(folder, suites.groups(), frame.select(*WHERE, "group", "split"))
     findings += run_suite(folder, suites.prompts(), tables.prompt_hashes(frame))
     findings += run_suite(folder, suites.labels(), tables.example_hashes(frame))
+    if "copy_of" in frame.columns:
+        findings += _near_copies_apart(folder, prompts_of(frame), frame["copy_of"])
     if splits:
         labelled = not frame["label"].has_nulls()  # Ordinary chat may join files with and without labels.
         sizes = tables.split_sizes(frame, splits)
@@ -45,12 +64,20 @@ def _unseen(folder: Path, rows: pl.DataFrame, seen: pl.DataFrame, statement: str
 
 
 @stage(Validation, role="prepare")
-def apart_contract(ctx: StageContext, folder: Path, prompts: RowSet, contrast: RowSet | None) -> Findings:
-    """No select or held-out prompt is a training row."""
+def apart_contract(
+    ctx: StageContext, folder: Path, prompts: RowSet, contrast: RowSet | None, near_copies: bool
+) -> Findings:
+    """No select or held-out prompt is a training row. With `near_copies`, few held-out ones are even close to one."""
     judged = prompts_of(prompts.rows.filter(pl.col("split") != "train"))
     fitted = prompts_of((contrast or prompts).rows.filter(split="train"))
     statement = "no prompt that an edit is judged on is also a training row"
-    return Findings(findings=_unseen(folder, judged, fitted, statement))
+    findings = _unseen(folder, judged, fitted, statement)
+    if near_copies and contrast:
+        both = pl.concat([judged.filter(split="heldout"), fitted])
+        findings += _near_copies_apart(
+            folder, both, first_copies(both["subject"], both["subject"], "outside templates")
+        )
+    return Findings(findings=findings)
 
 
 @stage(Validation, role="prepare")

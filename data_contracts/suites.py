@@ -13,6 +13,8 @@ from trimtab.data.splitting import SPLITS
 from trimtab.stats.verdict import FEWEST_GROUPS as FEWEST_GROUPS_FOR_AN_INTERVAL
 
 FEWEST_GROUPS = 2
+MOST_NEAR_COPIES = 0.05
+"""The share of held-out rows that may have a near copy elsewhere. Public data sets have a few by chance."""
 
 
 def _stating(description: str, remedy: str) -> dict[str, Any]:
@@ -91,6 +93,17 @@ def unseen(statement: str) -> ExpectationSuite:
     """For rows with a column `also_in`, which names a row of another data set that has the same prompt."""
     about = _stating(statement, "That is a leak. Remove them from one of the files.")
     return ExpectationSuite("unseen", [gxe.ExpectColumnValuesToBeNull(column="also_in", **about)])
+
+
+def near_copies() -> ExpectationSuite:
+    """For held-out rows with a column `also_in`, which names a near copy that is fitted or chosen on."""
+    about = _stating(
+        f"at most {MOST_NEAR_COPIES:.0%} of the held-out rows have a near copy that is fitted or chosen on",
+        "That is a leak. Give near copies one group and one split, or remove them. If the texts only follow one "
+        "template, say `near_copies: keep`.",
+    )
+    are_apart = gxe.ExpectColumnValuesToBeNull(column="also_in", mostly=1 - MOST_NEAR_COPIES, **about)
+    return ExpectationSuite("near_copies", [are_apart])
 
 
 def prompts_alone() -> ExpectationSuite:

@@ -86,6 +86,7 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
         "sections": file.study.sections,
         "roles": {key: dict(rows.roles) for key, rows in (("data", contrast), ("prompts", prompts)) if rows},
         "groups": judged and judged.result.groups,
+        "near_copies": sum(rows.result.near_copies or 0 for rows in (contrast, prompts) if rows),
     }
     found |= _preview(run) if has_model else {"example": None, "estimate": None}
     return found | {"model_problem": str(problems[0])} if problems else found

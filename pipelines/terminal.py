@@ -76,6 +76,8 @@ def show_check(result: dict[str, Any]) -> None:
         _say(f"Columns:  {columns or 'multiple choice'} (in `{key}`)")
     if groups := result["groups"]:
         _say("Groups:   {train} train, {select} select and {heldout} held-out".format(**groups))
+    if copies := result["near_copies"]:
+        _say(f"Copies:   {copies} rows have a near copy. These share a group, unless your own columns part them")
     if cost := result["estimate"]:
         memory, disk = (decimal(cost[name]) for name in ("memory_bytes", "disk_bytes"))
         _say(f"Estimate: about {_duration(cost['seconds'])} on {cost['device']}, {memory} of memory and {disk} of disk")

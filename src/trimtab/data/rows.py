@@ -12,6 +12,7 @@ subject       the prompt or text, normalised: what must never be in two splits
 group, split
 history       the system prompt and earlier turns, as JSON. Only a table that has any has this column
 references    the prompt's reference answers, as a JSON list. Only a table that has any has this column
+copy_of       a name that near copies share, or null. Only a table that has any has this column
 """
 
 import hashlib
@@ -29,8 +30,9 @@ from trimtab.core.example import straightened
 from trimtab.core.hashing import digest
 from trimtab.data.choices import mirrored_prompt
 from trimtab.data.layouts import Labels, references_of, rows_of, unread_replies
+from trimtab.data.near_copies import Reach, first_copies
 from trimtab.data.spec import ContrastSource, RowSource, Shares
-from trimtab.data.splitting import linked_groups, split_of
+from trimtab.data.splitting import group_names, linked_groups, split_of
 from trimtab.data.tables import Table, read_table
 
 _SCHEMA = {
@@ -124,11 +126,30 @@ def _read(source: RowSource, labels: Labels, label: bool | None = None) -> Rows:
     return lines_of(read_table(source), source, labels, label)
 
 
-def _assign(parts: Sequence[Rows], shares: Shares) -> Rows:
+def _grouped(frame: pl.DataFrame, *, joins_near_copies: bool) -> pl.DataFrame:
+    """Give a group to each line that has none, and mark the near copies.
+
+    The user's own groups and splits stand. Where those part near copies, a contract decides whether that is a leak.
+    """
+    needs_groups = frame["group"].has_nulls()
+    if not (needs_groups or joins_near_copies):
+        return frame
+    exact = linked_groups(frame["id"], frame["subject"]) if needs_groups else frame["subject"]
+    if not joins_near_copies:
+        return frame.with_columns(pl.col("group").fill_null(exact))
+
+    has_own_splits = frame["split"].is_not_null().any()
+    reach: Reach = "punctuation" if not needs_groups else "outside templates" if has_own_splits else "everywhere"
+    frame = frame.with_columns(copy_of=group_names(first_copies(frame["subject"], exact, reach)))
+    share_a_split = pl.col("split").n_unique().over("copy_of") == 1
+    frame = frame.with_columns(group=pl.coalesce("group", pl.when(share_a_split).then("copy_of"), exact))
+    return frame.drop("copy_of") if frame["copy_of"].is_null().all() else frame
+
+
+def _assign(parts: Sequence[Rows], shares: Shares, sources: Sequence[RowSource]) -> Rows:
     frame = pl.concat(part.frame for part in parts)
     frame = frame.drop(name for name in _OPTIONAL if frame[name].is_null().all())
-    if frame["group"].has_nulls():
-        frame = frame.with_columns(pl.col("group").fill_null(linked_groups(frame["id"], frame["subject"])))
+    frame = _grouped(frame, joins_near_copies=all(source.near_copies == "group" for source in sources))
     groups = frame["group"].unique()
     hashed = pl.Series([split_of(group, shares) for group in groups])
     splits = pl.col("split").fill_null(pl.col("group").replace_strict(groups, hashed))
@@ -138,17 +159,18 @@ def _assign(parts: Sequence[Rows], shares: Shares) -> Rows:
 def read_contrast(source: ContrastSource, shares: Shares, labels: Labels = "two") -> Rows:
     if source.positive_prompts and source.negative_prompts:
         lists = ((source.positive_prompts, True), (source.negative_prompts, False))
-        return _assign([_read(one, labels, label) for one, label in lists], shares)
-    return _assign([_read(source, labels)], shares)
+        parts = [_read(one, labels, label) for one, label in lists]
+        return _assign(parts, shares, [source, source.positive_prompts, source.negative_prompts])
+    return _assign([_read(source, labels)], shares, [source])
 
 
 def read_prompts(source: RowSource, shares: Shares) -> Rows:
-    return _assign([_read(source, "none")], shares)
+    return _assign([_read(source, "none")], shares, [source])
 
 
 def read_chat(sources: Sequence[RowSource], shares: Shares) -> Rows:
     """Prompts, each with its reply where it has one."""
-    return _assign([_read(source, "chat") for source in sources], shares)
+    return _assign([_read(source, "chat") for source in sources], shares, sources)
 
 
 def fingerprint(frame: pl.DataFrame) -> str:

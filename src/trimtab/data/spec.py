@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -131,7 +131,10 @@ class RowSource(Labelled):
     end: str | None = None
     """The column where it ends."""
     group: str | None = None
-    """The column whose rows must share a split. With none, a group is the rows that share a prompt or text."""
+    """The column whose rows must share a split. With none, a group is the rows that share a prompt or text, or
+    that are near copies."""
+    near_copies: Literal["group", "keep"] = "group"
+    """With `keep`, texts that differ in punctuation or a word count as unrelated, and may fall in different splits."""
     split: str | None = None
     """The column of your own splits: `train`, `select` and `heldout`."""
     balance: bool = True
@@ -174,7 +177,7 @@ class ContrastSource(RowSource):
         lists = [self.positive_prompts, self.negative_prompts]
         if bool(self.path) + bool(self.hub) + any(lists) != 1 or any(lists) != all(lists):
             raise ValueError("give `path`, or `hub`, or both `positive_prompts` and `negative_prompts`")
-        stray = self.model_fields_set - {"positive_prompts", "negative_prompts", "shares", "balance"}
+        stray = self.model_fields_set - {"positive_prompts", "negative_prompts", "shares", "balance", "near_copies"}
         if any(lists) and stray:
             raise ValueError(f"with two lists of prompts, {', '.join(sorted(stray))} belongs inside each list")
         return self

@@ -135,7 +135,7 @@ class SharedAssets:
         rows.contract(
             "prompts_are_not_training_rows",
             "No prompt also stands in the train split.",
-            call(apart_contract, rows, self.contrast_set),
+            call(apart_contract, rows, self.contrast_set, self.study.prompts.near_copies == "group"),
         )
         rows.contract(
             "prompts_fit_the_model",

@@ -41,6 +41,8 @@ class RowSetResult(DataLayout):
     fingerprint: str
     rows: dict[str, int]
     groups: dict[str, int]
+    near_copies: int | None = None
+    """How many rows have a near copy. It is None for the first releases, which did not look for any."""
 
 
 class SplitResult(DataLayout):
@@ -143,7 +145,9 @@ def row_set(ctx: StageContext, folder: Path, rows: Rows) -> RowSetResult:
     frame = rows.frame
     frame.write_parquet(folder / ROWS)
     parts = {split: frame.select("id", "group", "split").filter(split=split) for split in SPLITS}
+    with_copies = frame["id"].filter(frame["copy_of"].is_not_null()) if "copy_of" in frame.columns else []
     return RowSetResult(
+        near_copies=len(set(with_copies)),
         fingerprint=fingerprint(frame),
         rows={split: part["id"].n_unique() for split, part in parts.items()},
         groups={split: part["group"].n_unique() for split, part in parts.items()},
