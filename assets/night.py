@@ -24,6 +24,7 @@ from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.stats.verdict import TrackedMetric, Verdict
 from trimtab.study.accepted import on_todays_inputs
 from trimtab.study.loading import StudyFile, load_study
+from trimtab.study.regrouping import keeping_near_copies, predates_near_copies
 from trimtab.study.thinking import with_replies_that_fit
 
 Artifacts = Mapping[str, Artifact]
@@ -153,9 +154,14 @@ class NightlyEvaluation:
     def evaluate(self, accepted: Report) -> None:
         """Evaluate the report's frozen choices. Whatever makes that impossible is raised."""
         file = self._study_file(accepted)
+        keeps_old_splits = predates_near_copies(self._resources.home.store, accepted)
+        if keeps_old_splits:
+            file = replace(file, study=keeping_near_copies(file.study))
         graph = graph_of(file.study)
         before = stored_artifacts(self._resources.home.store, graph, accepted)
         frozen = {asset.name: before[asset.name] for asset in graph.frozen if asset.name in before}
+        if keeps_old_splits and file.study.written_contrast:  # It has no source to set `near_copies` on.
+            frozen["contrast_set"] = before["contrast_set"]
         run = StudyRun(file, graph, self._resources, frozen=frozen)
 
         model = run.build(graph.shared.model)
