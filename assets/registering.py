@@ -7,8 +7,10 @@ import dagster as dg
 
 from trimtab.assets.study_run import StudyRun
 from trimtab.core.hashing import digest
+from trimtab.data.fitted_rows import FittedRows
 from trimtab.graph.asset import Asset, with_upstream
 from trimtab.stages.directions import Directions
+from trimtab.stages.sets import RowSet
 
 Sources = dict[str, list[str]]
 """By key in the study, the names and hashes that each model and data set goes by."""
@@ -50,6 +52,13 @@ def _data_fingerprint(run: StudyRun, asset: Asset) -> str:
     return digest(run.file.settings)
 
 
+def _fitted_rows(run: StudyRun) -> FittedRows:
+    """A direction is registered before one is chosen, so its file names every row that the study may choose on."""
+    data_sets = [asset for asset in run.graph.assets.values() if asset.source and issubclass(asset.gives, RowSet)]
+    own = [FittedRows.of_data_set(run.verified(asset).rows) for asset in data_sets]
+    return FittedRows.union([*own, *(run.verified(files).fitted_on for files in run.graph.shared.imported)])
+
+
 def _register(run: StudyRun, asset: Asset, directions: Directions) -> dict[str, str]:
     model = run.ctx.locate(run.study.model)
     origin = {
@@ -61,7 +70,7 @@ def _register(run: StudyRun, asset: Asset, directions: Directions) -> dict[str, 
     history = run.resources.home.history(run.file.name)
     sources = _read_by(with_upstream([asset]), sources_of(run))
     history.add_result(directions, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
-    uris = run.resources.registry.register(run.file.name, asset.name, directions, origin)
+    uris = run.resources.registry.register(run.file.name, asset.name, directions, origin, _fitted_rows(run))
     history.add_result(directions, list(uris.values()), sources)
     return uris
 

@@ -184,11 +184,17 @@ def show_audit(result: dict[str, Any]) -> None:
     _say(f"{result['study']}: the audit {'passed' if result['passed'] else 'FAILED'}.")
     _say(*(f"  {fault}" for fault in result["faults"]))
     _say(f"Hashed {result['files_hashed']} files. {result['caches_freed']} caches are absent; no evidence is in them.")
+    unknown = "Nothing can be said of the held-out rows until the faults are mended."
+    if result["imports_of_unknown_origin"]:
+        unknown = (
+            "It is unknown which rows the imported direction was fitted on, so held-out rows may be among them. "
+            "None reached a fit or a choice that this study made."
+        )
     _say(
         {
             False: "No held-out row reached a fit or a choice.",
             True: "Held-out rows reached a fit or a choice.",
-            None: "Nothing can be said of the held-out rows until the faults are mended.",
+            None: unknown,
         }[result["heldout_reached_a_fit_or_choice"]]
     )
     for model in result["models"]:

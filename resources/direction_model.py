@@ -27,8 +27,9 @@ class DirectionModel:
         return np.asarray(model_input, dtype=np.float32) @ units.T
 
 
-def save_direction(folder: Path, vector: np.ndarray, tags: Mapping[str, str]) -> None:
-    save_file({"direction": vector}, folder / DIRECTION_FILE, {"trimtab": json.dumps(tags)})
+def save_direction(folder: Path, vector: np.ndarray, header: Mapping[str, Any]) -> None:
+    """`header` holds the version's tags, which are text, and a record of the rows that it was fitted on."""
+    save_file({"direction": vector}, folder / DIRECTION_FILE, {"trimtab": json.dumps(header)})
 
 
 def save_model_file(folder: Path) -> None:
@@ -43,4 +44,6 @@ def save_model_file(folder: Path) -> None:
 
 def _load_pyfunc(path: str) -> DirectionModel:
     with safe_open(path, "numpy") as file:
-        return DirectionModel(file.get_tensor("direction"), json.loads(file.metadata()["trimtab"]))
+        header = json.loads(file.metadata()["trimtab"])
+        tags = {name: value for name, value in header.items() if isinstance(value, str)}
+        return DirectionModel(file.get_tensor("direction"), tags)

@@ -16,6 +16,7 @@ from trimtab.core.errors import BadInput, Problem
 from trimtab.core.files import FORMAT
 from trimtab.core.hashing import file_digest
 from trimtab.core.system_errors import explained
+from trimtab.data.fitted_rows import FITTED_ON, UNKNOWN, FittedRows
 from trimtab.resources.database import Database
 from trimtab.resources.direction_model import DIRECTION_FILE, MODEL_FILE, save_direction, save_model_file
 from trimtab.resources.home import Home
@@ -163,9 +164,12 @@ class ModelRegistry:
         expected = [name for name, tag in _HASH_TAGS.items() if name == DIRECTION_FILE or tag in version.tags]
         return [name for name in expected if not self._holds(version.source, name, version.tags.get(_HASH_TAGS[name]))]
 
-    def register(self, study: str, asset: str, directions: Directions, origin: Mapping[str, str]) -> dict[str, str]:
+    def register(
+        self, study: str, asset: str, directions: Directions, origin: Mapping[str, str], fitted_on: FittedRows = UNKNOWN
+    ) -> dict[str, str]:
         """Register the directions that are new, mend any whose files are damaged, and give each one's URI by name."""
         described = directions.result.directions
+        rows: dict[str, Any] = {FITTED_ON: fitted_on.to_json()}
         with self._writing() as client, tempfile.TemporaryDirectory() as scratch:
             if not client.search_registered_models(f"name = '{study}'"):
                 client.create_registered_model(study, description=self._link(study, asset))
@@ -180,7 +184,7 @@ class ModelRegistry:
                 }
                 tags |= {"layers": json.dumps(found.layers)} if found.layers else {}
                 tags |= {"format": str(FORMAT), "method": directions.result.method, **origin}
-                save_direction(Path(scratch), directions.by_name[found.name].vector, tags)
+                save_direction(Path(scratch), directions.by_name[found.name].vector, tags | rows)
                 save_model_file(Path(scratch))
                 hashes = {tag: file_digest(Path(scratch, name)) for name, tag in _HASH_TAGS.items()}
                 source = held.source if held else f"{run.artifact_uri}/{found.name.replace('@', '_')}"

@@ -2,7 +2,6 @@
 
 import random
 import shutil
-import subprocess
 from pathlib import Path
 
 import forks
@@ -10,25 +9,13 @@ import planted
 import pytest
 import yaml
 from commands import result_of
+from releases import RELEASES, source_of
 
 import trimtab
 from trimtab.resources.home import Home
 from trimtab.resources.registry import ModelRegistry
 
-RELEASES = {"0.1.0": "5014592", "0.2.0": "793ff3f"}
 WITH_MONITORS = ["0.2.0"]
-
-
-def source_of(release, folder):
-    """The release's package, laid out as it is installed."""
-    archive = subprocess.run(["git", "archive", RELEASES[release]], cwd=Path(__file__).parents[2], capture_output=True)
-    if archive.returncode:
-        pytest.skip("this checkout lacks the repository's history")
-    folder.mkdir()
-    subprocess.run(["tar", "x"], cwd=folder, input=archive.stdout, check=True)
-    for package in ("assets", "data_contracts", "pipelines", "resources", "studies"):
-        shutil.move(folder / package, folder / "src/trimtab")
-    return folder / "src"
 
 
 def write_monitor(folder, model):

@@ -18,13 +18,16 @@ def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record
     sound, records = not lineage.faults, lineage.records
     results = [one for one, record in records.items() if one.stage == "report" or is_fit(record)]
     leaks = sorted({leak for result in results for leak in lineage.leaks(result)}) if sound else []
+    unknown = sorted(one.place for one in results if sound and not lineage.imported_rows(one).is_complete)
+    is_settled = sound and (leaks or not unknown)
     models = {record["model"]["fingerprint"]: record["model"] for record in records.values() if record["model"]}
     present = {one: record for one, record in records.items() if one.place not in lineage.withheld}
     return {
         "study": study,
         "passed": sound and not leaks,
         "faults": sorted(set(lineage.faults)) + leaks,
-        "heldout_reached_a_fit_or_choice": bool(leaks) if sound else None,
+        "heldout_reached_a_fit_or_choice": bool(leaks) if is_settled else None,
+        "imports_of_unknown_origin": unknown,
         "results": [root.model_dump() for root in roots],
         "files_hashed": len(records) + sum(len(record["files"]) for record in present.values()),
         "caches_freed": len(lineage.freed),

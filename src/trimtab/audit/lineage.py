@@ -11,7 +11,9 @@ from trimtab.core.files import Record, decoded
 from trimtab.core.hashing import canonical
 from trimtab.core.storage import Storage
 from trimtab.core.store import altered
+from trimtab.data.fitted_rows import FittedRows
 from trimtab.kinds.earlier_releases import FITTING_STAGES, TESTED_SPLITS
+from trimtab.stages.fitted_rows import IMPORTED, stored_fitted_rows
 from trimtab.stages.sets import ROWS, subjects
 
 _SPLIT_STAGES = ("train_split", "select_split")
@@ -102,6 +104,11 @@ class Lineage:
         splits = [one for one in self._behind_fits(result) if _leaves_out_heldout_rows(self.records[one])]
         return [one for one in splits if one.place not in self.withheld]
 
+    def imported_rows(self, result: Reference) -> FittedRows:
+        """The rows that a report's imported files were fitted and chosen on. There are none if it imports nothing."""
+        imported = self.records[result]["inputs"].get(f"assets.{IMPORTED}")
+        return stored_fitted_rows(self.storage, Reference(**imported).place) if imported else FittedRows()
+
     def leaks(self, result: Reference) -> list[str]:
         """The ways in which a result's held-out rows reached one of its fits or choices."""
         found = []
@@ -118,6 +125,8 @@ class Lineage:
             if f"assets.{asset}" not in inputs:
                 continue
             hidden = subjects(self.rows(Reference(**inputs[f"assets.{asset}"])))
+            if reused := self.imported_rows(result).holds(hidden).sum():
+                found.append(f"The direction that {result.place} imports was fitted on {reused} held-out prompts.")
             for one in self.fitted_splits(result):
                 if shared := hidden & subjects(self.rows(one)):
                     found.append(f"{len(shared)} held-out prompts also stand in {one.place}.")

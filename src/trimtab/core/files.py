@@ -42,7 +42,8 @@ def _encoded(record: Record) -> bytes:
 
 
 def _current(record: Record, name: object) -> Record:
-    if (version := record.pop("format")) > FORMAT:
+    version = int(record.pop("format"))  # The file of a version in MLflow has it as a tag, which is text.
+    if version > FORMAT:
         raise Problem(f"{name} has format {version}, and this trimtab reads up to {FORMAT}. Upgrade trimtab.")
     return record
 

@@ -24,7 +24,7 @@ _LARGEST_SHARE, _ALWAYS_ALLOWED, _NEVER_EXCEEDED = 1 / 25, 8, 100
 _LARGEST_SHARE_BY_PUNCTUATION = 1 / 5
 """Beyond this, the punctuation is what the texts are about, as in a task of matching brackets."""
 
-Families = Int[np.ndarray, "groups"]
+Families = Int[np.ndarray, " groups"]
 """For each group, a number that it shares with the groups that it is joined to."""
 
 

@@ -13,6 +13,7 @@ group, split
 history       the system prompt and earlier turns, as JSON. Only a table that has any has this column
 references    the prompt's reference answers, as a JSON list. Only a table that has any has this column
 copy_of       a name that near copies share, or null. Only a table that has any has this column
+kept_out      true where an imported direction's own rows were kept out of the held-out split, or null. Likewise
 """
 
 import hashlib

@@ -25,8 +25,8 @@ Pairs = Int[np.ndarray, "2 pairs"]
 class Words:
     """The hashes of all texts' words, end to end."""
 
-    hashes: UInt64[np.ndarray, "words"]
-    lengths: Int[np.ndarray, "texts"]
+    hashes: UInt64[np.ndarray, " words"]
+    lengths: Int[np.ndarray, " texts"]
 
     @classmethod
     def of(cls, texts: pl.Series) -> Self:
@@ -36,27 +36,27 @@ class Words:
         return cls(pl.concat(hashes).to_numpy(), lengths)
 
     @cached_property
-    def starts(self) -> Int[np.ndarray, "texts"]:
+    def starts(self) -> Int[np.ndarray, " texts"]:
         return np.cumsum(self.lengths) - self.lengths
 
     @cached_property
-    def owners(self) -> Int[np.ndarray, "words"]:
+    def owners(self) -> Int[np.ndarray, " words"]:
         return np.repeat(np.arange(len(self.lengths), dtype=np.int32), self.lengths)
 
-    def with_next(self, hashes: UInt64[np.ndarray, "words"]) -> UInt64[np.ndarray, "words"]:
+    def with_next(self, hashes: UInt64[np.ndarray, " words"]) -> UInt64[np.ndarray, " words"]:
         """Each hash, combined with the word after it. The end of a text counts as a word."""
         following = np.roll(self.hashes, -1)
         following[self.starts + self.lengths - 1] = 1
         return hashes * np.uint64(_BASE) + following
 
-    def with_previous(self) -> UInt64[np.ndarray, "words"]:
+    def with_previous(self) -> UInt64[np.ndarray, " words"]:
         """Each word, combined with the word before it. The start of a text counts as a word."""
         previous = np.roll(self.hashes, 1)
         previous[self.starts] = 2
         return previous * np.uint64(_BASE) + self.hashes
 
 
-def _counts(hashes: UInt64[np.ndarray, "items"]) -> Int[np.ndarray, "items"]:
+def _counts(hashes: UInt64[np.ndarray, " items"]) -> Int[np.ndarray, " items"]:
     """How often each item's value occurs."""
     order = np.argsort(hashes)
     ordered = hashes[order]
@@ -73,7 +73,7 @@ def neighbours(keys: np.ndarray, owners: np.ndarray, distance: int = 1) -> Pairs
     return np.stack([owners[:-distance][are_linked], owners[distance:][are_linked]])
 
 
-def _hashes_without_each_word(words: Words) -> tuple[UInt64[np.ndarray, "words"], UInt64[np.ndarray, "texts"]]:
+def _hashes_without_each_word(words: Words) -> tuple[UInt64[np.ndarray, " words"], UInt64[np.ndarray, " texts"]]:
     """The hash of a text with each of its words left out in turn, and the hash of each whole text.
 
     A text's hash is the sum of word[i] * base**i. So leaving a word out divides the terms after it by the base, and
@@ -88,7 +88,7 @@ def _hashes_without_each_word(words: Words) -> tuple[UInt64[np.ndarray, "words"]
     return before + after * np.uint64(_INVERSE), whole
 
 
-def _is_rarest(words: Words) -> Bool[np.ndarray, "words"]:
+def _is_rarest(words: Words) -> Bool[np.ndarray, " words"]:
     """Whether a word is the rarest of those in its text that occur more than once in all the texts."""
     counts = _counts(words.hashes)
     counts[counts == 1] = len(counts)
@@ -102,7 +102,7 @@ class OneWordApart(NamedTuple):
     on_one_topic: Pairs
     """Only those that keep their rarest word, such as the city in "The city of Lodz is in Poland"."""
     added_or_dropped: Pairs
-    """Only those that are a word longer than one of the texts, and that text."""
+    """Only those that become one of the other texts, or are that text."""
 
 
 def one_word_apart(words: Words) -> OneWordApart:
@@ -144,7 +144,7 @@ def _candidates(words: Words) -> Pairs:
     return np.stack([packed >> 32, packed & 0xFFFFFFFF])
 
 
-def _unshared(words: Words, items: UInt64[np.ndarray, "words"], pairs: Pairs) -> Int[np.ndarray, "2 pairs"]:
+def _unshared(words: Words, items: UInt64[np.ndarray, " words"], pairs: Pairs) -> Int[np.ndarray, "2 pairs"]:
     """For each text of each pair, how many of its distinct items the other text lacks."""
     from scipy.sparse import csr_array
 

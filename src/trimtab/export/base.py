@@ -12,6 +12,7 @@ from trimtab.core.edit import Edit
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.spec import Registry, Spec, named
+from trimtab.data.fitted_rows import FITTED_ON, UNKNOWN, FittedRows
 from trimtab.export.runtimes import Requirement, Runtime
 from trimtab.model.source import ModelSource
 
@@ -32,6 +33,12 @@ class ExportRequest:
     """The runtimes that must read the files."""
     notes: tuple[str, ...] = ()
     """What whoever loads the files must do."""
+    fitted_on: FittedRows = UNKNOWN
+
+    @property
+    def header(self) -> Record:
+        """What a format that a study can import says about the edit."""
+        return self.about | {FITTED_ON: self.fitted_on.to_json()}
 
 
 class Exporter(Protocol):

@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.core.edit import Edit, Step
 from trimtab.core.errors import BadInput
-from trimtab.core.files import FORMAT
+from trimtab.core.files import FORMAT, Record, decoded
 from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded, not_everywhere
 from trimtab.export.runtimes import CONTROL_VECTOR, Requirement, Runtime
 from trimtab.model.source import ModelSource
@@ -27,6 +27,14 @@ def read_control_vector(path: Path) -> dict[int, np.ndarray]:
     if any(data.dtype.kind != "f" or layer < 1 for layer, data in found.items()):
         raise BadInput(f"{path.name} must hold tensors of floating-point numbers, from direction.0 up.")
     return {layer: np.array(data, np.float32) for layer, data in sorted(found.items())}
+
+
+def control_vector_header(path: Path) -> Record:
+    """What trimtab wrote about a control vector. It is empty for anyone else's."""
+    import gguf
+
+    field = gguf.GGUFReader(path).get_field("trimtab")
+    return decoded(field.parts[-1].tobytes(), path) if field else {}
 
 
 @EXPORTERS.register("gguf")
@@ -56,7 +64,7 @@ class ControlVector:
         writer = gguf.GGUFWriter(folder / str(self.file), "controlvector")
         writer.add_string("controlvector.model_hint", request.source.config["model_type"])
         writer.add_uint32("controlvector.layer_count", len(vectors))
-        writer.add_string("trimtab", json.dumps({"format": FORMAT, **request.about}))
+        writer.add_string("trimtab", json.dumps({"format": FORMAT, **request.header}))
         for layer, vector in sorted(vectors.items()):
             writer.add_tensor(f"direction.{layer - 1}", vector)
         writer.write_header_to_file()

@@ -11,7 +11,9 @@ from safetensors import SafetensorError
 
 from trimtab.core.edit import Edit, header_of
 from trimtab.core.errors import BadInput, listing
-from trimtab.export.control_vector import read_control_vector
+from trimtab.core.hashing import file_digest
+from trimtab.data.fitted_rows import FITTED_ON, FittedRows
+from trimtab.export.control_vector import control_vector_header, read_control_vector
 
 _LARGEST_FILE = 2**28
 
@@ -29,6 +31,18 @@ class Vectors:
     """None where the file does not say."""
     scaled: bool
     """Whether the vectors are meant to be added all at once, as they stand."""
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What a file of vectors says about where it comes from. Another tool's file has only its hash."""
+
+    sha256: str
+    fitted_on: FittedRows | None
+    report: str | None
+    """For an export, the place of its report in the store that it was made in."""
+    direction: str | None
+    """For a version in MLflow, the hash of its direction."""
 
 
 def _of_edit(path: Path) -> tuple[Found, bool]:
@@ -96,3 +110,17 @@ def read_vectors(path: Path, layer: int | None, *, counts_outputs: bool) -> Vect
     rows = np.stack([row for _, row in found]).astype(np.float32)
     layers = [layer if given is None else given for given, _ in found]
     return Vectors(path.name, rows, layers, scaled)
+
+
+def read_provenance(path: Path) -> Provenance:
+    """Of a file that `read_vectors` has accepted."""
+    try:
+        header = control_vector_header(path) if path.suffix.lower() == ".gguf" else header_of(path)
+        return Provenance(
+            sha256=file_digest(path),
+            fitted_on=FittedRows.from_json(header[FITTED_ON]) if FITTED_ON in header else None,
+            report=str(header["report"]["artifact"]) if "report" in header else None,
+            direction=str(header["hash"]) if "hash" in header else None,
+        )
+    except (KeyError, TypeError, ValueError) as error:
+        raise BadInput(f"What {path.name} says about its origin cannot be read: {error}. Export it again.") from error

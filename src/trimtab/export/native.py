@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 from trimtab.core.edit import Edit, header_of
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
+from trimtab.data.fitted_rows import FITTED_ON
 from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded
 from trimtab.export.runtimes import Requirement, Runtime
 from trimtab.model.families import Family
@@ -33,7 +34,7 @@ class Steering:
     def read(cls, path: Path) -> "Steering":
         """Read a file that this format wrote."""
         try:
-            about = {key: value for key, value in header_of(path).items() if key not in ("steps", "gate")}
+            about = {key: value for key, value in header_of(path).items() if key not in ("steps", "gate", FITTED_ON)}
             signature = {name: values for name, values in load_file(path).items() if name.startswith(PREFIX)}
             return cls(Edit.load(path), about, signature)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:
@@ -72,7 +73,7 @@ class Native:
         return []
 
     def write(self, folder: Path, request: ExportRequest) -> None:
-        request.edit.save(folder / str(self.file), request.about, request.signature)
+        request.edit.save(folder / str(self.file), request.header, request.signature)
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
         from trimtab.model.loading import load_weights

@@ -19,6 +19,7 @@ from trimtab.model.spec import Reading
 from trimtab.stages import sets
 from trimtab.stages.activations import Activations, Capture, cache_activations, cache_some_activations, capture_for
 from trimtab.stages.architecture import architecture
+from trimtab.stages.fitted_rows import WithFittedRows, fitted_rows
 from trimtab.stages.lengths import lengths
 from trimtab.stages.model import Model, described_model
 from trimtab.stages.scorer_models import require_usable_scorer
@@ -49,6 +50,8 @@ class SharedAssets:
         self.sections: dict[Buildable, Any] = {}
         """The assets of each section that has been built."""
         self.scorers: list[Scorer] = []
+        self.imported: list[Asset[WithFittedRows]] = []
+        """Files that a section imports. The rows that they were fitted on are kept out of the held-out prompts."""
         self._also_fitted_on: list[Asset[RowSet]] = []
 
     def section(self, kind: Buildable) -> Any:
@@ -66,6 +69,11 @@ class SharedAssets:
     def fits_on(self, rows: Asset[RowSet]) -> None:
         """Say that a section fits or chooses on another data set, whose prompts the side sets must then avoid."""
         self._also_fitted_on.append(rows)
+
+    def fitted_rows(self, *others: Asset[SelectSplit]) -> Call[WithFittedRows]:
+        """The rows that a choice rests on: the train and select splits, these others, and those of imported files."""
+        train = [self.train] if self.contrast_set else []
+        return call(fitted_rows, [*train, self.select, *others], self.imported)
 
     def fit_the_model(self, rows: Asset[RowSet] | Asset[SideSets], reply_tokens: int) -> Call[Validation]:
         """The contract that every row, with a generated reply of this length, fits the model's context."""
@@ -125,7 +133,7 @@ class SharedAssets:
         if not self.study.prompts:
             return None
         about = "The prompts that are chosen and judged on, where those are not a contrast set's own."
-        read = call(sources.prompt_set, self.study.prompts)
+        read = call(sources.prompt_set, self.study.prompts, self.imported)
         rows = Asset("prompt_set", read, about, source=True, reads=["prompts"], show=sources.preview)
         rows.contract(
             "prompts_are_sound",
@@ -170,6 +178,8 @@ class SharedAssets:
             "Every text fits the model's context.",
             self.fit_the_model(side, self.needs.reply_tokens),
         )
+        if unseen:
+            side.require(sources.require_new_to_imports, side, unseen, self.imported)
         return side
 
     @cached_property

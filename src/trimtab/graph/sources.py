@@ -1,18 +1,25 @@
 """Read a study's files into the artifacts of its shared sources, and describe those for Dagster."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from itertools import product
 
-from trimtab.core.errors import BadInput
+import polars as pl
+
+from trimtab.core.errors import BadInput, listing
+from trimtab.data.fitted_rows import FittedRows
 from trimtab.data.layouts import Labels
-from trimtab.data.rows import read_contrast, read_prompts
+from trimtab.data.rows import Rows, read_contrast, read_prompts
 from trimtab.data.spec import NO_TRAIN, ContrastSource, RowSource, Shares
 from trimtab.graph.asset import Metadata
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.stages import sets
 from trimtab.stages.defaults import reading_for
+from trimtab.stages.fitted_rows import WithFittedRows
 from trimtab.stages.model import Model
 from trimtab.stages.sets import RowSet, SideSets, SideTable, Split
 from trimtab.stages.stage_context import StageContext
+from trimtab.stats.verdict import FEWEST_GROUPS
 
 _PREVIEW_ROWS = 8
 
@@ -36,9 +43,43 @@ def contrast_set(
     return stored
 
 
-def prompt_set(ctx: StageContext, source: RowSource) -> RowSet:
-    """Prompts, split in half into select and held-out rows."""
-    return sets.stored_rows(ctx, read_prompts(source, NO_TRAIN))
+def _kept_out_of_heldout(rows: Rows, used: FittedRows) -> Rows:
+    """Move each held-out group that has a `used` row to the select split."""
+    frame = rows.frame.with_columns(kept_out=used.holds(rows.frame["subject"]))
+    is_held_out = pl.col("split") == "heldout"
+    frame = frame.with_columns(kept_out=is_held_out & pl.col("kept_out").any().over("group"))
+    if not frame["kept_out"].any():
+        return rows
+    frame = frame.with_columns(split=pl.when("kept_out").then(pl.lit("select")).otherwise("split"))
+    groups_left = frame.filter(is_held_out)["group"].n_unique()
+    if groups_left < FEWEST_GROUPS:
+        moved = frame.filter("kept_out")["row"].unique().sort().to_list()
+        raise BadInput(
+            f"{frame['source'][0]}, rows {listing(moved)}: the imported direction was fitted or chosen on these "
+            f"prompts, so they cannot be held out. That leaves {groups_left} held-out groups, and a verdict needs "
+            f"{FEWEST_GROUPS}. Give `prompts` a file with more prompts that the direction's own study did not use."
+        )
+    return replace(rows, frame=frame.with_columns(kept_out=pl.when("kept_out").then(True)))
+
+
+def prompt_set(ctx: StageContext, source: RowSource, imported: Sequence[WithFittedRows] = ()) -> RowSet:
+    """Prompts, split in half into select and held-out rows. None that an imported file was fitted on is held out."""
+    rows = read_prompts(source, NO_TRAIN)
+    for files in imported:
+        rows = _kept_out_of_heldout(rows, files.fitted_on)
+    return sets.stored_rows(ctx, rows)
+
+
+def require_new_to_imports(side: SideSets, names: Sequence[str], imported: Sequence[WithFittedRows]) -> None:
+    """Refuse prompts of these side sets that an imported file was fitted or chosen on."""
+    for files, name in product(imported, names):
+        table = side.table(name)
+        used = table.filter(files.fitted_on.holds(table["subject"]))
+        if used.height:
+            raise BadInput(
+                f"{used['source'][0]}, rows {listing(used['row'].unique().sort().to_list())}: the imported direction "
+                f"was fitted or chosen on these prompts, so they cannot test `{name}`. Remove them from the file."
+            )
 
 
 def side_sets(ctx: StageContext, tables: Mapping[str, SideTable]) -> SideSets:

@@ -43,6 +43,8 @@ class RowSetResult(DataLayout):
     groups: dict[str, int]
     near_copies: int | None = None
     """How many rows have a near copy. It is None for the first releases, which did not look for any."""
+    kept_out_of_heldout: int = 0
+    """How many rows went to the select split, because an imported direction was fitted on their group."""
 
 
 class SplitResult(DataLayout):
@@ -140,14 +142,19 @@ def layout(rows: pl.DataFrame) -> DataLayout:
     return DataLayout(spans=spans, replies=replies, paired=paired, answers=paired and are_answers(rows["reply"]))
 
 
+def _rows_marked(frame: pl.DataFrame, column: str) -> int:
+    """How many rows have a value in a column that only some tables have."""
+    return frame["id"].filter(frame[column].is_not_null()).n_unique() if column in frame.columns else 0
+
+
 @stage(RowSet, role="prepare")
 def row_set(ctx: StageContext, folder: Path, rows: Rows) -> RowSetResult:
     frame = rows.frame
     frame.write_parquet(folder / ROWS)
     parts = {split: frame.select("id", "group", "split").filter(split=split) for split in SPLITS}
-    with_copies = frame["id"].filter(frame["copy_of"].is_not_null()) if "copy_of" in frame.columns else []
     return RowSetResult(
-        near_copies=len(set(with_copies)),
+        near_copies=_rows_marked(frame, "copy_of"),
+        kept_out_of_heldout=_rows_marked(frame, "kept_out"),
         fingerprint=fingerprint(frame),
         rows={split: part["id"].n_unique() for split, part in parts.items()},
         groups={split: part["group"].n_unique() for split, part in parts.items()},

@@ -1,4 +1,4 @@
-"""The first releases did not group near copies. Their results are evaluated again on rows that are split as they were."""
+"""The first releases did not group near copies. A night splits the rows of their results as they did."""
 
 from typing import Any
 

@@ -21,6 +21,7 @@ from trimtab.kinds.steer.selection import EDIT_FILE, Choice
 from trimtab.model.model_files import TEMPLATE_FOLDER
 from trimtab.model.source import ModelSource, licence_files
 from trimtab.model.tokens import Tokens
+from trimtab.stages.fitted_rows import fitted_rows_of_report
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
@@ -115,7 +116,8 @@ def export_files(
     notes = notes_for(wanted, steering.edit, source)
     about = steering.about | {"runtimes": list(runtimes)}
     exporter = EXPORTERS[wanted.format]()
-    exporter.write(folder, ExportRequest(steering.edit, source, about, steering.signature, runtimes, notes))
+    fitted_on = fitted_rows_of_report(ctx.store.storage, report.record)
+    exporter.write(folder, ExportRequest(steering.edit, source, about, steering.signature, runtimes, notes, fitted_on))
     _flatten(folder)
     files = {path.name: file_digest(path) for path in sorted(folder.iterdir())}
     return ExportedFiles(format=wanted.format, runtimes=list(runtimes), notes=list(notes), files=files)

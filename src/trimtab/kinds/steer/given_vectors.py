@@ -7,13 +7,14 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from trimtab.core.artifact import Artifact
 from trimtab.core.edit import AS_GIVEN, Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.core.hashing import Hashed, digest
 from trimtab.core.result import Result
+from trimtab.data.fitted_rows import FittedRows
 from trimtab.export.importing import Vectors
+from trimtab.stages.fitted_rows import WithFittedRows, save_fitted_rows
 from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
@@ -37,9 +38,11 @@ class ImportedFile(Result):
 class ImportedResult(Result):
     files: list[ImportedFile]
     fingerprint: str
+    sha256: tuple[str, ...] = ()
+    """The hash of each file."""
 
 
-class Imported(Artifact):
+class Imported(WithFittedRows):
     """The vectors that were read from other tools' files."""
 
     result: ImportedResult
@@ -65,12 +68,16 @@ def padded_pair(ctx: StageContext, folder: Path, model: Model, pair: tuple[str, 
 
 
 @stage(Imported, role="prepare")
-def imported(ctx: StageContext, folder: Path, files: Hashed[Vectors]) -> ImportedResult:
-    """Store the vectors that have been read from the study's files."""
+def imported(
+    ctx: StageContext, folder: Path, files: Hashed[Vectors], sha256: Sequence[str], fitted_on: FittedRows
+) -> ImportedResult:
+    """Store the vectors that have been read from the study's files, and the rows that they were fitted on."""
+    save_fitted_rows(folder, fitted_on)
     save_file({str(index): file.rows for index, file in enumerate(files.items)}, folder / _VECTORS_FILE)
     return ImportedResult(
         files=[ImportedFile(name=file.name, layers=list(file.layers), scaled=file.scaled) for file in files.items],
         fingerprint=digest([[file.rows, file.layers] for file in files.items]),
+        sha256=tuple(sha256),
     )
 
 
