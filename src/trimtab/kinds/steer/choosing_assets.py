@@ -127,7 +127,14 @@ def choosing_assets(
 
     chosen = Asset(
         "choice",
-        call(choice, sweep=swept, degenerate_tolerance=steer.tolerances.degenerate, gate=origins.gate, **on_select),
+        call(
+            choice,
+            sweep=swept,
+            degenerate_tolerance=steer.tolerances.degenerate,
+            gate=origins.gate,
+            rows=shared.fitted_rows(neutral.select),
+            **on_select,
+        ),
         "The frozen edit: the finalist within the KL budget that does best on generated text.",
         gpu=True,
         show=fields("chosen", "reason", "finalists"),

@@ -14,7 +14,7 @@ from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.features.kind import FEATURES, FeatureAssets
 from trimtab.kinds.steer import stand_ins
 from trimtab.kinds.steer.gate import fitted_gate
-from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS, given_directions, imported_asset
+from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS, given_directions, imported_asset, reuse_assets
 from trimtab.kinds.steer.persona_assets import scorer_of_the_trait
 from trimtab.kinds.steer.screening import SAMPLES, ScreeningResult, require_replies, screening
 from trimtab.kinds.steer.screening_spec import Screening
@@ -121,4 +121,5 @@ def add_after_choice(
         choice.require(
             stand_ins.require_exportable, shared.model, study.steering, study.export, origins.stand_ins, searching
         )
-    return [_screening_asset(study.screen, study, shared, choice)] if study.screen else []
+    screened = [_screening_asset(study.screen, study, shared, choice)] if study.screen else []
+    return [*screened, *reuse_assets(shared)]

@@ -8,12 +8,14 @@ from typing import Any
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import Direction, Edit, Gate
 from trimtab.core.files import finite
+from trimtab.data.fitted_rows import FITTED_ON
 from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.sweep import MeasuredCandidate, Sweep, SweepResult, stored_form
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.search import Candidate, Point, shortlist, weakest_of_each
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
+from trimtab.stages.fitted_rows import WithFittedRows
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
@@ -174,6 +176,7 @@ def choice(
     plan: Plan,
     degenerate_tolerance: float,
     gate: Gate | None,
+    rows: WithFittedRows,
 ) -> ChoiceResult:
     """Freeze the coherent finalist that gains most on generated text.
 
@@ -192,7 +195,8 @@ def choice(
     best = max(qualified, key=_merit)
     direction = sweep.by_name[best.direction]
     edit = replace(plan.operation.edit(direction, best.strength), gate=gate)
-    edit.save(folder / EDIT_FILE, {"model": _made_for(ctx, model)}, signature(model.engine(ctx).model))
+    about = {"model": _made_for(ctx, model), FITTED_ON: rows.fitted_on.to_json()}
+    edit.save(folder / EDIT_FILE, about, signature(model.engine(ctx).model))
     chosen = ChosenEdit(
         **dict(best),
         signed_strength=plan.operation.signed(direction, best.strength),
