@@ -61,12 +61,12 @@ def _fit_set(source: ContrastSource, ordinary: Asset[RowSet], shared: SharedAsse
     rows.contract(
         "fit_set_is_not_judged_on",
         "None of its prompts is in the select or held-out split.",
-        call(apart_contract, shared.contrast_set, rows),
+        call(apart_contract, shared.contrast_set, rows, source.near_copies == "group"),
     )
     rows.contract(
         "fit_set_is_not_ordinary",
         "None of its prompts is among those that the threshold is set or tested on.",
-        call(apart_contract, ordinary, rows),
+        call(apart_contract, ordinary, rows, source.near_copies == "group"),
     )
     rows.contract("fit_set_fits_the_model", "Every row fits the model's context.", shared.fit_the_model(rows, 0))
     return rows
