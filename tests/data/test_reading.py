@@ -305,12 +305,16 @@ def test_any_rows_come_back_whole_whatever_their_order_or_form(tmp_path, seed):
 
 
 @pytest.mark.parametrize("seed", range(25))
-def test_adding_rows_moves_no_group(tmp_path, seed):
+@pytest.mark.parametrize("near_copies", ["keep", "group"])
+def test_adding_rows_moves_no_group_but_one_that_gains_a_near_copy(tmp_path, seed, near_copies):
     rows = random_rows(draw := random.Random(seed), 80)
     rows = [row | {"group": str(draw.randrange(30))} for row in rows] if seed % 2 else rows
-    before, after = (
-        read(tmp_path, "a.csv", delimited(some)) for some in (draw.sample(rows, draw.randint(1, 79)), rows)
-    )
+    fewer = draw.sample(rows, draw.randint(1, 79))
+    before, after = (read(tmp_path, "a.csv", delimited(some), near_copies=near_copies) for some in (fewer, rows))
+    if "copy_of" in after.columns:
+        joined = after.filter(pl.col("copy_of") == pl.col("group"))
+        have_new_copies = joined.filter((~pl.col("subject").is_in(before["subject"].implode())).any().over("group"))
+        before = before.join(have_new_copies, "subject", "anti")
     assert set(before.select("prompt", "group", "split").rows()) <= set(after.select("prompt", "group", "split").rows())
     assert after.group_by("group").agg(pl.col("split").n_unique())["split"].max() == 1
 
