@@ -106,6 +106,7 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
         "best_verdict": "inconclusive" if too_few else "supported",
         "suggested_shares": prospects.shares and prospects.shares.model_dump(),
         "warnings": [*too_few, *_warnings(run)],
+        "near_copies": sum(rows.result.near_copies or 0 for rows in (contrast, prompts) if rows),
     }
     found |= _preview(run) if has_model else {"example": None, "estimate": None}
     return found | {"model_problem": str(problems[0])} if problems else found

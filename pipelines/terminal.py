@@ -98,6 +98,8 @@ def show_check(result: dict[str, Any]) -> None:
         _say(f"Columns:  {columns or 'multiple choice'} (in `{key}`)")
     if groups := result["groups"]:
         _say("Groups:   {train} train, {select} select and {heldout} held-out".format(**groups))
+    if copies := result["near_copies"]:
+        _say(f"Copies:   {copies} rows have a near copy. These share a group, unless your own columns part them")
     if shares := result.get("shares"):
         written = "{train:.0%} train, {select:.0%} select and {heldout:.0%} held-out".format(**shares)
         _say(f"Shares:   {written}, since the usual shares hold out too few groups")
@@ -217,11 +219,17 @@ def show_audit(result: dict[str, Any]) -> None:
     _say(f"{result['study']}: the audit {'passed' if result['passed'] else 'FAILED'}.")
     _say(*(f"  {fault}" for fault in result["faults"]))
     _say(f"Hashed {result['files_hashed']} files. {result['caches_freed']} caches are absent; no evidence is in them.")
+    unknown = "Nothing can be said of the held-out rows until the faults are mended."
+    if result["imports_of_unknown_origin"]:
+        unknown = (
+            "It is unknown which rows the imported direction was fitted on, so held-out rows may be among them. "
+            "None reached a fit or a choice that this study made."
+        )
     _say(
         {
             False: "No held-out row reached a fit or a choice.",
             True: "Held-out rows reached a fit or a choice.",
-            None: "Nothing can be said of the held-out rows until the faults are mended.",
+            None: unknown,
         }[result["heldout_reached_a_fit_or_choice"]]
     )
     for one in result["verdicts"]:

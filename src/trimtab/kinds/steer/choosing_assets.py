@@ -166,6 +166,7 @@ def choosing_assets(
             least_room=steer.least_room,
             unmatched=unmatched,
             gate=origins.gate,
+            rows=shared.fitted_rows(neutral.select),
             **on_select,
         ),
         "The frozen edit: the finalist within the KL budget that does best on generated text.",

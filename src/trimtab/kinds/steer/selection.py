@@ -10,6 +10,7 @@ import numpy as np
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import Direction, Edit, Gate
 from trimtab.core.files import finite
+from trimtab.data.fitted_rows import FITTED_ON
 from trimtab.kinds.steer.answering import Answering, AnsweringRule, AnswerTest
 from trimtab.kinds.steer.plan import Plan
 from trimtab.kinds.steer.room import why_there_is_no_room
@@ -19,6 +20,7 @@ from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.search import Candidate, Point, shortlist, weakest_of_each
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
+from trimtab.stages.fitted_rows import WithFittedRows
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
@@ -227,6 +229,7 @@ def choice(
     least_room: float,
     unmatched: Sequence[str],
     gate: Gate | None,
+    rows: WithFittedRows,
 ) -> ChoiceResult:
     """Freeze the finalist that gains most on generated text, of those that are coherent and still answer.
 
@@ -254,7 +257,8 @@ def choice(
     best = max(qualified, key=_merit)
     direction = sweep.by_name[best.direction]
     edit = replace(plan.operation.edit(direction, best.strength), gate=gate)
-    edit.save(folder / EDIT_FILE, {"model": _made_for(ctx, model)}, signature(model.engine(ctx).model))
+    about = {"model": _made_for(ctx, model), FITTED_ON: rows.fitted_on.to_json()}
+    edit.save(folder / EDIT_FILE, about, signature(model.engine(ctx).model))
     chosen = ChosenEdit(
         **dict(best),
         signed_strength=plan.operation.signed(direction, best.strength),
