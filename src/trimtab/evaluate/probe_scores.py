@@ -47,6 +47,14 @@ def output_lines(dataset: str, arm: str, test: ProbeDataset, outputs: Outputs) -
             yield dataset, example.id, example.group, arm, name, 0, float(value)
 
 
+def above_chance(test: ProbeDataset, score: Interval | None) -> State:
+    """Whether a score on these rows is better than can be had without looking at them."""
+    if score is None:
+        return "unclear"
+    chance = float(test.task.chance(test.targets))
+    return above_zero(Interval(score.value - chance, score.low - chance, score.high - chance))
+
+
 def probe_criteria(
     test: ProbeDataset, score: Interval | None, p: float, permutations: int, controls: str
 ) -> list[Criterion]:
@@ -55,11 +63,8 @@ def probe_criteria(
     `controls` is what the report calls those probes.
     """
     chance = float(test.task.chance(test.targets))
-    state: State = "unclear"
-    if score:
-        state = above_zero(Interval(score.value - chance, score.low - chance, score.high - chance))
     reason = (
         f"On {len(test.targets)} held-out examples the {METRICS[test.task.metric]} is {interval(score)}, "
         f"where chance is {number(chance)}."
     )
-    return [Criterion("Probe", state, reason), beats("Permuted labels", p, permutations, controls)]
+    return [Criterion("Probe", above_chance(test, score), reason), beats("Permuted labels", p, permutations, controls)]

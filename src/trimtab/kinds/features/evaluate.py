@@ -12,6 +12,7 @@ from trimtab.core.result import Result
 from trimtab.data.examples import take
 from trimtab.display.figures import interval
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_length import LengthComparison, StoredLengthProbe, length_control
 from trimtab.evaluate.probe_scores import output_lines, probe_criteria, scored
 from trimtab.kinds.features.dictionary import StoredDictionary
 from trimtab.kinds.features.encoding import FeatureEncoder
@@ -54,6 +55,7 @@ class FeaturesVerdict(Verdict[FeaturesHeadline]):
     sets: dict[str, ProbeComparison]
     size: int
     """The number of features that the probe reads."""
+    length: LengthComparison | None = None
 
 
 class _TestSet(NamedTuple):
@@ -113,6 +115,7 @@ def feature_verdict(
     dictionary: StoredDictionary,
     features: RankedFeatures,
     probes: FeatureProbes,
+    length_probe: StoredLengthProbe,
     heldout: HeldoutSplit,
     activations: Activations,
     side_sets: SideSets,
@@ -141,6 +144,8 @@ def feature_verdict(
     auroc = comparisons[_HELDOUT].features
     p = _permutation_p(auroc.value, heldout_set.targets, outputs[_HELDOUT], seed) if auroc else 1.0
     criteria = probe_criteria(heldout_set, auroc, p, _PERMUTATIONS, "permutations of the held-out labels")
+    length = length_control(model.encoder(ctx), length_probe, heldout_set, outputs[_HELDOUT], auroc)
+    criteria.append(length.criterion)
     outcome, criteria = judged(criteria, len(set(heldout_set.groups)), by_chance=[one.name for one in criteria])
     headline = FeaturesHeadline(
         layer=layer,
@@ -149,13 +154,15 @@ def feature_verdict(
         plain_auroc=comparisons[_HELDOUT].plain,
         p=p,
     )
+    remarks = [length.remark, *_remarks(comparisons, features.result.explained)]
     return FeaturesVerdict(
         outcome=outcome,
         criteria=criteria,
         headline=headline,
         figure=auroc.value if auroc else None,
-        remarks=list(_remarks(comparisons, features.result.explained)),
+        remarks=[remark for remark in remarks if remark],
         chosen_direction=next(iter(features.by_name)),
         sets=comparisons,
         size=probes.result.size,
+        length=length.comparison,
     )

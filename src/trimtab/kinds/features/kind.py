@@ -8,6 +8,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.data.rows import read_contrast
 from trimtab.data.spec import Shares
 from trimtab.data.splitting import SPLITS
+from trimtab.evaluate.probe_length import length_probe
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, Registration, fields
 from trimtab.graph.call import call
 from trimtab.graph.estimate import Cost, DataSize
@@ -19,6 +20,7 @@ from trimtab.kinds.features.evaluate import FeaturesVerdict, feature_verdict
 from trimtab.kinds.features.fit import RankedFeatures, feature_probes, rank_features
 from trimtab.kinds.features.spec import Features
 from trimtab.methods.dictionary import SavedDictionary
+from trimtab.methods.probes import BINARY
 from trimtab.stages.sets import SHIFTED, SideTable
 
 
@@ -35,7 +37,7 @@ def _best_feature(verdict: Artifact[FeaturesVerdict]) -> str:
 
 
 def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
-    """The dictionary, its ranked features, the two probes and their verdict."""
+    """The dictionary, its ranked features, the probes and their verdict."""
     dictionary = Asset(
         "dictionary",
         call(store_dictionary, SavedDictionary(spec.dictionary)),
@@ -70,6 +72,12 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
         gpu=True,
         show=fields("size"),
     )
+    on_lengths = Asset(
+        "feature_length_probe",
+        call(length_probe, shared.model, shared.train, shared.select, BINARY),
+        "A probe that reads only the lengths of the texts, which the probe on features must beat.",
+        show=fields("score", "informative"),
+    )
     verdict = Asset(
         "feature_verdict",
         call(
@@ -78,6 +86,7 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
             dictionary=dictionary,
             features=features,
             probes=probes,
+            length_probe=on_lengths,
             heldout=shared.heldout,
             activations=shared.heldout_activations,
             side_sets=shared.side_sets,

@@ -8,6 +8,7 @@ import numpy as np
 from trimtab.core.files import finite
 from trimtab.display.figures import interval
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_length import StoredLengthProbe, length_control
 from trimtab.evaluate.probe_scores import output_lines, probe_criteria, scored
 from trimtab.kinds.probe.controls import Controls, why_no_untrained_baseline
 from trimtab.kinds.probe.fit import Probes
@@ -69,6 +70,7 @@ def probe_verdict(
     folder: Path,
     model: Model,
     probes: Probes,
+    length_probe: StoredLengthProbe,
     train: TrainSplit,
     activations: Activations,
     select: SelectSplit,
@@ -77,7 +79,7 @@ def probe_verdict(
     permutations: int,
     seed: int,
 ) -> ProbeVerdict:
-    """The probe is supported if it scores above chance, and beats probes that were fitted to permuted labels."""
+    """The probe is supported if it beats chance, probes that were fitted to permuted labels, and text length."""
     task = probes.task
     train_rows = probes.training(train, activations)
     heldout_rows = ProbeDataset(heldout.rows, task, heldout_activations)
@@ -94,11 +96,17 @@ def probe_verdict(
     nonlinear = controls.nonlinear()
     permuted_scores = controls.permuted_scores(fitting, testing, permutations)
     p = placebo_p(score.value, permuted_scores) if score else 1.0
+    length = length_control(model.encoder(ctx), length_probe, heldout_rows, outputs, score)
 
     criteria = probe_criteria(heldout_rows, score, p, permutations, "probes fitted to permuted labels")
+    criteria.append(length.criterion)
     groups = len(set(heldout_rows.groups))
     outcome, criteria = judged(criteria, groups, by_chance=[criterion.name for criterion in criteria])
-    remarks = [_remark_on_controls(score, chance, nonlinear, baselines), why_no_untrained_baseline(ctx, model)]
+    remarks = [
+        length.remark,
+        _remark_on_controls(score, chance, nonlinear, baselines),
+        why_no_untrained_baseline(ctx, model),
+    ]
     return ProbeVerdict(
         outcome=outcome,
         criteria=criteria,
@@ -113,5 +121,6 @@ def probe_verdict(
         selectivity=controls.selectivity(fitting, testing),
         compression=controls.compression(fitting, probes.chosen.penalty),
         baselines=baselines,
+        length=length.comparison,
         points=_points(fitting, testing, outputs),
     )

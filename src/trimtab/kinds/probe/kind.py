@@ -11,6 +11,7 @@ from trimtab.data.rows import read_contrast
 from trimtab.data.spec import ContrastSource, Shares
 from trimtab.data.splitting import SPLITS
 from trimtab.evaluate.probe_dataset import task_of
+from trimtab.evaluate.probe_length import length_probe
 from trimtab.evaluate.readout import Readout, readout
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, Registration, fields
 from trimtab.graph.call import Call, call
@@ -89,11 +90,18 @@ def _probes(spec: Probing, shared: SharedAssets, task: Call[Task], layers: Call[
     return probes
 
 
-def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes]) -> Asset:
+def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes], task: Call[Task]) -> Asset:
+    on_lengths = Asset(
+        "length_probe",
+        call(length_probe, shared.model, shared.train, shared.select, task, limit=spec.train_examples),
+        "A probe that reads only the lengths of the texts, which the chosen probe must beat.",
+        show=fields("score", "informative"),
+    )
     testing = call(
         probe_verdict,
         model=shared.model,
         probes=probes,
+        length_probe=on_lengths,
         train=shared.train,
         activations=shared.activations,
         select=shared.select,
@@ -102,7 +110,7 @@ def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes]) -> Asse
         permutations=spec.permutations,
         seed=shared.seed,
     )
-    about = "The chosen probe on held-out rows, against permuted labels, control tasks and three baselines."
+    about = "The chosen probe on held-out rows, against permuted labels, text length, control tasks and three baselines."
     return Asset("probe_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
 
 
@@ -180,7 +188,7 @@ def build(spec: Probing, shared: SharedAssets) -> ProbeAssets:
     task = call(_task, shared.train, data.targets if data else None)
     layers = call(_layers, spec.layers, shared.model)
     probes = _probes(spec, shared, task, layers)
-    verdict = _verdict(spec, shared, probes)
+    verdict = _verdict(spec, shared, probes, task)
     in_words = Asset(
         "probe_readout",
         call(_read_out, shared.model, probes),

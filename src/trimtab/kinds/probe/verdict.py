@@ -5,6 +5,7 @@ from typing import Any
 from pydantic import SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from trimtab.core.result import Result
+from trimtab.evaluate.probe_length import LengthComparison
 from trimtab.stats.intervals import Interval
 from trimtab.stats.verdict import Verdict
 
@@ -99,6 +100,7 @@ class ProbeVerdict(Verdict[ProbeHeadline]):
     selectivity: list[Selectivity]
     compression: float | None
     baselines: list[Baseline]
+    length: LengthComparison | None = None
     points: Points
 
     def summary(self) -> list[str]:
