@@ -24,7 +24,7 @@ from trimtab.stats.verdict import Criterion, above_zero
 _CRITERION = "Text length"
 
 
-def _lengths(encoder: Encoder, example: Example) -> list[int]:
+def measures_of(encoder: Encoder, example: Example) -> list[int]:
     """The characters, words and tokens of the labelled text, of what comes before and after it, and of the whole.
 
     What comes before a reply is its prompt. What comes before and after a span gives the span's position.
@@ -46,7 +46,7 @@ def _lengths(encoder: Encoder, example: Example) -> list[int]:
 
 def lengths_of(encoder: Encoder, rows: ProbeDataset) -> Labelled:
     """Every measure of the rows' lengths, with their targets."""
-    lengths = np.array([_lengths(encoder, example) for example in rows.examples], np.float64)
+    lengths = np.array([measures_of(encoder, example) for example in rows.examples], np.float64)
     return Labelled(lengths, rows.targets)
 
 
@@ -123,8 +123,12 @@ class LengthControl:
     remark: str | None = None
 
 
+def _has_spans(rows: ProbeDataset) -> bool:
+    return rows.rows["start"][0] is not None
+
+
 def _remedy(heldout: ProbeDataset) -> str:
-    if heldout.examples[0].span:
+    if _has_spans(heldout):
         return (
             "The probe may read only how long a span is, or where it stands. "
             "Add spans of the same lengths and positions with other labels, and run the study again."
@@ -135,21 +139,20 @@ def _remedy(heldout: ProbeDataset) -> str:
     )
 
 
-def length_control(
-    encoder: Encoder, rival: StoredLengthProbe, heldout: ProbeDataset, outputs: Outputs, score: Interval | None
+def compare_with_length(
+    heldout: ProbeDataset, outputs: Outputs, score: Interval | None, length_outputs: Outputs, informative_on_train: bool
 ) -> LengthControl:
     """Compare a probe, which has these held-out `outputs` and this `score`, with the probe on lengths.
 
     Where length tells nothing, its probe's outputs are noise, which would only widen the interval of the gain. There
     the rival's true score is chance, so that is what the probe must beat.
     """
-    length_outputs = rival.probe(lengths_of(encoder, heldout).features)
     length_score = scored(heldout, length_outputs)
     gain = scored(heldout, outputs, less=length_outputs)
-    informative = rival.result.informative or above_chance(heldout, length_score) == "passed"
+    informative = informative_on_train or above_chance(heldout, length_score) == "passed"
     comparison = LengthComparison(score=length_score, gain=gain, informative=informative)
 
-    measures = "a span's length and position" if heldout.examples[0].span else "length"
+    measures = "a span's length and position" if _has_spans(heldout) else "length"
     measured = f"From {measures} alone, the held-out {METRICS[heldout.task.metric]} is {interval(length_score)}."
     if not informative:
         reason = f"{measured} That is not above chance, nor is it on the train split, so the probe must beat chance."
@@ -158,3 +161,11 @@ def length_control(
     reason = f"{measured} The probe's gain over that is {interval(gain, signed=True)}, and must be above zero."
     remark = _remedy(heldout) if gain and state != "passed" else None
     return LengthControl(comparison, Criterion(_CRITERION, state, reason), remark)
+
+
+def length_control(
+    encoder: Encoder, rival: StoredLengthProbe, heldout: ProbeDataset, outputs: Outputs, score: Interval | None
+) -> LengthControl:
+    """Run the probe on lengths on the held-out rows, and compare a probe on the model with it."""
+    length_outputs = rival.probe(lengths_of(encoder, heldout).features)
+    return compare_with_length(heldout, outputs, score, length_outputs, rival.result.informative)

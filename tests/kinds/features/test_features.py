@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import plain
 import planted
+import probed
 import pytest
 import tiny
 import torch
@@ -82,6 +83,16 @@ def test_the_planted_feature_ranks_first_steers_and_is_probed_in_and_out_of_dist
     )
     assert (result["verdict"], result["steer"]["layer"], result["features"]["features"][0]) == ("supported", 2, 3)
     assert parts_of(result)["feature_verdict"]["sets"]["shifted: other"]["features"]["low"] > 0.9
+
+
+def test_a_probe_on_features_must_beat_length(tmp_path, weights, home):
+    write_dictionary(tmp_path)
+    lines = [row | {"negative": row["negative"] + " w1 w2"} for row in planted.rows(100)]
+    planted.write_csv(tmp_path / "rows.csv", lines)
+    path = probed.write(tmp_path, weights, None, probe=None, features={"dictionary": "sae"})
+    verdict = probed.built(path, home, "feature_verdict").result
+    assert [one.name for one in verdict.criteria if one.state != "passed"] == ["Text length"]
+    assert verdict.outcome == "not_supported"
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes], task: C
         permutations=spec.permutations,
         seed=shared.seed,
     )
-    about = "The chosen probe on held-out rows, against permuted labels, text length, control tasks and three baselines."
+    about = "The chosen probe on held-out rows, against permuted labels, length, control tasks and three baselines."
     return Asset("probe_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
 
 
