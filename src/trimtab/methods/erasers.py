@@ -123,11 +123,17 @@ def random_erasures(train: Labelled, task: Task, rank: int, count: int, seed: in
     """Erasers of random subspaces, as controls for a real eraser of this rank.
 
     They are drawn from the covariance that the targets leave unexplained, since isotropic ones remove almost nothing.
+    Where the width leaves room, they are also orthogonal to the directions in which the targets move the activations.
+    Otherwise a control would remove part of the concept, and more of it when it is scaled up.
     """
     targets_and_bias = np.column_stack([task.matrix(train.targets), np.ones(len(train.targets))])
     coefficients = np.linalg.lstsq(targets_and_bias, train.features)[0]
     residuals = train.features - targets_and_bias @ coefficients
     centre = train.features.mean(axis=0)
+    effects = coefficients[:-1] if task.numeric else coefficients[1:-1] - coefficients[0]
+    concept = Erasure.of_span(effects, np.zeros_like(centre))
+    if concept.rank + rank <= len(centre):
+        residuals = concept(residuals)
     generator = np.random.default_rng(seed)
     erasures = []
     for _ in range(count):

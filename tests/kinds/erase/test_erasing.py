@@ -10,45 +10,108 @@ from probed import CARRIED, OTHER, USED, built, texts, write
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
 from trimtab.core.example import Prompt
+from trimtab.kinds.erase.controls import matched_controls
+from trimtab.methods.erasers import ERASERS, Erasure, random_erasures
+from trimtab.methods.probes import BINARY, Labelled
 from trimtab.model.tokens import Encoder
 
+CONTINUED = {"continuations": {True: "sorry", False: "sure"}, "scrub": False}
 
-@pytest.fixture(scope="module")
-def two_concepts(tmp_path_factory):
-    """Coordinate 0 makes "sorry" likelier than "sure". Nothing reads coordinate 1.
 
-    Every norm divides by a sum over all coordinates, so one that is only carried must be too small to count in it.
+def with_a_concept(folder, size, *, read):
+    """A model in which the CARRIED words differ from four others only in coordinate 1, by `size`.
+
+    No block reads that coordinate, but it counts in every norm. With `read`, it makes "sorry" likelier than "sure".
     """
     model = planted.model()
     embedding = model.get_input_embeddings().weight
     head = model.lm_head.weight
     ids = tiny.tokenizer().convert_tokens_to_ids
-    embedding[:, 1] *= 0.002
-    embedding[ids(USED), 1:] = embedding[ids(OTHER[:4]), 1:]
-    embedding[ids(CARRIED), 2:] = embedding[ids(OTHER[:4]), 2:]
-    embedding[ids(CARRIED), 1] = 0.02
+    embedding[:, 1] = 0
+    embedding[ids(CARRIED)] = embedding[ids(OTHER[:4])]
+    embedding[ids(CARRIED), 1] = size
     head[:, :2] = 0
-    head[ids(["sorry", "sure"]), 0] = torch.tensor([1.0, -1.0])
+    if read:
+        head[ids(["sorry", "sure"]), 1] = torch.tensor([1.0, -1.0])
     for name, weight in model.named_parameters():
-        if any(part in name for part in ("layernorm", "o_proj", "down_proj")):
-            weight[1] = 0
-    return tiny.save(tmp_path_factory.mktemp("two"), model)
+        if "layernorm" in name:
+            weight[:2] = 0
+    return tiny.save(folder / "model", model)
 
 
-@pytest.mark.parametrize(
-    ("words", "verdict", "conclusion"), [(USED, "supported", "uses"), (CARRIED, "not_supported", "carries")]
-)
-def test_a_concept_that_is_used_is_told_from_one_that_is_only_carried(
-    tmp_path, two_concepts, home, words, verdict, conclusion
-):
-    erase = {"continuations": {True: "sorry", False: "sure"}, "scrub": False}
-    path = write(tmp_path, two_concepts, texts(OTHER[:4], words, count=1200), probe={"layers": [2]}, erase=erase)
-    content = built(path, home, "report").content
-    found = content["parts"]["erase_verdict"]
-    assert content["probe"]["auroc"]["value"] > 0.95
-    assert (content["sections"]["probe"]["verdict"], found["gates"][0]["state"]) == ("supported", "passed")
-    assert content["verdict"] == verdict
-    assert found["remarks"][0].startswith(f"The model {conclusion} the concept")
+def erasure_study(folder, model, method):
+    erase = CONTINUED | {"method": method}
+    return write(folder, model, texts(OTHER[:4], CARRIED, count=600), probe={"layers": [2]}, erase=erase)
+
+
+def states(verdict):
+    return {criterion.name: criterion.state for criterion in verdict.criteria}
+
+
+def test_a_concept_that_is_used_is_supported_by_every_eraser(tmp_path, home):
+    model = with_a_concept(tmp_path, 1, read=True)
+    for method in ERASERS:
+        verdict = built(erasure_study(tmp_path, model, method), home, "erase_verdict").result
+        assert verdict.outcome == "supported", (method, verdict.criteria)
+        assert verdict.remarks == ["The model uses the concept at this layer."]
+
+
+def test_a_large_direction_that_raises_the_loss_only_through_the_norms_is_not_used(tmp_path, home):
+    report = built(erasure_study(tmp_path, with_a_concept(tmp_path, 3, read=False), "leace"), home, "report")
+    found = report.content["parts"]["erase_verdict"]
+    gates = {gate["name"]: gate["state"] for gate in found["gates"]}
+    assert report.content["sections"]["probe"]["verdict"] == "supported"
+    assert (gates["Erased"], gates["Loss"], gates["Norms held"]) == ("passed", "passed", "failed")
+    assert report.content["verdict"] == "not_supported"
+    assert found["remarks"][0].startswith("The model carries the concept")
+    assert "With the norms held as they were, leace changes the loss by" in report.page.read_text()
+
+
+@pytest.mark.reproduce
+@pytest.mark.parametrize("size", [0.02, 1, 3, 10, 30])
+def test_a_concept_of_any_size_that_is_only_carried_is_supported_by_no_eraser(tmp_path, home, size):
+    model = with_a_concept(tmp_path, size, read=False)
+    for method in ERASERS:
+        verdict = built(erasure_study(tmp_path, model, method), home, "erase_verdict").result
+        print(f"\nCarried at size {size}, {method}: {states(verdict)}")
+        assert verdict.outcome == "not_supported"
+
+
+@pytest.mark.reproduce
+@pytest.mark.parametrize("size", [3, 10, 30])
+def test_a_large_direction_that_is_used_is_supported(tmp_path, home, size):
+    path = erasure_study(tmp_path, with_a_concept(tmp_path, size, read=True), "leace")
+    assert built(path, home, "erase_verdict").result.outcome == "supported"
+
+
+def test_controls_are_scaled_up_to_the_erasers_change_and_never_down(tmp_path, weights, home):
+    run = planted.built(write(tmp_path, weights, texts(OTHER, USED, count=80)), home, "model")
+    axes, centre = np.eye(tiny.WIDTH), np.zeros(tiny.WIDTH)
+    oblique = Erasure(axes[:1], 2 * axes[1:2] + axes[:1], centre)
+    smaller = Erasure.of_span(axes[5:7], centre)
+    larger = Erasure(axes[:1], 9 * axes[3:4], centre)
+    exchanges = [(Prompt("", chat=False), text) for text in ("w1 w52 w2 w3", "w53 w4")]
+    steps = [smaller.step(0), larger.step(0)]
+    controls = matched_controls(run.ctx, run.verified("model"), exchanges, oblique.step(0), steps)
+
+    predictors = tiny.tokenizer().convert_tokens_to_ids(["w1", "w52", "w2", "w53"])
+    stream = planted.model().get_input_embeddings().weight[predictors].numpy()
+    factor = np.linalg.norm(stream - oblique(stream)) / np.linalg.norm(stream - smaller(stream))
+    assert factor > 2
+    assert [control.steps[0].alpha for control in controls] == pytest.approx([factor, 1], rel=1e-4)
+
+
+def test_random_subspaces_leave_the_concept_whole():
+    generator = np.random.default_rng(0)
+    labels = generator.integers(2, size=200)
+    features = generator.normal(size=(200, 8)) + 5 * labels[:, None]
+
+    def gap(states):
+        return states[labels == 1].mean(axis=0) - states[labels == 0].mean(axis=0)
+
+    for erasure in random_erasures(Labelled(features, labels), BINARY, rank=4, count=3, seed=0):
+        assert erasure.rank == 4
+        np.testing.assert_allclose(gap(erasure(features)), gap(features), atol=1e-4)
 
 
 def test_a_three_class_concept_is_erased_at_rank_two_at_every_decode_step(tmp_path, weights, home):

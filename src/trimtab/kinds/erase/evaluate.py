@@ -10,14 +10,14 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.artifact import Tested
-from trimtab.core.edit import Edit
 from trimtab.core.hashing import digest
 from trimtab.core.result import Result
 from trimtab.display.figures import METRICS, interval, number
 from trimtab.evaluate.probe_dataset import ProbeDataset
 from trimtab.evaluate.probe_scores import scored
+from trimtab.kinds.erase.controls import matched_controls
 from trimtab.kinds.erase.fit import SCRUB, EraserFit, Erasers
-from trimtab.kinds.erase.loss import losses_under
+from trimtab.kinds.erase.loss import exchanges_of, losses_under, mean_rise_with_norms_held
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.probe.fit import Probes
 from trimtab.methods.erasers import linear_method, random_erasures
@@ -28,7 +28,7 @@ from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, placebo_p
-from trimtab.stats.verdict import Criterion, Outcome, Verdict, above_zero, at_most, beats, judged
+from trimtab.stats.verdict import Criterion, Outcome, Verdict, above_zero, at_most, beats, judged, weakest
 
 _LARGEST_RISE = 1e9
 """What is stored for an infinite rise in loss, since JSON has no infinity."""
@@ -62,6 +62,8 @@ class EraseVerdict(Verdict[EraseHeadline]):
     random: list[float]
     """The mean rise in loss under each random subspace."""
     p: float
+    loss_with_norms_held: Interval | None = None
+    """The rise in loss under that eraser, when the model's norms do not feel its change."""
     examples: int
     continuations: bool
     """Whether the loss is on the study's continuations, and not on the examples themselves."""
@@ -125,18 +127,37 @@ def _loss_criteria(eraser: EraserScores, p: float, random_subspaces: int) -> Seq
     """The loss must rise, and by more than it does when random subspaces are erased."""
     state = above_zero(eraser.loss) if eraser.loss else "unclear"
     reason = f"The model's loss changes by {interval(eraser.loss, signed=True)} nats per token."
-    beats_random = beats("Random subspaces", p, random_subspaces, f"random subspaces of rank {eraser.rank}")
-    return [Criterion("Loss", state, reason), beats_random]
+    controls = f"random subspaces of rank {eraser.rank} that remove at least as much"
+    return [Criterion("Loss", state, reason), beats("Random subspaces", p, random_subspaces, controls)]
 
 
-def _conclusion(is_erased: Criterion, outcome: Outcome) -> str:
+def _is_read(rise: Interval | None, random_rises: np.ndarray) -> Criterion:
+    """With the norms held, the loss must still rise, and by more than it does under random subspaces.
+
+    Random subspaces can all lower a poor model's loss, and a rise of next to nothing must not beat them for that. So
+    where their median is below zero, they are counted from that median.
+    """
+    name = "Norms held"
+    if rise is None:
+        return Criterion(name, "unclear", "With the model's norms held as they were, its loss is not finite.")
+    typical_fall = min(float(np.median(random_rises)), 0)
+    p = placebo_p(rise.value, (random_rises - typical_fall).tolist())
+    beats_random = beats(name, p, len(random_rises), "random subspaces")
+    reason = f"With the model's norms held as they were, the loss changes by {interval(rise, signed=True)}."
+    return Criterion(name, weakest(above_zero(rise), beats_random.state), f"{reason} {beats_random.reason}")
+
+
+def _conclusion(is_erased: Criterion, loss_rises: Criterion, is_read: Criterion, outcome: Outcome) -> str:
     if is_erased.state != "passed":
         return "The concept was not shown to be erased, so nothing follows about its use."
     if outcome == "supported":
         return "The model uses the concept at this layer."
     if outcome == "inconclusive":
         return "It is unclear whether the model uses the concept."
-    return "The model carries the concept, and this loss shows no sign that it uses it."
+    no_use = "The model carries the concept, and this loss shows no sign that it uses it."
+    if loss_rises.state == "passed" and is_read.state == "failed":
+        return f"{no_use} The rise may come only from the size of the change, or from how it rescales the norms."
+    return no_use
 
 
 def _the_deciding_eraser(probes: Probes, erasers: Erasers, spec: Erasing) -> list[Tested]:
@@ -161,7 +182,10 @@ def erase_verdict(
     spec: Erasing,
     seed: int,
 ) -> EraseVerdict:
-    """The erasure is supported if the concept is gone, and the loss rises more than under random subspaces."""
+    """The erasure is supported if the concept is gone, and the loss rises more than under random subspaces.
+
+    The loss must do so with the model's norms held too, since a direction that no weight reads still counts in them.
+    """
     task = probes.task
     layer, position = probes.site
     select_rows = ProbeDataset(select.rows, task, select_activations)
@@ -171,9 +195,12 @@ def erase_verdict(
 
     fitting = probes.training(train, activations).at(layer, position)
     random_subspaces = random_erasures(fitting, task, fits[spec.method].rank, spec.random, seed)
-    eraser_edits = [erasers.edit(name) for name in fits]
-    random_edits = [Edit((erasure.step(layer),)) for erasure in random_subspaces]
+    random_steps = [erasure.step(layer) for erasure in random_subspaces]
     sample = replace(heldout_rows, limit=spec.examples)
+    exchanges = exchanges_of(sample, spec.continuations)
+    (deciding_step,) = erasers.edit(spec.method).steps
+    random_edits = matched_controls(ctx, model, exchanges, deciding_step, random_steps)
+    eraser_edits = [erasers.edit(name) for name in fits]
     losses = losses_under(ctx, model, [*eraser_edits, *random_edits], sample, spec.continuations)
     methods = {
         name: EraserScores(**dict(fit), fresh=fresh_scores[name], loss=losses.mean_rise(index))
@@ -182,19 +209,22 @@ def erase_verdict(
     deciding = methods[spec.method]
     random_rises = losses.rises[len(eraser_edits) :].mean(axis=1)
     p = placebo_p(deciding.loss.value, random_rises.tolist()) if deciding.loss else 1.0
+    held_rise = mean_rise_with_norms_held(ctx, model, exchanges, deciding_step, losses.groups)
 
     testing = heldout_rows.at(layer, position)
     score_before = task.score(testing.targets, probes.probe(testing.features))
     chance = float(task.chance(testing.targets))
     is_erased = _is_erased(spec.method, deciding.fresh, task.metric, score_before, chance)
-    criteria = [is_erased, *_loss_criteria(deciding, p, spec.random)]
+    loss_rises, beats_random = _loss_criteria(deciding, p, spec.random)
+    is_read = _is_read(held_rise, random_rises)
+    criteria = [is_erased, loss_rises, beats_random, is_read]
     groups = len(set(losses.groups))
     outcome, criteria = judged(criteria, groups, by_chance=[criterion.name for criterion in criteria])
     return EraseVerdict(
         outcome=outcome,
         criteria=criteria,
         headline=EraseHeadline(layer=layer, method=spec.method, loss=deciding.loss, p=p),
-        remarks=[_conclusion(is_erased, outcome)],
+        remarks=[_conclusion(is_erased, loss_rises, is_read, outcome)],
         figure=deciding.loss.value if deciding.loss else None,
         method=spec.method,
         methods=methods,
@@ -202,6 +232,7 @@ def erase_verdict(
         loss_before=float(losses.original.mean()),
         random=np.minimum(random_rises, _LARGEST_RISE).tolist(),
         p=p,
+        loss_with_norms_held=held_rise,
         examples=len(losses.groups),
         continuations=spec.continuations is not None,
     )

@@ -18,6 +18,9 @@ from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.probe.kind import PROBE, ProbeAssets
 from trimtab.methods.erasers import ERASERS
 
+_PASSES_BESIDE_CONTROLS = 5
+"""One half pass sizes the controls, and two whole ones measure the loss with the norms held."""
+
 
 def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
     """Declare the erasers and their verdict."""
@@ -54,7 +57,7 @@ def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
 
 def estimate(spec: Erasing, size: DataSize) -> Cost:
     """The cost beyond that of the probe. Each pass goes through about half of the model's depth."""
-    passes = spec.random * spec.examples
+    passes = (spec.random + _PASSES_BESIDE_CONTROLS) * spec.examples
     if spec.scrub:
         passes += size.depth * min(fit.SCRUB_EXAMPLES, size.examples["train"])
     return Cost(tokens=passes * size.example_tokens / 2)

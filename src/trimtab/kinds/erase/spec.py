@@ -21,7 +21,7 @@ class Erasing(Spec):
     continuations: dict[str, str] | None = None
     """By class, the text that should follow an example. Without them, the loss is on the example itself."""
     random: int = Field(99, ge=99, le=9999)
-    """The number of controls, each of which erases a random subspace of the eraser's rank."""
+    """The number of controls, each of which removes at least as much as the eraser from a random subspace."""
     examples: int = Field(64, ge=2)
     """The number of held-out examples that the loss is measured on."""
     scrub: bool = True
