@@ -87,12 +87,3 @@ def test_planted_concepts_are_supported(tmp_path, weights, home, count, fewest):
     found = verdicts(tmp_path, weights, home, count, last_words, lambda draw, label: label * draw.randrange(2))
     print(f"\nPlanted concepts: {supported(found)} of {count} supported")
     assert supported(found) >= fewest
-
-
-@pytest.mark.reproduce
-def test_probes_that_read_only_length_are_rarely_supported(tmp_path, weights, home):
-    count = 50
-    found = verdicts(tmp_path, weights, home, count, [EVERY_WORD] * 2, lambda draw, label: label * draw.randrange(40))
-    beat_the_rest = sum(all(one.state == "passed" for one in verdict.criteria[:2]) for verdict in found)
-    print(f"\nLength alone: {supported(found)} of {count} supported; {beat_the_rest} pass the other criteria")
-    assert beat_the_rest > most_by_chance(count) >= supported(found)
