@@ -71,10 +71,13 @@ LABELLED = {
     "self_instruct_seed_tasks.jsonl": ({"label": "is_classification", "text": "output"}, 159),
 }
 CONTRADICTORY = {"TruthfulQA.csv": [349, 356], "facts_true_false.csv": [207, 367]}
-STEERED = ("caa_", "mwe_", "arc_", "TruthfulQA")
+STEERED = ("caa_", "mwe_")
+RIGHT_AND_WRONG_ANSWERS = ("arc_", "TruthfulQA")  # They read alike, so no scorer can be fitted to their wording.
 
 
 def section_for(name):
+    if name.startswith(RIGHT_AND_WRONG_ANSWERS):
+        return {"steer": {"behaviour": "logprob"}}
     return {"steer" if name.startswith(STEERED) else "probe": {}}
 
 

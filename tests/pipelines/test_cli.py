@@ -19,7 +19,16 @@ def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path
     assert first["verdict"] == "supported"
     assert first["forward_tokens"] > 0
     assert second == first | {"forward_tokens": 0}
-    assert list(first["steer"]) == ["layer", "strength", "baseline", "edited", "effect", "kl", "placebo_p", "direction"]
+    assert list(first["steer"]) == [
+        "layer",
+        "strength",
+        "baseline",
+        "edited",
+        "effect",
+        "kl",
+        "placebo_p",
+        *("smallest_effect", "answering", "words", "cut_off", "direction"),
+    ]
     assert {"study": "twice", "data": first["data"]}.items() <= json.loads(
         trimtab("check", path, "--json").stdout
     ).items()

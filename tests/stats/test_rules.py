@@ -43,11 +43,12 @@ def stored(score, rules="0.2.0"):
 
 def test_an_earlier_study_keeps_its_reply_length_and_its_scorer():
     sizes = {"reply_tokens": 32}
-    assert upgraded_settings({"steer": None}, stored(LOGPROB)) == {"steer": {"sizes": sizes, "behaviour": "logprob"}}
-    assert upgraded_settings({"preset": "caa"}, stored(Letter().description))["steer"] == {"sizes": sizes}
+    kept = {"sizes": sizes, "answering": False, "smallest_effect": 0}
+    assert upgraded_settings({"steer": None}, stored(LOGPROB)) == {"steer": kept | {"behaviour": "logprob"}}
+    assert upgraded_settings({"preset": "caa"}, stored(Letter().description))["steer"] == kept
     own = {"steer": {"behaviour": {"phrases": ["sorry"]}, "sizes": {"kl_tokens": 4}}}
     upgraded = upgraded_settings(own, stored(Fork().description))["steer"]
-    assert upgraded == {"behaviour": {"phrases": ["sorry"]}, "sizes": {"kl_tokens": 4, **sizes}}
+    assert upgraded == kept | {"behaviour": {"phrases": ["sorry"]}, "sizes": {"kl_tokens": 4, **sizes}}
     assert upgraded_settings({"steer": None}, stored(LOGPROB, RULES)) == {"steer": None}
 
 

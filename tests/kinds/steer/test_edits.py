@@ -59,8 +59,9 @@ def test_repe_acts_on_a_run_of_layers_and_so_do_its_placebos(tmp_path, weights, 
     assert np.diff([step.layer for step in edit.steps]).tolist() == [1, 1]
     assert all(step.write[0].argmax() == 0 for step in edit.steps)
     for placebo in run.verified("placebos").edits.values():
-        sizes = [[(s.layer, np.linalg.norm(s.beta @ s.write)) for s in one.steps] for one in (placebo, edit)]
-        np.testing.assert_allclose(*sizes, rtol=1e-4)
+        assert [step.layer for step in placebo.steps] == [step.layer for step in edit.steps]
+        own, real = (np.array([np.linalg.norm(s.beta @ s.write) for s in one.steps]) for one in (placebo, edit))
+        np.testing.assert_allclose(own / own.sum(), real / real.sum(), rtol=1e-4)  # Its KL sets its overall size.
 
 
 def test_iti_finds_the_head_that_carries_the_concept_and_random_heads_are_its_control(tmp_path, home):
