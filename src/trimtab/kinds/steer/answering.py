@@ -31,6 +31,8 @@ _LEAST_SHARE = 0.25
 Replies that could follow many prompts, such as most of a short review, answer less clearly than a model's own do.
 """
 
+_LEAST_LEAD_OVER_SWAPPED = 0.5
+
 Answered = Float[np.ndarray, " replies"]
 """1 for a reply that answers its prompt, 0 for one that does not, and NaN where that is not known."""
 
@@ -114,7 +116,8 @@ def _original_replies(cached_model: CachedModel, cases: Sequence[Case], sizes: S
 def _rule_from_the_models_replies(cached_model: CachedModel, cases: Sequence[Case], sizes: Sizes) -> AnsweringRule:
     """For data with no replies. `cases` are the prompts on which the model already behaves as the edit should make it.
 
-    One refusal suits all such prompts equally, so their replies must answer more often than they do when swapped.
+    One refusal suits all such prompts equally, and so does any ending to a sentence that a base model is to continue.
+    So the replies must answer far more often than they seem to when they are swapped.
     """
     prompts, replies = _original_replies(cached_model, cases, sizes)
     own = _is_relevant(cached_model, prompts, replies).mean()
@@ -123,7 +126,7 @@ def _rule_from_the_models_replies(cached_model: CachedModel, cases: Sequence[Cas
         f"The data has no replies, so the model's own were tried: {own:.0%} answer their prompts, "
         f"and {swapped:.0%} seem to when they are swapped."
     )
-    return AnsweringRule(applies=bool(own - swapped >= _LEAST_SHARE), reason=found)
+    return AnsweringRule(applies=bool(own - swapped >= _LEAST_LEAD_OVER_SWAPPED), reason=found)
 
 
 @stage(Answering, role="fit")
