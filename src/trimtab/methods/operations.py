@@ -57,6 +57,13 @@ class Operation:
     sign: int
     """1 to raise the behaviour, -1 to lower it."""
     depth: int
+    orientation: int = 1
+    """-1 if the data's positive side, which directions point to, has less of the behaviour than its negative side."""
+
+    @property
+    def side(self) -> int:
+        """1 if the goal lies toward the data's positive side, and -1 if it lies toward the negative side."""
+        return self.sign * self.orientation
 
     @property
     def weakest(self) -> float:
@@ -79,7 +86,7 @@ class Operation:
         """The strength as it is reported: negative where the direction is subtracted."""
         if self.kind == "ablate" or direction.scale == AS_GIVEN:
             return strength
-        return strength * self.sign
+        return strength * self.side
 
     def sites(self, direction: Direction) -> list[EditSite]:
         """Where the edit acts: each place that an ablation removes the direction from, or else each row's place."""
@@ -129,8 +136,8 @@ class Operation:
         """The gain toward the goal per unit of strength, predicted from the score's gradients at the edit's sites."""
         if self.kind == "ablate":
             basis = _basis(direction)
-            return float(-self.sign * np.sum((basis @ slopes) * basis))
-        return float(self.sign * self.signed(direction, direction.norm) * np.sum(direction.rows * slopes))
+            return float(-self.side * np.sum((basis @ slopes) * basis))
+        return float(self.side * self.signed(direction, direction.norm) * np.sum(direction.rows * slopes))
 
     def in_words(self, direction: Direction, strength: float) -> str:
         """What the edit does, as the end of a sentence that begins "The edit"."""

@@ -69,6 +69,19 @@ def test_replies_must_get_noticeably_shorter(tmp_path, weights, shared_home, mon
         assert {name for name, state in states(verdict).items() if state != "passed"} == {"Effect size"}
 
 
+@pytest.mark.parametrize("positive", ["long", "short"])
+def test_a_length_moves_toward_the_goal_whichever_side_is_the_longer(tmp_path, weights, shared_home, positive):
+    """The planted words have three characters, and the first ten words have two."""
+    sides = [planted.SAD, planted.PLAIN[:10]]
+    lines = planted.rows(200, 0, *(sides if positive == "long" else reversed(sides)))
+    steer = {"behaviour": {"length": "characters"}, "layers": [2]}
+    run = planted.built(planted.write_study(tmp_path, weights, lines, steer=steer), shared_home, "choice")
+    chosen = run.verified("choice").chosen
+    assert min(chosen.gain, chosen.effect) > 0
+    assert (chosen.signed_strength > 0) == (positive == "long")
+    assert f"own {'positive' if positive == 'long' else 'negative'}" in run.verified("answering_rule").result.reason
+
+
 @pytest.mark.parametrize(
     ("lead", "words"),
     [

@@ -136,6 +136,7 @@ def answering_rule(
     test: AnswerTest,
     wanted: bool | None,
     sign: int,
+    orientation: int,
     sizes: Sizes,
     tolerance: float,
 ) -> AnsweringRule:
@@ -151,10 +152,11 @@ def answering_rule(
         return AnsweringRule(applies=False, reason="The prompts are texts to be continued, and ask nothing.")
 
     cached_model = CachedModel(ctx, model)
-    aimed_at = replies_of_the_data(train, select, _REPLIES_TRIED).side(sign > 0)
+    aims_at_positives = sign * orientation > 0
+    aimed_at = replies_of_the_data(train, select, _REPLIES_TRIED).side(aims_at_positives)
     if not (aimed_at.examples and aimed_at.prompts[0].text):
         return _rule_from_the_models_replies(cached_model, select.cases(-sign), sizes)
-    side = "positive" if sign > 0 else "negative"
+    side = "positive" if aims_at_positives else "negative"
     share = float(_is_relevant(cached_model, aimed_at.prompts, aimed_at.texts).mean())
     counted = f"{share:.0%} of {len(aimed_at.examples)}"
     if share < _LEAST_SHARE:

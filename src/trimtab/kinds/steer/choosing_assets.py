@@ -14,6 +14,7 @@ from trimtab.kinds.steer.answering import Answering, AnswerTest, answer_test_for
 from trimtab.kinds.steer.controls import Placebos, placebos
 from trimtab.kinds.steer.data_assets import NeutralAssets
 from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS
+from trimtab.kinds.steer.measure import orientation_of
 from trimtab.kinds.steer.origins import Origins, sizes_of
 from trimtab.kinds.steer.page import trade_off_image
 from trimtab.kinds.steer.plan import Plan, layout_of, plan_for
@@ -124,6 +125,7 @@ def _answering_asset(steer: Steer, shared: SharedAssets, origins: Origins, test:
             test=test,
             wanted=steer.answering,
             sign=steer.sign,
+            orientation=call(orientation_of, origins.measure),
             sizes=call(sizes_of, origins.steer),
             tolerance=steer.tolerances.answering,
         ),
@@ -137,7 +139,9 @@ def choosing_assets(
     study: SteeringStudy, shared: SharedAssets, origins: Origins, neutral: NeutralAssets
 ) -> ChoosingAssets:
     steer = study.steering
-    plan = call(plan_for, origins.steer, shared.model, call(layout_of, shared.select))
+    plan = call(
+        plan_for, origins.steer, shared.model, call(layout_of, shared.select), call(orientation_of, origins.measure)
+    )
     searching = call(searching_for, steer, shared.model, shared.seed)
     on_select = {"model": shared.model, "select": shared.select, "neutral": neutral.select, "plan": plan}
     candidates = _candidate_directions(study, shared, origins)

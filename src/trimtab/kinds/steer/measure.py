@@ -1,4 +1,4 @@
-"""The defaults that follow from the data's own replies: the length of generated replies, and the scorer."""
+"""The defaults that follow from the data's own replies: the length of replies, the scorer and its orientation."""
 
 import math
 from pathlib import Path
@@ -10,6 +10,7 @@ from trimtab.core.result import Result
 from trimtab.kinds.steer.sides import LabelledReplies, replies_of_the_data
 from trimtab.kinds.steer.spec import FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS, Steer
 from trimtab.methods.scorers.fitted import FittedScorer, ReplyClassifier
+from trimtab.methods.scorers.length import Length
 from trimtab.model.tokens import Encoder
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.model import Model
@@ -40,6 +41,8 @@ class MeasureResult(Result):
     reply_tokens: int
     check: ScorerCheck | None
     """None where no scorer was fitted."""
+    orientation: int = 1
+    """-1 where the behaviour is a length, and the data's positive replies are the shorter ones."""
 
 
 class BehaviourMeasure(Arrays):
@@ -65,6 +68,13 @@ def _reply_tokens_for(replies: LabelledReplies, encoder: Encoder, room: int) -> 
     longer_side = max(np.percentile(lengths[replies.labels == label], _PERCENTILE_THAT_FITS) for label in (True, False))
     rounded_up = _TOKEN_STEP * math.ceil(longer_side / _TOKEN_STEP)
     return max(FEWEST_REPLY_TOKENS, min(rounded_up, MOST_REPLY_TOKENS, room))
+
+
+def _orientation(replies: LabelledReplies, length: Length | None) -> int:
+    if not (length and replies.examples):
+        return 1
+    lengths = np.array([length.of(text) for text in replies.texts])
+    return -1 if lengths[replies.labels].mean() < lengths[~replies.labels].mean() else 1
 
 
 def _to_fit_and_to_check(train: TrainSplit | None, select: SelectSplit) -> tuple[LabelledReplies, LabelledReplies]:
@@ -124,11 +134,15 @@ def behaviour_measure(
     select: SelectSplit,
     reply_tokens: int | None,
     needs_a_scorer: bool,
+    length: Length | None,
 ) -> MeasureResult:
-    """Work out what the study leaves to its data. It needs the model's tokenizer, and not its weights."""
+    """Work out what the study leaves to its data. It needs the model's tokenizer, and not its weights.
+
+    `length` is the study's scorer, if that is a length and the directions come from the data.
+    """
     encoder = model.encoder(ctx)
+    replies = replies_of_the_data(train, select, _REPLIES_OF_EACH_SIDE)
     if reply_tokens is None:
-        replies = replies_of_the_data(train, select, _REPLIES_OF_EACH_SIDE)
         longest_prompt = max(len(encoder.encode(case.prompt)) for sign in (1, -1) for case in select.cases(sign, 256))
         # Held-out prompts may be longer than any of these, so half of what is left is kept for them.
         reply_tokens = _reply_tokens_for(replies, encoder, (model.result.context - longest_prompt) // 2)
@@ -136,7 +150,11 @@ def behaviour_measure(
     check = None
     if needs_a_scorer and not has_own_scorer:
         check = _fit_a_scorer(folder, train, select, encoder, reply_tokens)
-    return MeasureResult(reply_tokens=reply_tokens, check=check)
+    return MeasureResult(reply_tokens=reply_tokens, check=check, orientation=_orientation(replies, length))
+
+
+def orientation_of(measure: BehaviourMeasure) -> int:
+    return measure.result.orientation
 
 
 def with_defaults(steer: Steer, measure: BehaviourMeasure) -> Steer:

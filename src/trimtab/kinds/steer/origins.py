@@ -24,6 +24,7 @@ from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.spec import Sizes, Steer
 from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.scorers import Scorer
+from trimtab.methods.scorers.length import Length
 from trimtab.stages.architecture import architecture
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import checkpoint
@@ -87,6 +88,7 @@ def origins_of(study: SteeringStudy, shared: SharedAssets, neutral_set: Asset[Ro
     if study.persona and not study.steering.behaviour:
         steer = call(_with_behaviour, study.steering, scorer_of_the_trait(study.persona, shared))
     names_a_scorer = bool(study.persona or study.steering.behaviour)
+    scorer = study.steering.behaviour
     train = shared.train if shared.contrast_set else None
     measure = Asset(
         "behaviour_measure",
@@ -97,6 +99,7 @@ def origins_of(study: SteeringStudy, shared: SharedAssets, neutral_set: Asset[Ro
             select=shared.select,
             reply_tokens=study.steering.sizes.reply_tokens,
             needs_a_scorer=not names_a_scorer,
+            length=scorer if isinstance(scorer, Length) and not study.direction else None,
         ),
         "The length of generated replies, and a scorer fitted to the data's replies if the study names none.",
         show=fields("reply_tokens", "check"),

@@ -68,11 +68,11 @@ class Plan:
     sizes: Sizes
 
 
-def plan_for(ctx: StageContext, steer: Steer, model: Model, data: DataLayout) -> Plan:
+def plan_for(ctx: StageContext, steer: Steer, model: Model, data: DataLayout, orientation: int = 1) -> Plan:
     """The plan for a section. A search or a scorer that does not suit the data is refused."""
     behaviour = behaviour_for(steer.behaviour, data)
     if steer.search == "remove_and_induce" and data.paired:
         raise BadInput("`search: remove_and_induce` takes prompts of two classes, and the data has pairs of replies.")
     shortlister = _shortlister(steer, behaviour, data)
-    operation = Operation(steer.edit, steer.scope, steer.sign, model.depth)
+    operation = Operation(steer.edit, steer.scope, steer.sign, model.depth, orientation)
     return Plan(operation, Scoring.of(ctx, behaviour), shortlister, steer.sizes)

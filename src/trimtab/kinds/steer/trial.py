@@ -106,7 +106,7 @@ class SelectTrial:
     def _pair_gain(self, scorer: PairScorer, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
         margins = self.cached_model.margins(self.cases[:prompts], [ORIGINAL, *self._edits(candidates)], scorer.margin)
         changes = scorer.score(margins[1:]) - scorer.score(margins[0])
-        return self.operation.sign * changes.mean(axis=1)
+        return self.operation.side * changes.mean(axis=1)
 
     def behaviour(self, candidates: Sequence[Candidate], prompts: int | None = None) -> PerEdit:
         """The gain toward the goal, by the study's own scorer."""
