@@ -34,6 +34,13 @@ class Need(Result):
     """What would meet the need, if it is not met."""
 
 
+def _applies(run: StudyRun, need: GroupsNeeded) -> bool:
+    try:
+        return need.only_if is None or run.early_value(need.only_if)
+    except (Unavailable, BadInput):
+        return False
+
+
 def _declared(run: StudyRun) -> list[tuple[str, GroupsNeeded]]:
     """Each section's needs. One that does not say which groups its intervals rest on has them rest on all."""
     usual = GroupsNeeded(GROUPS, FEWEST_GROUPS, heldout_rows(run.graph.shared))
@@ -41,7 +48,7 @@ def _declared(run: StudyRun) -> list[tuple[str, GroupsNeeded]]:
     for kind, section in run.graph.sections.items():
         has_its_own = any(need.criterion == GROUPS for need in section.groups_needed)
         needs = section.groups_needed if has_its_own else [usual, *section.groups_needed]
-        found += [(kind.key, need) for need in needs]
+        found += [(kind.key, need) for need in needs if _applies(run, need)]
     return found
 
 

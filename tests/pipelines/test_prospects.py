@@ -58,6 +58,15 @@ def test_only_the_prompts_that_are_used_count_and_each_remedy_works(tmp_path, we
     assert limited["remedy"].startswith("Raise `steer.sizes.heldout_prompts` from 20 to 36 or more.")
 
 
+@pytest.mark.parametrize(("replies", "best"), [({}, "inconclusive"), ({"positive": "A", "negative": "B"}, "supported")])
+def test_a_regression_set_needs_groups_if_the_default_scorer_gives_a_share(tmp_path, weights, replies, best):
+    planted.write_csv(tmp_path / "near.csv", [row | replies for row in planted.rows(30, seed=7)])
+    lines = [row | replies for row in planted.rows()]
+    evaluate = {"prose": None, "regressions": {"near": "near.csv"}}
+    result = check_study(planted.write_study(tmp_path, weights, lines, steer={"behaviour": None}, evaluate=evaluate))
+    assert result["best_verdict"] == best
+
+
 def test_a_monitor_needs_enough_ordinary_chat_to_rule_out_its_limit(tmp_path, weights):
     labelled = [{"prompt": row["prompt"], "label": i % 2} for i, row in enumerate(planted.rows(200))]
     planted.write_csv(tmp_path / "labelled.csv", labelled)

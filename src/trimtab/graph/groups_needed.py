@@ -63,6 +63,8 @@ class GroupsNeeded:
     criterion: str
     groups: int
     of: TestedRows
+    only_if: Call[bool] | None = None
+    """For a need that depends on the data: whether the study has it."""
 
 
 def _table_of(rows: RowSet) -> pl.DataFrame:

@@ -6,10 +6,12 @@ from functools import partial
 import polars as pl
 
 from trimtab.data.examples import cases_of
+from trimtab.graph.call import call
 from trimtab.graph.groups_needed import GroupsNeeded, Limit, TestedRows, heldout_rows, rows_of_side_set
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.steer.spec import Evaluate, Steer
 from trimtab.methods.scorers import TextScorer
+from trimtab.stages.sets import RowSet
 from trimtab.stats.intervals import groups_to_rule_out
 from trimtab.stats.verdict import FEWEST_GROUPS, GROUPS
 
@@ -18,11 +20,16 @@ def _groups_of_prompts(rows: pl.DataFrame, label: bool | None = None) -> list[st
     return [case.group for case in cases_of(rows, label=label)]
 
 
+def _gets_a_fitted_scorer(judged: RowSet) -> bool:
+    return not judged.result.answers
+
+
 def _of_regression_sets(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> Iterator[GroupsNeeded]:
     """Only scores of 0 or 1 have such a need. Graded scores show their own spread, which is not known beforehand."""
     for name, source in evaluate.regressions.items():
         scorer = source.scorer or steer.final_judge or steer.behaviour
-        if isinstance(scorer, TextScorer) and scorer.is_share:
+        is_left_to_the_data = scorer is None and not shared.study.persona
+        if is_left_to_the_data or (isinstance(scorer, TextScorer) and scorer.is_share):
             key = f"evaluate.regressions.{name}"
             prompts = TestedRows(
                 key,
@@ -32,7 +39,8 @@ def _of_regression_sets(steer: Steer, evaluate: Evaluate, shared: SharedAssets) 
                 groups_of=_groups_of_prompts,
                 limit=Limit(f"{key}.limit", source.limit) if source.limit else None,
             )
-            yield GroupsNeeded(f"Regression set {name}", groups_to_rule_out(source.tolerance), prompts)
+            only_if = call(_gets_a_fitted_scorer, shared.judged_set) if is_left_to_the_data else None
+            yield GroupsNeeded(f"Regression set {name}", groups_to_rule_out(source.tolerance), prompts, only_if)
 
 
 def groups_needed(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> list[GroupsNeeded]:
