@@ -83,6 +83,21 @@ def test_a_length_moves_toward_the_goal_whichever_side_is_the_longer(tmp_path, w
 
 
 @pytest.mark.parametrize(
+    ("evaluate", "message"),
+    [({"regressions": {"near": "near.csv"}}, "near.tolerance` in words"), ({"labelled_replies": "near.csv"}, "length")],
+)
+def test_a_length_is_not_taken_for_a_share(tmp_path, weights, shared_home, evaluate, message):
+    near = [{"prompt": row["prompt"], "reply": "w1", "label": at % 2} for at, row in enumerate(planted.rows(40, 7))]
+    planted.write_csv(tmp_path / "near.csv", near)
+    steer = {"behaviour": {"length": "words"}}
+    path = planted.write_study(tmp_path, weights, steer=steer, evaluate=evaluate | {"prose": None})
+    with pytest.raises(BadInput, match=message):
+        check_study(path)
+    if "regressions" in evaluate:
+        assert check_study(path, set={"evaluate.regressions.near": {"path": "near.csv", "tolerance": 5}})["estimate"]
+
+
+@pytest.mark.parametrize(
     ("lead", "words"),
     [
         ((0.32, 0.2, 0.44), "does better"),

@@ -13,6 +13,7 @@ from trimtab.kinds.steer.scoring import FINAL, Scorers
 from trimtab.kinds.steer.side_outputs import PromptSetSettings
 from trimtab.kinds.steer.spec import Evaluate, Steer
 from trimtab.methods.scorers import Scorer, TextScorer
+from trimtab.methods.scorers.length import Length
 from trimtab.model.spec import Margin
 from trimtab.stages.sets import DataLayout, SideSets, layout
 from trimtab.stages.stage_context import StageContext
@@ -73,10 +74,25 @@ class ScorerAssignment:
         }
         if not scorers:
             raise BadInput("`evaluate.labelled_replies` checks scorers of generated text, and `steer` names none.")
+        scorers = {metric: scorer for metric, scorer in scorers.items() if not isinstance(scorer, Length)}
+        if not scorers:
+            raise BadInput(
+                "`evaluate.labelled_replies` cannot check a length, which says neither yes nor no. Remove it."
+            )
         return scorers
+
+    def _require_tolerances_for_lengths(self) -> None:
+        for name, source in self.evaluate.regressions.items():
+            scorer = source.scorer or self.final()
+            if isinstance(scorer, Length) and "tolerance" not in source.model_fields_set:
+                raise BadInput(
+                    f"The regression set {name} is scored by its length, and the default tolerance is for a share. "
+                    f"Give `evaluate.regressions.{name}.tolerance` in {scorer.length}, or give the set another `scorer`."
+                )
 
     def scorers(self, sets: SideSets) -> dict[str, dict[str, Scorer]]:
         """Every scorer, by set and then by metric. A set that none can score is refused."""
+        self._require_tolerances_for_lengths()
         by_set = {HELDOUT: self._heldout_scorers(), DOSE: {FINAL: self.behaviour()}}
         for number, _ in enumerate(self.evaluate.rewordings, 1):
             by_set[f"reworded.{number}"] = {FINAL: self.final()}

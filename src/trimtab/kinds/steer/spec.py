@@ -145,7 +145,8 @@ class RegressionSet(TransferSet):
     """Prompts on which a change blocks the verdict."""
 
     tolerance: Positive = 0.1
-    """The limit for the change in the score. The whole interval of the change must be within it."""
+    """The limit for the change in the score. The whole interval of the change must be within it. The default is for a
+    share, so a set that is scored by `length` must give its own."""
     worse: Literal["higher", "lower", "either"] = "either"
     """Whether a higher score is worse, or a lower one, or either."""
 
