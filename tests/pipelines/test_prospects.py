@@ -13,6 +13,8 @@ from trimtab.study.loading import load_study
 
 pytestmark = pytest.mark.usefixtures("shared_home")
 
+LETTERS = {"positive": "(A)", "negative": "(B)"}
+
 
 def needs(result):
     return {need["criterion"]: need for need in result["groups_needed"]}
@@ -58,7 +60,7 @@ def test_only_the_prompts_that_are_used_count_and_each_remedy_works(tmp_path, we
     assert limited["remedy"].startswith("Raise `steer.sizes.heldout_prompts` from 20 to 36 or more.")
 
 
-@pytest.mark.parametrize(("replies", "best"), [({}, "inconclusive"), ({"positive": "A", "negative": "B"}, "supported")])
+@pytest.mark.parametrize(("replies", "best"), [({}, "inconclusive"), (LETTERS, "supported")])
 def test_a_regression_set_needs_groups_if_the_default_scorer_gives_a_share(tmp_path, weights, replies, best):
     planted.write_csv(tmp_path / "near.csv", [row | replies for row in planted.rows(30, seed=7)])
     lines = [row | replies for row in planted.rows()]
