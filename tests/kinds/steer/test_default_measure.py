@@ -45,6 +45,18 @@ def test_sides_that_cannot_be_told_apart_are_refused_before_any_weights_load(tmp
         check_study(planted.write_study(tmp_path, weights, alike, steer={"behaviour": None}), home)
 
 
+def test_a_column_of_replies_that_was_not_read_is_asked_for(tmp_path, weights, shared_home):
+    rows = enumerate(planted.rows(100))
+    lines = [
+        {"prompt": row["prompt"], "said": row["positive" if at % 2 else "negative"], "label": at % 2}
+        for at, row in rows
+    ]
+    path = planted.write_study(tmp_path, weights, lines, steer={"behaviour": None})
+    with pytest.raises(BadInput, match="name it under `text`"):
+        check_study(path)
+    assert check_study(path, set={"data": {"path": "pairs.csv", "text": "said"}})["estimate"]
+
+
 @pytest.mark.parametrize(("long", "tokens"), [(10, 32), (40, 48)])
 def test_the_length_of_replies_follows_the_data(tmp_path, weights, home, long, tokens):
     path = planted.write_study(tmp_path, weights, short_and_long(long), steer={"sizes": {}})

@@ -101,7 +101,10 @@ def _fit_a_scorer(
 ) -> ScorerCheck:
     to_fit, to_check = _to_fit_and_to_check(train, select)
     if not to_check.examples:
-        raise BadInput(f"The data has no pairs of replies to learn the behaviour from. {_NAME_A_BEHAVIOUR}.")
+        raise BadInput(
+            f"The data has no positive and negative replies to learn the behaviour from. {_NAME_A_BEHAVIOUR}. "
+            "If a column beside `prompt` and `label` does hold replies, name it under `text`."
+        )
     if not (to_fit.has_both_sides and to_check.has_both_sides):
         raise BadInput(
             f"The data has too few positive and negative replies to learn the behaviour from. {_NAME_A_BEHAVIOUR}."
