@@ -4,6 +4,7 @@ import random
 
 import planted
 import pytest
+import tiny
 from scripted import script_replies
 
 from trimtab.core.errors import BadInput
@@ -82,16 +83,26 @@ def test_replies_must_get_noticeably_shorter(tmp_path, weights, shared_home, mon
 
 
 @pytest.mark.parametrize("positive", ["long", "short"])
-def test_a_length_moves_toward_the_goal_whichever_side_is_the_longer(tmp_path, weights, shared_home, positive):
+def test_a_length_moves_toward_the_goal_whichever_side_is_the_longer(tmp_path, shared_home, positive):
     """The planted words have three characters, and the first ten words have two."""
     sides = [planted.SAD, planted.PLAIN[:10]]
     lines = planted.rows(200, 0, *(sides if positive == "long" else reversed(sides)))
-    steer = {"behaviour": {"length": "characters"}, "layers": [2]}
+    steer = {"behaviour": {"length": "characters"}, "goal": "decrease", "layers": [2]}
+    weights = tiny.save(tmp_path / "m", planted.sad_model())
     run = planted.built(planted.write_study(tmp_path, weights, lines, steer=steer), shared_home, "choice")
     chosen = run.verified("choice").chosen
     assert min(chosen.gain, chosen.effect) > 0
-    assert (chosen.signed_strength > 0) == (positive == "long")
-    assert f"own {'positive' if positive == 'long' else 'negative'}" in run.verified("answering_rule").result.reason
+    assert (chosen.signed_strength > 0) == (positive == "short")
+    assert f"own {'positive' if positive == 'short' else 'negative'}" in run.verified("answering_rule").result.reason
+
+
+def test_replies_that_are_all_cut_off_have_no_room_to_grow(tmp_path, weights, shared_home):
+    steer = ONE_CANDIDATE | {"behaviour": {"length": "words"}}
+    choice = planted.built(planted.write_study(tmp_path, weights, steer=steer), shared_home, "choice").verified(
+        "choice"
+    )
+    assert choice.chosen is None
+    assert "already reach the limit of 6 tokens" in choice.result.reason
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.sides import replies_of_the_data
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.scorers import Scorer
+from trimtab.methods.scorers.length import Length
 from trimtab.methods.scorers.patterns import Pattern, Phrases
 from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage_context import StageContext
@@ -13,9 +14,22 @@ from trimtab.stages.stage_context import StageContext
 _REPLIES_TRIED = 2000
 
 
+def _why_replies_cannot_grow(trial: SelectTrial) -> str | None:
+    (replies,) = trial.replies([])
+    if not all(reply.cut_off for reply in replies):
+        return None
+    return (
+        f"There is no room to gain: with no edit, the replies to all {len(replies)} select prompts already reach the "
+        f"limit of {trial.plan.sizes.reply_limit} tokens, and the goal is to lengthen them. Raise "
+        "`steer.sizes.reply_tokens`, or to shorten replies set `steer.goal: decrease`."
+    )
+
+
 def why_there_is_no_room(trial: SelectTrial, least_room: float) -> str | None:
     """A sentence if the original model is within `least_room` of the goal's end of the scale, and otherwise None."""
     scorer, sign = trial.plan.behaviour.scorer, trial.operation.sign
+    if isinstance(scorer, Length) and sign > 0:
+        return _why_replies_cannot_grow(trial)
     if scorer.bounds is None:
         return None
     (scores,) = trial.scores([])
