@@ -87,7 +87,7 @@ class ScorerAssignment:
             if isinstance(scorer, Length) and "tolerance" not in source.model_fields_set:
                 raise BadInput(
                     f"The regression set {name} is scored by its length, and the default tolerance is for a share. "
-                    f"Give `evaluate.regressions.{name}.tolerance` in {scorer.length}, or give the set another `scorer`."
+                    f"Give `evaluate.regressions.{name}.tolerance` in {scorer.length}, or another `scorer`."
                 )
 
     def scorers(self, sets: SideSets) -> dict[str, dict[str, Scorer]]:
