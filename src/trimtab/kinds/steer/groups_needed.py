@@ -9,7 +9,7 @@ from trimtab.data.examples import cases_of
 from trimtab.graph.call import call
 from trimtab.graph.groups_needed import GroupsNeeded, Limit, TestedRows, heldout_rows, rows_of_side_set
 from trimtab.graph.shared import SharedAssets
-from trimtab.kinds.steer.spec import Evaluate, Steer
+from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.methods.scorers import TextScorer
 from trimtab.stages.sets import RowSet
 from trimtab.stats.intervals import groups_to_rule_out
@@ -24,11 +24,12 @@ def _gets_a_fitted_scorer(judged: RowSet) -> bool:
     return not judged.result.answers
 
 
-def _of_regression_sets(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> Iterator[GroupsNeeded]:
+def _of_regression_sets(study: SteeringStudy, shared: SharedAssets) -> Iterator[GroupsNeeded]:
     """Only scores of 0 or 1 have such a need. Graded scores show their own spread, which is not known beforehand."""
-    for name, source in evaluate.regressions.items():
+    steer = study.steering
+    for name, source in study.evaluate.regressions.items():
         scorer = source.scorer or steer.final_judge or steer.behaviour
-        is_left_to_the_data = scorer is None and not shared.study.persona
+        is_left_to_the_data = scorer is None and not study.persona
         if is_left_to_the_data or (isinstance(scorer, TextScorer) and scorer.is_share):
             key = f"evaluate.regressions.{name}"
             prompts = TestedRows(
@@ -43,8 +44,9 @@ def _of_regression_sets(steer: Steer, evaluate: Evaluate, shared: SharedAssets) 
             yield GroupsNeeded(f"Regression set {name}", groups_to_rule_out(source.tolerance), prompts, only_if)
 
 
-def groups_needed(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> list[GroupsNeeded]:
+def groups_needed(study: SteeringStudy, shared: SharedAssets) -> list[GroupsNeeded]:
     """Of prompts with no pair of replies, only those of the class that the edit is to move are used."""
+    steer = study.steering
     limit = Limit("steer.sizes.heldout_prompts", steer.sizes.heldout_prompts)
     prompts = heldout_rows(shared, partial(_groups_of_prompts, label=steer.sign < 0), limit)
     for_coherence = groups_to_rule_out(steer.tolerances.degenerate)
@@ -53,4 +55,4 @@ def groups_needed(steer: Steer, evaluate: Evaluate, shared: SharedAssets) -> lis
     # By default it takes the model to tell whether that criterion applies, so it must not be the one that falls short.
     if steer.answering or (steer.answering is None and for_answering <= for_coherence):
         needs.append(GroupsNeeded("Answering", for_answering, prompts))
-    return [*needs, *_of_regression_sets(steer, evaluate, shared)]
+    return [*needs, *_of_regression_sets(study, shared)]

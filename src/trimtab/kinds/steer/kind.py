@@ -92,7 +92,7 @@ def build(steer: Steer, shared: SharedAssets) -> KindAssets:
         frozen=[choosing.choice, choosing.placebos, choosing.dose, *how_it_is_judged],
         direction=ChosenDirection(choosing.choice),
         canary=evaluating.canary,
-        groups_needed=groups_needed(steer, study.evaluate, shared),
+        groups_needed=groups_needed(study, shared),
         shown=[origins.measure, *choosing.shown, *after_choice],
         warnings=[choosing.unmatched],
         scores=evaluating.scores,
