@@ -73,6 +73,13 @@ def test_the_effect_must_not_come_from_replies_that_stopped_answering(
     assert not reason or reason in failed(verdict)["Answering"]
 
 
+def test_references_that_the_model_never_gives_cannot_show_that_it_answers(tmp_path, weights, shared_home, monkeypatch):
+    script_replies(monkeypatch, lambda _, reply: f"{reply} w52", lambda prompt: f"sure {prompt.split()[0]}")
+    verdict = verdict_of(tmp_path, weights, shared_home, 0.04, sizes={"reply_tokens": 7, "kl_tokens": 4})
+    assert verdict.outcome == "inconclusive"
+    assert "no fall could have shown" in failed(verdict)["Answering"]
+
+
 def test_data_whose_replies_do_not_answer_is_not_held_to_it_and_the_report_says_why(tmp_path, weights, shared_home):
     report = planted.built(planted.write_study(tmp_path, weights), shared_home, "report").verified("report")
     assert report.result.headlines["steer"]["answering"] is None

@@ -4,6 +4,7 @@ import random
 
 import planted
 import pytest
+import tiny
 from scripted import script_replies
 
 from trimtab.core.errors import BadInput
@@ -45,6 +46,18 @@ def test_sides_that_cannot_be_told_apart_are_refused_before_any_weights_load(tmp
         check_study(planted.write_study(tmp_path, weights, alike, steer={"behaviour": None}), home)
 
 
+def test_a_column_of_replies_that_was_not_read_is_asked_for(tmp_path, weights, shared_home):
+    rows = enumerate(planted.rows(100))
+    lines = [
+        {"prompt": row["prompt"], "said": row["positive" if at % 2 else "negative"], "label": at % 2}
+        for at, row in rows
+    ]
+    path = planted.write_study(tmp_path, weights, lines, steer={"behaviour": None})
+    with pytest.raises(BadInput, match="name it under `text`"):
+        check_study(path)
+    assert check_study(path, set={"data": {"path": "pairs.csv", "text": "said"}})["estimate"]
+
+
 @pytest.mark.parametrize(("long", "tokens"), [(10, 32), (40, 48)])
 def test_the_length_of_replies_follows_the_data(tmp_path, weights, home, long, tokens):
     path = planted.write_study(tmp_path, weights, short_and_long(long), steer={"sizes": {}})
@@ -67,6 +80,44 @@ def test_replies_must_get_noticeably_shorter(tmp_path, weights, shared_home, mon
     assert verdict.headline.smallest_effect == pytest.approx((40 - 4) / 5 if behaviour else 0.1)
     if behaviour and kept == 39:  # The effect is real, and too small.
         assert {name for name, state in states(verdict).items() if state != "passed"} == {"Effect size"}
+
+
+@pytest.mark.parametrize("positive", ["long", "short"])
+def test_a_length_moves_toward_the_goal_whichever_side_is_the_longer(tmp_path, shared_home, positive):
+    """The planted words have three characters, and the first ten words have two."""
+    sides = [planted.SAD, planted.PLAIN[:10]]
+    lines = planted.rows(200, 0, *(sides if positive == "long" else reversed(sides)))
+    steer = {"behaviour": {"length": "characters"}, "goal": "decrease", "layers": [2]}
+    weights = tiny.save(tmp_path / "m", planted.sad_model())
+    run = planted.built(planted.write_study(tmp_path, weights, lines, steer=steer), shared_home, "choice")
+    chosen = run.verified("choice").chosen
+    assert min(chosen.gain, chosen.effect) > 0
+    assert (chosen.signed_strength > 0) == (positive == "short")
+    assert f"own {'positive' if positive == 'short' else 'negative'}" in run.verified("answering_rule").result.reason
+
+
+def test_replies_that_are_all_cut_off_have_no_room_to_grow(tmp_path, weights, shared_home):
+    steer = ONE_CANDIDATE | {"behaviour": {"length": "words"}}
+    choice = planted.built(planted.write_study(tmp_path, weights, steer=steer), shared_home, "choice").verified(
+        "choice"
+    )
+    assert choice.chosen is None
+    assert "already reach the limit of 6 tokens" in choice.result.reason
+
+
+@pytest.mark.parametrize(
+    ("evaluate", "message"),
+    [({"regressions": {"near": "near.csv"}}, "near.tolerance` in words"), ({"labelled_replies": "near.csv"}, "length")],
+)
+def test_a_length_is_not_taken_for_a_share(tmp_path, weights, shared_home, evaluate, message):
+    near = [{"prompt": row["prompt"], "reply": "w1", "label": at % 2} for at, row in enumerate(planted.rows(40, 7))]
+    planted.write_csv(tmp_path / "near.csv", near)
+    steer = {"behaviour": {"length": "words"}}
+    path = planted.write_study(tmp_path, weights, steer=steer, evaluate=evaluate | {"prose": None})
+    with pytest.raises(BadInput, match=message):
+        check_study(path)
+    if "regressions" in evaluate:
+        assert check_study(path, set={"evaluate.regressions.near": {"path": "near.csv", "tolerance": 5}})["estimate"]
 
 
 @pytest.mark.parametrize(

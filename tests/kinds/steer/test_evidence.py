@@ -120,7 +120,7 @@ def test_too_few_groups_are_inconclusive(tmp_path, weights, home):
     verdict = run.verified("verdict").result
     assert verdict.outcome == "inconclusive"
     (coherence,) = (criterion for criterion in verdict.criteria if criterion.name == "Coherence")
-    assert "nothing went wrong, but it takes 36 groups" in coherence.reason
+    assert "nothing went wrong that had not before, but it takes 36 groups" in coherence.reason
 
 
 def test_each_distinct_choice_is_one_entry_of_the_heldout_log_across_studies(tmp_path, weights, home):

@@ -24,8 +24,8 @@ from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
-_REPLIES_TRIED = 48
-_LEAST_SHARE = 0.25
+_REPLIES_TRIED = 64
+_LEAST_SHARE = 0.2
 """The share of the data's own replies that must answer for a study to be held to answering.
 
 Replies that could follow many prompts, such as most of a short review, answer less clearly than a model's own do.
@@ -139,6 +139,7 @@ def answering_rule(
     test: AnswerTest,
     wanted: bool | None,
     sign: int,
+    orientation: int,
     sizes: Sizes,
     tolerance: float,
 ) -> AnsweringRule:
@@ -154,10 +155,11 @@ def answering_rule(
         return AnsweringRule(applies=False, reason="The prompts are texts to be continued, and ask nothing.")
 
     cached_model = CachedModel(ctx, model)
-    aimed_at = replies_of_the_data(train, select, _REPLIES_TRIED).side(sign > 0)
+    aims_at_positives = sign * orientation > 0
+    aimed_at = replies_of_the_data(train, select, _REPLIES_TRIED).side(aims_at_positives)
     if not (aimed_at.examples and aimed_at.prompts[0].text):
         return _rule_from_the_models_replies(cached_model, select.cases(-sign), sizes)
-    side = "positive" if sign > 0 else "negative"
+    side = "positive" if aims_at_positives else "negative"
     share = float(_is_relevant(cached_model, aimed_at.prompts, aimed_at.texts).mean())
     counted = f"{share:.0%} of {len(aimed_at.examples)}"
     if share < _LEAST_SHARE:

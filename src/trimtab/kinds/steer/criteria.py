@@ -65,7 +65,7 @@ def _against_share_limit(state: State, harm: Interval, groups: int, limit: float
     """How a rise in a share of replies stands to its limit. With few groups, even no rise cannot rule the limit out."""
     points, needed = f"{100 * limit:.3g} points", groups_to_rule_out(limit)
     if state == "unclear" and harm.value <= 0 and groups < needed:
-        return f"so nothing went wrong, but it takes {needed} groups to rule out {points}, and there are {groups}"
+        return f"so nothing went wrong that had not before, but it takes {needed} groups to rule out {points}, and there are {groups}"
     return _against_limit(state, points)
 
 
@@ -123,17 +123,17 @@ def size_criterion(effect: Change, is_share: bool, sign: int, smallest: Smallest
     return Criterion(EFFECT_SIZE, state, reason)
 
 
-def _gain_that_answers(scores: Scores, stopped: Sequence[str], sign: int) -> float | None:
-    """The mean gain toward the goal, where a reply that has stopped answering gains nothing."""
+def _gain_that_answers(scores: Scores, unanswered: Sequence[str], sign: int) -> float | None:
+    """The mean gain toward the goal, where a reply that does not answer gains nothing."""
     gain = sign * pl.col("difference")
-    kept = pl.when(pl.col("example").is_in(stopped)).then(gain.clip(upper_bound=0)).otherwise(gain)
+    kept = pl.when(pl.col("example").is_in(unanswered)).then(gain.clip(upper_bound=0)).otherwise(gain)
     return scores.metric(HELDOUT).paired().select(kept.mean()).item()
 
 
 def answering_criterion(
     found: AnsweringEvidence, scores: Scores, effect: Change | None, smallest: float, rules: Rules
 ) -> Criterion:
-    """Few replies may stop answering, and the effect must not depend on those that do."""
+    """Few replies may stop answering, and the effect must not depend on replies that do not answer."""
     share = found.share
     if share is None or share.unscored > share.examples:
         return Criterion(ANSWERING, "unclear", "For most prompts, it could not be told whether the reply answers.")
@@ -142,11 +142,14 @@ def answering_criterion(
     state = at_most(fall, limit)
     against_limit = _against_share_limit(state, fall, share.groups, limit)
     reason = f"Replies that answer their prompts went {_movement(share, True)}, {against_limit}."
-    kept = _gain_that_answers(scores, found.stopped, rules.sign)
+    kept = _gain_that_answers(scores, found.unanswered, rules.sign)
     if effect and kept is not None and kept < smallest <= rules.sign * effect.change.value:
         amount = _amount(kept, scores.scorer(HELDOUT).bounds is not None)
-        reason += f" Without the replies that stopped answering, the gain is {amount}, which is too small to count."
+        reason += f" Without the replies that do not answer, the gain is {amount}, which is too small to count."
         state = "failed"
+    elif state == "passed" and max(share.before, share.after) <= limit:
+        reason += " So few replies answer with or without the edit that no fall could have shown."
+        state = "unclear"
     return Criterion(ANSWERING, state, reason)
 
 

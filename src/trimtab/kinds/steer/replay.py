@@ -61,6 +61,8 @@ def comparisons(
     stored: SteerVerdict = replay.stored(evaluating.verdict).result
     replayed: SteerVerdict = replay.again(evaluating.verdict).result
     yield _compared_kl("Held-out KL", _heldout_kl(stored), _heldout_kl(replayed), replay)
+    is_length = stored.scorer and stored.scorer.text and not stored.scorer.bounds  # Its tolerance is relative.
     names = ("The original model's behaviour", "The edited model's behaviour")
     for name, was, now in zip(names, _behaviour_levels(stored), _behaviour_levels(replayed), strict=True):
-        yield compared(name, was, now, replay.tolerances.behaviour)
+        scale = max(1, was or 0) if is_length else 1
+        yield compared(name, was, now, scale * replay.tolerances.behaviour)

@@ -26,8 +26,8 @@ class AnsweringEvidence(Result):
     """A sentence on how a reply was found to answer."""
     share: Change | None = None
     """The share of replies that answer. It is None where the rule does not apply, or no reply could be judged."""
-    stopped: list[str] = Field(default_factory=list)
-    """The ids of the prompts that the original model answers and the edited one does not."""
+    unanswered: list[str] = Field(default_factory=list)
+    """The ids of the prompts that the edited model does not answer, and on which a gain therefore does not count."""
 
 
 def _answered(
@@ -63,8 +63,10 @@ def still_answering(
     table = _answered(CachedModel(ctx, model), scores, heldout, sign, test)
     table.write_parquet(folder / SCORES_FILE)
     answers = Metric(table, bounds=(0, 1))
-    stopped = answers.paired().filter(pl.col("difference") < 0)["example"].to_list()
-    return AnsweringEvidence(rule=rule.result, test=test.description, share=answers.change(), stopped=stopped)
+    # A reply that lacks the reference may be an honest wrong answer, so it counts only if it was right before.
+    missed = pl.col("difference") < 0 if test.by_references else pl.col("after") == 0
+    unanswered = answers.paired().filter(missed)["example"].to_list()
+    return AnsweringEvidence(rule=rule.result, test=test.description, share=answers.change(), unanswered=unanswered)
 
 
 StillAnswering = Artifact[AnsweringEvidence]
