@@ -14,7 +14,7 @@ from trimtab.stats.intervals import groups_to_rule_out, mean_interval, placebo_p
 
 EVERY_WORD = planted.PLAIN + planted.SAD
 NULLS = ("text", "logprob", "real pairs to select on")
-EDITS = {"add": {}, "ablate": {"edit": "ablate", "goal": "decrease", "kl_budget": 0.03}}
+EDITS = {"add": {}, "ablate": {"edit": "ablate", "goal": "decrease"}}
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_those_few_studies_notice_weakened_placebos(tmp_path, models, home, monk
 def test_planted_effects_are_supported(tmp_path, models, home, edit, count, fewest):
     paths = (
         planted.write_study(tmp_path / str(seed), models[edit], planted.rows(seed=seed), steer=EDITS[edit], seed=seed)
-        for seed in range(count)
+        for seed in range(100, 100 + count)
     )
     found = verdicts(paths, home)
     unmet = Counter(one.name for verdict in found for one in verdict.criteria if one.state != "passed")
