@@ -2,7 +2,7 @@
 
 import glob
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
@@ -120,7 +120,7 @@ def _refuse_adapter(spec: ModelSpec, folder: Path) -> None:
         )
 
 
-def locate(spec: ModelSpec, *, weights: bool = True) -> ModelSource:
+def locate(spec: ModelSpec, *, weights: bool = True, hash_of: Callable[[Path], str] = file_digest) -> ModelSource:
     """Find a model's files and hash them.
 
     Without `weights`, the weights are neither fetched nor hashed, and the fingerprint is not the model's.
@@ -153,7 +153,7 @@ def locate(spec: ModelSpec, *, weights: bool = True) -> ModelSource:
             "loaded, so convert them to safetensors first."
         )
     with ThreadPoolExecutor() as pool:
-        hashes = pool.map(file_digest, [folder / name for name in names])
+        hashes = pool.map(hash_of, [folder / name for name in names])
         return ModelSource(spec, folder, revision, dict(zip(names, hashes, strict=True)))
 
 

@@ -17,6 +17,7 @@ from trimtab.core.ledger import Ledger
 from trimtab.core.progress import Progress
 from trimtab.core.result import Result
 from trimtab.core.store import Store
+from trimtab.model.remembered_hashes import RememberedHashes
 from trimtab.model.source import ModelSource, locate
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.heldout_log import HeldoutLog
@@ -69,7 +70,8 @@ class StageContext:
 
     def locate(self, spec: ModelSpec) -> ModelSource:
         if spec not in self._sources:
-            self._sources[spec] = locate(spec)
+            remembered = RememberedHashes(self.store.root.with_name("hashes"))
+            self._sources[spec] = locate(spec, hash_of=remembered.of)
         return self._sources[spec]
 
     def located(self, fingerprint: str) -> ModelSource:
