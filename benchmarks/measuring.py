@@ -6,7 +6,8 @@ import os
 import statistics
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,13 +78,18 @@ def product_rate(device: torch.device, dtype: torch.dtype) -> float:
 
 
 class Products:
-    """Counts the operations of a model's linear layers."""
+    """Counts the operations of a model's linear layers, within `counting`."""
 
     def __init__(self, model: Any) -> None:
         self.operations = 0
-        for module in model.modules():
-            if isinstance(module, torch.nn.Linear):
-                module.register_forward_hook(self._count)
+        self._layers = [module for module in model.modules() if isinstance(module, torch.nn.Linear)]
+
+    @contextmanager
+    def counting(self) -> Iterator[None]:
+        with ExitStack() as hooks:
+            for layer in self._layers:
+                hooks.enter_context(layer.register_forward_hook(self._count))
+            yield
 
     def _count(self, module: Any, _: Any, output: torch.Tensor) -> None:
         self.operations += 2 * output.numel() * module.in_features

@@ -79,13 +79,15 @@ def work(engine: Engine, kind: str, prompts: int, candidates: int) -> Work:
 
 
 def against_the_usual_loop(name: str, engine: Engine, model: Any, job: Work, repeats: int) -> None:
-    products = Products(engine.model)
     for warming in (lambda *few: exact_sweep(engine, *few), lambda *few: usual_loop(model, *few)):
         warming(job[0][:1], job[1][:1], job[2][:1])
-    products.operations = 0
-    ours, theirs = compare(
-        {"ours": lambda: exact_sweep(engine, *job), "usual": lambda: usual_loop(model, *job)}, repeats
-    ).values()
+    products = Products(engine.model)
+
+    def counted_sweep() -> Any:
+        with products.counting():  # Both sides may run one model, and only the exact sweep's products count.
+            return exact_sweep(engine, *job)
+
+    ours, theirs = compare({"ours": counted_sweep, "usual": lambda: usual_loop(model, *job)}, repeats).values()
     share = products.operations / repeats / ours.seconds / product_rate(engine.device, engine.dtype)
     print(
         f"{name:17} usual {theirs}   exact {ours}   {theirs.seconds / ours.seconds:.2f} times faster, at {share:.0%} "
