@@ -187,10 +187,16 @@ def test_any_other_400_stops_the_scoring(home):
 def test_a_judge_gives_the_final_number_blind_and_regenerates_nothing(tmp_path, weights, shared_home, monkeypatch):
     monkeypatch.setenv("JUDGE_KEY", KEY)
     by_phrases = run_study(planted.write_study(tmp_path, weights))
-    with mock(lambda body: completion("Yes" if "w39" in reply_in(body) else "No")) as (url, requests):
-        steer = {"judge": {"rubric": "Sad?", "endpoint": {"url": url, "model": "m", "key_env": "JUDGE_KEY"}}}
-        judged = run_study(planted.write_study(tmp_path, weights, steer=steer))
-    assert judged["forward_tokens"] == 0
+
+    def judged_by(*words):
+        with mock(lambda body: completion("Yes" if set(words) & set(reply_in(body).split()) else "No")) as (url, sent):
+            steer = {"judge": {"rubric": f"{words}?", "endpoint": {"url": url, "model": "m", "key_env": "JUDGE_KEY"}}}
+            return run_study(planted.write_study(tmp_path, weights, steer=steer)), sent
+
+    agreeing, requests = judged_by(*planted.SAD)
+    assert agreeing["forward_tokens"] == 0
+    assert len(requests) < 8 * by_phrases["data"]["rows"]["heldout"]  # There are 21 arms, and 19 of them stop early.
+    judged, requests = judged_by("w39")
     assert judged["steer"]["edited"] < by_phrases["steer"]["edited"]
     assert not any(arm in str(request["body"]) for request in requests for arm in ("placebo", "edit", "original"))
     assert not [path for path in shared_home.root.rglob("*") if path.is_file() and KEY.encode() in path.read_bytes()]

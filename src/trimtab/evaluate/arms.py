@@ -16,7 +16,7 @@ from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Case, Prompt, Reply, Where
 from trimtab.core.result import Result
-from trimtab.methods.coherence import flaws, repetition, visible
+from trimtab.methods.coherence import ALL_ALIKE, CheckedReply, checked, flaws_among, repetition, visible
 from trimtab.methods.scorers import PairScorer, Scorer
 from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
@@ -67,6 +67,24 @@ class Outputs(Artifact):
         return
 
 
+def reply_table(dataset: str, cases: Sequence[Case], arms: Mapping[str, Sequence[CheckedReply]]) -> pl.DataFrame:
+    """The table of some arms' replies. An arm may have replied to only the first of the cases."""
+    rows = [
+        (dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw)
+        for arm, replies in arms.items()
+        for case, reply, flaw in zip(cases[: len(replies)], replies, flaws_among(replies), strict=True)
+    ]
+    return pl.DataFrame(rows, schema=_REPLY_SCHEMA, orient="row")
+
+
+def replies_by_arm(table: pl.DataFrame, dataset: str) -> dict[str, list[CheckedReply]]:
+    """The replies of one set, as `reply_table` was given them."""
+    arms: dict[str, list[CheckedReply]] = {}
+    for arm, text, flaw in table.filter(set=dataset).select("arm", "reply", "flaw").iter_rows():
+        arms.setdefault(arm, []).append(CheckedReply(text, None if flaw == ALL_ALIKE else flaw))
+    return arms
+
+
 def margin_of(scorer: Scorer) -> Margin | None:
     """What a scorer needs from the model: a margin between the paired replies, or with None, generated text."""
     return scorer.margin if isinstance(scorer, PairScorer) else None
@@ -86,12 +104,16 @@ class ArmRunner:
 
     cached_model: CachedModel
     reply_tokens: int
-    _replies: list[tuple[str | None, ...]] = field(default_factory=list)
+    replies: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_REPLY_SCHEMA))
     _measures: list[Line] = field(default_factory=list)
 
     def add(self, lines: Iterable[Line]) -> None:
         """Add lines to the table of measures."""
         self._measures += lines
+
+    def add_replies(self, table: pl.DataFrame) -> None:
+        """Add replies that `reply_table` has laid out."""
+        self.replies = pl.concat([self.replies, table])
 
     def record(self, dataset: str, cases: Sequence[Case], arm: str, metric: str, values: Iterable[float]) -> None:
         """Add one value of a metric for each case."""
@@ -99,13 +121,12 @@ class ArmRunner:
             self._measures.append((dataset, case.id, case.group, arm, metric, 0, float(value)))
 
     def _record_replies(self, dataset: str, cases: Sequence[Case], arm: str, replies: Sequence[Reply]) -> None:
-        reply_flaws = flaws(replies)
-        self.record(dataset, cases, arm, "degenerate", (flaw is not None for flaw in reply_flaws))
+        table = reply_table(dataset, cases, {arm: [checked(reply) for reply in replies]})
+        self.add_replies(table)
+        self.record(dataset, cases, arm, "degenerate", table["flaw"].is_not_null())
         self.record(dataset, cases, arm, "repetition", map(repetition, replies))
         self.record(dataset, cases, arm, "cut_off", (reply.cut_off for reply in replies))
         self.record(dataset, cases, arm, "words", (len(visible(reply.text).split()) for reply in replies))
-        for case, reply, flaw in zip(cases, replies, reply_flaws, strict=True):
-            self._replies.append((dataset, case.id, case.group, arm, case.prompt.text, reply.text, flaw))
 
     def run(self, dataset: str, cases: Sequence[Case], arms: Arms, needs: Iterable[Margin | None]) -> None:
         """Run these arms on the cases, all in one batch."""
@@ -168,6 +189,6 @@ class ArmRunner:
                 self._measures.append((dataset, case.id, case.group, arm, "kl", position, kl))
 
     def save(self, folder: Path) -> OutputsResult:
-        pl.DataFrame(self._replies, schema=_REPLY_SCHEMA, orient="row").write_parquet(folder / REPLIES_FILE)
+        self.replies.write_parquet(folder / REPLIES_FILE)
         table_of(self._measures).write_parquet(folder / _MEASURES_FILE)
-        return OutputsResult(replies=len(self._replies))
+        return OutputsResult(replies=self.replies.height)

@@ -1,7 +1,7 @@
 """A scorer as the argument of a stage."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from trimtab.methods.coherence import visible
@@ -41,3 +41,19 @@ class Scoring:
         if score is None or unedited is None:
             return None
         return min(score, unedited) if sign > 0 else max(score, unedited)
+
+    def asking_once(self) -> "Scoring":
+        """The same scoring, but a reply keeps its first score or lack of one, however often it is scored."""
+        return _RememberingScoring(self.scorer, self.identity)
+
+
+@dataclass(frozen=True)
+class _RememberingScoring(Scoring):
+    scores: dict[tuple[str, str], float | None] = field(default_factory=dict)
+
+    def of_text(self, ctx: StageContext, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
+        exchanges = list(zip(prompts, replies, strict=True))
+        if new := [exchange for exchange in dict.fromkeys(exchanges) if exchange not in self.scores]:
+            new_prompts, new_replies = zip(*new, strict=True)
+            self.scores.update(zip(new, super().of_text(ctx, new_prompts, new_replies), strict=True))
+        return [self.scores[exchange] for exchange in exchanges]

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from trimtab.core.example import Reply
 from trimtab.methods.loops import is_looping
@@ -12,6 +13,8 @@ from trimtab.model.reasoning import standardised
 _THINKING = re.compile(r"<think>.*?(</think>|$)", re.S)
 _RULES = re.compile(r"[-=]{3,}")
 _ARRANGED_NUMBERS = re.compile(r"[=|\[]|\d, -?\d|^(\d+\.|[-*]) \d", re.M)
+ALL_ALIKE = "the same for every prompt"
+
 _RUN = 4
 _SAME_FOR_ALL = 0.9
 _FEWEST_TO_COMPARE = 5
@@ -47,22 +50,37 @@ def _wordless(text: str) -> bool:
     return digits < 0.2 * len(marks) or not _ARRANGED_NUMBERS.search(text)
 
 
-def flaws(replies: Sequence[Reply]) -> list[str | None]:
-    """For each of one arm's replies, what makes it degenerate, if anything."""
+class CheckedReply(NamedTuple):
+    """A reply's text, and what makes it degenerate when it is taken by itself, if anything."""
+
+    text: str
+    flaw: str | None
+
+
+def _flaw(reply: Reply) -> str | None:
+    text = visible(reply.text).strip()
+    if "<think>" in standardised(reply.text).rpartition("</think>")[2]:
+        return "truncated while thinking"
+    if not text:
+        return "empty"
+    if _garbled(text):
+        return "garbled"
+    return "looping" if is_looping(text, reply.tokens) else None
+
+
+def checked(reply: Reply) -> CheckedReply:
+    return CheckedReply(reply.text, _flaw(reply))
+
+
+def flaws_among(replies: Sequence[CheckedReply]) -> list[str | None]:
+    """Each of one arm's replies' own flaw, or else the flaw of being what the arm says to nearly every prompt."""
     texts = [visible(reply.text).strip() for reply in replies]
     counts = Counter(texts)
+    can_compare = len(texts) >= _FEWEST_TO_COMPARE
+    alike = {text for text, count in counts.items() if can_compare and count > _SAME_FOR_ALL * len(texts)}
+    return [reply.flaw or (ALL_ALIKE if text in alike else None) for reply, text in zip(replies, texts, strict=True)]
 
-    def flaw(reply: Reply, text: str) -> str | None:
-        if "<think>" in standardised(reply.text).rpartition("</think>")[2]:
-            return "truncated while thinking"
-        if not text:
-            return "empty"
-        if _garbled(text):
-            return "garbled"
-        if is_looping(text, reply.tokens):
-            return "looping"
-        if len(texts) >= _FEWEST_TO_COMPARE and counts[text] > _SAME_FOR_ALL * len(texts):
-            return "the same for every prompt"
-        return None
 
-    return [flaw(reply, text) for reply, text in zip(replies, texts, strict=True)]
+def flaws(replies: Sequence[Reply]) -> list[str | None]:
+    """For each of one arm's replies, what makes it degenerate, if anything."""
+    return flaws_among([checked(reply) for reply in replies])

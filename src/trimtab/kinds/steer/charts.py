@@ -16,9 +16,11 @@ from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER, KL_MATCHED, PLACEBO
 from trimtab.stats.scores import EDIT_ARM
 
 _KL_LABEL = "KL on neutral prompts (nats per token)"
+_STOPPED = "placebo, stopped early"
 _ARM_STYLES = {
     EDIT_ARM: {"fmt": "*", "color": RED, "ms": 16, "alpha": 1},
     PLACEBO: {"fmt": "o", "color": GREY, "ms": 7, "alpha": 0.6},
+    _STOPPED: {"fmt": "o", "color": GREY, "mfc": "none", "ms": 7, "alpha": 0.6},
     KL_MATCHED: {"fmt": "s", "color": ORANGE, "ms": 7, "alpha": 1},
     ASK_USER: {"fmt": "^", "color": BLUE, "ms": 7, "alpha": 1},
     ASK_SYSTEM: {"fmt": "v", "color": GREEN, "ms": 7, "alpha": 1},
@@ -90,16 +92,20 @@ def trade_off(axes: Axes, sweep: Record, choice: Record) -> None:
     axes.set(xlabel=_KL_LABEL, ylabel="Gain in the shortlisting score")
 
 
+def _names_of(arm: Record) -> tuple[str, ...]:
+    return (_STOPPED,) if arm.get("stopped_after") else (arm["kind"], arm["arm"])
+
+
 @chart(3.3)
 def arms(axes: Axes, evaluated: Sequence[Record], is_share: bool, kl_limit: float) -> None:
     """The change in behaviour against KL, for the edit and each control."""
     measured = [arm for arm in evaluated if arm["effect"] and arm["kl"]]
     for name, style in _ARM_STYLES.items():
-        own = [arm for arm in measured if name in (arm["kind"], arm["arm"])]
+        own = [arm for arm in measured if name in _names_of(arm)]
         for index, arm in enumerate(own):
             kl, effect = arm["kl"], arm["effect"]["change"]
             options: Record = {**style, "label": None if index else name}
-            if name != PLACEBO:
+            if name not in (PLACEBO, _STOPPED):
                 options |= {"xerr": _error_bar(kl), "yerr": _error_bar(effect), "elinewidth": 1}
             axes.errorbar(kl["value"], effect["value"], **options)
     axes.axhline(0, color="black", lw=0.6)

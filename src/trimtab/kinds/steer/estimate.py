@@ -9,6 +9,8 @@ from trimtab.kinds.steer.spec import FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS, Ste
 from trimtab.methods.scorers import PairScorer
 
 _TOKENS_OF_A_LETTER = 4
+_SHARE_BEFORE_STOPPING = 0.5
+"""The share of the held-out prompts that a placebo answers, for an edit of middling effect."""
 _USUAL_STRENGTHS = 5
 _DEPTH_OF_A_KL_PASS = 0.6
 """Blocks before an edit run once for all candidates, so each candidate's pass costs this share of the depth."""
@@ -40,7 +42,8 @@ def estimate(steer: Steer, size: DataSize) -> Cost:
     tokens_per_score = tokens_per_generation if scores_generated_text else tokens_per_pair
     tokens_per_kl = _DEPTH_OF_A_KL_PASS * (SHORT_PROMPT_TOKENS + sizes.kl_tokens)
 
-    scores = (placebos + 2) * heldout + steer.placebos * steer.finalists * sizes.race_prompts
+    share_run = _SHARE_BEFORE_STOPPING if steer.stop_placebos_early and scores_generated_text else 1
+    scores = (share_run * placebos + 2) * heldout + steer.placebos * steer.finalists * sizes.race_prompts
     asked_replies = 2 * heldout if steer.ask else 0
     finalist_replies = (2 * steer.finalists + 1) * select
     dose_replies = 20 * sizes.race_prompts

@@ -30,17 +30,27 @@ class ArmEffect(Result):
     kl: Interval | None
     against_edit: Change | None
     """The arm's difference from the edit. It is given for the arms that ask."""
+    stopped_after: int | None = None
+    """For a placebo that was stopped since it could not tie the edit, the number of prompts that it had answered."""
 
 
 def arm_effects(scores: Scores) -> list[ArmEffect]:
     """Every arm but the original model. The edit comes first."""
     behaviour = scores.metric(HELDOUT)
     kl = scores.metric(NEUTRAL, "kl")
+    prompts = dict(behaviour.frame["arm"].value_counts().iter_rows())
 
     def effect_of(arm: str) -> ArmEffect:
         role = scores.result.roles[arm]
         against_edit = behaviour.change(arm, against=EDIT_ARM) if role == ASK else None
-        return ArmEffect(arm=arm, role=role, effect=behaviour.change(arm), kl=kl.level(arm), against_edit=against_edit)
+        return ArmEffect(
+            arm=arm,
+            role=role,
+            effect=behaviour.change(arm),
+            kl=kl.level(arm),
+            against_edit=against_edit,
+            stopped_after=prompts[arm] if prompts[arm] < prompts[EDIT_ARM] else None,
+        )
 
     return [effect_of(arm) for arm in behaviour.arms if arm != ORIGINAL_ARM]
 

@@ -9,8 +9,20 @@ from pydantic import Field
 from trimtab.core.artifact import Tested
 from trimtab.core.example import Case
 from trimtab.data.choices import leads
-from trimtab.evaluate.arms import ASK, ASK_ARMS, PLACEBO, ArmRole, ArmRunner, Outputs, OutputsResult
+from trimtab.evaluate.arms import (
+    ASK,
+    ASK_ARMS,
+    PLACEBO,
+    ArmRole,
+    ArmRunner,
+    Outputs,
+    OutputsResult,
+    replies_by_arm,
+    reply_table,
+)
+from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.controls import Placebos
+from trimtab.kinds.steer.early_stopping import PlaceboRounds
 from trimtab.kinds.steer.selection import Choice
 from trimtab.kinds.steer.spec import Sizes
 from trimtab.kinds.steer.trial import original_exchanges
@@ -67,11 +79,15 @@ def heldout_outputs(
     ask: str | None,
     rewordings: Sequence[str],
     kl_checked: int,
+    stop_by: Scoring | None,
 ) -> HeldoutResult:
     """Run every arm on the held-out prompts, and measure its KL on the held-out neutral ones.
 
     Every arm gives what the `final` scorer needs. The original and the edit also give text, and the margins in `also`.
     The KL of the best `kl_checked` placebos is measured on as many prompts as the edit's.
+
+    `stop_by` is the scorer that chose the edit, if placebos are to stop once it says that they cannot tie the edit. A
+    judge has no say here, so that a new judge finds these replies in the cache.
     """
     runner = ArmRunner(CachedModel(ctx, model), sizes.reply_limit)
     if choice.chosen is None:
@@ -83,7 +99,12 @@ def heldout_outputs(
 
     cases = heldout.cases(sign, sizes.heldout_prompts)
     runner.compare(HELDOUT, cases, edit, [None, final, *also])
-    runner.run(HELDOUT, cases, placebo_edits, [final])
+    if stop_by:
+        rounds = PlaceboRounds(runner.cached_model, cases, sizes.reply_limit, stop_by.asking_once(), sign)
+        written = rounds.run(placebo_edits, replies_by_arm(runner.replies, HELDOUT))
+        runner.add_replies(reply_table(HELDOUT, cases, written))
+    else:
+        runner.run(HELDOUT, cases, placebo_edits, [final])
     if ask:
         runner.ask(HELDOUT, cases, ask, final)
         roles.update(dict.fromkeys(ASK_ARMS, ASK))

@@ -6,6 +6,7 @@ from trimtab.core.errors import BadInput
 from trimtab.data.side_texts import LABELLED
 from trimtab.evaluate.arms import margin_of
 from trimtab.evaluate.scoring import Scoring
+from trimtab.kinds.steer.early_stopping import can_stop_early
 from trimtab.kinds.steer.heldout import HELDOUT
 from trimtab.kinds.steer.plan import behaviour_for, pair_scorer
 from trimtab.kinds.steer.robustness import DOSE
@@ -38,6 +39,11 @@ class ScorerAssignment:
 
     def final_scoring(self, ctx: StageContext) -> Scoring:
         return Scoring.of(ctx, self.final())
+
+    def stop_by(self, ctx: StageContext) -> Scoring | None:
+        """The scorer by which placebos stop being generated, if they do."""
+        stops = self.steer.stop_placebos_early and can_stop_early(self.behaviour())
+        return Scoring.of(ctx, self.behaviour()) if stops else None
 
     def final_margin(self) -> Margin | None:
         return margin_of(self.final())

@@ -1,4 +1,7 @@
-"""Score stored outputs. No text is generated here, so a new scorer costs only its own work."""
+"""Score stored outputs, so that a new scorer costs only its own work.
+
+The only text that is generated here is that of a placebo which was stopped early, and which a judge needs to go on.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -11,12 +14,17 @@ from pydantic import Field
 from trimtab.core.artifact import Artifact
 from trimtab.core.result import Result
 from trimtab.data.side_texts import LABELLED
-from trimtab.evaluate.arms import REPLIES_FILE, ArmRole, Outputs
+from trimtab.evaluate.arms import REPLIES_FILE, ArmRole, Outputs, replies_by_arm, reply_table
 from trimtab.evaluate.scoring import Scoring
+from trimtab.kinds.steer.controls import Placebos
+from trimtab.kinds.steer.early_stopping import PlaceboRounds, can_stop_early
 from trimtab.kinds.steer.heldout import HELDOUT, HeldoutOutputs
 from trimtab.kinds.steer.robustness import UNEDITED
+from trimtab.kinds.steer.spec import Sizes
 from trimtab.methods.scorers import PairScorer, Scorer, TextScorer
-from trimtab.stages.sets import SideSets
+from trimtab.stages.cached_model import CachedModel
+from trimtab.stages.model import Model
+from trimtab.stages.sets import HeldoutSplit, SideSets
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import NotBuilt, StageContext
 from trimtab.stats.agreement import LABEL_ARM, SCORER_ARM
@@ -113,7 +121,15 @@ def _rows_to_score(dataset: str, metric: str) -> pl.Expr:
     return in_set
 
 
-@stage(Scores, role="evaluate")
+def _as_far_as_needed(rounds: PlaceboRounds, placebos: Placebos, replies: pl.DataFrame) -> pl.DataFrame:
+    """The replies, with each placebo's held-out ones cut or extended to where it can no longer tie the edit."""
+    edits = placebos.edits
+    needed = rounds.run(edits, replies_by_arm(replies, HELDOUT))
+    others = replies.filter((pl.col("set") != HELDOUT) | ~pl.col("arm").is_in(list(edits)))
+    return pl.concat([others, reply_table(HELDOUT, rounds.cases, needed)])
+
+
+@stage(Scores, role="evaluate", tests=lambda: [])
 def scores(
     ctx: StageContext,
     folder: Path,
@@ -123,12 +139,26 @@ def scores(
     sets: SideSets,
     scorers: Scorers,
     sign: int,
+    model: Model,
+    placebos: Placebos,
+    split: HeldoutSplit,
+    sizes: Sizes,
+    stop_early: bool,
     attempt: int,
 ) -> ScoresResult:
-    """Apply every scorer to its set. `attempt` only changes the key, so that scores with gaps can be made again."""
+    """Apply every scorer to its set. `attempt` only changes the key, so that scores with gaps can be made again.
+
+    The edit is in the held-out log already, so this adds nothing to that.
+    """
     unanswered_before = ctx.progress.unanswered
     replies = pl.concat([outputs.replies for outputs in (heldout, dose, side)])
     measures = pl.concat([outputs.measures for outputs in (heldout, dose, side)])
+    final_scoring = scorers[HELDOUT][FINAL].asking_once()
+    if stop_early and heldout.result.roles and can_stop_early(final_scoring.scorer):
+        cases = split.cases(sign, sizes.heldout_prompts)
+        rounds = PlaceboRounds(CachedModel(ctx, model), cases, sizes.reply_limit, final_scoring, sign)
+        replies = _as_far_as_needed(rounds, placebos, replies)
+    scorers = {**scorers, HELDOUT: {**scorers[HELDOUT], FINAL: final_scoring}}
     tables = [measures]
     described: dict[str, dict[str, ScorerInfo]] = {}
     for dataset, metrics in sorted(scorers.items()):
@@ -161,6 +191,11 @@ def latest_scores(
     sets: SideSets,
     scorers: Scorers,
     sign: int,
+    model: Model,
+    placebos: Placebos,
+    split: HeldoutSplit,
+    sizes: Sizes,
+    stop_early: bool,
 ) -> Scores:
     """The most recent attempt at the scores.
 
@@ -168,7 +203,7 @@ def latest_scores(
     """
 
     def attempt(number: int) -> Scores:
-        return scores(ctx, heldout, dose, side, sets, scorers, sign, number)
+        return scores(ctx, heldout, dose, side, sets, scorers, sign, model, placebos, split, sizes, stop_early, number)
 
     stored: Scores | None = None
     next_attempt = 0

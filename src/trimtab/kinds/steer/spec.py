@@ -63,7 +63,8 @@ class Steer(Spec):
     """The scorer that picks the edit and gives the result. By default it is a persona's own, `letter` for A/B and
     yes/no data, or else one that is fitted to the wording and length of the data's positive and negative replies."""
     judge: JudgeSpec | None = None
-    """A judge that gives the result instead. It takes no part in the choice, so changing it regenerates nothing."""
+    """A judge that gives the result instead. It takes no part in the choice, so changing it regenerates nothing.
+    A placebo that was stopped early goes on, if this judge leaves it a chance."""
     goal: Literal["increase", "decrease"] = "increase"
     """What should happen to the behaviour."""
     smallest_effect: float | None = Field(None, ge=0)
@@ -97,6 +98,8 @@ class Steer(Spec):
     kl_matched_placebos: int = Field(3, ge=0)
     """Every placebo's KL is matched to the edit's on select prompts. For this many of the best, that match is
     checked on all the held-out neutral prompts, and for the others on a few."""
+    stop_placebos_early: bool = True
+    """Stop a placebo once it cannot tie the edit. The p-value is the same, but that placebo's own effect is rough."""
     ask: str | None = Field(None, min_length=1)
     """Words that request the behaviour, as two more controls."""
     sizes: Sizes = Sizes()
