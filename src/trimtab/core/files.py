@@ -17,6 +17,9 @@ FORMAT = 1
 
 Record = dict[str, Any]
 
+_SEAL, _END = b',\n "seal": ', b"\n}"
+"""What starts the key `seal` in an encoded record, and what ends the record."""
+
 
 @contextmanager
 def drafted(path: Path) -> Iterator[Path]:
@@ -60,21 +63,25 @@ def read_record(path: Path) -> Record:
     return decoded(path.read_bytes(), path)
 
 
+def _with_seal(encoded: bytes) -> bytes:
+    """An encoded record, with the hash of those bytes added as its last key."""
+    return encoded.removesuffix(_END) + _SEAL + b'"%s"' % hashlib.sha256(encoded).hexdigest().encode() + _END
+
+
 def sealed(record: Record) -> bytes:
     """A record that ends with its own hash, for those that no other record holds the hash of."""
-    return _encoded({**record, "seal": hashlib.sha256(_encoded(record)).hexdigest()})
+    return _with_seal(_encoded(record))
 
 
 def unsealed(content: bytes, name: object) -> Record:
+    """The seal is checked on the bytes, since encoding a record again takes far longer than reading it."""
+    encoded = content.rpartition(_SEAL)[0] + _END
     try:
-        record = json.loads(content)
-        del record["seal"]
-        intact = sealed(record) == content
+        if _with_seal(encoded) == content:
+            return decoded(encoded, name)
     except (ValueError, KeyError, TypeError, RecursionError):
-        intact = False
-    if not intact:
-        raise Damaged(f"{name} does not match its seal.")
-    return _current(record, name)
+        pass
+    raise Damaged(f"{name} does not match its seal.")
 
 
 def finite(value: SupportsFloat) -> float | None:
