@@ -74,6 +74,24 @@ def mlflow_database_created_once(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def dagsters_databases_created_once(tmp_path_factory):
+    """The same for Dagster's databases."""
+    from trimtab.pipelines import instance
+
+    create = instance._create_databases
+    empty = tmp_path_factory.mktemp("dagster")
+
+    def copy_the_empty_databases(folder):
+        if not (empty / "history").exists():
+            create(empty)
+        shutil.copytree(empty, folder, dirs_exist_ok=True)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(instance, "_create_databases", copy_the_empty_databases)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def migration_scripts_read_once():
     """Dagster imports its dozens of migration scripts anew for every database that it opens, only to name the last."""
     from alembic.script import ScriptDirectory

@@ -1,7 +1,8 @@
 """Runs trimtab's commands in a new process without paying again for the third-party imports, which take seconds.
 
-The process is forked from a server that has imported those libraries, and nothing of trimtab. A test about imports,
-the hash seed or the installed `trimtab` program needs a new interpreter, which `commands.started` gives.
+The process is forked from a server that has imported those libraries, and nothing of trimtab. That server has a
+random hash seed of its own. A test about imports or the installed `trimtab` program needs a new interpreter, which
+`commands.started` gives.
 """
 
 import gc
@@ -10,6 +11,7 @@ import os
 import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 LIBRARIES = [
@@ -39,25 +41,38 @@ def result_of(function, *arguments):
         return executor.submit(function, *arguments).result(TIMEOUT_SECONDS)
 
 
-def output_of(*commands, environment=(), source=None, cwd=None):
-    """Run the commands, each a list of arguments, in one new process, and return its standard output.
+@contextmanager
+def started(*commands, environment=(), source=None, cwd=None):
+    """Start the commands, each a list of arguments, in one new process, which is killed when the block ends.
 
-    Every command must succeed. `source` is a folder that holds a `trimtab` package to run in place of the checkout's.
+    It yields a function that waits for every command to succeed, and returns the standard output. `source` is a folder
+    that holds a `trimtab` package to run in place of the checkout's.
     """
-    context = _context()
     arguments = [[str(argument) for argument in command] for command in commands]
     variables = os.environ | {name: str(value) for name, value in dict(environment).items()}
     with tempfile.TemporaryDirectory() as folder:
         stdout = Path(folder, "stdout")
         stderr = Path(folder, "stderr")
-        process = context.Process(target=_run, args=(arguments, variables, source, cwd or Path.cwd(), stdout, stderr))
+        job = (arguments, variables, source, cwd or Path.cwd(), stdout, stderr)
+        process = _context().Process(target=_run, args=job)
+
+        def output():
+            process.join(TIMEOUT_SECONDS)
+            assert process.exitcode == 0, stdout.read_text() + stderr.read_text()
+            return stdout.read_text()
+
         process.start()
         try:
-            process.join(TIMEOUT_SECONDS)
+            yield output
         finally:
             process.kill()
-        assert process.exitcode == 0, stdout.read_text() + stderr.read_text()
-        return stdout.read_text()
+            process.join()
+
+
+def output_of(*commands, **options):
+    """Run the commands as `started` does, and return their standard output."""
+    with started(*commands, **options) as output:
+        return output()
 
 
 def _run(commands, variables, source, cwd, stdout, stderr):

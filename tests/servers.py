@@ -47,11 +47,11 @@ def free_port():
         return server.getsockname()[1]
 
 
-def wait_for(condition, seconds=180):
+def wait_for(condition, seconds=180, every=0.3):
     deadline = time.monotonic() + seconds
     while not (found := condition()):
         assert time.monotonic() < deadline, f"Gave up after {seconds} s"
-        time.sleep(0.3)
+        time.sleep(every)
     return found
 
 

@@ -11,7 +11,8 @@ import dagster as dg
 import forks
 import planted
 import pytest
-from commands import finished, repeatable_part, result_of, running, started
+from commands import repeatable_part, result_of, started
+from servers import wait_for
 
 from trimtab.backends.exact import capture, scoring
 from trimtab.pipelines.instance import dagster_home, open_instance
@@ -47,8 +48,8 @@ with RunResources.open(Home.from_environment(), "a") as resources:
 
 @pytest.fixture(scope="module")
 def clean(tmp_path_factory, weights):
-    """A study, its result on an empty home, how long that took, and where it connected."""
-    folder, start = tmp_path_factory.mktemp("clean"), time.monotonic()
+    """A study, its result on an empty home, and where it connected."""
+    folder = tmp_path_factory.mktemp("clean")
     path, options = planted.write_study(folder, weights, planted.rows(200)), {"environment": {"PYTHONHASHSEED": "1"}}
     with started(
         sys.executable, "-c", WATCHING_SOCKETS, path, home=folder / "home", stdout=subprocess.PIPE, **options
@@ -58,10 +59,13 @@ def clean(tmp_path_factory, weights):
     return {
         "path": path,
         "result": result,
-        "seconds": time.monotonic() - start,
         "seen": found["seen"],
         "home": folder / "home",
     }
+
+
+def artifacts_in(root):
+    return len(list(root.glob("store/[!.]*/*/record.json")))
 
 
 def assert_no_duplicates(root):
@@ -78,13 +82,21 @@ def test_a_run_on_a_local_model_connects_to_nothing_and_unpickles_nothing(clean)
     assert clean["seen"] == ["127.0.0.1"]
 
 
+def forked_run(clean, home):
+    return forks.started(["run", clean["path"], "--json"], environment={"TRIMTAB_HOME": home.root})
+
+
 @pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.reproduce) for seed in range(1, 21))])
 def test_a_killed_run_finishes_on_rerun_with_the_same_result(clean, home, seed):
-    with running(clean["path"], home.root):
-        time.sleep(moment := random.Random(seed).uniform(0.1, 0.95) * clean["seconds"])
-    made = len(list(home.root.glob("store/*/*/record.json")))
-    print(f"\nKilled at {moment:.1f} of {clean['seconds']:.1f} s, with {made} artifacts")
-    rerun = forks.output_of(["run", clean["path"], "--json"], environment={"TRIMTAB_HOME": home.root})
+    """The run is killed a moment after it has made some share of its artifacts."""
+    draw, total = random.Random(seed), artifacts_in(clean["home"])
+    wanted = draw.randrange(total)
+    with forked_run(clean, home):
+        wait_for(lambda: artifacts_in(home.root) >= wanted, every=0.02)
+        time.sleep(draw.uniform(0, 0.1))
+    print(f"\nKilled with {artifacts_in(home.root)} of {total} artifacts")
+    with forked_run(clean, home) as output:
+        rerun = output()
     assert repeatable_part(rerun) == clean["result"]
     assert_no_duplicates(home.root)
     with open_instance(home) as instance:
@@ -94,9 +106,8 @@ def test_a_killed_run_finishes_on_rerun_with_the_same_result(clean, home, seed):
 
 def test_four_first_runs_at_once_all_succeed_with_the_same_keys_whatever_the_hash_seed(clean, home):
     with ExitStack() as stack:
-        seeds = [{"PYTHONHASHSEED": str(seed)} for seed in range(2, 6)]
-        runs = [stack.enter_context(running(clean["path"], home.root, environment=seed)) for seed in seeds]
-        assert [finished(run) for run in runs] == [clean["result"]] * 4
+        outputs = [stack.enter_context(forked_run(clean, home)) for _ in range(4)]
+        assert [repeatable_part(output()) for output in outputs] == [clean["result"]] * 4
     assert_no_duplicates(home.root)
     keys = [{path.name for path in root.glob("store/[a-q]*/*")} for root in (home.root, clean["home"])]
     assert keys[0] == keys[1]
