@@ -1,4 +1,4 @@
-description: Make the model answer in a sentence. With no `behaviour`, a scorer is fitted to the data's replies.
+description: Try to make the model answer in a sentence, judged by the default scorer.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data:
   path: data/brevity.csv
