@@ -17,7 +17,7 @@ Reach = Literal["punctuation", "outside templates", "everywhere"]
 follow a template, or also the closest of those that do."""
 
 _PUNCTUATION = r"[\p{P}[:punct:]]+"
-_WRITTEN_WITHOUT_SPACES = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
+WRITTEN_WITHOUT_SPACES = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}]"
 
 _LARGEST_SHARE, _ALWAYS_ALLOWED, _NEVER_EXCEEDED = 1 / 25, 8, 100
 """A family of copies holds at most this share of the groups, but the limit stays between the two numbers."""
@@ -35,7 +35,7 @@ def without_punctuation(subjects: pl.Series) -> pl.Series:
 
 
 def _spaced_words(subjects: pl.Series) -> pl.Series:
-    spaced = subjects.str.replace_all(_PUNCTUATION, "").str.replace_all(_WRITTEN_WITHOUT_SPACES, " $0 ")
+    spaced = subjects.str.replace_all(_PUNCTUATION, "").str.replace_all(WRITTEN_WITHOUT_SPACES, " $0 ")
     return spaced.str.replace_all(" {2,}", " ").str.strip_chars(" ")
 
 

@@ -109,6 +109,11 @@ def test_a_reply_must_hold_what_the_reference_adds_to_the_prompt(reply, holds):
     assert holds_reference(case, reply) == holds
 
 
+@pytest.mark.parametrize(("reference", "reply"), [("Zoe\u0308", "It is Zoë."), ("巴黎", "首都是巴黎。")])
+def test_a_reference_is_found_in_any_unicode_form_and_in_a_script_without_spaces(reference, reply):
+    assert holds_reference(Case("", "", Prompt("?"), references=(reference,)), reply) == 1
+
+
 def three_scores(body):
     """A judge for which `w52` is the concept, and a reply follows the instruction if it holds `(A)`."""
     question = body["messages"][0]["content"]

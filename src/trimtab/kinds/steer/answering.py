@@ -1,17 +1,19 @@
 """Whether an edited model still answers its prompts, and whether a study is held to that."""
 
-import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from jaxtyping import Float
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Case, Prompt
 from trimtab.core.result import Result
+from trimtab.data.near_copies import WRITTEN_WITHOUT_SPACES
 from trimtab.evaluate.relevance import LEAST_RELEVANCE, relevance
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.sides import replies_of_the_data
@@ -38,7 +40,10 @@ Answered = Float[np.ndarray, " replies"]
 
 
 def _words(text: str) -> set[str]:
-    return set(re.findall(r"\w+", text.casefold()))
+    """In scripts that are written without spaces, each character counts as a word."""
+    plain = pl.Series([unicodedata.normalize("NFKC", text).casefold()])
+    spaced = plain.str.replace_all(WRITTEN_WITHOUT_SPACES, " $0 ")
+    return set(spaced.str.extract_all(r"\w+").item())
 
 
 def holds_reference(case: Case, reply: str) -> float:

@@ -102,22 +102,22 @@ def evaluating_assets(
     side.require(ScorerAssignment.scorers, assignment, shared.side_sets)
 
     scorings = call(ScorerAssignment.scorings, assignment, shared.side_sets)
+    to_score = {
+        "heldout": heldout,
+        "dose": choosing.dose,
+        "side": side,
+        "sets": shared.side_sets,
+        "scorers": scorings,
+        "sign": steer.sign,
+        "model": model,
+        "placebos": choosing.placebos,
+        "split": shared.heldout,
+        "sizes": sizes,
+        "stop_early": steer.stop_placebos_early,
+    }
     scores = Asset(
         "scores",
-        call(
-            latest_scores,
-            heldout=heldout,
-            dose=choosing.dose,
-            side=side,
-            sets=shared.side_sets,
-            scorers=scorings,
-            sign=steer.sign,
-            model=model,
-            placebos=choosing.placebos,
-            split=shared.heldout,
-            sizes=sizes,
-            stop_early=steer.stop_placebos_early,
-        ),
+        call(latest_scores, to_score),
         "One long table of set, example, group, arm, metric and value. Every statistic is read from it.",
         gpu=True,
         show=_mean_scores,

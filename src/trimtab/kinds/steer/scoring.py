@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import polars as pl
 from pydantic import Field
@@ -183,27 +184,14 @@ def scores(
     return ScoresResult(scorers=described, unanswered=unanswered, roles=heldout.result.roles)
 
 
-def latest_scores(
-    ctx: StageContext,
-    heldout: HeldoutOutputs,
-    dose: Outputs,
-    side: Outputs,
-    sets: SideSets,
-    scorers: Scorers,
-    sign: int,
-    model: Model,
-    placebos: Placebos,
-    split: HeldoutSplit,
-    sizes: Sizes,
-    stop_early: bool,
-) -> Scores:
-    """The most recent attempt at the scores.
+def latest_scores(ctx: StageContext, arguments: dict[str, Any]) -> Scores:
+    """The most recent attempt at `scores` with these arguments.
 
     A judge's outage leaves gaps. Such scores are used, and the next run makes another attempt to fill the gaps.
     """
 
     def attempt(number: int) -> Scores:
-        return scores(ctx, heldout, dose, side, sets, scorers, sign, model, placebos, split, sizes, stop_early, number)
+        return scores(ctx, **arguments, attempt=number)
 
     stored: Scores | None = None
     next_attempt = 0
