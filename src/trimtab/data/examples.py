@@ -11,6 +11,7 @@ from trimtab.data.choices import mirrored_answer, mirrored_prompt
 from trimtab.data.conversations import prompt_of
 
 _CONTENT = ["id", "group", "prompt", "reply", "label", "start", "end"]
+_FIRST_LINES = 1024
 
 
 def _opening(text: str) -> str:
@@ -95,3 +96,8 @@ def cases_of(frame: pl.DataFrame, *, label: bool | None = None) -> list[Case]:
         Case(_case_id(prompt), group, prompt, tuple(pairs), tuple(references.get(prompt, ())))
         for prompt, (group, pairs) in found.items()
     ]
+
+
+def first_cases(frame: pl.DataFrame, *, label: bool) -> list[Case]:
+    """Some of a table's cases, and none only if it has none. A large table is not read to its end."""
+    return cases_of(frame.head(_FIRST_LINES), label=label) or cases_of(frame, label=label)

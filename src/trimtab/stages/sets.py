@@ -12,7 +12,7 @@ from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Example
 from trimtab.core.result import Result
 from trimtab.data.choices import are_answers
-from trimtab.data.examples import cases_of, examples_of, take
+from trimtab.data.examples import cases_of, examples_of, first_cases, take
 from trimtab.data.rows import Rows, fingerprint, subject_of
 from trimtab.data.splitting import SPLITS
 from trimtab.stages.stage import LoggedRows, stage
@@ -171,7 +171,7 @@ def stored_rows(ctx: StageContext, rows: Rows) -> RowSet:
 
 def _split(folder: Path, rows: RowSet, name: str, balance: bool, both_classes: bool = False) -> SplitResult:
     frame = take(rows.rows, name, balance=balance)
-    if both_classes and not (cases_of(frame, label=False) and cases_of(frame, label=True)):
+    if both_classes and not (first_cases(frame, label=False) and first_cases(frame, label=True)):
         raise BadInput(
             f"{rows.rows['source'][0]} leaves no prompts of its own to judge an edit on in the {name} split: its texts "
             "begin as those of other splits do. Name a file of prompts under `prompts`."

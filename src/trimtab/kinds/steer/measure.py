@@ -7,6 +7,7 @@ import numpy as np
 
 from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
+from trimtab.data.examples import first_cases
 from trimtab.kinds.steer.sides import LabelledReplies, replies_of_the_data
 from trimtab.kinds.steer.spec import FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS, Steer
 from trimtab.methods.scorers.fitted import FittedScorer, ReplyClassifier
@@ -146,7 +147,8 @@ def behaviour_measure(
     encoder = model.encoder(ctx)
     replies = replies_of_the_data(train, select, _REPLIES_OF_EACH_SIDE)
     if reply_tokens is None:
-        longest_prompt = max(len(encoder.encode(case.prompt)) for sign in (1, -1) for case in select.cases(sign, 256))
+        cases = first_cases(select.rows, label=False) + first_cases(select.rows, label=True)
+        longest_prompt = max(len(encoder.encode(case.prompt)) for case in cases)
         # Held-out prompts may be longer than any of these, so half of what is left is kept for them.
         reply_tokens = _reply_tokens_for(replies, encoder, (model.result.context - longest_prompt) // 2)
     has_own_scorer = select.result.answers  # Letters, and Yes and No, are scored by their probability.
