@@ -1,5 +1,7 @@
 """A report gives every try on its held-out rows, and their verdicts."""
 
+import time
+
 import planted
 
 from trimtab.core.artifact import Evaluation
@@ -35,6 +37,7 @@ def test_an_entry_of_an_earlier_release_has_the_tries_that_are_recalled_or_else_
     log, texts = home.heldout_log, ["a prompt"]
     for identity in ("recalled", "forgotten"):
         log.record("old", Evaluation(Choice("edit", identity), texts, {}))
+        time.sleep(0.002)  # Entries are ordered by their times, which are in milliseconds.
     for name in home.ledger.names("looks"):
         home.ledger.set(name, {key: value for key, value in home.ledger.get(name).items() if key != "draw"})
     today = Evaluation(Choice("edit", "recalled"), texts, {"seed": 1, "placebos": 19})
