@@ -48,7 +48,6 @@ def _environment(folder: Path | None = None) -> "Environment":
         "todays_rules": RULES,
         "remarks_on_tries": tries.remarks_on_tries,
         "verdicts_of": tries.verdicts_of,
-        "plural": figures.plural,
         "rate": figures.rate,
         "metrics": figures.METRICS,
         "number": figures.number,

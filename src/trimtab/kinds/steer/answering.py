@@ -10,7 +10,6 @@ import polars as pl
 from jaxtyping import Float
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Case, Prompt
 from trimtab.core.result import Result
 from trimtab.data.near_copies import WRITTEN_WITHOUT_SPACES
@@ -18,6 +17,7 @@ from trimtab.evaluate.relevance import LEAST_RELEVANCE, relevance
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.sides import replies_of_the_data
 from trimtab.kinds.steer.spec import Sizes, Steer
+from trimtab.kinds.steer.trial import original_exchanges
 from trimtab.methods.coherence import visible
 from trimtab.methods.scorers.axbench import AxBench
 from trimtab.stages.cached_model import CachedModel
@@ -34,6 +34,7 @@ Replies that could follow many prompts, such as most of a short review, answer l
 """
 
 _LEAST_LEAD_OVER_SWAPPED = 0.5
+"""How far the share of replies that answer their own prompts must exceed the share that answer another's."""
 
 Answered = Float[np.ndarray, " replies"]
 """1 for a reply that answers its prompt, 0 for one that does not, and NaN where that is not known."""
@@ -113,9 +114,8 @@ class Answering(Artifact):
 
 
 def _original_replies(cached_model: CachedModel, cases: Sequence[Case], sizes: Sizes) -> tuple[list[Prompt], list[str]]:
-    prompts = [case.prompt for case in cases[: sizes.select_prompts]]
-    (replies,) = cached_model.replies(prompts, [ORIGINAL], sizes.reply_limit)
-    return prompts, [reply.text for reply in replies]
+    exchanges = original_exchanges(cached_model, cases[: sizes.select_prompts], sizes.reply_limit)
+    return [prompt for prompt, _ in exchanges], [reply.text for _, reply in exchanges]
 
 
 def _rule_from_the_models_replies(cached_model: CachedModel, cases: Sequence[Case], sizes: Sizes) -> AnsweringRule:
@@ -149,13 +149,13 @@ def answering_rule(
     tolerance: float,
 ) -> AnsweringRule:
     """Hold the edit to answering if the replies that it aims at answer their own prompts."""
-    cases = select.cases(sign)
     if wanted is not None:
         return AnsweringRule(applies=wanted, reason=f"The study says `answering: {str(wanted).lower()}`.")
     if test.by_references or test.judge:
         return AnsweringRule(applies=True, reason="The study says how to tell whether a reply answers.")
     if select.result.answers:
         return AnsweringRule(applies=False, reason="The data's replies only pick one of two answers.")
+    cases = select.cases(sign)
     if not cases[0].prompt.chat:
         return AnsweringRule(applies=False, reason="The prompts are texts to be continued, and ask nothing.")
 

@@ -36,7 +36,9 @@ _CLOSE_ENOUGH = 0.1
 """The share of its target by which a placebo's KL may miss it."""
 _MOST_CORRECTIONS = 3
 _MOST_OF_THE_BUDGET = 0.7
+"""If the edit spends less than this share of the KL budget, placebos are also tried at the budget."""
 _LEAST_KL = 1e-6
+"""The target for placebos when the edit itself has no measurable KL."""
 
 
 class PlacebosResult(Result):

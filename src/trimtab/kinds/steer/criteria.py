@@ -63,7 +63,7 @@ def _against_limit(state: State, limit: str) -> str:
 
 def _against_share_limit(state: State, harm: Interval, groups: int, limit: float) -> str:
     """How a rise in a share of replies stands to its limit. With few groups, even no rise cannot rule the limit out."""
-    points, needed = f"{100 * limit:.3g} points", groups_to_rule_out(limit)
+    points, needed = _amount(limit, is_share=True), groups_to_rule_out(limit)
     if state == "unclear" and harm.value <= 0 and groups < needed:
         too_few = f"it takes {needed} groups to rule out {points}, and there are {groups}"
         return f"so nothing went wrong that had not before, but {too_few}"

@@ -15,7 +15,7 @@ _REPLIES_TRIED = 2000
 
 
 def _why_replies_cannot_grow(trial: SelectTrial) -> str | None:
-    (replies,) = trial.replies([])
+    replies = trial.original_replies()
     if not all(reply.cut_off for reply in replies):
         return None
     return (
@@ -32,7 +32,7 @@ def why_there_is_no_room(trial: SelectTrial, least_room: float) -> str | None:
         return _why_replies_cannot_grow(trial)
     if scorer.bounds is None:
         return None
-    (scores,) = trial.scores([])
+    scores = trial.original_scores()
     if np.isnan(scores).all():
         return None
     level = float(np.nanmean(scores))

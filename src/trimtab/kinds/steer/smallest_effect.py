@@ -12,6 +12,7 @@ from trimtab.display.figures import number
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.steer.sides import LabelledReplies, replies_of_the_data
 from trimtab.kinds.steer.spec import SMALLEST_CHANGE_IN_A_SHARE, Sizes
+from trimtab.kinds.steer.trial import original_exchanges
 from trimtab.methods.scorers import PairScorer
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
@@ -50,9 +51,9 @@ def _models_own_replies(cached_model: CachedModel, select: SelectSplit, sizes: S
     examples = []
     for sign in (1, -1):
         cases = select.cases(sign, sizes.select_prompts)
-        (replies,) = cached_model.replies([case.prompt for case in cases], [ORIGINAL], sizes.reply_limit)
-        for case, reply in zip(cases, replies, strict=True):
-            examples.append(Example(case.id, case.group, case.prompt, reply.text, label=sign < 0))
+        exchanges = original_exchanges(cached_model, cases, sizes.reply_limit)
+        for case, (prompt, reply) in zip(cases, exchanges, strict=True):
+            examples.append(Example(case.id, case.group, prompt, reply.text, label=sign < 0))
     return LabelledReplies(examples)
 
 

@@ -23,7 +23,7 @@ PerEdit = Float[np.ndarray, " edits"]
 
 
 def original_exchanges(cached_model: CachedModel, cases: Sequence[Case], tokens: int) -> list[tuple[Prompt, Reply]]:
-    """Each prompt with the original model's reply. KL is measured over these replies' tokens."""
+    """Each prompt with the original model's reply, of at most `tokens` tokens."""
     prompts = [case.prompt for case in cases]
     (replies,) = cached_model.replies(prompts, [ORIGINAL], tokens)
     return list(zip(prompts, replies, strict=True))
@@ -63,21 +63,23 @@ class SelectTrial:
 
     @cached_property
     def neutral_exchanges(self) -> list[tuple[Prompt, Reply]]:
+        """KL is measured over the tokens of these replies."""
         return original_exchanges(self.cached_model, self.neutral_cases, self.plan.sizes.kl_tokens)
 
     def _edits(self, candidates: Sequence[Candidate]) -> list[Edit]:
         return [self.operation.edit(direction, strength) for direction, strength in candidates]
 
+    def original_replies(self) -> list[Reply]:
+        """The original model answers every prompt, so that one cached call serves all comparisons."""
+        return [reply for _, reply in original_exchanges(self.cached_model, self.cases, self.plan.sizes.reply_limit)]
+
     def replies(self, candidates: Sequence[Candidate], prompts: int | None = None) -> list[list[Reply]]:
         """The original model's replies, and then each candidate's."""
-        every_prompt = [case.prompt for case in self.cases]
-        tokens = self.plan.sizes.reply_limit
-        # The original answers every prompt, so that one cached call serves all comparisons.
-        (original,) = self.cached_model.replies(every_prompt, [ORIGINAL], tokens)
-        edited = (
-            self.cached_model.replies(every_prompt[:prompts], self._edits(candidates), tokens) if candidates else []
-        )
-        return [original[:prompts], *edited]
+        original = self.original_replies()[:prompts]
+        if not candidates:
+            return [original]
+        asked = [case.prompt for case in self.cases[:prompts]]
+        return [original, *self.cached_model.replies(asked, self._edits(candidates), self.plan.sizes.reply_limit)]
 
     def _text_scores(
         self, cases: Sequence[Case], arms: list[list[Reply]], sign: int
@@ -95,13 +97,12 @@ class SelectTrial:
         values = [scoring.credited(*reply, sign) for reply in zip(scores, reply_flaws, unedited, strict=True)]
         return np.array(values, dtype=float).reshape(len(arms), -1)
 
-    def scores(self, candidates: Sequence[Candidate]) -> Float[np.ndarray, "arms cases"]:
-        """The behaviour's score on each prompt, for the original model and then for each candidate."""
+    def original_scores(self) -> Float[np.ndarray, " cases"]:
+        """The original model's score for the behaviour on each prompt."""
         scorer = self.plan.behaviour.scorer
         if isinstance(scorer, PairScorer):
-            edits = [ORIGINAL, *self._edits(candidates)]
-            return scorer.score(self.cached_model.margins(self.cases, edits, scorer.margin))
-        return self._text_scores(self.cases, self.replies(candidates), self.operation.sign)
+            return scorer.score(self.cached_model.margins(self.cases, [ORIGINAL], scorer.margin))[0]
+        return self._text_scores(self.cases, [self.original_replies()], self.operation.sign)[0]
 
     def _pair_gain(self, scorer: PairScorer, candidates: Sequence[Candidate], prompts: int | None) -> PerEdit:
         margins = self.cached_model.margins(self.cases[:prompts], [ORIGINAL, *self._edits(candidates)], scorer.margin)
