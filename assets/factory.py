@@ -159,13 +159,17 @@ class _StudyDefinitions:
             with self._running(declared.name, context) as (run, asset):
                 if asset.loads_weights:
                     _warn_of_too_few_groups(run, context)
-                tokens_before = run.ctx.progress.forward_tokens
+                progress = run.ctx.progress
+                tokens_before = progress.forward_tokens
+                progress.decoding = None
                 artifact = run.build(asset)
                 shown = metadata.for_dagster(run.metadata(asset)) | publish_directions(run, asset)
                 if asset.name == REPORT:
                     shown |= publish_result(run, artifact)
                 shown["artifact"] = dg.MetadataValue.path(artifact.folder)
-                shown["forward_tokens"] = run.ctx.progress.forward_tokens - tokens_before
+                shown["forward_tokens"] = progress.forward_tokens - tokens_before
+                if progress.decoding:
+                    shown["decoding"] = progress.decoding
                 return dg.MaterializeResult(data_version=dg.DataVersion(artifact.key), metadata=shown)
 
         return materialize

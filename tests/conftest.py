@@ -147,6 +147,13 @@ def exports_reloaded_in_forks():
 
 
 @pytest.fixture(scope="session")
+def device():
+    import engines
+
+    return engines.DEVICE
+
+
+@pytest.fixture(scope="session")
 def weights(tmp_path_factory):
     """The folder of the tiny model with a planted concept."""
     import planted

@@ -1,18 +1,31 @@
 """The exact engine on a tiny model, with batch sizes that exercise both its shared and its divided paths."""
 
+import copy
+
 import tiny
+import torch
 
 from trimtab.backends.exact import attention
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.limits import Limits
 from trimtab.model.tokens import Encoder
 
+DEVICE = torch.device("cpu")
 BATCH_SIZES = {"large": Limits(256, 4096, 128, 2**28), "small": Limits(6, 40, 3, 30_000)}
+
+
+def on_device(model):
+    """A copy of a model on the device that the tests run on. The model stays on the CPU, to serve as the oracle."""
+    return model if DEVICE.type == "cpu" else copy.deepcopy(model).to(DEVICE)
+
+
+def engine_of(model, **options):
+    return Engine(on_device(model), Encoder(tiny.tokenizer()), **options)
 
 
 def exact_engine(model, size, monkeypatch):
     if size == "large":  # Only then is a tree long enough for attention to take its queries in several chunks.
         monkeypatch.setattr(attention, "_QUERIES", 4)
-    engine = Engine(model, Encoder(tiny.tokenizer()))
+    engine = engine_of(model)
     engine.limits = BATCH_SIZES[size]
     return engine

@@ -14,6 +14,8 @@ Listener = Callable[[str, int, int], None]
 class Progress:
     listener: Listener | None = None
     forward_tokens: int = 0
+    decoding: str | None = None
+    """Whether the latest replies were written by CUDA graphs, and if not, why."""
     unanswered: int = 0
     """Questions for which a judge's endpoint gave something other than a completion."""
 

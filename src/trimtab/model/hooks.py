@@ -25,6 +25,16 @@ def register_hook(layout: Layout, point: HookPoint, hook: Callable[[Any], Any]) 
     return module.register_forward_pre_hook(lambda _module, args: hook(args))
 
 
+def edited_value(interventions: Interventions, place: Place, batch: BatchIndex, value: Any) -> Any:
+    """A module's input or output after the edits at its place."""
+    activations = activations_of(value)
+    stream = activations
+    if stream.ndim == 2:  # Llama 4's experts give their output as one list of tokens.
+        stream = stream.view(*batch.positions.shape, -1)
+    edited = interventions(place, stream, batch)
+    return with_activations(value, edited.view_as(activations))
+
+
 class _EditHooks:
     """The hooks of one edit. They follow the model's calls, in order to tell a prompt's tokens from its reply's."""
 
@@ -133,12 +143,7 @@ class _EditHooks:
         """A module's input or output after the edit."""
         if self._evaluating_gate or self._batch is None:
             return value
-        activations = activations_of(value)
-        stream = activations
-        if stream.ndim == 2:  # Llama 4's experts give their output as one list of tokens.
-            stream = stream.view(*self._batch.positions.shape, -1)
-        edited = self.interventions(place, stream, self._batch)
-        return with_activations(value, edited.view_as(activations))
+        return edited_value(self.interventions, place, self._batch, value)
 
 
 @contextmanager

@@ -195,11 +195,18 @@ class Layout:
         """The raw logits for states of the last layer. Nothing in the model's generation config applies."""
         if self.family.masked_head:
             return self.model.get_submodule(self.family.masked_head)(states)
-        normed = self.decoder.get_submodule(self.family.final_norm)(states)
+        return self.logits(self.normed(states))
+
+    def normed(self, states: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens width"]:
+        """The final norm's output for states of the last layer."""
+        return self.decoder.get_submodule(self.family.final_norm)(states).to(states.device)
+
+    def logits(self, normed: Float[Tensor, "tokens width"]) -> Float[Tensor, "tokens vocabulary"]:
+        """The raw logits for the final norm's output."""
         logits = self.model.get_output_embeddings()(normed)
         if self._logit_scale != 1:
             logits = logits * self._logit_scale
         cap = getattr(self.model.config, "final_logit_softcapping", None)
         if cap:
             logits = cap * torch.tanh(logits / cap)
-        return logits.to(states.device)
+        return logits.to(normed.device)

@@ -28,10 +28,15 @@ from trimtab.stages.stage_context import StageContext
 _REPLIES = "replies.parquet"
 
 
+class Generated(Result):
+    decoding: str | None = None
+    """Whether the replies were written by CUDA graphs, and if not, why."""
+
+
 @stage(role="prepare", cache=True)
 def generated(
     ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], edits: Hashed[Edit], tokens: int
-) -> Result:
+) -> Generated:
     from trimtab.backends.exact.generation import generate
 
     if not model.result.generates:
@@ -41,7 +46,7 @@ def generated(
     lines = [(reply.text, list(reply.tokens), reply.cut_off) for arm in arms for reply in arm]
     schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32), "cut_off": pl.Boolean()})
     pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
-    return Result()
+    return Generated(decoding=engine.progress.decoding)
 
 
 def _answered(encoder: Encoder, exchanges: Hashed[tuple[Prompt, Reply]]) -> list[Tokens]:

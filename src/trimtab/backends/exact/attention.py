@@ -76,10 +76,9 @@ def _weighted_rows(
 
 
 def _one_token(query: Tensor, key: Tensor, value: Tensor, mask: Tensor) -> Float[Tensor, "batch 1 heads size"]:
-    """Attention for one step of decoding, over a preallocated cache whose keys are stored transposed."""
-    filled = int((mask[0, 0, 0] == 0).nonzero()[-1]) + 1  # It is the same for every row.
-    scores = _weighted_rows(query[:, :, 0], key.mT)[..., :filled].float()
-    weights = scores.add_(mask[:, 0, :, :filled]).softmax(-1)
+    """Attention for one step of decoding. The cache's keys are stored transposed, and the mask may be shorter."""
+    scores = _weighted_rows(query[:, :, 0], key.mT)[..., : mask.shape[3]].float()
+    weights = scores.add_(mask[:, 0]).softmax(-1)
     return _weighted_rows(weights.to(value.dtype), value)[:, None]
 
 

@@ -49,6 +49,8 @@ class Engine(TracedModel):
         super().__init__(prepare(model), family)
         self.encoder = encoder
         self.sampling = sampling
+        self.failed_capture: str | None = None
+        """The error of a capture that has failed, after which no other is tried."""
         self._original = model  # The files of offloaded weights last only as long as the model that was loaded.
 
     @classmethod

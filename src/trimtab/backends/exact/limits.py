@@ -30,6 +30,8 @@ class Limits:
     """The positions that are unembedded at once."""
     cache_bytes: int
     """The memory for the key-value cache."""
+    steps_between_checks: int = 1
+    """How many tokens are written before the host looks for finished rows, for which it must wait for the device."""
 
     @classmethod
     def of(cls, device: torch.device, weight_bytes: int) -> "Limits":
@@ -38,13 +40,15 @@ class Limits:
             return cls(row_tokens=1024, batch_tokens=1536, logit_rows=128, cache_bytes=7 * 2**27)
         if device.type == "mps":  # Its memory is also the whole machine's, so the cache takes little of it.
             cache_bytes = torch.mps.recommended_max_memory() // 8
-            return cls(row_tokens=1024, batch_tokens=4096, logit_rows=1024, cache_bytes=cache_bytes)
+            return cls(1024, batch_tokens=4096, logit_rows=1024, cache_bytes=cache_bytes, steps_between_checks=8)
         left = max(0, torch.cuda.get_device_properties(device).total_memory - weight_bytes)
-        return cls(row_tokens=1024, batch_tokens=16384, logit_rows=1024, cache_bytes=int(_CACHE_SHARE * left))
+        cache_bytes = int(_CACHE_SHARE * left)
+        return cls(1024, batch_tokens=16384, logit_rows=1024, cache_bytes=cache_bytes, steps_between_checks=8)
 
     def halved(self) -> "Limits":
         """The limits to try after the device has run out of memory."""
-        return Limits(*(max(1, limit // 2) for limit in vars(self).values()))
+        halves = {name: max(1, limit // 2) for name, limit in vars(self).items()}
+        return Limits(**halves | {"steps_between_checks": self.steps_between_checks})
 
 
 def weight_bytes_on(device: torch.device, model: Any) -> int:

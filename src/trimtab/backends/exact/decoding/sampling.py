@@ -23,20 +23,23 @@ def likeliest(logits: Float[Tensor, "rows vocabulary"]) -> Int[Tensor, " rows"]:
 
 def draws(prompts: Sequence[Tokens], new_tokens: int, seed: int) -> Float[Tensor, "prompts tokens"]:
     """Uniform numbers that follow from the seed and each prompt. All edits share them, which pairs comparisons."""
-    generators = [np.random.default_rng([seed, *prompt.ids]) for prompt in prompts]
-    return torch.tensor(np.stack([generator.random(new_tokens, np.float32) for generator in generators]))
+    distinct = {prompt.ids for prompt in prompts}
+    numbers = {ids: np.random.default_rng([seed, *ids]).random(new_tokens, np.float32) for ids in distinct}
+    return torch.from_numpy(np.stack([numbers[prompt.ids] for prompt in prompts]))
 
 
 def sampled(
     logits: Float[Tensor, "rows vocabulary"],
-    earlier: Int[Tensor, "rows tokens"],
+    replies: Int[Tensor, "rows columns"],
+    lengths: Int[Tensor, " rows"],
     draw: Float[Tensor, " rows"],
     sampling: Sampling,
 ) -> Int[Tensor, " rows"]:
-    """Pick each row's token from its nucleus, by a uniform `draw`. `earlier` holds each row's reply so far."""
+    """Pick each row's token from its nucleus, by a uniform `draw`. A row's reply so far has `lengths` tokens."""
     logits = logits.float() / sampling.temperature
-    penalties = logits.new_full(earlier.shape, -sampling.frequency_penalty)
-    logits = logits.scatter_add(1, earlier, penalties)
+    if sampling.frequency_penalty:
+        is_written = torch.arange(replies.shape[1], device=replies.device) < lengths[:, None]
+        logits = logits.scatter_add(1, replies, is_written.float() * -sampling.frequency_penalty)
     probabilities, tokens = logits.softmax(-1).topk(min(sampling.top_k, logits.shape[1]))
     cumulative = probabilities.cumsum(1)
     in_nucleus = cumulative - probabilities < sampling.top_p

@@ -1,0 +1,96 @@
+"""Run the prompts of new rows, and put their keys and values in the cache that decoding continues from.
+
+Tokens that prompts share are run once, and so are the layers below each batch of edits.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+from transformers import DynamicCache
+
+from trimtab.backends.exact.decoding.cache import Places, RowCache
+from trimtab.backends.exact.decoding.rows import Request
+from trimtab.backends.exact.engine import Engine
+from trimtab.backends.exact.packing import PackedBatch
+from trimtab.core.edit import Edit
+from trimtab.model.tokens import Tokens
+
+_RowOfEdit = dict[int, int]
+"""For one sequence, the row in which it goes on under each of some edits."""
+
+
+def _groups(engine: Engine, requests: Sequence[Request]) -> Iterator[dict[Tokens, _RowOfEdit]]:
+    """Group the requests so that, in each group, every sequence is wanted under the same edits."""
+    rows_of: dict[Tokens, _RowOfEdit] = defaultdict(dict)
+    for row, request in enumerate(requests):
+        if request.edit in rows_of[request.sequence]:  # The same request again needs a row of its own.
+            yield {request.sequence: {request.edit: row}}
+        else:
+            rows_of[request.sequence][request.edit] = row
+
+    groups: dict[Any, dict[Tokens, _RowOfEdit]] = defaultdict(dict)
+    for sequence, row_of_edit in rows_of.items():
+        # A recurrent state would take in the padding after a shorter sequence.
+        length = len(sequence) if engine.family.attention == "recurrent" else None
+        groups[frozenset(row_of_edit), length][sequence] = row_of_edit
+    yield from groups.values()
+
+
+def _empty_cache(engine: Engine) -> Any:
+    """Only recurrent layers need the configuration. With it, a sliding window's layers would keep just their end."""
+    return DynamicCache(config=engine.config if engine.family.attention == "recurrent" else None)
+
+
+def _token_places(packed: PackedBatch, rows: Int[Tensor, "edits sequences"]) -> tuple[Places, Places]:
+    """Where each token lies when the packed rows are repeated for each edit, and where it belongs in the cache."""
+    packed_rows, width = packed.ids.shape
+    paths = list(packed.paths.values())
+    flat = torch.cat(paths)
+    positions = torch.cat([torch.arange(len(path)) for path in paths])
+    sequence_of_token = (positions == 0).cumsum(0) - 1
+    first_row_of_edit = packed_rows * torch.arange(len(rows))[:, None]
+    sources = Places((first_row_of_edit + flat // width).flatten(), (flat % width).repeat(len(rows)))
+    return sources, Places(rows[:, sequence_of_token].flatten(), positions.repeat(len(rows)))
+
+
+def _prefill_packed(
+    engine: Engine, packed: PackedBatch, edits: Sequence[Edit], rows: Int[Tensor, "edits sequences"], cache: RowCache
+) -> Float[Tensor, "edits sequences width"]:
+    """Run a packed batch under each edit, fill the given rows of the cache, and give the last states."""
+    inputs = engine.inputs(packed)
+    original_cache = _empty_cache(engine)
+    original = engine.forward(inputs, {engine.first_layer(edit) for edit in edits}, cache=original_cache)
+    last_states = torch.empty(*rows.shape, engine.width, dtype=engine.dtype, device=engine.device)
+    for batch in engine.edit_batches(edits, inputs.ids.numel()):
+        edited_cache = _empty_cache(engine)
+        last_states[batch.indices] = engine.resume(inputs, original, batch, packed.last_tokens(), edited_cache)
+        edited_sources, targets = (
+            Places(*(index.to(engine.device) for index in places))
+            for places in _token_places(packed, rows[batch.indices])
+        )
+        original_sources = edited_sources._replace(rows=edited_sources.rows % len(packed.ids))
+        for layer in range(batch.start):
+            cache.store(layer, original_cache.layers[layer], original_sources, targets)
+        for layer in range(batch.start, engine.depth):
+            cache.store(layer, edited_cache.layers[layer], edited_sources, targets)
+    return last_states
+
+
+def prefill(
+    engine: Engine, requests: Sequence[Request], edits: Sequence[Edit], cache: RowCache, first_row: int
+) -> Float[Tensor, "requests width"]:
+    """Fill a row of the cache for each request, from `first_row` on. Give the last layer at each one's last token."""
+    last_states = torch.empty(len(requests), engine.width, dtype=engine.dtype, device=engine.device)
+    for group in _groups(engine, requests):
+        rows_of_sequence = list(group.values())
+        wanted = list(rows_of_sequence[0])
+        rows = torch.tensor([[row_of_edit[edit] for row_of_edit in rows_of_sequence] for edit in wanted])
+        for packed in engine.lay_out(list(group)):
+            own_rows = rows[:, list(packed.paths)]
+            states = _prefill_packed(engine, packed, [edits[edit] for edit in wanted], first_row + own_rows, cache)
+            last_states[own_rows.to(engine.device)] = states
+    return last_states
