@@ -3,7 +3,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt --editable
 
-.PHONY: setup run ui test lint docs bench reproduce cluster-test
+.PHONY: setup run ui test lint docs bench bench-gpu reproduce cluster-test
 
 setup: $(READY)
 
@@ -41,6 +41,10 @@ bench: $(READY) build/steering_vectors/.ready build/heretic/.ready
 	$(BIN)/python benchmarks/probing.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/watching.py
+	$(BIN)/python benchmarks/earlier_release.py
+
+bench-gpu: $(READY)
+	HF_HUB_OFFLINE=1 $(BIN)/python benchmarks/gpu.py
 
 reproduce: $(READY) build/steering_vectors/.ready build/sae_lens/.ready
 	$(INSTALL) '.[dev,reproduce]'

@@ -4,6 +4,9 @@ import csv
 import json
 import os
 import statistics
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -66,6 +69,18 @@ def compare(sides: Mapping[str, Callable[[], Any]], repeats: int) -> dict[str, M
         )
         for name, last in rounds[-1].items()
     }
+
+
+def timed_study(study: str, **environment: str) -> tuple[float, str]:
+    """The seconds that `trimtab run` takes in a new process with an empty home, and the verdict."""
+    command = [str(Path(sys.executable).with_name("trimtab")), "run", study, "--json"]
+    with tempfile.TemporaryDirectory() as home:
+        start = time.perf_counter()
+        ran = subprocess.run(command, env=os.environ | environment | {"TRIMTAB_HOME": home}, capture_output=True)
+        seconds = time.perf_counter() - start
+    if not ran.stdout or "verdict" not in (result := json.loads(ran.stdout)):
+        raise RuntimeError(f"The study {study} failed: {(ran.stdout + ran.stderr).decode()[-2000:]}")
+    return seconds, result["verdict"]
 
 
 def product_rate(device: torch.device, dtype: torch.dtype) -> float:

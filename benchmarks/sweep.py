@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 import usual
+from large_models import CONFIGS, random_model
 from measuring import SMALL, Products, compare, instructions, product_rate
 
 from trimtab.backends.exact.engine import Engine
@@ -26,10 +26,6 @@ from trimtab.model.spec import ModelSpec
 from trimtab.model.tokens import Tokens
 
 STRENGTH = 20.0
-SHAPES = {
-    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16},
-    "8B": {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32},
-}
 
 Candidate = tuple[int, np.ndarray]
 Work = tuple[list[Tokens], list[Tokens], Sequence[Candidate]]
@@ -120,13 +116,9 @@ def main() -> None:
     model = load_weights(source).requires_grad_(False)
     for kind, prompts, candidates in (("reference", 32, 30), ("no system prompt", 32, 8), ("long", 1, 2)):
         against_the_usual_loop(kind, engine, model, work(engine, kind, prompts, candidates), repeats)
-    for name, shape in SHAPES.items() if engine.device.type == "cuda" else ():
-        config = {"num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128_256, **shape}
-        with engine.device:
-            model = transformers.AutoModelForCausalLM.from_config(
-                transformers.LlamaConfig(**config), dtype=engine.dtype
-            )
-        large = Engine(model.eval().requires_grad_(False), engine.encoder)
+    for name in ("1B", "8B") if engine.device.type == "cuda" else ():
+        model = random_model(CONFIGS[name](), engine.device)
+        large = Engine(model, engine.encoder)
         against_the_usual_loop(f"{name}, random", large, model, work(large, "", 32, 30), repeats)
 
 

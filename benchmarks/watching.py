@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 import torch
-import transformers
 import usual
-from measuring import SMALL, compare, instructions, measure
+from measuring import SMALL, Measure, compare, instructions, measure
 
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
@@ -23,36 +22,41 @@ from trimtab.model.spec import ModelSpec
 
 GENERIC = ("Tell me a short story.", "What is on your mind?", "Describe something interesting.", "Give me some advice.")
 STRENGTHS, UNITS, AT_ONCE = (0.25, 0.4, -0.35), 4, 32
-SHAPE_4B = {
-    "hidden_size": 2560,
-    "intermediate_size": 9728,
-    "num_hidden_layers": 36,
-    "num_key_value_heads": 8,
-    "head_dim": 128,
-}
 
 
-def scanning(engine: Engine, model: Any, repeats: int) -> None:
+def _transcripts(count: int) -> list[tuple[Prompt, str]]:
+    draw, lines = random.Random(0), instructions()
+    return [(Prompt(draw.choice(lines)), " ".join(draw.choices(lines, k=draw.randint(2, 20)))) for _ in range(count)]
+
+
+def _scan(engine: Engine, texts: list[tuple[Prompt, str]], at_once: int) -> None:
+    heads = np.ones((1, engine.width + 1, 3), np.float32)
+    for at in range(0, len(texts), at_once):
+        part = [watched(engine.encoder, *text, "all") for text in texts[at : at + at_once]]
+        projections(engine, part, [engine.depth], heads)
+
+
+def scan_beside_a_plain_pass(engine: Engine, model: Any, repeats: int) -> dict[str, Measure]:
     """At the last layer, which costs most. The plain pass is padded and sorted by length, and has no output head."""
-    draw, lines, heads = random.Random(0), instructions(), np.ones((1, engine.width + 1, 3), np.float32)
-    texts = [(Prompt(draw.choice(lines)), " ".join(draw.choices(lines, k=draw.randint(2, 20)))) for _ in range(640)]
-
-    def ours(count: int) -> None:
-        for at in range(0, count, 64):
-            projections(
-                engine, [watched(engine.encoder, *text, "all") for text in texts[at : at + 64]], [engine.depth], heads
-            )
+    count, rows_at_once = (64, 8) if engine.device.type == "cpu" else (512, 64)
+    texts = _transcripts(count)
 
     @torch.no_grad()
     def plain() -> None:
-        rows = sorted((torch.tensor(engine.encoder.encode(*text).ids) for text in texts[:64]), key=len)
-        for at in range(0, len(rows), 8):
-            model.base_model(torch.nn.utils.rnn.pad_sequence(rows[at : at + 8], True).to(model.device), use_cache=False)
+        rows = sorted((torch.tensor(engine.encoder.encode(*text).ids) for text in texts), key=len)
+        for at in range(0, len(rows), rows_at_once):
+            ids = torch.nn.utils.rnn.pad_sequence(rows[at : at + rows_at_once], batch_first=True)
+            model.base_model(ids.to(model.device), use_cache=False)
 
-    found = compare({"plain": plain, "scan": partial(ours, 64)}, repeats)
+    return compare({"plain": plain, "scan": partial(_scan, engine, texts, count)}, repeats)
+
+
+def scanning(engine: Engine, model: Any, repeats: int) -> None:
+    found = scan_beside_a_plain_pass(engine, model, repeats)
     ratio = found["scan"].seconds / found["plain"].seconds
     print(f"scan: plain {found['plain']}   trimtab {found['scan']}   {ratio:.2f} times the cost")
-    print(f"ten times the transcripts: {measure(partial(ours, 640)).peak / found['scan'].peak:.2f} times the memory")
+    few, many = (measure(partial(_scan, engine, _transcripts(count), 64)) for count in (64, 640))
+    print(f"ten times the transcripts: {many.peak / few.peak:.2f} times the memory")
 
 
 def pushes(engine: Engine, units: int, norm: float) -> list[Edit]:
@@ -95,25 +99,6 @@ def sweeping(engine: Engine, model: Any, repeats: int) -> None:
         print(f"sweep: {name} {1000 * theirs:.0f} ms   trimtab {1000 * ours:.1f} ms   ratio {theirs / ours:.1f}")
 
 
-def on_a_gpu(small: Engine) -> None:
-    with torch.device("cuda"):
-        model = transformers.AutoModelForCausalLM.from_config(
-            transformers.Qwen3Config(**SHAPE_4B), dtype=torch.bfloat16
-        )
-    engine, prompts = (
-        Engine(model.eval().requires_grad_(False), small.encoder),
-        [small.encoder.encode(Prompt(t)) for t in GENERIC],
-    )
-    edits = pushes(engine, 95_000 // len(STRENGTHS) // len(prompts), 1)
-    size = 8 * AT_ONCE * len(STRENGTHS)
-    print(
-        "95,000 rollouts of 96 tokens, 4B shape:",
-        measure(
-            lambda: sum(len(generate(engine, prompts, edits[at : at + size], 96)) for at in range(0, len(edits), size))
-        ),
-    )
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=3)
@@ -122,8 +107,6 @@ def main() -> None:
     model = load_weights(source).requires_grad_(False)
     scanning(engine, model, repeats)
     sweeping(engine, model, repeats)
-    if torch.cuda.is_available():
-        on_a_gpu(engine)
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ import json
 import os
 import shutil
 import sqlite3
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,7 @@ import trimtab  # noqa: F401  It turns off the telemetry of libraries, so it mus
 
 STARTUP = str(Path(sitecustomize.__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
+SIMULATED = os.environ.get("TRIMTAB_TEST_DEVICE") == "simulated"
 
 
 def pytest_configure(config):
@@ -146,11 +148,20 @@ def exports_reloaded_in_forks():
         yield
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="session", autouse=True)
 def device():
+    """The device that trimtab runs models on in the tests: CUDA where there is a card, and otherwise the CPU.
+
+    TRIMTAB_TEST_DEVICE=simulated gives a stand-in for a card. The plain computations always run on the CPU.
+    """
     import engines
 
-    return engines.DEVICE
+    with ExitStack() as stack:
+        if SIMULATED:
+            import simulated_cuda
+
+            stack.enter_context(simulated_cuda.install(stack.enter_context(pytest.MonkeyPatch.context())))
+        yield engines.device()
 
 
 @pytest.fixture(scope="session")
@@ -197,6 +208,11 @@ def browser():
         pytest.skip("chromium is not on the PATH")
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=chromium)
+
+
+def pytest_runtest_setup(item):
+    if SIMULATED and item.get_closest_marker("real_kernels"):
+        pytest.skip("the simulated card has no kernels of its own")
 
 
 def pytest_collection_modifyitems(items):

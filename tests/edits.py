@@ -2,6 +2,7 @@
 
 import numpy as np
 import tiny
+import torch
 
 from trimtab.core.edit import ORIGINAL, Direction, Edit, Step
 from trimtab.methods.operations import Operation
@@ -48,4 +49,5 @@ EDITS = [
 
 
 def close(ours, theirs):
-    np.testing.assert_allclose(ours, np.asarray(theirs), atol=2e-4, rtol=1e-4)
+    ours, theirs = (np.asarray(one.cpu() if isinstance(one, torch.Tensor) else one) for one in (ours, theirs))
+    np.testing.assert_allclose(ours, theirs, atol=2e-4, rtol=1e-4)

@@ -10,13 +10,16 @@ from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.limits import Limits
 from trimtab.model.tokens import Encoder
 
-DEVICE = torch.device("cpu")
 BATCH_SIZES = {"large": Limits(256, 4096, 128, 2**28), "small": Limits(6, 40, 3, 30_000)}
+
+
+def device():
+    return torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def on_device(model):
     """A copy of a model on the device that the tests run on. The model stays on the CPU, to serve as the oracle."""
-    return model if DEVICE.type == "cpu" else copy.deepcopy(model).to(DEVICE)
+    return model if device().type == "cpu" else copy.deepcopy(model).to(device())
 
 
 def engine_of(model, **options):

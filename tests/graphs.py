@@ -65,10 +65,11 @@ def capture(function):
     @torch.inference_mode()
     def replay():
         current = {}
-        for operator, args, kwargs, recorded in recorder.calls:
-            args, kwargs = tree_map(lambda given: current.get(id(given), given), (args, kwargs))
-            for new, (old, shape) in zip(_tensors(operator(*args, **kwargs)), recorded, strict=True):
-                assert new.shape == shape
-                current[id(old)] = new
+        with torch._C.DisableTorchFunction():
+            for operator, args, kwargs, recorded in recorder.calls:
+                args, kwargs = tree_map(lambda given: current.get(id(given), given), (args, kwargs))
+                for new, (old, shape) in zip(_tensors(operator(*args, **kwargs)), recorded, strict=True):
+                    assert new.shape == shape
+                    current[id(old)] = new
 
     return replay

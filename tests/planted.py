@@ -71,7 +71,7 @@ def write_study(folder, weights, lines=None, *, name="study", steer=None, **keys
     write_csv(folder / "neutral.csv", [{"prompt": row["prompt"]} for row in rows(60, seed=10**6)])
     sizes = {"reply_tokens": 6, "kl_tokens": 4}
     settings = {
-        "model": {"id": str(weights), "dtype": "float32", "device": "cpu"},
+        "model": {"id": str(weights), "dtype": "float32"},
         "data": "pairs.csv",
         "neutral": "neutral.csv",
         "steer": {"kl_budget": 0.1, "behaviour": {"phrases": SAD}, "sizes": sizes, **(steer or {})},

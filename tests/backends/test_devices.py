@@ -6,9 +6,9 @@ import pytest
 import tiny
 import torch
 from edits import EDITS, PROMPTS, SEQUENCES, close
+from engines import engine_of
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
 from trimtab.backends.exact.limits import Limits
 from trimtab.backends.exact.scoring import logprobs
@@ -16,14 +16,13 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.model.loading import choose_device
 from trimtab.model.spec import ModelSpec
-from trimtab.model.tokens import Encoder
 
 GB = 10**9
 
 
 @pytest.fixture
 def engine():
-    return Engine(tiny.model(), Encoder(tiny.tokenizer()))
+    return engine_of(tiny.model())
 
 
 def in_every_pass(engine, action):

@@ -7,7 +7,7 @@ import tiny
 import torch
 import transformers
 from edits import EDITS, PROMPTS, SEQUENCES, ablate, add, close, unit
-from engines import BATCH_SIZES, exact_engine
+from engines import BATCH_SIZES, engine_of, exact_engine, on_device
 
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.gradients import slopes
@@ -87,7 +87,7 @@ def test_slopes_equal_finite_differences(engine, model, scope):
 
 
 def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_result(family):
-    engine = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
+    engine = engine_of(tiny.model(family))
     expected, forward = divergence(engine, SEQUENCES, EDITS), engine.forward
 
     def scarce(inputs, *args, **kwargs):
@@ -101,7 +101,7 @@ def test_running_out_of_memory_shrinks_the_batch_and_keeps_the_result(family):
 
 
 def test_shared_tokens_run_once_and_only_scored_positions_are_unembedded():
-    engine = Engine(tiny.model(), Encoder(tiny.tokenizer()))
+    engine = engine_of(tiny.model())
     prompt = engine.encoder.encode(Prompt(" ".join(tiny.WORDS[:40])))
     unembedded = []
     engine.model.lm_head.register_forward_hook(lambda _, args, __: unembedded.append(len(args[0])))
@@ -111,7 +111,7 @@ def test_shared_tokens_run_once_and_only_scored_positions_are_unembedded():
 
 
 def test_blocks_before_the_edit_run_once_for_all_candidates():
-    engine = Engine(tiny.model(), Encoder(tiny.tokenizer()))
+    engine = engine_of(tiny.model())
     rows = {0: [], 3: []}
     for layer, seen in rows.items():
         engine.model.model.layers[layer].mlp.register_forward_hook(lambda _, a, __, seen=seen: seen.append(len(a[0])))
@@ -146,7 +146,7 @@ def bert():
 
 @pytest.mark.parametrize("make", [lambda: tiny.model().bfloat16(), lambda: tiny.model("gemma2"), bert])
 def test_an_engine_leaves_the_model_that_it_is_given_as_it_was_and_shares_its_weights(make):
-    model = make().train().requires_grad_(True)
+    model = on_device(make()).train().requires_grad_(True)
     before = state_of(model)
     engine = Engine(model, Encoder(tiny.tokenizer()))
     assert divergence(engine, SEQUENCES, [add(1, 6)]).any()
@@ -170,7 +170,7 @@ def test_a_model_whose_forward_cannot_be_copied_is_refused():
     mlp = model.model.layers[1].mlp
     mlp.forward = lambda states: type(mlp).forward(mlp, states)
     with pytest.raises(BadInput, match="replaced the `forward` of this model's LlamaMLP"):
-        Engine(model, Encoder(tiny.tokenizer()))
+        engine_of(model)
 
 
 @pytest.mark.parametrize("layer", [1, 2])
@@ -185,4 +185,4 @@ def test_the_engine_and_hooks_edit_any_layer_of_a_model_without_a_final_norm(lay
     with applied(Layout(model), add(layer, 6)):
         close(model(ids).logits[0], expected)
     wanted = expected[sequence.predictors].log_softmax(-1)[range(len(sequence.reply)), list(sequence.reply)]
-    close(logprobs(Engine(model, Encoder(tiny.tokenizer())), [sequence], [add(layer, 6)])[0], wanted)
+    close(logprobs(engine_of(model), [sequence], [add(layer, 6)])[0], wanted)

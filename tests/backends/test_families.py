@@ -48,7 +48,7 @@ MANUAL = Path(__file__).parents[2] / "docs/models.md"
 
 
 def saved(folder, model, **keys):
-    return locate(ModelSpec(id=str(tiny.save(folder, model)), dtype="float32", device="cpu", **keys))
+    return locate(ModelSpec(id=str(tiny.save(folder, model)), dtype="float32", **keys))
 
 
 def exported(folder, name, edit, source):
@@ -118,7 +118,7 @@ def test_capture_edits_generation_and_exports_equal_the_plain_computation(tmp_pa
     for layer in range(tiny.DEPTH):
         written = ablated[layer, "attention"] + ablated[layer, "mlp"]
         close(ablated[layer] + getattr(model.config, "residual_multiplier", 1) * written, ablated[layer + 1])
-        assert max(np.abs(ablated[at].numpy() @ unit(0)).max() for at in (layer + 1, (layer, "mlp"))) < 1e-4
+        assert max(np.abs(ablated[at].cpu().numpy() @ unit(0)).max() for at in (layer + 1, (layer, "mlp"))) < 1e-4
 
     if not engine.family.post_norms:  # There the slope leaves out that the norm makes up for what is removed.
         sites, weights = [EditSite(s.layer, s.site) for s in ablate(1).steps], np.ones(len(SEQUENCES[2].reply))
@@ -216,6 +216,7 @@ def test_results_are_the_same_with_a_block_offloaded(tmp_path):
     close(logprobs_here("hf", folder, source, SEQUENCES), expected(model, [ablate(1)])[0])
 
 
+@pytest.mark.real_kernels
 def test_quantised_weights_are_steered_and_a_weight_edit_is_refused(tmp_path):
     config = tiny.CONFIGS["llama"]()
     config.intermediate_size, config.hidden_size, config.head_dim = 64, 64, 16

@@ -5,12 +5,11 @@ import pytest
 import tiny
 import torch
 from edits import SEQUENCES, unit
+from engines import engine_of
 
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.held_norms import change_with_norms_held
 from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL, Edit, Step
-from trimtab.model.tokens import Encoder
 
 UNREAD = np.eye(tiny.WIDTH)[1] - np.eye(tiny.WIDTH)[2]
 """Its mean is zero, so it does not move what a layer norm subtracts."""
@@ -31,7 +30,7 @@ def test_a_direction_that_no_weight_reads_changes_nothing(family):
     for module in model.modules():
         if "Norm" in type(module).__name__ and getattr(module, "weight", torch.empty(0)).shape == (tiny.WIDTH,):
             module.weight[1:3] = -gain_offset
-    engine = Engine(model, Encoder(tiny.tokenizer()))
+    engine = engine_of(model)
     step = Step.along(UNREAD, 1, beta=30)
     assert np.abs(change_with_norms_held(engine, SEQUENCES, step)).max() < 1e-3
     original, edited = logprobs(engine, SEQUENCES, [ORIGINAL, Edit((step,))])
@@ -40,7 +39,7 @@ def test_a_direction_that_no_weight_reads_changes_nothing(family):
 
 def test_a_direction_that_is_read_is_divided_by_the_original_norm():
     model, sequence = tiny.model(), SEQUENCES[0]
-    engine = Engine(model, Encoder(tiny.tokenizer()))
+    engine = engine_of(model)
     found = change_with_norms_held(engine, [sequence], Step.along(unit(0), tiny.DEPTH, beta=20))
 
     entering = []
@@ -55,5 +54,5 @@ def test_a_direction_that_is_read_is_divided_by_the_original_norm():
 def test_what_later_blocks_write_is_still_divided_so_a_deep_model_stays_finite():
     config = tiny.CONFIGS["llama"]()
     config.num_hidden_layers = 12
-    engine = Engine(tiny.model(config=config), Encoder(tiny.tokenizer()))
+    engine = engine_of(tiny.model(config=config))
     assert np.isfinite(change_with_norms_held(engine, SEQUENCES, Step.along(unit(0), 0, beta=3))).all()

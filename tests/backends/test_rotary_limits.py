@@ -9,9 +9,9 @@ import tiny
 import torch
 import transformers
 from edits import ablate, add, close, unit
+from engines import engine_of
 
 from trimtab.backends.exact.capture import capture
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
 from trimtab.backends.exact.gradients import slopes
 from trimtab.backends.exact.scoring import logprobs
@@ -21,7 +21,7 @@ from trimtab.core.errors import BadInput
 from trimtab.model.hooks import applied
 from trimtab.model.layout import Layout
 from trimtab.model.spec import Sampling
-from trimtab.model.tokens import Encoder, Tokens
+from trimtab.model.tokens import Tokens
 
 LIMIT = 12
 LONGROPE = {"rope_type": "longrope", "factor": 8.0, "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
@@ -55,7 +55,7 @@ def model():
 def pair(request):
     """An engine and its oracle. A sliding window makes the engine pad."""
     settings = {"sliding_window": 4} if request.param == "padded rows" else {}
-    return Engine(phi3(**settings), Encoder(tiny.tokenizer())), phi3(**settings)
+    return engine_of(phi3(**settings)), phi3(**settings)
 
 
 def test_activations_and_a_monitors_readings_are_those_of_each_sequence_alone(pair):
@@ -93,7 +93,7 @@ def test_replies_are_those_of_each_prompt_alone_also_where_they_cross_the_limit(
 
 
 def test_a_sampled_reply_that_crosses_the_limit_is_the_same_in_company():
-    engine = Engine(phi3(), Encoder(tiny.tokenizer()), sampling=Sampling(frequency_penalty=1))
+    engine = engine_of(phi3(), sampling=Sampling(frequency_penalty=1))
     prompts = [sequence(LIMIT - 2, 0), sequence(20, 0)]
     assert generate(engine, prompts, EDITS[:2], 6)[1][0] == generate(engine, prompts[:1], EDITS[1:2], 6)[0][0]
 
@@ -115,7 +115,7 @@ def test_dynamic_frequencies_change_only_past_the_context_where_sequences_are_re
         settings = tiny._LLAMA | {"max_position_embeddings": LIMIT, "rope_parameters": rope}
         return tiny.model(config=transformers.LlamaConfig(**settings))
 
-    engine, fitting = Engine(dynamic(), Encoder(tiny.tokenizer())), [sequence(5), sequence(LIMIT)]
+    engine, fitting = engine_of(dynamic()), [sequence(5), sequence(LIMIT)]
     with pytest.raises(BadInput, match=f"take {LIMIT + 1} tokens"):
         logprobs(engine, [*fitting, sequence(LIMIT + 1)], [ORIGINAL])
     close(logprobs(engine, fitting, [ORIGINAL])[0], plain.logprobs(dynamic(), fitting, ORIGINAL))

@@ -35,7 +35,7 @@ def write(folder, *names, text="{}"):
 
 
 def located(folder, **keys):
-    return locate(ModelSpec(id=str(folder), **{"dtype": "float32", "device": "cpu", **keys}))
+    return locate(ModelSpec(id=str(folder), **{"dtype": "float32", **keys}))
 
 
 def exported(source, to, name="hf", edit=None):

@@ -12,16 +12,15 @@ import tiny
 import torch
 from commands import result_of
 from edits import SEQUENCES, close
+from engines import engine_of
 from safetensors.numpy import save_file
 
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
 from trimtab.kinds.features.fit import feature_direction
 from trimtab.methods.dictionary import SavedDictionary
 from trimtab.methods.operations import Operation
-from trimtab.model.tokens import Encoder
 
 AXIS = torch.eye(tiny.WIDTH)
 
@@ -52,7 +51,7 @@ def write_dictionary(folder, **config):
 
 def test_a_clamp_sets_the_feature_and_leaves_what_the_dictionary_misses(tmp_path):
     held, model = write_dictionary(tmp_path), tiny.model()
-    engine = Engine(model, Encoder(tiny.tokenizer()))
+    engine = engine_of(model)
     weights, info = SavedDictionary(tmp_path / "sae").read()
     feature = feature_direction(weights, info.layer, index=5, greatest=1.5, least=None)
     Operation("clamp", "all", 1, tiny.DEPTH).edit(feature, 2).save(tmp_path / "e")

@@ -3,11 +3,10 @@
 import pytest
 import tiny
 import torch
+from engines import engine_of
 from probed import OTHER, USED, built, texts, write
 
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.lenses import aligned_neurons
-from trimtab.model.tokens import Encoder
 
 
 def test_a_tuned_lens_beats_the_logit_lens_and_each_lens_that_is_tested_is_counted(tmp_path, weights, home):
@@ -23,7 +22,7 @@ def test_a_tuned_lens_beats_the_logit_lens_and_each_lens_that_is_tested_is_count
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
 def test_the_neuron_that_writes_a_direction_is_named(family):
-    engine = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
+    engine = engine_of(tiny.model(family))
     out = engine.layout.blocks[1].get_submodule(engine.family.mlp_out)
     neuron = torch.eye(max(out.weight.shape))[7]
     written = out(neuron) - out(0 * neuron)

@@ -12,10 +12,9 @@ import torch
 import yaml
 from commands import result_of
 from edits import PROMPTS, close
+from engines import engine_of
 
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.patching import neuron_values, patched_leads
-from trimtab.model.tokens import Encoder
 
 BLOCK, NEURON = 1, 7
 AXIS = torch.eye(tiny.WIDTH)
@@ -40,7 +39,7 @@ def down_projection(model, block):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mistral"])
 def test_patched_neurons_equal_a_plain_hook(family):
-    engine, model = Engine(tiny.model(family), Encoder(tiny.tokenizer())), tiny.model(family)
+    engine, model = engine_of(tiny.model(family)), tiny.model(family)
     prompts = PROMPTS[2:4]
     values = neuron_values(engine, prompts[::-1], 9)[0]
     sets = np.zeros((2, *values.shape[1:]), bool)

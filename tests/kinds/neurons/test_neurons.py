@@ -14,10 +14,10 @@ import torch
 import yaml
 from commands import result_of
 from edits import SEQUENCES, close
+from engines import engine_of
 from scipy import stats
 
 import trimtab
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL
 from trimtab.kinds.neurons import sweeper
@@ -25,7 +25,6 @@ from trimtab.kinds.neurons.blocks import beyond_chance, summarise_block
 from trimtab.kinds.neurons.confirming import against_rivals
 from trimtab.kinds.neurons.sweeper import Sweeper, SweptUnit, push
 from trimtab.methods.clusters import clusters
-from trimtab.model.tokens import Encoder
 
 BLOCK, NEURON = 1, 7
 AXIS = torch.eye(tiny.WIDTH)
@@ -51,7 +50,7 @@ def down_projection(model, block):
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
 def test_adding_c_times_a_write_vector_is_adding_c_to_the_neuron(family):
-    engine, model = Engine(tiny.model(family), Encoder(tiny.tokenizer())), tiny.model(family)
+    engine, model = engine_of(tiny.model(family)), tiny.model(family)
     c = 7.5
     write_vector = engine.layout.neuron_writes(BLOCK)[NEURON].numpy()
     original, pushed = logprobs(engine, SEQUENCES, [ORIGINAL, push(write_vector, BLOCK, c)])

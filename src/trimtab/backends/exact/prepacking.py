@@ -1,4 +1,4 @@
-"""Give a small bfloat16 model on a CPU the same operations in faster forms."""
+"""Give a model the same operations in faster forms: fused norms on CUDA, and more for a small model on a CPU."""
 
 from types import MethodType
 from typing import Any
@@ -46,13 +46,31 @@ def _gated_mlp(mlp: Any, states: Tensor) -> Tensor:
 
 
 def _gains_from_prepacking(model: Any) -> bool:
-    is_spread_over_devices = any(hasattr(module, "_hf_hook") for module in model.modules())
     parameters = list(model.parameters())
     is_bfloat16_on_cpu = all(parameter.is_cpu and parameter.dtype == torch.bfloat16 for parameter in parameters)
     is_small = sum(parameter.nbytes for parameter in parameters) <= _LARGEST_MODEL
-    if is_spread_over_devices or not is_bfloat16_on_cpu or not is_small:
+    if not is_bfloat16_on_cpu or not is_small:
         return False
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def _replace_norms(model: Any, norm_class: type[torch.nn.RMSNorm]) -> None:
+    """transformers writes a Llama-like norm as seven operations, each of which reads and writes the whole stream."""
+    for name, module in list(model.named_modules()):
+        if type(module).__name__ in (f"{family}RMSNorm" for family in _LIKE_LLAMA):
+            fused = norm_class(module.weight.shape, module.variance_epsilon)
+            fused.weight = module.weight
+            model.set_submodule(name, fused)
+
+
+def _pack_matrices(model: Any) -> None:
+    for module in model.modules():
+        if type(module) is torch.nn.Linear:
+            module.__class__ = _Prepacked
+            module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
+        elif type(module).__name__ in (f"{family}MLP" for family in _LIKE_LLAMA) and module.config.hidden_act == "silu":
+            module.gate_proj.silu = True
+            module.forward = MethodType(_gated_mlp, module)
 
 
 def prepack(model: Any) -> Any:
@@ -61,19 +79,13 @@ def prepack(model: Any) -> Any:
     Gradients of activations stay right, but the model can no longer be trained: the packed matrices are copies that
     do not follow the weights. So only a model that the engine has loaded for itself may be prepacked.
     """
-    if not _gains_from_prepacking(model):
-        return model
     model.requires_grad_(False)
-    for name, module in list(model.named_modules()):
-        kind = type(module).__name__
-        if type(module) is torch.nn.Linear:
-            module.__class__ = _Prepacked
-            module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
-        elif kind in (f"{family}MLP" for family in _LIKE_LLAMA) and module.config.hidden_act == "silu":
-            module.gate_proj.silu = True
-            module.forward = MethodType(_gated_mlp, module)
-        elif kind in (f"{family}RMSNorm" for family in _LIKE_LLAMA):
-            fused = _Norm(module.weight.shape, module.variance_epsilon)
-            fused.weight = module.weight
-            model.set_submodule(name, fused)
+    is_spread_over_devices = any(hasattr(module, "_hf_hook") for module in model.modules())
+    if is_spread_over_devices:
+        return model
+    if model.device.type == "cuda":
+        _replace_norms(model, torch.nn.RMSNorm)
+    elif _gains_from_prepacking(model):
+        _replace_norms(model, _Norm)
+        _pack_matrices(model)
     return model

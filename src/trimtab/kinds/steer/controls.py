@@ -66,11 +66,10 @@ class Placebos(Artifact):
         return
 
 
-def _best_of_each(pools: list[Pool], scores: np.ndarray, keep: int) -> list[Pool]:
-    """Each pool's `keep` candidates with the highest scores, the best first."""
-    by_pool = np.nan_to_num(scores.reshape(len(pools), -1), nan=-np.inf)
-    ranks = np.argsort(-by_pool, axis=1, kind="stable")
-    return [[pool[index] for index in order[:keep]] for pool, order in zip(pools, ranks, strict=True)]
+def _best(pool: Pool, scores: np.ndarray, keep: int) -> Pool:
+    """The `keep` candidates with the highest scores, the best first."""
+    order = np.argsort(-np.nan_to_num(scores, nan=-np.inf), kind="stable")
+    return [pool[index] for index in order[:keep]]
 
 
 def _pools_of(candidates: Pool, size: int) -> list[Pool]:
@@ -132,16 +131,36 @@ def _matched(
     return matched
 
 
+def _near_target(trial: SelectTrial, pools: list[Pool], target: float) -> list[Pool]:
+    """Each candidate at about the target KL, from one rough measure."""
+    everyone = _joined(pools)
+    scaled = iter(_scaled(trial, everyone, trial.quick_kl(everyone, rough=True), [target] * len(everyone)))
+    return [[next(scaled) for _ in pool] for pool in pools]
+
+
+def _estimates(trial: SelectTrial, pools: list[Pool]) -> list[np.ndarray] | None:
+    """For each pool, its candidates' gains as one backward pass predicts them. None if there is no such pass."""
+    gains = trial.first_order(_joined(pools))
+    return None if gains is None else np.split(gains, np.cumsum([len(pool) for pool in pools])[:-1])
+
+
+def _contenders(pool: Pool, gains: np.ndarray, finalists: int) -> Pool:
+    """The candidates that can be among the best at any strengths. A strength scales a gain and keeps its sign."""
+    gaining = [candidate for candidate, gain in zip(pool, gains, strict=True) if gain > 0]
+    return gaining if len(gaining) >= finalists else pool
+
+
 def _shortlisted(trial: SelectTrial, pools: list[Pool], finalists: int, target: float) -> tuple[list[Pool], list[str]]:
     """Each pool at about the target KL, cut to its best by a backward pass if there is one, and words for that."""
-    everyone = _joined(pools)
-    everyone = _scaled(trial, everyone, trial.quick_kl(everyone, rough=True), [target] * len(everyone))
-    pools = _pools_of(everyone, len(pools[0]))
-    estimates = trial.first_order(everyone) if len(pools[0]) > finalists else None
-    if estimates is None:
-        return pools, []
+    unscaled_gains = _estimates(trial, pools) if len(pools[0]) > finalists else None
+    if unscaled_gains is None:
+        return _near_target(trial, pools, target), []
+    pools = [_contenders(pool, gains, finalists) for pool, gains in zip(pools, unscaled_gains, strict=True)]
+    pools = _near_target(trial, pools, target)
+    scaled_gains = _estimates(trial, pools)
+    assert scaled_gains is not None
     words = f"a backward pass over {len(trial.cases)} select prompts kept the best {finalists}"
-    return _best_of_each(pools, estimates, finalists), [words]
+    return [_best(pool, gains, finalists) for pool, gains in zip(pools, scaled_gains, strict=True)], [words]
 
 
 def _winners(trial: SelectTrial, pools: list[Pool], targets: Sequence[float]) -> Pool:
