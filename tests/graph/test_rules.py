@@ -165,7 +165,7 @@ def test_a_change_to_the_backend_reaches_the_keys_of_trimtabs_own_stages_that_us
         code_hash.module_hash.cache_clear()
         return generated.code_hash(), sets.row_set.code_hash()
 
-    name, before = "trimtab.backends.exact.sampling", hashes()
+    name, before = "trimtab.backends.exact.decoding.sampling", hashes()
     with monkeypatch.context() as patch:
         source = code_hash.own_sources()[name]
         patch.setitem(code_hash.own_sources(), name, source._replace(text=source.text + b"\nGREEDY = False\n"))

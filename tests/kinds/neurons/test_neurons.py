@@ -52,7 +52,7 @@ def down_projection(model, block):
 def test_adding_c_times_a_write_vector_is_adding_c_to_the_neuron(family):
     engine, model = engine_of(tiny.model(family)), tiny.model(family)
     c = 7.5
-    write_vector = engine.layout.neuron_writes(BLOCK)[NEURON].numpy()
+    write_vector = engine.layout.neuron_writes(BLOCK)[NEURON].cpu().numpy()
     original, pushed = logprobs(engine, SEQUENCES, [ORIGINAL, push(write_vector, BLOCK, c)])
 
     def add_to_the_neuron(_, inputs):
