@@ -19,7 +19,7 @@ ROWS_IN_A_GROUP = 3
 def without_what_decides_nothing(monkeypatch):
     """The MLP and the baselines only give remarks, and would take most of each study's time."""
 
-    def no_mlp(features, targets, task):
+    def no_mlp(features, targets, task, device):
         return lambda new: np.zeros((len(new), len(task.names)))
 
     monkeypatch.setattr(fit, "mlp", no_mlp)

@@ -9,6 +9,7 @@ from trimtab.core.example import Example
 from trimtab.core.result import Result
 from trimtab.display.figures import METRICS, interval
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.evaluate.probe_scores import above_chance, scored
 from trimtab.methods.length_probe import LengthProbe, Thresholds, cross_validated, fit_length_probe
 from trimtab.methods.probes import Labelled, Linear, Outputs, Task
@@ -89,7 +90,8 @@ def length_probe(
     train_rows = ProbeDataset(train.rows, task, limit=limit)
     fitting = lengths_of(encoder, train_rows)
     choosing = lengths_of(encoder, ProbeDataset(select.rows, task))
-    probe = fit_length_probe(task, fitting, choosing)
+    device = fitting_device(ctx, model)
+    probe = fit_length_probe(task, fitting, choosing, device)
     keep(
         folder,
         measures=probe.thresholds.measures,
@@ -97,7 +99,7 @@ def length_probe(
         weights=probe.linear.weights,
         bias=probe.linear.bias,
     )
-    outputs = cross_validated(probe, task, fitting, train_rows.groups)
+    outputs = cross_validated(probe, task, fitting, train_rows.groups, device)
     score = None if outputs is None else scored(train_rows, outputs)
     informative = score is None or above_chance(train_rows, score) == "passed"
     return LengthFit(penalty=probe.penalty, score=score, informative=informative)

@@ -8,10 +8,12 @@ from jaxtyping import Float
 
 from trimtab.core.edit import Step
 from trimtab.core.spec import Registry
-from trimtab.methods.probes import PROBES, Features, Labelled, Linear, Task
+from trimtab.methods.probes import PROBES, Features, Labelled, Linear, Task, linear_method, tuned
 
 _MOST_ROUNDS = 40
 _NEAR_CHANCE = 0.02
+_DEPENDENT = 1e-12
+"""Columns of targets are linearly dependent where a singular value is below this share of the greatest."""
 
 
 @dataclass(frozen=True)
@@ -30,19 +32,23 @@ class Erasure:
     @classmethod
     def of_span(cls, vectors: np.ndarray, centre: np.ndarray) -> "Erasure":
         """The orthogonal projection that removes the span of these vectors."""
-        from scipy.linalg import orth
+        from trimtab.methods.solvers.erasing import orthonormal_basis
 
-        columns = np.atleast_2d(vectors).T.astype(np.float64)
-        basis = orth(columns, rcond=1e-5).T
+        basis = orthonormal_basis(np.atleast_2d(vectors))
         return cls(basis, basis, centre)
 
     @property
     def rank(self) -> int:
         return len(self.read)
 
-    def __call__(self, features: Features) -> Features:
-        removed = (features - self.centre) @ self.read.T @ self.write
-        return (features - removed).astype(np.float32)
+    def __call__(self, features: Features, device: str = "cpu") -> Features:
+        from trimtab.methods.solvers.erasing import erased
+
+        return erased(features, self.read, self.write, self.centre, device)
+
+    def on(self, data: Labelled, device: str) -> Labelled:
+        """The erased activations, with their targets."""
+        return Labelled(self(data.features, device), data.targets)
 
     def step(self, layer: int) -> Step:
         """The eraser as one step of an edit, which acts on the residual stream at this layer."""
@@ -56,87 +62,73 @@ class Erasure:
 class Eraser(Protocol):
     """A way to fit an Erasure. A method that fits probes gives them the `penalty`."""
 
-    def __call__(self, train: Labelled, select: Labelled, task: Task, penalty: float) -> Erasure: ...
+    def __call__(
+        self, train: Labelled, select: Labelled, task: Task, penalty: float, device: str = "cpu"
+    ) -> Erasure: ...
 
 
 ERASERS: Registry[Eraser] = Registry("eraser")
 
 
-def linear_method(task: Task) -> str:
-    """The name of the usual linear probe for a task."""
-    return "ridge" if task.numeric else "logistic"
-
-
-def _linear_probe(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
-    fit_probe = PROBES[linear_method(task)]
-    return fit_probe(features, targets, task, penalty)
+def _directions_read(probe: Linear, train: Labelled, task: Task) -> Float[np.ndarray, "directions width"]:
+    """The directions that a probe's predictions rest on. For classes, only the differences of their logits matter."""
+    if task.numeric:
+        return probe.weights
+    classes = np.unique(train.targets)
+    return probe.weights[classes[1:]] - probe.weights[classes[0]]
 
 
 @ERASERS.register("projection")
-def projection(train: Labelled, select: Labelled, task: Task, penalty: float) -> Erasure:
+def projection(train: Labelled, select: Labelled, task: Task, penalty: float, device: str = "cpu") -> Erasure:
     """Remove what one probe reads."""
-    vectors = _linear_probe(train.features, train.targets, task, penalty).weights
-    if not task.numeric:  # Only the differences between the classes' logits matter.
-        classes = np.unique(train.targets)
-        vectors = vectors[classes[1:]] - vectors[classes[0]]
-    return Erasure.of_span(vectors, train.features.mean(axis=0))
+    probe = PROBES[linear_method(task)](train.features, train.targets, task, penalty, device)
+    return Erasure.of_span(_directions_read(probe, train, task), train.features.mean(axis=0))
 
 
 @ERASERS.register("inlp")
-def inlp(train: Labelled, select: Labelled, task: Task, penalty: float) -> Erasure:
+def inlp(train: Labelled, select: Labelled, task: Task, penalty: float, device: str = "cpu") -> Erasure:
     """Remove one probe's span after another, until the next is at chance on the select split (Ravfogel et al. 2020)."""
-    first_probe = _linear_probe(train.features, train.targets, task, penalty)
-    scores = [task.score(select.targets, first_probe(select.features))]
-    erasure = projection(train, select, task, penalty)
+    method = linear_method(task)
+    first = tuned(method, task, train, select, device, penalties=[penalty])
+    scores = [first.score]
+    erasure = Erasure.of_span(_directions_read(first.probe, train, task), train.features.mean(axis=0))
     width = train.features.shape[1]
     while True:
-        probe = _linear_probe(erasure(train.features), train.targets, task, penalty)
-        scores.append(task.score(select.targets, probe(erasure(select.features))))
-        is_at_chance = scores[-1] <= task.chance(select.targets) + _NEAR_CHANCE
+        fit = tuned(method, task, erasure.on(train, device), erasure.on(select, device), device, penalties=[penalty])
+        scores.append(fit.score)
+        is_at_chance = fit.score <= task.chance(select.targets) + _NEAR_CHANCE
         if is_at_chance or len(scores) > _MOST_ROUNDS or erasure.rank >= width / 2:
             return replace(erasure, rounds=tuple(scores))
-        vectors = probe.weights
-        if not task.numeric:
-            vectors = vectors - vectors[train.targets.min()]
+        vectors = _directions_read(fit.probe, train, task)
         all_vectors = np.vstack([erasure.read, vectors / np.linalg.norm(vectors)])
         erasure = Erasure.of_span(all_vectors, erasure.centre)
 
 
 @ERASERS.register("leace")
-def leace(train: Labelled, select: Labelled, task: Task, penalty: float) -> Erasure:
+def leace(train: Labelled, select: Labelled, task: Task, penalty: float, device: str = "cpu") -> Erasure:
     """Make the least change after which every class has the same mean (Belrose et al. 2023)."""
-    import torch
-    from concept_erasure import LeaceEraser
+    from trimtab.methods.solvers.erasing import fit_leace
 
-    features = torch.tensor(train.features, dtype=torch.float64)
-    concept = torch.tensor(task.matrix(train.targets), dtype=torch.float64)
-    concept = concept / concept.std(dim=0).clamp(min=1e-12)
-    # The limit on the covariance's trace would mix in a second projection, and double the rank.
-    eraser = LeaceEraser.fit(features, concept, constrain_cov_trace=False, svd_tol=1e-6)
-    read = eraser.proj_right.numpy()
-    write = eraser.proj_left.numpy().T
-    is_used = read.any(axis=1)
-    return Erasure(read[is_used], write[is_used], eraser.bias.numpy())
+    return Erasure(*fit_leace(train.features, task.matrix(train.targets), device))
 
 
-def random_erasures(train: Labelled, task: Task, rank: int, count: int, seed: int) -> list[Erasure]:
+def random_erasures(
+    train: Labelled, task: Task, rank: int, count: int, seed: int, device: str = "cpu"
+) -> list[Erasure]:
     """Erasers of random subspaces, as controls for a real eraser of this rank.
 
     They are drawn from the covariance that the targets leave unexplained, since isotropic ones remove almost nothing.
     Where the width leaves room, they are also orthogonal to the directions in which the targets move the activations.
     Otherwise a control would remove part of the concept, and more of it when it is scaled up.
     """
+    from trimtab.methods.solvers.erasing import random_mixtures
+
     targets_and_bias = np.column_stack([task.matrix(train.targets), np.ones(len(train.targets))])
-    coefficients = np.linalg.lstsq(targets_and_bias, train.features)[0]
+    coefficients = np.linalg.pinv(targets_and_bias, rtol=_DEPENDENT) @ train.features
     residuals = train.features - targets_and_bias @ coefficients
     centre = train.features.mean(axis=0)
     effects = coefficients[:-1] if task.numeric else coefficients[1:-1] - coefficients[0]
     concept = Erasure.of_span(effects, np.zeros_like(centre))
     if concept.rank + rank <= len(centre):
-        residuals = concept(residuals)
-    generator = np.random.default_rng(seed)
-    erasures = []
-    for _ in range(count):
-        mixture = generator.standard_normal((rank, len(residuals)))
-        erasures.append(Erasure.of_span(mixture @ residuals, centre))
-    return erasures
+        residuals = concept(residuals, device)
+    return [Erasure.of_span(vectors, centre) for vectors in random_mixtures(residuals, rank, count, seed, device)]

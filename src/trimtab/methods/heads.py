@@ -27,15 +27,16 @@ class Heads:
         shifts, accuracy = [], []
         for block in blocks:
             labels = block.labels.astype(int)
-            for outputs in np.split(block.activations, count, axis=1):
-                probe = PROBES["logistic"](outputs[~validating], labels[~validating], BINARY, 1)
-                predicted = probe(outputs[validating]).argmax(axis=1)
-                accuracy.append(np.mean(predicted == labels[validating]))
+            by_head = np.stack(np.split(block.activations, count, axis=1))
+            fitted = PROBES["logistic"].fit_many(by_head[:, ~validating], labels[None, ~validating], BINARY, [1], "cpu")
+            predicted = fitted.outputs(by_head[:, validating], "cpu")[:, 0, 0].argmax(axis=-1)
+            accuracy.append(np.mean(predicted == labels[validating], axis=1))
+            for outputs in by_head:
                 vector = extract(Contrast(outputs, block.labels))
                 unit = vector / (np.linalg.norm(vector) or 1)
                 shifts.append(unit * np.std(outputs @ unit))
         by_block = np.reshape(shifts, (-1, count, len(shifts[0]))).astype(np.float32)
-        return cls(by_block, np.reshape(accuracy, (-1, count)))
+        return cls(by_block, np.stack(accuracy))
 
     def _rows(self, chosen: Sequence[int] | np.ndarray) -> Float[np.ndarray, "blocks width"]:
         """One row for each block, which is zero but for the chosen heads. Heads are numbered across all blocks."""

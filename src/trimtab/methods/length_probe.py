@@ -6,8 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from jaxtyping import Float
 
-from trimtab.methods.erasers import linear_method
-from trimtab.methods.probes import PROBES, Features, Labelled, Linear, Outputs, Task, tuned
+from trimtab.methods.probes import PROBES, Features, Labelled, Linear, Outputs, Task, linear_method, tuned
 
 Lengths = Float[np.ndarray, "examples measures"]
 """Several measures of each example's length, such as its characters and its tokens."""
@@ -53,30 +52,33 @@ class LengthProbe:
         return self.linear(self.thresholds.features(lengths))
 
 
-def fit_length_probe(task: Task, train: Labelled, select: Labelled) -> LengthProbe:
+def fit_length_probe(task: Task, train: Labelled, select: Labelled, device: str = "cpu") -> LengthProbe:
     """The features of `train` and `select` are lengths. The select split chooses the thresholds and the penalty."""
     candidates = []
     for count in _THRESHOLD_COUNTS:
         thresholds = Thresholds.at_quantiles(train.features, count)
         fitting = Labelled(thresholds.features(train.features), train.targets)
         choosing = Labelled(thresholds.features(select.features), select.targets)
-        fit = tuned(linear_method(task), task, fitting, choosing)
+        fit = tuned(linear_method(task), task, fitting, choosing, device)
         candidates.append((np.nan_to_num(fit.score, nan=-np.inf), LengthProbe(thresholds, fit.probe, fit.penalty)))
     _, best = max(candidates, key=lambda candidate: candidate[0])
     return best
 
 
-def cross_validated(probe: LengthProbe, task: Task, train: Labelled, groups: Sequence[str]) -> Outputs | None:
+def cross_validated(
+    probe: LengthProbe, task: Task, train: Labelled, groups: Sequence[str], device: str = "cpu"
+) -> Outputs | None:
     """Each train example's outputs from a probe like this one that never saw its group. None if there is one group."""
     _, group_of = np.unique(np.asarray(groups), return_inverse=True)
     if not group_of.any():
         return None
     fold_of = group_of % _FOLDS
     features = probe.thresholds.features(train.features)
+    fit_probe = PROBES[linear_method(task)]
     outputs = np.zeros((len(features), len(task.names)))
     for fold in np.unique(fold_of):
         left_out = fold_of == fold
-        linear = PROBES[linear_method(task)](features[~left_out], train.targets[~left_out], task, probe.penalty)
+        linear = fit_probe(features[~left_out], train.targets[~left_out], task, probe.penalty, device)
         outputs[left_out] = linear(features[left_out])
         if task.metric == "auroc":  # An AUROC ranks all folds together, so their probes' offsets must not differ.
             outputs[left_out] -= linear(features[~left_out]).mean(axis=0)

@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float
+from jaxtyping import Float, Int
 
 from trimtab.core.example import Turns
 from trimtab.core.spec import Registry
-from trimtab.methods.probes import BINARY, PROBES, Features, standardised
+from trimtab.methods.probes import BINARY, PROBES, Features
 
 Values = Float[np.ndarray, "tokens 3"]
 """What a monitor's three heads give at each token. The next three names are the columns."""
@@ -20,8 +20,6 @@ Pool = Callable[[Values, int], float]
 
 _PROBE_PENALTY = 100
 _REFITS = 2
-_ATTENTION_STEPS = 150
-_ATTENTION_PENALTY = 0.01
 _TAIL_SHARE = 0.05
 _FEWEST_IN_TAIL = 10
 _SCORE_OF_NOTHING = -1e9
@@ -90,43 +88,12 @@ def pooled(pooling: str, texts: Sequence[Values], window: int) -> Float[np.ndarr
     return np.array(scores, np.float64)
 
 
-def _attention_probe(texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, "width+1 2"]:
-    """Train a logit and an attention score for each token together, on whole texts (McKenzie et al. 2025)."""
-    import torch
-    from torch.nn.functional import binary_cross_entropy_with_logits
-
-    standard, mean, scale = standardised(np.concatenate(texts))
-    tokens = torch.tensor(standard)
-    width = tokens.shape[1]
-    lengths = torch.tensor([len(text) for text in texts])
-    text_of_token = torch.arange(len(texts)).repeat_interleave(lengths)
-    targets = torch.tensor(labels, dtype=torch.float32)
-    class_balance = torch.where(targets > 0, 0.5 / targets.sum(), 0.5 / (1 - targets).sum())
-
-    heads = torch.zeros(width, 2, requires_grad=True)
-    bias = torch.zeros((), requires_grad=True)
-    optimiser = torch.optim.Adam([heads, bias], lr=0.1 / math.sqrt(width))
-    for _ in range(_ATTENTION_STEPS):
-        logits, scores = (tokens @ heads).T
-        weights = scores.clamp(-30, 30).exp()
-        by_token = torch.stack([weights * logits, weights])
-        weighted_sums, total_weights = torch.zeros(2, len(texts)).index_add(1, text_of_token, by_token)
-        text_logits = weighted_sums / total_weights + bias
-        loss = binary_cross_entropy_with_logits(text_logits, targets, class_balance, reduction="sum")
-        optimiser.zero_grad()
-        (loss + _ATTENTION_PENALTY * heads.square().sum()).backward()
-        optimiser.step()
-
-    # The standardisation is folded into the heads, so that they apply to raw activations.
-    raw_weights = heads.detach().numpy() / scale[:, None]
-    raw_biases = [bias.item(), 0] - mean @ raw_weights
-    return np.vstack([raw_weights, raw_biases])
-
-
-def _token_probe(method: str, texts: Sequence[Features], labels: np.ndarray) -> Float[np.ndarray, " width+1"]:
+def _token_probe(
+    method: str, texts: Sequence[Features], labels: np.ndarray, device: str
+) -> Float[np.ndarray, " width+1"]:
     """Fit a probe on single tokens, each of which has its text's label. The last entry is the bias."""
     targets = np.repeat(labels.astype(int), [len(text) for text in texts])
-    probe = PROBES[method](np.concatenate(texts), targets, BINARY, _PROBE_PENALTY)
+    probe = PROBES[method](np.concatenate(texts), targets, BINARY, _PROBE_PENALTY, device)
     return np.append(probe.direction, probe.bias[1] - probe.bias[0])
 
 
@@ -137,18 +104,20 @@ def _higher_half(text: Features, probe: Float[np.ndarray, " width+1"]) -> Featur
 
 
 def fit_heads(
-    method: str, texts: Sequence[Features], labels: np.ndarray, attention: bool
+    method: str, texts: Sequence[Features], labels: np.ndarray, attention: bool, device: str = "cpu"
 ) -> Float[np.ndarray, "width+1 3"]:
     """Fit the three heads that give a token's Values. Without `attention`, the last two are zero.
 
     Many of a positive text's tokens do not show the trait, so the token probe is fitted again on the half of them that
     it scores highest.
     """
-    probe = _token_probe(method, texts, labels)
+    from trimtab.methods.solvers.attention import fit_attention
+
+    probe = _token_probe(method, texts, labels, device)
     for _ in range(_REFITS):
         kept = [_higher_half(text, probe) if label else text for text, label in zip(texts, labels, strict=True)]
-        probe = _token_probe(method, kept, labels)
-    attention_heads = _attention_probe(texts, labels) if attention else np.zeros((len(probe), 2))
+        probe = _token_probe(method, kept, labels, device)
+    attention_heads = fit_attention(texts, labels, device) if attention else np.zeros((len(probe), 2))
     return np.column_stack([probe, attention_heads]).astype(np.float32)
 
 
@@ -190,6 +159,15 @@ def threshold_between(
 
 
 @dataclass(frozen=True)
+class PooledTexts:
+    """Some texts under one pooling. Pooling is the slow part of scoring, and no threshold or allowance changes it."""
+
+    scores: Float[np.ndarray, " texts"]
+    tokens: Int[np.ndarray, " texts"]
+    """How many tokens were read of each text."""
+
+
+@dataclass(frozen=True)
 class AlarmRule:
     """How a monitor turns the values at a text's tokens into an alarm."""
 
@@ -207,33 +185,39 @@ class AlarmRule:
     growth: float = 0
     """A text of n times `usual_tokens` has n times the chances to fire, so its score is lowered by `growth` * log n."""
 
-    def _length_allowance(self, values: Values) -> float:
-        return self.growth * math.log(max(1, len(values) / self.usual_tokens))
+    def _length_allowance(self, tokens: int | np.ndarray) -> np.ndarray:
+        return self.growth * np.log(np.maximum(1, tokens / self.usual_tokens))
+
+    def pool(self, texts: Sequence[Values]) -> PooledTexts:
+        """The texts under this rule's pooling."""
+        return PooledTexts(pooled(self.pooling, texts, self.window), np.array([len(values) for values in texts]))
+
+    def adjusted(self, texts: PooledTexts) -> Float[np.ndarray, " texts"]:
+        """Each text's pooled score, less the allowance for its length."""
+        return texts.scores - self._length_allowance(texts.tokens)
 
     def scores(self, texts: Sequence[Values]) -> Float[np.ndarray, " texts"]:
-        """Each text's pooled score, less the allowance for its length. A score above the threshold is an alarm."""
-        allowances = [self._length_allowance(values) for values in texts]
-        return pooled(self.pooling, texts, self.window) - allowances
+        """Each text's score. A score above the threshold is an alarm."""
+        return self.adjusted(self.pool(texts))
 
-    def calibrated(self, ordinary: Sequence[Values], false_alarms: float, uncertain: float) -> "AlarmRule":
+    def calibrated(self, ordinary: PooledTexts, false_alarms: float, uncertain: float) -> "AlarmRule":
         """This rule, set so that it fires on one share of the ordinary texts and is uncertain about another."""
         rule = self
-        read = [values for values in ordinary if len(values)]
-        if POOLINGS[self.pooling].rises_with_length and read:
-            usual_tokens = float(np.mean([len(values) for values in read]))
-            growth = growth_of(pooled(self.pooling, read, self.window))
-            rule = replace(self, usual_tokens=usual_tokens, growth=growth)
-        threshold = threshold_for(rule.scores(ordinary), false_alarms)
+        was_read = ordinary.tokens > 0
+        if POOLINGS[self.pooling].rises_with_length and was_read.any():
+            usual_tokens = float(ordinary.tokens[was_read].mean())
+            rule = replace(self, usual_tokens=usual_tokens, growth=growth_of(ordinary.scores[was_read]))
+        threshold = threshold_for(rule.adjusted(ordinary), false_alarms)
         return rule.with_threshold(threshold, ordinary, uncertain)
 
-    def with_threshold(self, threshold: float, ordinary: Sequence[Values], uncertain: float) -> "AlarmRule":
+    def with_threshold(self, threshold: float, ordinary: PooledTexts, uncertain: float) -> "AlarmRule":
         """This rule at another threshold, with the margin that holds the share `uncertain` of the ordinary texts."""
-        distances = np.abs(self.scores(ordinary) - threshold)
+        distances = np.abs(self.adjusted(ordinary) - threshold)
         return replace(self, threshold=threshold, margin=float(np.quantile(distances, uncertain)))
 
     def heat(self, values: Values) -> Float[np.ndarray, " tokens"]:
         """How much each token contributes to an alarm, from 0 to 1."""
-        threshold = self.threshold + self._length_allowance(values)
+        threshold = self.threshold + float(self._length_allowance(len(values)))
         if POOLINGS[self.pooling].uses_attention and len(values):
             return _attention_weights(values) * (values[:, ATTENTION_LOGIT] > threshold)
         excess = np.maximum(values[:, LOGIT] - threshold + self.margin, 0)

@@ -1,12 +1,12 @@
 """Ways to tell what a probe found in the model from what the probe learned by itself."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
 
 from trimtab.core.hashing import digest
-from trimtab.methods.probes import PROBES, Features, Labelled, Linear, Task
+from trimtab.methods.probes import PROBES, Features, Labelled, Task
 
 _PERMUTED_EXAMPLES = 1000
 """Shuffled labels hold nothing to learn, so more examples than this would not change a probe."""
@@ -24,16 +24,26 @@ def control_targets(types: Sequence[str], train_targets: np.ndarray) -> np.ndarr
     return train_targets[[drawn_row[word] for word in types]]
 
 
-def permuted(method: str, task: Task, train: Labelled, penalty: float, count: int, seed: int) -> Iterator[Linear]:
-    """Fit `count` probes, each to another shuffle of the labels."""
+def permuted_scores(
+    method: str, task: Task, train: Labelled, test: Labelled, penalty: float, count: int, seed: int, device: str = "cpu"
+) -> list[float]:
+    """The scores on `test` of `count` probes, each fitted to another shuffle of the same examples' labels."""
+    from trimtab.methods.solvers.devices import batch_size
+
     generator = np.random.default_rng(seed)
-    for _ in range(count):
-        rows = generator.permutation(len(train.targets))[:_PERMUTED_EXAMPLES]
-        shuffled_targets = generator.permutation(train.targets[rows])
-        yield PROBES[method](train.features[rows], shuffled_targets, task, penalty)
+    rows = generator.permutation(len(train.targets))[:_PERMUTED_EXAMPLES]
+    features, targets = train.features[rows], train.targets[rows]
+    size = batch_size(device, task.numbers_per_fit(len(rows), features.shape[1]) + len(task.names) * len(test.targets))
+    scores = []
+    for start in range(0, count, size):
+        shuffles = np.stack([generator.permutation(targets) for _ in range(min(size, count - start))])
+        fitted = PROBES[method].fit_many(features[None], shuffles, task, [penalty], device)
+        by_shuffle = fitted.outputs(test.features[None], device)[0, 0]
+        scores += [task.score(test.targets, outputs) for outputs in by_shuffle]
+    return scores
 
 
-def compression(task: Task, train: Labelled, penalty: float, seed: int) -> float:
+def compression(task: Task, train: Labelled, penalty: float, seed: int, device: str = "cpu") -> float:
     """How many times shorter the labels are in an online code than in a uniform code (Voita and Titov 2020).
 
     In the online code, each portion of the labels is coded by a logistic probe that was fitted to the portions before.
@@ -48,7 +58,7 @@ def compression(task: Task, train: Labelled, penalty: float, seed: int) -> float
     for start, end in pairwise(ends):
         seen = order[:start]
         new = order[start:end]
-        probe = PROBES["logistic"](train.features[seen], train.targets[seen], task, penalty)
+        probe = PROBES["logistic"](train.features[seen], train.targets[seen], task, penalty, device)
         probabilities = softmax(probe(train.features[new]), axis=1)
         of_true_class = probabilities[np.arange(len(new)), train.targets[new]]
         # One example's worth of uniform code is mixed in, so that a class not yet seen has a finite length.

@@ -1,11 +1,9 @@
 """Probes: small models that predict a label from activations."""
 
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
-from typing import Any, Protocol
+from itertools import islice
+from typing import Protocol
 
 import numpy as np
 from jaxtyping import Float
@@ -14,6 +12,7 @@ from trimtab.core.spec import Registry
 from trimtab.stats.intervals import auroc
 
 Features = Float[np.ndarray, "examples width"]
+ByLayer = Float[np.ndarray, "layers examples width"]
 Outputs = Float[np.ndarray, "examples outputs"]
 """A logit for each class, or a prediction for each number."""
 
@@ -21,6 +20,12 @@ PENALTIES = (1000.0, 100.0, 10.0, 1.0)
 """The strongest first, so that it wins a tie."""
 
 _UNSEEN = -30.0
+"""The logit of a class that a probe was given no example of."""
+_ALPHA_PER_PENALTY = 10
+_FEATURE_COPIES = 4
+"""About how many copies of a layer's features are held while it is read, stacked and standardised."""
+_WORKING_COPIES = 8
+"""About how many copies of a fit's weights and outputs a solver holds at once."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,10 @@ class Task:
     def matrix(self, targets: np.ndarray) -> Outputs:
         return targets if self.numeric else (targets[:, None] == np.arange(len(self.names))).astype(np.float64)
 
+    def numbers_per_fit(self, examples: int, width: int) -> int:
+        """About how many numbers one probe takes in memory while it is fitted, beside its features."""
+        return _WORKING_COPIES * len(self.names) * (examples + width)
+
 
 BINARY = Task(("false", "true"))
 
@@ -73,101 +82,129 @@ class Linear:
         return self.weights[1] - self.weights[0] if self.binary else self.weights.squeeze()
 
 
-class Probe(Protocol):
-    def __call__(self, features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear: ...
+@dataclass(frozen=True)
+class Linears:
+    """A linear probe for each layer, penalty and set of targets."""
+
+    weights: Float[np.ndarray, "layers penalties sets outputs width"]
+    bias: Float[np.ndarray, "layers penalties sets outputs"]
+    binary: bool
+
+    def at(self, layer: int = 0, penalty: int = 0, targets: int = 0) -> Linear:
+        """The probe with these indices. It is a copy, so keeping it does not keep the others in memory."""
+        index = layer, penalty, targets
+        return Linear(self.weights[index].copy(), self.bias[index].copy(), self.binary)
+
+    def outputs(self, features: ByLayer, device: str) -> Float[np.ndarray, "layers penalties sets examples outputs"]:
+        """What each probe gives on its own layer's features."""
+        from trimtab.methods.solvers.linear import products
+
+        layers, _, width = features.shape
+        by_row = products(self.weights.reshape(layers, -1, width), features, device)
+        return (by_row.reshape(*self.bias.shape, -1) + self.bias[..., None]).swapaxes(-1, -2)
+
+
+class FitMany(Protocol):
+    def __call__(
+        self, features: ByLayer, target_sets: np.ndarray, task: Task, penalties: Sequence[float], device: str
+    ) -> Linears:
+        """Fit every layer with every penalty to every set of targets. All sets must have the same classes."""
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A sort of linear probe."""
+
+    fit_many: FitMany
+    penalties: Sequence[float]
+    """Those that the select split chooses from."""
+
+    def __call__(
+        self, features: Features, targets: np.ndarray, task: Task, penalty: float, device: str = "cpu"
+    ) -> Linear:
+        """Fit one probe."""
+        return self.fit_many(features[None], targets[None], task, [penalty], device).at()
 
 
 PROBES: Registry[Probe] = Registry("probe")
 
 
-def standardised(features: Features) -> tuple[Features, np.ndarray, np.ndarray]:
-    """A few coordinates of the residual stream are far larger than the rest, and would take over the fit."""
-    mean, scale = features.mean(axis=0, dtype=np.float64), features.std(axis=0, dtype=np.float64)
-    scale[scale <= 1e-6 * np.abs(mean)] = np.inf  # It is constant, but for rounding.
-    return ((features - mean) / scale).astype(np.float32), mean, scale
+def _probe(name: str, penalties: Sequence[float] = PENALTIES) -> Callable[[FitMany], Probe]:
+    """Register a function as the probe of this name."""
+    return lambda fit_many: PROBES.register(name)(Probe(fit_many, penalties))
 
 
-@contextmanager
-def _for_a_fixed_time() -> Iterator[None]:
-    """Fits have a fixed number of steps, and the select split judges what they reach."""
-    from sklearn.exceptions import ConvergenceWarning
-
-    with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
-        yield
+def linear_method(task: Task) -> str:
+    """The name of the usual linear probe for a task."""
+    return "ridge" if task.numeric else "logistic"
 
 
-@cache
-def _thread_pools() -> Any:
-    """The thread pools of NumPy and SciPy. Finding them takes longer than a small fit, so they are found once."""
-    import scipy.linalg  # noqa: F401  Only the pools of libraries that are loaded can be found.
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
-def _of_classes(task: Task, seen: np.ndarray, weights: np.ndarray, bias: np.ndarray) -> Linear:
-    every, offsets = np.zeros((len(task.names), weights.shape[1]), np.float32), np.full(len(task.names), _UNSEEN)
-    every[seen], offsets[seen] = weights, bias - bias.min()
-    return Linear(every, offsets, task.metric == "auroc")
-
-
-@PROBES.register("logistic")
-def logistic(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
-    from sklearn.linear_model import LogisticRegression
-
-    standard, mean, scale = standardised(features)
-    seen = np.unique(targets)
-    weights, bias = np.zeros((len(seen), features.shape[1])), np.zeros(len(seen))
+def _of_classes(
+    solve: Callable[..., tuple[np.ndarray, np.ndarray]],
+    features: ByLayer,
+    target_sets: np.ndarray,
+    task: Task,
+    penalties: Sequence[float],
+    device: str,
+) -> Linears:
+    """Solve for the classes that have examples, and give the others a logit so low that they are never predicted."""
+    layers, _, width = features.shape
+    fits = layers, len(penalties), len(target_sets)
+    weights = np.zeros((*fits, len(task.names), width), np.float32)
+    bias = np.full((*fits, len(task.names)), _UNSEEN)
+    seen = np.unique(target_sets)
+    bias[..., seen] = 0
     if len(seen) > 1:
-        # L-BFGS alternates between NumPy's and SciPy's BLAS, whose idle threads spin against each other.
-        with _for_a_fixed_time(), _thread_pools().limit(limits=1, user_api="blas"):
-            fitted = LogisticRegression(C=1 / penalty, max_iter=100).fit(standard, targets)
-        own = slice(len(seen) - len(fitted.coef_), None)  # For two classes there is only the second's row.
-        weights[own], bias[own] = fitted.coef_ / scale, fitted.intercept_
-    return _of_classes(task, seen, weights, bias - weights @ mean)
+        is_of_class = target_sets[:, None] == seen[:, None]
+        seen_weights, seen_bias = solve(features, is_of_class, penalties, device)
+        seen_bias = seen_bias.reshape(*fits, len(seen))
+        weights[..., seen, :] = seen_weights.reshape(*fits, len(seen), width)
+        bias[..., seen] = seen_bias - seen_bias.min(axis=-1, keepdims=True)
+    return Linears(weights, bias, task.metric == "auroc")
 
 
-@PROBES.register("mass_mean")
-def mass_mean(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
+@_probe("logistic")
+def logistic(
+    features: ByLayer, target_sets: np.ndarray, task: Task, penalties: Sequence[float], device: str
+) -> Linears:
+    """Logistic regression on standardised features."""
+    from trimtab.methods.solvers import linear
+
+    return _of_classes(linear.logistic, features, target_sets, task, penalties, device)
+
+
+@_probe("mass_mean", penalties=PENALTIES[:1])
+def mass_mean(
+    features: ByLayer, target_sets: np.ndarray, task: Task, penalties: Sequence[float], device: str
+) -> Linears:
     """The nearest class mean. For two classes, that is the difference of their means (Marks and Tegmark 2023)."""
-    seen, centre = np.unique(targets), features.mean(axis=0, dtype=np.float64)
-    means = np.stack([features[targets == label].mean(axis=0, dtype=np.float64) for label in seen]) - centre
-    return _of_classes(task, seen, means, -means @ centre - (means**2).sum(axis=1) / 2)
+    from trimtab.methods.solvers import linear
+
+    return _of_classes(linear.mass_mean, features, target_sets, task, penalties, device)
 
 
-@PROBES.register("ridge")
-def ridge(features: Features, targets: np.ndarray, task: Task, penalty: float) -> Linear:
-    from sklearn.linear_model import Ridge
+@_probe("ridge")
+def ridge(features: ByLayer, target_sets: np.ndarray, task: Task, penalties: Sequence[float], device: str) -> Linears:
+    """Ridge regression on standardised features. Each class is a column of ones and zeros."""
+    from trimtab.methods.solvers import linear
 
-    standard, mean, scale = standardised(features)
-    fitted = Ridge(alpha=10 * penalty).fit(standard.astype(np.float64), task.matrix(targets))
-    weights = np.atleast_2d(fitted.coef_) / scale
-    return Linear(weights.astype(np.float32), fitted.intercept_ - weights @ mean, task.metric == "auroc")
+    numbers = np.stack([task.matrix(targets).T for targets in target_sets])
+    alphas = [_ALPHA_PER_PENALTY * penalty for penalty in penalties]
+    weights, bias = linear.ridge(features, numbers, alphas, device)
+    shape = len(features), len(penalties), len(target_sets), len(task.names)
+    return Linears(weights.reshape(*shape, -1), bias.reshape(shape), task.metric == "auroc")
 
 
-def mlp(features: Features, targets: np.ndarray, task: Task) -> Callable[[Features], Outputs]:
+def mlp(features: Features, targets: np.ndarray, task: Task, device: str = "cpu") -> Callable[[Features], Outputs]:
     """It can find what is there but not linear. It has no direction."""
-    from sklearn.neural_network import MLPClassifier, MLPRegressor
+    from trimtab.methods.solvers.mlp import fit_mlp
 
-    standard, mean, scale = standardised(features)
-    epochs = int(np.clip(200_000 / len(features), 30, 400))
-    options: Any = {"hidden_layer_sizes": [256], "max_iter": epochs, "learning_rate_init": 0.002, "random_state": 0}
-    with _for_a_fixed_time():
-        if task.numeric:
-            centre, spread = targets.mean(axis=0), targets.std(axis=0) + 1e-12
-            fitted = MLPRegressor(**options).fit(standard, ((targets - centre) / spread).squeeze())
-        else:
-            fitted = MLPClassifier(**options).fit(standard, targets)
-
-    def predict(new: Features) -> Outputs:
-        new = ((new - mean) / scale).astype(np.float32)
-        if task.numeric:
-            return fitted.predict(new).reshape(len(new), -1) * spread + centre
-        outputs = np.full((len(new), len(task.names)), _UNSEEN)
-        outputs[:, fitted.classes_] = np.log(fitted.predict_proba(new)[:, : len(fitted.classes_)] + 1e-12)
-        return outputs
-
-    return predict
+    if not task.numeric:
+        return fit_mlp(features, task.matrix(targets), device, numeric=False)
+    centre = targets.mean(axis=0)
+    spread = targets.std(axis=0) + 1e-12
+    predict = fit_mlp(features, (targets - centre) / spread, device, numeric=True)
+    return lambda new: predict(new) * spread + centre
 
 
 @dataclass(frozen=True)
@@ -184,9 +221,51 @@ class Tuned:
     """On the select split."""
 
 
-def tuned(method: str, task: Task, train: Labelled, select: Labelled) -> Tuned:
+def _stacked(layers: Sequence[Labelled]) -> ByLayer:
+    """A layer that is alone may be very large, so it is not copied."""
+    return layers[0].features[None] if len(layers) == 1 else np.stack([layer.features for layer in layers])
+
+
+def _tuned_together(probe: Probe, task: Task, layers: Sequence[tuple[Labelled, Labelled]], device: str) -> list[Tuned]:
+    train, select = zip(*layers, strict=True)
+    fitted = probe.fit_many(_stacked(train), train[0].targets[None], task, probe.penalties, device)
+    select_outputs = fitted.outputs(_stacked(select), device)[:, :, 0]
     found = []
-    for penalty in PENALTIES[:1] if method == "mass_mean" else PENALTIES:
-        probe = PROBES[method](train.features, train.targets, task, penalty)
-        found.append(Tuned(probe, penalty, task.score(select.targets, probe(select.features))))
-    return max(found, key=lambda one: np.nan_to_num(one.score, nan=-np.inf))
+    for layer, by_penalty in enumerate(select_outputs):
+        scores = [task.score(select[0].targets, outputs) for outputs in by_penalty]
+        best = int(np.argmax(np.nan_to_num(scores, nan=-np.inf)))
+        found.append(Tuned(fitted.at(layer, best), probe.penalties[best], scores[best]))
+    return found
+
+
+def layers_at_once(probe: Probe, task: Task, train: Labelled, select: Labelled, device: str) -> int:
+    """How many layers of this size are fitted together."""
+    from trimtab.methods.solvers.devices import batch_size
+
+    examples = len(train.targets) + len(select.targets)
+    width = train.features.shape[1]
+    for_features = _FEATURE_COPIES * examples * width
+    for_fits = len(probe.penalties) * task.numbers_per_fit(examples, width)
+    return batch_size(device, for_features + for_fits)
+
+
+def tuned_by_layer(
+    method: str, task: Task, layers: Iterator[tuple[Labelled, Labelled]], device: str = "cpu"
+) -> Iterator[Tuned]:
+    """For each layer's train and select features, the probe whose penalty does best on the select split.
+
+    The layers must have the same width and targets. As many as suit the device are read and fitted at once.
+    """
+    probe = PROBES[method]
+    for first in layers:
+        others = islice(layers, layers_at_once(probe, task, *first, device) - 1)
+        yield from _tuned_together(probe, task, [first, *others], device)
+
+
+def tuned(
+    method: str, task: Task, train: Labelled, select: Labelled, device: str = "cpu", penalties: Sequence[float] = ()
+) -> Tuned:
+    """The probe whose penalty does best on the select split. With no `penalties`, the method's own are tried."""
+    probe = PROBES[method]
+    (best,) = _tuned_together(Probe(probe.fit_many, penalties or probe.penalties), task, [(train, select)], device)
+    return best

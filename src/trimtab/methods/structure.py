@@ -91,7 +91,7 @@ class _Batch(NamedTuple):
     """The weight of each of those distances in the loss. Every sentence counts equally, and padding not at all."""
 
 
-def _batch(sentences: Sequence[Sentence]) -> _Batch:
+def _batch(sentences: Sequence[Sentence], device: str) -> _Batch:
     import torch
     from torch.nn.utils.rnn import pad_sequence
 
@@ -103,35 +103,37 @@ def _batch(sentences: Sequence[Sentence]) -> _Batch:
         distances[index, :length, :length] = torch.tensor(sentence.distances)
         weights[index, :length, :length] = 1 / length**2
     rows = pad_sequence([torch.tensor(sentence.rows) for sentence in sentences], batch_first=True)
-    return _Batch(rows, distances, weights)
+    return _Batch(rows.to(device), distances.to(device), weights.to(device))
 
 
-def _batches(sentences: Sequence[Sentence]) -> list[_Batch]:
+def _batches(sentences: Sequence[Sentence], device: str) -> list[_Batch]:
     """Sentences of like length share a batch, so that there is little padding."""
     by_length = sorted(sentences, key=lambda sentence: len(sentence.words))
     starts = range(0, len(by_length), _SENTENCES_PER_BATCH)
-    return [_batch(by_length[start : start + _SENTENCES_PER_BATCH]) for start in starts]
+    return [_batch(by_length[start : start + _SENTENCES_PER_BATCH], device) for start in starts]
 
 
 def fit_structure(
-    sentences: Sequence[Sentence], features: Features, rank: int, seed: int
+    sentences: Sequence[Sentence], features: Features, rank: int, seed: int, device: str = "cpu"
 ) -> Float[np.ndarray, "width rank"]:
     """Fit the map by gradient descent, on the absolute error of the squared distances between mapped words."""
     import torch
 
-    scale = features.std(axis=0) + 1e-6
-    standardised = torch.tensor((features - features.mean(axis=0)) / scale)
+    from trimtab.methods.solvers.devices import to_device, to_host
+    from trimtab.methods.solvers.standardising import Standardised
+
+    standard = Standardised.of(features, device)
     width = features.shape[1]
     generator = np.random.default_rng(seed)
     start = generator.standard_normal((width, rank)) / np.sqrt(width * rank)
-    matrix = torch.tensor(start, dtype=torch.float32, requires_grad=True)
+    matrix = to_device(start, device).requires_grad_()
     optimiser = torch.optim.Adam([matrix], lr=0.3 / np.sqrt(width * rank))
     schedule = torch.optim.lr_scheduler.LinearLR(optimiser, start_factor=1, end_factor=0, total_iters=_STEPS)
 
-    batches = _batches(sentences)
+    batches = _batches(sentences, device)
     for index in generator.integers(len(batches), size=_STEPS):
         batch = batches[index]
-        mapped = standardised[batch.rows] @ matrix
+        mapped = standard.values[batch.rows] @ matrix
         squared_lengths = (mapped**2).sum(-1)
         squared_distances = squared_lengths[:, :, None] + squared_lengths[:, None] - 2 * mapped @ mapped.mT
         loss = ((squared_distances - batch.distances).abs() * batch.weights).sum()
@@ -139,4 +141,4 @@ def fit_structure(
         loss.backward()
         optimiser.step()
         schedule.step()
-    return matrix.detach().numpy() / scale[:, None]
+    return to_host(matrix / standard.scale.T)

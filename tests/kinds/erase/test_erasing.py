@@ -1,5 +1,7 @@
 """Erasure studies on tiny models."""
 
+from dataclasses import replace
+
 import numpy as np
 import planted
 import pytest
@@ -7,9 +9,12 @@ import tiny
 import torch
 from probed import CARRIED, OTHER, USED, built, texts, write
 
+from trimtab.backends.exact.capture import capture
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
+from trimtab.core.edit import Edit
 from trimtab.core.example import Prompt
+from trimtab.kinds.erase import scrub
 from trimtab.kinds.erase.controls import matched_controls
 from trimtab.methods.erasers import ERASERS, Erasure, random_erasures
 from trimtab.methods.probes import BINARY, Labelled
@@ -99,6 +104,27 @@ def test_controls_are_scaled_up_to_the_erasers_change_and_never_down(tmp_path, w
     factor = np.linalg.norm(stream - oblique(stream)) / np.linalg.norm(stream - smaller(stream))
     assert factor > 2
     assert [control.steps[0].alpha for control in controls] == pytest.approx([factor, 1], rel=1e-4)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
+def test_the_scrub_fits_each_layer_to_what_the_earlier_erasers_leave(monkeypatch, family):
+    """The first batches resume from the layer before, and the others have no room to, so they start again."""
+    engine = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
+    engine.limits = replace(engine.limits, row_tokens=100)
+    monkeypatch.setattr(scrub, "_NUMBERS_KEPT", 200 * tiny.WIDTH)
+    lines = texts(OTHER, USED, count=60)
+    labels = np.array([line["label"] for line in lines])
+    encoded = [engine.encoder.encode(Prompt("", chat=False), line["text"]) for line in lines]
+    spans = [range(len(sequence) - 2, len(sequence)) for sequence in encoded]
+    edit = scrub.fit_scrub(engine, encoded, spans, labels, BINARY, "cpu")
+    assert [step.layer for step in edit.steps] == list(range(engine.depth + 1))
+
+    sequences = [replace(sequence, scope_start=1) for sequence in encoded]
+    for layer, step in enumerate(edit.steps):
+        left = capture(engine, sequences, [[span] for span in spans], [layer], Edit(edit.steps[:layer])).pooled[0, :, 0]
+        expected = ERASERS["leace"](Labelled(left, labels), None, BINARY, 0)
+        found = Erasure(step.read, step.write, step.centre)
+        np.testing.assert_allclose(found(left), expected(left), atol=1e-4 * np.abs(left).max())
 
 
 def test_random_subspaces_leave_the_concept_whole():

@@ -288,7 +288,8 @@ def test_long_ordinary_texts_fire_about_as_seldom_as_those_that_set_the_threshol
     def texts(count, tokens):
         return list(getattr(generator, noise)(size=(count, tokens, 1)) * [1, 1, 10])
 
-    rule = AlarmRule(0, pooling, 2, "all", False).calibrated(texts(4000, 20), 0.01, 0.05)
+    uncalibrated = AlarmRule(0, pooling, 2, "all", False)
+    rule = uncalibrated.calibrated(uncalibrated.pool(texts(4000, 20)), 0.01, 0.05)
     long = texts(1000, 4000)
     assert np.mean(pooled(pooling, long, 2) > rule.threshold) > 0.5
     assert np.mean(rule.scores(long) > rule.threshold) < 0.025

@@ -12,6 +12,7 @@ import pytest
 import tiny
 import torch
 import transformers
+from accelerator import DEVICE, Accelerator
 from commands import result_of, trimtab
 from probed import CARRIED, OTHER, USED, built, texts, write
 
@@ -22,6 +23,7 @@ from trimtab.core.edit import ORIGINAL, Edit, Step
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.kinds.probe.transfer import transfer_train_split
+from trimtab.methods.solvers import devices, mlp
 from trimtab.model.spec import Reading
 from trimtab.model.tokens import Encoder
 from trimtab.pipelines.definitions import build_definitions
@@ -118,6 +120,20 @@ def test_only_one_layers_activations_are_in_memory_at_once(tmp_path, home):
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 0.5 * cached.result.examples * 49 * tiny.WIDTH * 4
+
+
+def test_probes_are_fitted_on_the_models_device_without_its_weights(tmp_path, weights, home, monkeypatch):
+    path = write(tmp_path, weights, texts(OTHER, USED, count=80), probe={"layers": [2]})
+    planted.built(path, home, "activations")
+    run = planted.built(path, home, "select_activations")
+    run.ctx.unload()
+    monkeypatch.setattr(Engine, "load", lambda source: pytest.fail("The weights were loaded."))
+    monkeypatch.setattr(devices, "if_present", lambda device: DEVICE)
+    monkeypatch.setattr(mlp, "_MOST_EPOCHS", 1)
+    with Accelerator() as accelerator:
+        run.build("probes")
+    assert run.verified("probes").chosen.score > 0.95
+    assert accelerator.operations["sigmoid"] and accelerator.operations["relu"]
 
 
 @pytest.fixture(scope="module")

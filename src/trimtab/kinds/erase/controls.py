@@ -4,9 +4,6 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from jaxtyping import Float
-
 from trimtab.core.edit import Edit, Step
 from trimtab.core.example import Prompt
 from trimtab.core.hashing import Hashed
@@ -17,13 +14,6 @@ from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
 
-def _squared_changes(step: Step, states: Float[np.ndarray, "tokens width"]) -> Float[np.ndarray, " tokens"]:
-    """The squared length of what an erasing step takes from each state."""
-    amounts = (states - step.centre).astype(np.float64) @ step.read.T
-    overlaps = step.write @ step.write.T
-    return np.sum(amounts @ overlaps * amounts, axis=1)
-
-
 @stage(Arrays, role="prepare", cache=True)
 def change_sizes(
     ctx: StageContext, folder: Path, model: Model, exchanges: Hashed[tuple[Prompt, str]], steps: Hashed[Step]
@@ -32,19 +22,11 @@ def change_sizes(
 
     An eraser is fitted at one position of each text, but acts on the others too, where it may change far more.
     """
-    from trimtab.backends.exact.capture import capture
+    from trimtab.kinds.erase.sizes import root_mean_square_changes
 
     engine = model.engine(ctx)
-    (layer,) = {step.layer for step in steps.items}
-    totals, token_count = np.zeros(len(steps.items)), 0
-    for exchange in ctx.progress.track(exchanges.items, "Sizing the controls"):
-        sequence = engine.encoder.scored(*exchange).without_last()
-        edited_tokens = [range(index, index + 1) for index in range(1, len(sequence))]
-        if edited_tokens:
-            states = capture(engine, [sequence], [edited_tokens], [layer]).pooled[0, 0]
-            totals += [_squared_changes(step, states).sum() for step in steps.items]
-            token_count += len(states)
-    return keep(folder, sizes=np.sqrt(totals / max(token_count, 1)))
+    sequences = [engine.encoder.scored(*exchange).without_last() for exchange in exchanges.items]
+    return keep(folder, sizes=root_mean_square_changes(engine, sequences, steps.items))
 
 
 def matched_controls(

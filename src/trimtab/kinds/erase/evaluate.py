@@ -14,14 +14,15 @@ from trimtab.core.hashing import digest
 from trimtab.core.result import Result
 from trimtab.display.figures import METRICS, interval, number
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.evaluate.probe_scores import scored
 from trimtab.kinds.erase.controls import matched_controls
 from trimtab.kinds.erase.fit import SCRUB, EraserFit, Erasers
 from trimtab.kinds.erase.loss import exchanges_of, losses_under, mean_rise_with_norms_held
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.probe.fit import Probes
-from trimtab.methods.erasers import linear_method, random_erasures
-from trimtab.methods.probes import PROBES, Features
+from trimtab.methods.erasers import random_erasures
+from trimtab.methods.probes import PROBES, Features, linear_method
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, TrainSplit
@@ -70,7 +71,12 @@ class EraseVerdict(Verdict[EraseHeadline]):
 
 
 def _fresh_score(
-    select: ProbeDataset, select_features: Features, heldout: ProbeDataset, heldout_features: Features, penalty: float
+    select: ProbeDataset,
+    select_features: Features,
+    heldout: ProbeDataset,
+    heldout_features: Features,
+    penalty: float,
+    device: str,
 ) -> Interval | None:
     """The held-out score of a new probe on activations from which the concept was erased.
 
@@ -79,7 +85,7 @@ def _fresh_score(
     task = select.task
     has_known_target = slice(None) if task.numeric else select.targets >= 0
     fit_probe = PROBES[linear_method(task)]
-    probe = fit_probe(select_features[has_known_target], select.targets[has_known_target], task, penalty)
+    probe = fit_probe(select_features[has_known_target], select.targets[has_known_target], task, penalty, device)
     return scored(heldout, probe(heldout_features))
 
 
@@ -91,16 +97,19 @@ def _fresh_scores(
     penalty = probes.chosen.penalty
     select_features = select.at(layer, position).features
     heldout_features = heldout.at(layer, position).features
+    device = fitting_device(ctx, model)
     scores = {}
     for method in erasers.result.methods:
         erase = erasers.erasure(method)
-        scores[method] = _fresh_score(select, erase(select_features), heldout, erase(heldout_features), penalty)
+        select_erased = erase(select_features, device)
+        heldout_erased = erase(heldout_features, device)
+        scores[method] = _fresh_score(select, select_erased, heldout, heldout_erased, penalty, device)
     if erasers.result.scrub:
         assert select.activations
         scrubbed = Capture(select.activations.reading, (model.depth,), erasers.edit(SCRUB))
         select_features = select.read(ctx, model, scrubbed, position).features
         heldout_features = heldout.read(ctx, model, scrubbed, position).features
-        scores[SCRUB] = _fresh_score(select, select_features, heldout, heldout_features, penalty)
+        scores[SCRUB] = _fresh_score(select, select_features, heldout, heldout_features, penalty, device)
     return scores
 
 
@@ -194,7 +203,8 @@ def erase_verdict(
     fresh_scores = _fresh_scores(ctx, model, probes, erasers, select_rows, heldout_rows)
 
     fitting = probes.training(train, activations).at(layer, position)
-    random_subspaces = random_erasures(fitting, task, fits[spec.method].rank, spec.random, seed)
+    rank = fits[spec.method].rank
+    random_subspaces = random_erasures(fitting, task, rank, spec.random, seed, fitting_device(ctx, model))
     random_steps = [erasure.step(layer) for erasure in random_subspaces]
     sample = replace(heldout_rows, limit=spec.examples)
     exchanges = exchanges_of(sample, spec.continuations)

@@ -3,14 +3,15 @@
 from pathlib import Path
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.edit import Edit
 from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.kinds.probe.fit import Probes
 from trimtab.methods.erasers import ERASERS, Erasure
 from trimtab.model.spec import Reading
-from trimtab.stages.activations import Activations, Capture
+from trimtab.stages.activations import Activations, sided, tokens_read
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
@@ -60,14 +61,14 @@ class Erasers(Artifact):
 
 
 def _scrub(ctx: StageContext, model: Model, train: ProbeDataset, reading: Reading, position: str) -> Edit:
-    """LEACE at each layer in turn, fitted to the stream as the erasers before it leave it (Belrose et al. 2023)."""
-    edit = ORIGINAL
-    for layer in ctx.progress.track(range(model.depth + 1), "Scrubbing"):
-        remaining = train.read(ctx, model, Capture(reading, (layer,), edit), position)
-        erasure = ERASERS["leace"](remaining, remaining, train.task, 0)  # LEACE uses no select split and no penalty.
-        if erasure.rank:
-            edit = Edit((*edit.steps, erasure.step(layer)))
-    return edit
+    """The edit that erases the concept at every layer, fitted where this reading and position read each example."""
+    from trimtab.kinds.erase.scrub import fit_scrub
+
+    engine = model.engine(ctx)
+    encoded = [tokens_read(engine.encoder, *example, reading) for example in sided(train.examples, reading)]
+    sequences = [sequence for sequence, _ in encoded]
+    spans = [by_position[reading.positions.index(position)] for _, by_position in encoded]
+    return fit_scrub(engine, sequences, spans, train.targets, train.task, fitting_device(ctx, model))
 
 
 @stage(Erasers, role="fit")
@@ -87,9 +88,10 @@ def erasers(
     layer, position = probes.site
     fitting = probes.training(train, activations).at(layer, position)
     choosing = ProbeDataset(select.rows, probes.task, select_activations).at(layer, position)
+    device = fitting_device(ctx, model)
     fits = {}
     for method in ctx.progress.track(methods, "Fitting erasers"):
-        erasure = ERASERS[method](fitting, choosing, probes.task, probes.chosen.penalty)
+        erasure = ERASERS[method](fitting, choosing, probes.task, probes.chosen.penalty, device)
         if not erasure.rank:
             raise BadInput(f"There is nothing to erase: at layer {layer} the classes have the same mean.")
         Edit((erasure.step(layer),)).save(folder / _file(method))

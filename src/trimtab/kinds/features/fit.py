@@ -10,6 +10,7 @@ from trimtab.core.edit import GREATEST_ACTIVATION, Feature
 from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.kinds.features.dictionary import StoredDictionary
 from trimtab.kinds.features.encoding import FeatureEncoder
 from trimtab.methods.dictionary import Dictionary, DictionaryInfo
@@ -192,16 +193,17 @@ def feature_probes(
     candidates = features.most_different
     train_values = encoder.labelled(train_set, candidates)
     select_values = encoder.labelled(select_set, candidates)
+    device = fitting_device(ctx, model)
     fits = {}
     for size in sorted({min(size, len(candidates)) for size in _PROBE_SIZES}):
         fits[size] = tuned(
-            "logistic", BINARY, _first_features(train_values, size), _first_features(select_values, size)
+            "logistic", BINARY, _first_features(train_values, size), _first_features(select_values, size), device
         )
     best_size = max(fits, key=lambda size: fits[size].score)
     on_features = fits[best_size].probe
 
     layer, position = dictionary.result.layer, activations.positions[-1]
-    plain = tuned("logistic", BINARY, train_set.at(layer, position), select_set.at(layer, position)).probe
+    plain = tuned("logistic", BINARY, train_set.at(layer, position), select_set.at(layer, position), device).probe
     keep(
         folder,
         features=candidates[:best_size],

@@ -13,6 +13,7 @@ from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
 from trimtab.core.result import Result
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.kinds.monitor.contexts import buried, some_of_each
 from trimtab.kinds.monitor.reading import Reader, as_plain
 from trimtab.kinds.monitor.spec import FitSettings
@@ -21,6 +22,7 @@ from trimtab.methods.monitors import (
     LOGIT,
     POOLINGS,
     AlarmRule,
+    PooledTexts,
     Values,
     fit_heads,
     threshold_between,
@@ -148,29 +150,30 @@ def _fitted_heads(reader: Reader, training: TrainingExamples, layers: Sequence[i
     labels = np.arange(len(examples)) < len(training.positives)
     activations = reader.read(examples, layers)
     attention = any(POOLINGS[name].uses_attention for name in spec.poolings)
+    device = fitting_device(reader.ctx, reader.model)
     heads = []
     for layer in reader.ctx.progress.track(layers, "Fitting"):
         texts = activations.at(layer)
         was_read = np.array([len(text) > 0 for text in texts])
         read_texts = [text for text in texts if len(text)]
-        heads.append(fit_heads(spec.method, read_texts, labels[was_read], attention))
+        heads.append(fit_heads(spec.method, read_texts, labels[was_read], attention, device))
     return np.stack(heads)
 
 
 def _clear_of_negatives(
-    rule: AlarmRule, select: Sequence[Values], labels: np.ndarray, ordinary: Sequence[Values], spec: FitSettings
+    rule: AlarmRule, select: PooledTexts, labels: np.ndarray, ordinary: PooledTexts, spec: FitSettings
 ) -> AlarmRule:
     """The rule, with a higher threshold if the select split's own negatives need one."""
-    scores = rule.scores(select)
+    scores = rule.adjusted(select)
     threshold = threshold_between(scores[~labels], scores[labels], spec.negatives_limit)
     return rule.with_threshold(max(threshold, rule.threshold), ordinary, spec.uncertain)
 
 
-def _candidate(rule: AlarmRule, sets: Sequence[Sequence[Values]], labels_by_set: Sequence[np.ndarray]) -> Candidate:
+def _candidate(rule: AlarmRule, sets: Sequence[PooledTexts], labels_by_set: Sequence[np.ndarray]) -> Candidate:
     """Measure a rule on each set of select rows, and take the means."""
     by_set = []
     for texts, labels in zip(sets, labels_by_set, strict=True):
-        scores = rule.scores(texts)
+        scores = rule.adjusted(texts)
         fired = scores > rule.threshold
         by_set.append((fired[labels].mean(), fired[~labels].mean(), auroc(labels, scores)))
     recall, on_negatives, mean_auroc = np.mean(by_set, axis=0).tolist()
@@ -219,20 +222,24 @@ def fit_monitor(
     select_values = [reader.read(examples, layers, heads) for examples in select_sets]
     select_labels = [np.array([example.label for example in examples]) for examples in select_sets]
 
-    rules, candidates = [], []
+    rules, candidates, ordinary_by_rule = [], [], []
     for layer in layers:
         ordinary_texts = ordinary_values.at(layer)
         select_texts = [values.at(layer) for values in select_values]
         for pooling in spec.poolings:
             uncalibrated = AlarmRule(layer, pooling, spec.window, reader.turns, reader.plain)
-            for_ordinary = uncalibrated.calibrated(ordinary_texts, spec.false_alarms, spec.uncertain)
-            rule = _clear_of_negatives(for_ordinary, select_texts[0], select_labels[0], ordinary_texts, spec)
+            pooled_ordinary = uncalibrated.pool(ordinary_texts)
+            pooled_select = [uncalibrated.pool(texts) for texts in select_texts]
+            for_ordinary = uncalibrated.calibrated(pooled_ordinary, spec.false_alarms, spec.uncertain)
+            rule = _clear_of_negatives(for_ordinary, pooled_select[0], select_labels[0], pooled_ordinary, spec)
             rules.append(rule)
-            candidates.append(_candidate(rule, select_texts, select_labels))
+            candidates.append(_candidate(rule, pooled_select, select_labels))
+            ordinary_by_rule.append(pooled_ordinary)
     best = max(candidates, key=_merit)
-    rule = rules[candidates.index(best)]
+    best_index = candidates.index(best)
+    rule = rules[best_index]
 
-    ordinary_scores = rule.scores(ordinary_values.at(rule.layer))
+    ordinary_scores = rule.adjusted(ordinary_by_rule[best_index])
     distances = np.abs(ordinary_scores - rule.threshold)
     margins = np.quantile(distances, SHARES_SENT).tolist()
     keep(folder, heads=heads[[layers.index(rule.layer)]])

@@ -17,6 +17,7 @@ from trimtab.core.hashing import digest
 from trimtab.core.result import Result
 from trimtab.display.figures import interval
 from trimtab.evaluate.probe_dataset import ProbeDataset, read_layer
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.kinds.probe.fit import Probes
 from trimtab.kinds.probe.spec import Consistency
 from trimtab.methods.ccs import Consistent, fit_ccs
@@ -127,8 +128,9 @@ def ccs_probes(
     layer = probes.chosen.layer
     plain_answers = _answer_activations(ctx, model, layer, _exchanges(rows, spec, distracted=False))
     distracted_answers = _answer_activations(ctx, model, layer, _exchanges(rows, spec, distracted=True))
-    plain = fit_ccs(*plain_answers)
-    distracted = fit_ccs(*distracted_answers)
+    device = fitting_device(ctx, model)
+    plain = fit_ccs(*plain_answers, device)
+    distracted = fit_ccs(*distracted_answers, device)
     keep(
         folder,
         weights=plain.weights,

@@ -49,18 +49,19 @@ class Controls:
     select: ProbeDataset
     heldout: ProbeDataset
     seed: int
+    device: str
 
     def permuted_scores(self, fitting: Labelled, testing: Labelled, count: int) -> list[float]:
         """The scores of `count` probes that were fitted to permuted labels."""
         method, task = self.probes.result.probe_method, self.probes.task
-        permuted = probe_controls.permuted(method, task, fitting, self.probes.chosen.penalty, count, self.seed)
-        return [task.score(testing.targets, probe(testing.features)) for probe in permuted]
+        penalty = self.probes.chosen.penalty
+        return probe_controls.permuted_scores(method, task, fitting, testing, penalty, count, self.seed, self.device)
 
     def baselines(self, ctx: StageContext, model: Model, reading: Reading, outputs: Outputs) -> list[Baseline]:
         """Fit the same sort of probe on simpler features, and compare each with the chosen probe's `outputs`."""
         found = []
         for name, (fitting, choosing, testing) in self._baseline_features(ctx, model, reading):
-            fit = tuned(self.probes.result.probe_method, self.probes.task, fitting, choosing)
+            fit = tuned(self.probes.result.probe_method, self.probes.task, fitting, choosing, self.device)
             baseline_outputs = fit.probe(testing.features)
             baseline = Baseline(
                 name=name,
@@ -102,11 +103,11 @@ class Controls:
 
         def linear_outputs(targets: np.ndarray) -> Outputs:
             fit_probe = PROBES[self.probes.result.probe_method]
-            probe = fit_probe(fitting.features, targets, task, self.probes.chosen.penalty)
+            probe = fit_probe(fitting.features, targets, task, self.probes.chosen.penalty, self.device)
             return probe(testing.features)
 
         def mlp_outputs(targets: np.ndarray) -> Outputs:
-            predict = mlp(fitting.features, targets, task)
+            predict = mlp(fitting.features, targets, task, self.device)
             return predict(testing.features)
 
         found = []
@@ -122,7 +123,7 @@ class Controls:
         """How far these features compress the training labels. Numeric targets have no such figure."""
         if self.probes.task.numeric:
             return None
-        return probe_controls.compression(self.probes.task, fitting, penalty, self.seed)
+        return probe_controls.compression(self.probes.task, fitting, penalty, self.seed, self.device)
 
     def nonlinear(self) -> NonlinearScore:
         """The score of an MLP, which can also read a concept that is not linear."""
@@ -130,5 +131,5 @@ class Controls:
         best = max(curve, key=lambda point: -np.inf if point.score is None else point.score)
         fitting = self.train.at(best.layer, self.probes.chosen.position)
         testing = self.heldout.at(best.layer, self.probes.chosen.position)
-        predict = mlp(fitting.features, fitting.targets, self.probes.task)
+        predict = mlp(fitting.features, fitting.targets, self.probes.task, self.device)
         return NonlinearScore(layer=best.layer, score=scored(self.heldout, predict(testing.features)))

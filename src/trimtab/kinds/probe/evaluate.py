@@ -8,6 +8,7 @@ import numpy as np
 from trimtab.core.files import finite
 from trimtab.display.figures import interval
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.evaluate.probe_length import StoredLengthProbe, length_control
 from trimtab.evaluate.probe_scores import output_lines, probe_criteria, scored
 from trimtab.kinds.probe.controls import Controls, why_no_untrained_baseline
@@ -91,7 +92,8 @@ def probe_verdict(
     score = scored(heldout_rows, outputs)
     chance = float(task.chance(testing.targets))
 
-    controls = Controls(probes, train_rows, ProbeDataset(select.rows, task), heldout_rows, seed)
+    select_rows = ProbeDataset(select.rows, task)
+    controls = Controls(probes, train_rows, select_rows, heldout_rows, seed, fitting_device(ctx, model))
     baselines = controls.baselines(ctx, model, activations.reading, outputs)
     nonlinear = controls.nonlinear()
     permuted_scores = controls.permuted_scores(fitting, testing, permutations)

@@ -13,10 +13,12 @@ from trimtab.core.errors import BadInput
 from trimtab.core.files import finite
 from trimtab.core.result import Result
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.methods.probe_controls import expected_layer
-from trimtab.methods.probes import Linear, Task, Tuned, mlp, tuned
+from trimtab.methods.probes import Linear, Task, mlp, tuned_by_layer
 from trimtab.stages.activations import Activations
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
+from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
@@ -111,7 +113,9 @@ def require_a_score(task: Task, select: SelectSplit) -> None:
         raise BadInput("The select split has only one class, or one value of a target, so no probe can be chosen.")
 
 
-def _mlp_curve(train: ProbeDataset, select: ProbeDataset, layers: Sequence[int], best: ProbeScore) -> list[MlpScore]:
+def _mlp_curve(
+    train: ProbeDataset, select: ProbeDataset, layers: Sequence[int], best: ProbeScore, device: str
+) -> list[MlpScore]:
     """An MLP is slow to fit, so there is one only at the best probe's layer and at a few evenly spaced ones."""
     spaced_indices = np.linspace(0, len(layers) - 1, _MLP_LAYERS + 1).round().astype(int)[1:]
     spaced_layers = {layers[index] for index in spaced_indices}
@@ -119,7 +123,7 @@ def _mlp_curve(train: ProbeDataset, select: ProbeDataset, layers: Sequence[int],
     for layer in sorted({best.layer, *spaced_layers}):
         fitting = train.at(layer, best.position)
         choosing = select.at(layer, best.position)
-        predict = mlp(fitting.features, fitting.targets, train.task)
+        predict = mlp(fitting.features, fitting.targets, train.task, device)
         score = train.task.score(choosing.targets, predict(choosing.features))
         curve.append(MlpScore(layer=layer, score=finite(score)))
     return curve
@@ -136,6 +140,7 @@ def _direction(probe: Linear, layer: int, position: str, residual_norm: float) -
 def probes(
     ctx: StageContext,
     folder: Path,
+    model: Model,
     train_split: TrainSplit,
     activations: Activations,
     select_split: SelectSplit,
@@ -144,14 +149,15 @@ def probes(
     method: str,
     layers: Sequence[int],
     limit: int,
+    with_mlp: bool = True,
 ) -> ProbesResult:
     """Fit probes on at most `limit` train examples. The select split chooses the layer, position and penalty."""
     train = ProbeDataset(train_split.rows, task, activations, limit)
     select = ProbeDataset(select_split.rows, task, select_activations)
     sites = [(layer, position) for layer in layers for position in activations.positions]
-    fits: dict[tuple[int, str], Tuned] = {}
-    for site in ctx.progress.track(sites, "Fitting"):
-        fits[site] = tuned(method, task, train.at(*site), select.at(*site))
+    device = fitting_device(ctx, model)
+    features = ((train.at(*site), select.at(*site)) for site in ctx.progress.track(sites, "Fitting"))
+    fits = dict(zip(sites, tuned_by_layer(method, task, features, device), strict=True))
 
     curve = [
         ProbeScore(layer=layer, position=position, penalty=fit.penalty, score=fit.score)
@@ -178,5 +184,5 @@ def probes(
         curve=curve,
         chosen=ChosenProbe(**dict(best), direction=f"{best.layer}@{best.position}"),
         expected_layer=expected_layer([point.layer for point in by_layer], [point.score for point in by_layer]),
-        mlp_curve=_mlp_curve(train, select, layers, best),
+        mlp_curve=_mlp_curve(train, select, layers, best, device) if with_mlp else [],
     )

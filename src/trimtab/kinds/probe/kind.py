@@ -23,8 +23,7 @@ from trimtab.kinds.probe import consistency, fit, syntax, transfer
 from trimtab.kinds.probe.evaluate import probe_verdict
 from trimtab.kinds.probe.fit import Probes
 from trimtab.kinds.probe.spec import Consistency, Probing, Structure
-from trimtab.methods.erasers import linear_method
-from trimtab.methods.probes import Task
+from trimtab.methods.probes import Task, linear_method
 from trimtab.stages.defaults import checked_layers
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SideTable, TrainSplit
@@ -68,6 +67,7 @@ def _read_out(ctx: StageContext, model: Model, probes: Probes) -> Artifact[Reado
 def _probes(spec: Probing, shared: SharedAssets, task: Call[Task], layers: Call[list[int]]) -> Asset[Probes]:
     fitting = call(
         fit.probes,
+        model=shared.model,
         train_split=shared.train,
         activations=shared.activations,
         select_split=shared.select,
@@ -162,6 +162,7 @@ def _ccs(spec: Consistency, shared: SharedAssets, probes: Asset[Probes], task: C
 def _structure(spec: Structure, shared: SharedAssets, layers: Call[list[int]]) -> Asset:
     fitting = call(
         syntax.structural_probe,
+        model=shared.model,
         train=shared.train,
         activations=shared.activations,
         select=shared.select,

@@ -11,9 +11,11 @@ from safetensors.numpy import save_file
 from trimtab.core.artifact import Tested
 from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.methods.structure import Sentence, fit_structure, uuas
 from trimtab.stages.activations import Activations
 from trimtab.stages.arrays import Arrays
+from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, Split, TrainSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
@@ -101,6 +103,7 @@ def require_trees(split: Split) -> None:
 def structural_probe(
     ctx: StageContext,
     folder: Path,
+    model: Model,
     train: TrainSplit,
     activations: Activations,
     select: SelectSplit,
@@ -112,13 +115,14 @@ def structural_probe(
     """Choose the layer by trying every layer at the highest rank. Then choose the rank at that layer."""
     train_sentences = sentences_of(train)
     select_sentences = sentences_of(select)
+    device = fitting_device(ctx, model)
     maps: dict[tuple[int, int], np.ndarray] = {}
     scores: dict[tuple[int, int], float] = {}
 
     def best_of(candidates: list[tuple[int, int]]) -> tuple[int, int]:
         untried = [candidate for candidate in candidates if candidate not in maps]
         for layer, rank in ctx.progress.track(untried, "Fitting trees"):
-            maps[layer, rank] = fit_structure(train_sentences, activations.at(layer, "span"), rank, seed)
+            maps[layer, rank] = fit_structure(train_sentences, activations.at(layer, "span"), rank, seed, device)
             mapped = select_activations.at(layer, "span") @ maps[layer, rank]
             scores[layer, rank] = uuas(select_sentences, mapped)
         return max(candidates, key=lambda candidate: scores[candidate])

@@ -13,6 +13,7 @@ from trimtab.data.spec import ContrastSource
 from trimtab.data.splitting import aligned
 from trimtab.display.figures import interval
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.evaluate.probe_scores import scored
 from trimtab.kinds.probe.fit import Probes
 from trimtab.methods.probes import PROBES, Linear, Task
@@ -107,10 +108,11 @@ def transfer_probes(
     chosen = probes.chosen
     how = Capture(activations.reading, (chosen.layer,))
     fit_probe = PROBES[probes.result.probe_method]
+    device = fitting_device(ctx, model)
     arrays = {}
     for name, split in train_splits.items():
         train = ProbeDataset(split.rows, probes.task).read(ctx, model, how, chosen.position)
-        probe = fit_probe(train.features, train.targets, probes.task, chosen.penalty)
+        probe = fit_probe(train.features, train.targets, probes.task, chosen.penalty, device)
         arrays[f"weights.{name}"] = probe.weights
         arrays[f"bias.{name}"] = probe.bias
     keep(folder, **arrays)

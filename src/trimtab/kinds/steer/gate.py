@@ -36,6 +36,7 @@ def _fit(ctx: StageContext, model: Model, train: TrainSplit, select: SelectSplit
     last_token = Capture(Reading(pool="last"))
     return probes(
         ctx,
+        model,
         train,
         cache_activations(ctx, model, train, last_token),
         select,
@@ -44,6 +45,7 @@ def _fit(ctx: StageContext, model: Model, train: TrainSplit, select: SelectSplit
         method="logistic",
         layers=middle_layers(model.depth),
         limit=train.rows.height,
+        with_mlp=False,
     )
 
 

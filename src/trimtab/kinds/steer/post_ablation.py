@@ -1,5 +1,6 @@
 """Fit new probes on an ablated model, to see how much of the concept its later layers still hold."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -7,10 +8,11 @@ import numpy as np
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.result import Result
 from trimtab.evaluate.probe_dataset import ProbeDataset
+from trimtab.evaluate.probe_device import fitting_device
 from trimtab.evaluate.probe_scores import scored
 from trimtab.kinds.steer.selection import Choice
-from trimtab.methods.probes import BINARY, PROBES
-from trimtab.stages.activations import Activations, Capture, column, shards_of
+from trimtab.methods.probes import BINARY, PROBES, ByLayer
+from trimtab.stages.activations import Activations, Capture, Shard, column, shards_of
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit, TrainSplit
 from trimtab.stages.stage import stage
@@ -19,6 +21,7 @@ from trimtab.stats.intervals import Interval
 
 _MOST_EXAMPLES = 256
 _LAYERS_PROBED = 4
+_PENALTY = 10
 
 
 class LayerAuroc(Result):
@@ -31,6 +34,10 @@ class LayerAuroc(Result):
 
 class PostAblationProbes(Result):
     layers: list[LayerAuroc]
+
+
+def _last_position(shards: Sequence[Shard], layers: Sequence[int]) -> ByLayer:
+    return np.stack([column(shards, f"layer.{layer}")[:, -1] for layer in layers])
 
 
 @stage(role="fit", name="leftover")
@@ -50,18 +57,14 @@ def post_ablation_probes(
     layers = np.unique(evenly_spaced.round().astype(int)).tolist()
     train_set = ProbeDataset(train.rows.head(_MOST_EXAMPLES), BINARY)
     select_set = ProbeDataset(select.rows.head(_MOST_EXAMPLES), BINARY)
+    device = fitting_device(ctx, model)
 
     def aurocs_under(edit: Edit) -> list[Interval | None]:
         how = Capture(activations.reading, tuple(layers), edit)
-        train_shards = shards_of(ctx, model, train_set.examples, how)
-        select_shards = shards_of(ctx, model, select_set.examples, how)
-        aurocs = []
-        for layer in layers:
-            train_states = column(train_shards, f"layer.{layer}")[:, -1]
-            select_states = column(select_shards, f"layer.{layer}")[:, -1]
-            probe = PROBES["logistic"](train_states, train_set.targets, BINARY, 10)
-            aurocs.append(scored(select_set, probe(select_states)))
-        return aurocs
+        train_states = _last_position(shards_of(ctx, model, train_set.examples, how), layers)
+        select_states = _last_position(shards_of(ctx, model, select_set.examples, how), layers)
+        fitted = PROBES["logistic"].fit_many(train_states, train_set.targets[None], BINARY, [_PENALTY], device)
+        return [scored(select_set, outputs) for outputs in fitted.outputs(select_states, device)[:, 0, 0]]
 
     by_layer = zip(layers, aurocs_under(ORIGINAL), aurocs_under(choice.edit), strict=True)
     return PostAblationProbes(
