@@ -5,23 +5,23 @@ weights. It is minimised by preconditioned conjugate gradients. A step reads the
 them, and forms no matrix of width by width.
 """
 
+from dataclasses import dataclass
+
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from trimtab.methods.solvers.preconditioner import Preconditioner
+from trimtab.methods.solvers.preconditioner import Parameters, Preconditioner
 
 _MOST_STEPS = 200
 _STEPS_BETWEEN_CHECKS = 4
-"""Asking whether every fit has finished waits for the device."""
+"""Asking which fits have finished waits for the device."""
 _LEAST_GAIN = 3e-8
 """A fit has finished after two steps in a row that each lower its loss by less than this, in nats per example."""
 _LINE_SEARCH_STEPS = 2
 _TINY = 1e-30
 
 Features = Float[Tensor, "layers examples width"]
-Parameters = Float[Tensor, "layers fits outputs width+1"]
-"""Each output's weights, followed by its bias."""
 Logits = Float[Tensor, "layers fits outputs examples"]
 PerFit = Float[Tensor, "layers fits 1 1"]
 
@@ -48,7 +48,7 @@ def _cross_entropy_gradient(errors: Logits, features: Features) -> Parameters:
 
 
 def _line_search(
-    logits: Logits, change: Logits, labels: Tensor, penalty_slope: PerFit, penalty_curvature: PerFit
+    logits: Logits, change: Logits, labels: Logits, penalty_slope: PerFit, penalty_curvature: PerFit
 ) -> PerFit:
     """The multiple of a change in the logits that lowers each fit's loss the most, by damped Newton steps.
 
@@ -69,47 +69,92 @@ def _line_search(
     return length
 
 
+@dataclass
+class _Fits:
+    """The fits that are under way. Every tensor has the fits as its second axis."""
+
+    labels: Float[Tensor, "1 fits outputs examples"]
+    penalty: Float[Tensor, "1 fits 1 width+1"]
+    parameters: Parameters
+    logits: Logits
+    direction: Parameters
+    """The direction of the last step."""
+    scaled_gradient: Parameters
+    """The preconditioned gradient before the last step."""
+    gradient_size: PerFit
+    """Its product with the plain gradient."""
+    gained_little: Bool[Tensor, "layers fits 1 1"]
+    has_finished: Bool[Tensor, "layers fits 1 1"]
+
+    @classmethod
+    def at_zero(cls, features: Features, labels: Tensor, penalties: Tensor) -> "_Fits":
+        layers, examples, width = features.shape
+        fits, outputs, _ = labels.shape
+        is_weight = torch.arange(width + 1, device=features.device) < width  # The bias has no penalty.
+        zeros = features.new_zeros(layers, fits, outputs, width + 1)
+        none = features.new_zeros(layers, fits, 1, 1, dtype=torch.bool)
+        return cls(
+            labels=labels[None],
+            penalty=penalties[None, :, None, None] * is_weight,
+            parameters=zeros,
+            logits=features.new_zeros(layers, fits, outputs, examples),
+            direction=zeros,
+            scaled_gradient=zeros,
+            gradient_size=features.new_ones(layers, fits, 1, 1),
+            gained_little=none,
+            has_finished=none,
+        )
+
+    def only(self, fits: Int[Tensor, " kept"]) -> "_Fits":
+        return _Fits(*(tensor[:, fits] for tensor in vars(self).values()))
+
+    def step(self, features: Features, precondition: Preconditioner) -> None:
+        """Move each fit that has not finished to the lowest point along its next direction."""
+        penalty_gradient = self.penalty * self.parameters
+        errors = _probabilities(self.logits) - self.labels
+        gradient = _cross_entropy_gradient(errors, features) + penalty_gradient
+        scaled_gradient = precondition(gradient)
+
+        # This is the rule of Polak and Ribière, which drops the last direction where it would do harm.
+        size = _total(gradient * scaled_gradient)
+        momentum = (size - _total(gradient * self.scaled_gradient)) / self.gradient_size.clamp(min=_TINY)
+        direction = torch.where(self.has_finished, 0, momentum.clamp(min=0) * self.direction - scaled_gradient)
+        self.direction, self.scaled_gradient, self.gradient_size = direction, scaled_gradient, size
+
+        change = _logits(direction, features)
+        penalty_slope = _total(penalty_gradient * direction)
+        penalty_curvature = _total(self.penalty * direction.square())
+        length = _line_search(self.logits, change, self.labels, penalty_slope, penalty_curvature)
+        self.parameters = self.parameters.addcmul(length, direction)
+        self.logits.addcmul_(length, change)
+
+        gain = -length * _total(gradient * direction) / 2
+        gained_little = gain < _LEAST_GAIN * features.shape[1]
+        self.has_finished = self.has_finished | (gained_little & self.gained_little)
+        self.gained_little = gained_little
+
+
 def solve_logistic(
     features: Features, labels: Float[Tensor, "fits outputs examples"], penalties: Float[Tensor, " fits"]
 ) -> Parameters:
     """Fit each penalty with its labels, at every layer. The features must be centred.
 
     `labels` has a one in the row of each example's class. For two classes, it has only the second class's row.
-    A fit stands still once it has finished, so its result does not depend on the others in the batch.
+    A fit stands still once it has finished, so its result does not depend on the others in the batch. It leaves the
+    batch when it has finished at every layer.
     """
-    layers, examples, width = features.shape
-    fits, outputs, _ = labels.shape
-    precondition = Preconditioner.of(features, penalties[:, None].expand(fits, outputs).flatten())
-    is_weight = torch.arange(width + 1, device=features.device) < width  # The bias has no penalty.
-    penalty = penalties[:, None, None] * is_weight
-
-    parameters = features.new_zeros(layers, fits, outputs, width + 1)
-    logits = features.new_zeros(layers, fits, outputs, examples)
-    direction = last_scaled = torch.zeros_like(parameters)
-    last_size = features.new_ones(layers, fits, 1, 1)
-    was_small = has_finished = torch.zeros_like(last_size, dtype=torch.bool)
-    for step in range(1, _MOST_STEPS + 1):
-        penalty_gradient = penalty * parameters
-        gradient = _cross_entropy_gradient(_probabilities(logits) - labels, features) + penalty_gradient
-        scaled = precondition(gradient.flatten(1, 2)).view_as(gradient)
-
-        # This is the rule of Polak and Ribière, which drops the last direction where it would do harm.
-        size = _total(gradient * scaled)
-        momentum = (size - _total(gradient * last_scaled)) / last_size.clamp(min=_TINY)
-        direction = torch.where(has_finished, 0, momentum.clamp(min=0) * direction - scaled)
-        last_scaled, last_size = scaled, size
-
-        change = _logits(direction, features)
-        penalty_slope = _total(penalty_gradient * direction)
-        penalty_curvature = _total(penalty * direction.square())
-        length = _line_search(logits, change, labels, penalty_slope, penalty_curvature)
-        parameters.addcmul_(length, direction)
-        logits.addcmul_(length, change)
-
-        gain = -length * _total(gradient * direction) / 2
-        is_small = gain < _LEAST_GAIN * examples
-        has_finished = has_finished | (is_small & was_small)
-        was_small = is_small
-        if step % _STEPS_BETWEEN_CHECKS == 0 and has_finished.all():
+    precondition = Preconditioner.of(features, penalties)
+    fits = _Fits.at_zero(features, labels, penalties)
+    solution = torch.zeros_like(fits.parameters)
+    places = torch.arange(len(penalties), device=features.device)
+    for _ in range(_MOST_STEPS // _STEPS_BETWEEN_CHECKS):
+        for _ in range(_STEPS_BETWEEN_CHECKS):
+            fits.step(features, precondition)
+        solution[:, places] = fits.parameters
+        finished_everywhere = fits.has_finished.all(dim=0).flatten().cpu()
+        if finished_everywhere.all():
             break
-    return parameters
+        if finished_everywhere.any():
+            running = (~finished_everywhere).nonzero().flatten().to(features.device)
+            fits, precondition, places = fits.only(running), precondition.for_fits(running), places[running]
+    return solution

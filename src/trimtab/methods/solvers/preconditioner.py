@@ -5,19 +5,20 @@ hundreds of steps. Finding only those directions takes two passes over the featu
 """
 
 from dataclasses import dataclass
+from typing import Self
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 _RANK = 64
-_CURVATURE = 0.05
-"""A typical value of p(1 - p) in a fitted probe, which is the weight that an example has in the loss's Hessian."""
+_CURVATURE = 0.01
+"""An example weighs p(1 - p) in the loss's Hessian. This value suits confident probes, which take the most steps."""
 _NEGLIGIBLE = 1e-5
 """A sum of squares below this share of the greatest may be rounding error in float32."""
 
-Parameters = Float[Tensor, "layers rows width+1"]
-"""Rows of weights, each followed by its bias."""
+Parameters = Float[Tensor, "layers fits outputs width+1"]
+"""Each output's weights, followed by its bias."""
 
 
 def _principal_axes(
@@ -38,27 +39,30 @@ class Preconditioner:
     """An approximate inverse of the loss's Hessian, times the curvature that is left outside the strongest axes."""
 
     axes: Float[Tensor, "layers rank width"]
-    shrinkage: Float[Tensor, "layers rows rank"]
-    """For each row of weights, the share of its part along each axis that the square root takes away."""
-    bias_factor: Float[Tensor, "layers rows 1"]
+    shrinkage: Float[Tensor, "layers fits 1 rank"]
+    """The share of the weights' part along each axis that the square root takes away."""
+    bias_factor: Float[Tensor, "layers fits 1 1"]
 
     @classmethod
-    def of(
-        cls, features: Float[Tensor, "layers examples width"], penalties: Float[Tensor, " rows"]
-    ) -> "Preconditioner":
+    def of(cls, features: Float[Tensor, "layers examples width"], penalties: Float[Tensor, " fits"]) -> Self:
         """The features must be centred. The axes come from a randomised SVD (Halko et al. 2011) with a fixed seed."""
         _, examples, width = features.shape
         rank = min(_RANK, examples, width)
         random_directions = torch.randn(rank, width, generator=torch.Generator().manual_seed(0))
         among_examples, _ = _principal_axes(random_directions.to(features.device)[None] @ features.mT)
         axes, squares = _principal_axes(among_examples @ features)
-        curvatures = _CURVATURE * squares[:, None] + penalties[:, None]
+        curvatures = _CURVATURE * squares[:, None, None] + penalties[:, None, None]
         least = curvatures[..., :1]
         return cls(axes, shrinkage=1 - (least / curvatures).sqrt(), bias_factor=least / (_CURVATURE * examples))
 
-    def _square_root(self, rows: Float[Tensor, "layers rows width"]) -> Float[Tensor, "layers rows width"]:
-        along_axes = rows @ self.axes.mT
-        return rows - (along_axes * self.shrinkage) @ self.axes
+    def for_fits(self, fits: Int[Tensor, " kept"]) -> "Preconditioner":
+        """The preconditioner of only the fits with these indices."""
+        return Preconditioner(self.axes, self.shrinkage[:, fits], self.bias_factor[:, fits])
+
+    def _square_root(self, weights: Float[Tensor, "layers fits outputs width"]) -> Tensor:
+        along_axes = (weights.flatten(1, 2) @ self.axes.mT).unflatten(1, weights.shape[1:3])
+        taken_away = (along_axes * self.shrinkage).flatten(1, 2) @ self.axes
+        return weights - taken_away.view_as(weights)
 
     def __call__(self, gradient: Parameters) -> Parameters:
         """A square root is applied twice, which is positive semidefinite even where rounding has bent the axes."""
