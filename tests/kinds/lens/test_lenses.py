@@ -24,6 +24,6 @@ def test_a_tuned_lens_beats_the_logit_lens_and_each_lens_that_is_tested_is_count
 def test_the_neuron_that_writes_a_direction_is_named(family):
     engine = engine_of(tiny.model(family))
     out = engine.layout.blocks[1].get_submodule(engine.family.mlp_out)
-    neuron = torch.eye(max(out.weight.shape))[7]
+    neuron = torch.eye(max(out.weight.shape), device=engine.device)[7]
     written = out(neuron) - out(0 * neuron)
-    assert aligned_neurons(engine, -written.numpy(), 3, 1) == [(1, 7, pytest.approx(-1, abs=1e-4))]
+    assert aligned_neurons(engine, -written.cpu().numpy(), 3, 1) == [(1, 7, pytest.approx(-1, abs=1e-4))]
