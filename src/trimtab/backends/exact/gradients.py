@@ -38,7 +38,7 @@ def slopes(
     places = [place_of(site.layer, site.site) for site in sites]
     start = min(site.layer for site in sites)
     total = torch.zeros(())
-    for batch in engine.progress.track(scoring_batches(engine, sequences), "Taking gradients"):
+    for batch in engine.progress.track(scoring_batches(engine, sequences, small=True), "Taking gradients"):
         inputs = engine.inputs(batch.packed)
         entering = engine.forward(inputs, [start])[start].requires_grad_()
         with torch.enable_grad():

@@ -1,14 +1,18 @@
-"""Lay sequences out for one forward pass: as a prefix tree in a single row, or as padded rows."""
+"""Lay sequences out for one forward pass: as rows that each hold a prefix tree, or as rows that each hold a sequence."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from trimtab.model.tokens import Tokens
+
+_PADDING_SHARE = 1 / 16
+"""The share of a pass that may be padding, once the pass is large enough to keep the device busy."""
 
 
 @dataclass(frozen=True)
@@ -21,7 +25,7 @@ class PackedBatch:
     paths: dict[int, Int[Tensor, " tokens"]]
     """For each sequence's index, where its tokens lie in the flattened rows."""
     tree: bool
-    """True for a prefix tree in one row, and False for rows that are padded on the right."""
+    """True if each row is a prefix tree, and False if it is one sequence. Either is padded on the right."""
     real: Bool[Tensor, "rows length"] | None = None
     """The tokens that are not padding, for a model whose tokens also see those after them."""
 
@@ -29,19 +33,52 @@ class PackedBatch:
         """Where each sequence's last token lies in the flattened rows, in the order of `paths`."""
         return torch.stack([path[-1] for path in self.paths.values()])
 
-    def mask(self, dtype: torch.dtype) -> Tensor | None:
+    def mask(self, dtype: torch.dtype, device: torch.device) -> Tensor | None:
         """The attention mask. In a tree each token sees only its ancestors. Padded causal rows need no mask."""
         if not self.tree:
-            return self.real
-        length = self.ids.shape[1]
+            return None if self.real is None else self.real.to(device)
+        rows, length = self.ids.shape
+        tokens = torch.cat(list(self.paths.values()))
+        path_lengths = torch.tensor([len(path) for path in self.paths.values()])
+        path_of_token = torch.repeat_interleave(path_lengths)
+        is_on_path = torch.zeros(len(self.paths), length, dtype=torch.bool)
+        is_on_path[path_of_token, tokens % length] = True
+        # Every path through a token has the same ancestors of it, so any one will do.
+        path_through = torch.zeros(rows * length, dtype=torch.long).scatter_reduce_(0, tokens, path_of_token, "amax")
+
+        # Only these two small tables go to the device, and the square mask is made there.
+        sees = is_on_path.to(device)[path_through.to(device)].view(rows, length, length)
+        sees.tril_()  # A parent lies before its child.
+        sees.diagonal(dim1=1, dim2=2).fill_(True)  # Padding that saw nothing could come out as NaN.
         # Additive, because eager attention silently adds a boolean mask as zeros and ones.
-        hidden = torch.finfo(dtype).min
-        mask = torch.full((length, length), hidden, dtype=dtype)
-        for path in self.paths.values():
-            mask[path[:, None], path] = 0
-        # A parent lies before its child, so whatever on a shared path lies after a token is its descendant.
-        comes_later = torch.ones_like(mask, dtype=torch.bool).triu(1)
-        return mask.masked_fill_(comes_later, hidden)[None, None]
+        mask = torch.full(sees.shape, torch.finfo(dtype).min, dtype=dtype, device=device)
+        return mask.masked_fill_(sees, 0)[:, None]
+
+
+@dataclass(frozen=True)
+class PassSize:
+    """How many tokens one pass takes, counting its padding. A row that is longer gets a pass of its own."""
+
+    enough: int
+    """This many keep the device busy. A pass grows beyond them only while little of it is padding."""
+    most: int
+
+    def divide(self, lengths: Sequence[int]) -> Iterator[list[int]]:
+        """For each pass, the indices of its rows, which are of like length. The longest rows come first."""
+        members: list[int] = []
+        real_tokens = 0
+        for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
+            if members and not self._takes(lengths[members[0]] * (len(members) + 1), real_tokens + lengths[index]):
+                yield members
+                members, real_tokens = [], 0
+            members.append(index)
+            real_tokens += lengths[index]
+        if members:
+            yield members
+
+    def _takes(self, tokens: int, real_tokens: int) -> bool:
+        has_little_padding = tokens - real_tokens <= _PADDING_SHARE * tokens
+        return tokens <= self.most and (tokens <= self.enough or has_little_padding)
 
 
 def _in_reply(sequence: Tokens) -> list[bool]:
@@ -91,17 +128,30 @@ def pack_trees(sequences: Sequence[Tokens], row_tokens: int) -> list[PackedBatch
     return [tree.packed() for tree in trees]
 
 
-def pad_rows(sequences: Sequence[Tokens], batch_tokens: int, bidirectional: bool = False) -> list[PackedBatch]:
-    """Length-sorted rows, padded on the right, for attention patterns that a tree's mask would override."""
+def stack_trees(trees: Sequence[PackedBatch], size: PassSize) -> list[PackedBatch]:
+    """Put trees of one row each into batches of several rows."""
+    batches = []
+    for indices in size.divide([tree.ids.numel() for tree in trees]):
+        members = [trees[index] for index in indices]
+        ids = pad_sequence([tree.ids[0] for tree in members], batch_first=True)
+        positions = pad_sequence([tree.positions[0] for tree in members], batch_first=True)
+        in_reply = pad_sequence([tree.in_reply[0] for tree in members], batch_first=True)
+        length = ids.shape[1]
+        paths = {index: row * length + path for row, tree in enumerate(members) for index, path in tree.paths.items()}
+        batches.append(PackedBatch(ids, positions, in_reply, paths, tree=True))
+    return batches
+
+
+def pad_rows(sequences: Sequence[Tokens], size: PassSize, bidirectional: bool = False) -> list[PackedBatch]:
+    """Length-sorted rows that each hold one sequence. They suit any pattern of attention."""
     indices_of = defaultdict(list)  # Equal sequences share a row.
     for index, sequence in enumerate(sequences):
         indices_of[sequence].append(index)
-    waiting = sorted(indices_of, key=len, reverse=True)
+    distinct = list(indices_of)
     batches = []
-    while waiting:
-        length = len(waiting[0])
-        rows = max(1, batch_tokens // length)
-        members, waiting = waiting[:rows], waiting[rows:]
+    for indices in size.divide([len(sequence) for sequence in distinct]):
+        members = [distinct[index] for index in indices]
+        length = len(members[0])
         ids = torch.zeros(len(members), length, dtype=torch.long)
         in_reply = torch.zeros_like(ids, dtype=torch.bool)
         paths: dict[int, Tensor] = {}

@@ -26,7 +26,8 @@ def _logit_lead(engine: Engine, states: Float[Tensor, "prompts width"], token: i
 
 
 def _at_tokens(by_block: Sequence[Stream], tokens: Int[Tensor, " prompts"]) -> Float[Tensor, "prompts blocks neurons"]:
-    return torch.stack([block.flatten(0, 1)[tokens].float().cpu() for block in by_block], dim=1)
+    device = by_block[0].device  # A model may be spread over several.
+    return torch.stack([block.flatten(0, 1)[tokens].to(device) for block in by_block], dim=1).float().cpu()
 
 
 @retry_with_smaller_batches
@@ -90,6 +91,6 @@ def patched_leads(
             patch = _NeuronPatch(some_sets, torch.tensor(values[members]), last_tokens)
             streams = engine.forward(inputs.repeated(len(some_sets)), [engine.depth], patch)
             last_states = streams[engine.depth].reshape(len(some_sets), -1, engine.width)[:, last_tokens]
-            for index, states in enumerate(last_states, first):
-                leads[index, members] = _logit_lead(engine, states, token).cpu().numpy()
+            by_set = torch.stack([_logit_lead(engine, states, token) for states in last_states])
+            leads[first : first + sets_per_pass, members] = by_set.cpu().numpy()
     return leads

@@ -24,11 +24,13 @@ States = Float[Tensor, "predictors width"]
 
 _CPU_SOFTMAX_ROWS = 16
 """Rows of float32 logits that fit a processor's cache."""
+_SHARE_OF_A_PASS = 1 / 4
+"""A batch is kept smaller than a pass, since KL holds a distribution over the vocabulary for each of its tokens."""
 
 
 @dataclass(frozen=True)
 class ScoringBatch:
-    """A packed batch, and the reply tokens that it predicts."""
+    """A packed batch, and the reply tokens that it predicts, in the order of their predictors."""
 
     packed: PackedBatch
     predictors: Int[Tensor, " predictors"]
@@ -39,6 +41,8 @@ class ScoringBatch:
     """Each reply token's id."""
     columns: Int[Tensor, " tokens"]
     """Each reply token's column in the result."""
+    first_token_of: list[int]
+    """For each predictor, the index of the first reply token that it predicts. The last entry counts the tokens."""
 
 
 def _tokens_to_run(engine: Engine, sequence: Tokens) -> Tokens:
@@ -50,19 +54,32 @@ def _reply_lengths(sequences: Sequence[Tokens]) -> list[int]:
     return [len(sequence.reply) for sequence in sequences]
 
 
-def scoring_batches(engine: Engine, sequences: Sequence[Tokens]) -> list[ScoringBatch]:
-    """Pack sequences for scoring. A batch with no reply token is left out."""
+def scoring_batches(engine: Engine, sequences: Sequence[Tokens], *, small: bool = False) -> list[ScoringBatch]:
+    """Pack sequences for scoring. A batch with no reply token is left out.
+
+    `small` batches are for a backward pass, which keeps every module's activations.
+    """
     first_column = [0, *accumulate(_reply_lengths(sequences))]
+    to_run = [_tokens_to_run(engine, sequence) for sequence in sequences]
     batches = []
-    for packed in engine.lay_out([_tokens_to_run(engine, sequence) for sequence in sequences]):
+    for packed in engine.lay_out(to_run) if small else engine.fill_passes(to_run, _SHARE_OF_A_PASS):
         members = [index for index in packed.paths if sequences[index].reply]
         if not members:
             continue
         positions = torch.cat([packed.paths[index][sequences[index].predictors] for index in members])
-        predictors, predictor_of_token = positions.to(engine.device).unique(return_inverse=True)
-        targets = torch.tensor([token for index in members for token in sequences[index].reply], device=engine.device)
+        targets = torch.tensor([token for index in members for token in sequences[index].reply])
         columns = torch.cat([torch.arange(first_column[index], first_column[index + 1]) for index in members])
-        batches.append(ScoringBatch(packed, predictors, predictor_of_token, targets, columns))
+        positions, order = positions.sort(stable=True)
+        predictors, predictor_of_token, counts = positions.unique_consecutive(return_inverse=True, return_counts=True)
+        batch = ScoringBatch(
+            packed,
+            predictors=predictors.to(engine.device),
+            predictor_of_token=predictor_of_token.to(engine.device),
+            targets=targets[order].to(engine.device),
+            columns=columns[order],
+            first_token_of=[0, *accumulate(counts.tolist())],
+        )
+        batches.append(batch)
     return batches
 
 
@@ -91,19 +108,14 @@ def _log_softmax(engine: Engine, states: States) -> Iterator[Float[Tensor, "rows
 
 def target_logprobs(engine: Engine, states: States, batch: ScoringBatch) -> Float[Tensor, " tokens"]:
     """The log-probability of each of a batch's reply tokens, from its predictors' states."""
-    # Sorted by predictor, the tokens that each part of the distributions predicts are a slice.
-    order = batch.predictor_of_token.argsort(stable=True)
-    predictors = batch.predictor_of_token[order]
-    targets = batch.targets[order]
-    first_token_of = [0, *torch.bincount(predictors).cumsum(0).tolist()]
     values = []
     start = 0
     for distributions in _log_softmax(engine, states):
         end = start + len(distributions)
-        tokens = slice(first_token_of[start], first_token_of[end])
-        values.append(distributions[predictors[tokens] - start, targets[tokens]])
+        tokens = slice(batch.first_token_of[start], batch.first_token_of[end])
+        values.append(distributions[batch.predictor_of_token[tokens] - start, batch.targets[tokens]])
         start = end
-    return torch.cat(values)[order.argsort()]
+    return torch.cat(values)
 
 
 class _OriginalDistributions:
@@ -139,8 +151,10 @@ def logprobs(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit])
     to_run = [*edits, ORIGINAL] if gate_closed.any() else edits
     table = torch.empty(len(to_run), sum(_reply_lengths(sequences)))
     for batch in engine.progress.track(scoring_batches(engine, sequences), "Scoring replies"):
+        on_device = torch.empty(len(to_run), len(batch.columns), device=engine.device)
         for index, states in _states_by_edit(engine, batch, to_run):
-            table[index, batch.columns] = target_logprobs(engine, states, batch).cpu()
+            on_device[index] = target_logprobs(engine, states, batch)
+        table[:, batch.columns] = on_device.cpu()
     if gate_closed.any():
         return np.where(gate_closed, table[-1], table[:-1])
     return table.numpy()
@@ -154,8 +168,11 @@ def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit
         states_by_edit = _states_by_edit(engine, batch, [ORIGINAL, *edits])
         _, original_states = next(states_by_edit)
         original = _OriginalDistributions(engine, original_states)
+        on_device = torch.empty(len(edits), len(batch.predictors), device=engine.device)
         for index, states in states_by_edit:
-            table[index - 1, batch.columns] = original.divergence(states)[batch.predictor_of_token].cpu()
+            on_device[index - 1] = original.divergence(states)
+        table[:, batch.columns] = on_device[:, batch.predictor_of_token].cpu()
+        del original  # Otherwise it would still take up memory while the next batch's is made.
     return np.where(_gate_closed(engine, sequences, edits), 0, table.numpy())
 
 

@@ -1,7 +1,7 @@
 """One traced forward pass, which capture, scoring and generation all use."""
 
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trimtab.backends.exact import attention
 from trimtab.backends.exact.limits import Limits, weight_bytes_on
-from trimtab.backends.exact.packing import PackedBatch, pack_trees, pad_rows
+from trimtab.backends.exact.packing import PackedBatch, PassSize, pack_trees, pad_rows, stack_trees
 from trimtab.backends.exact.tracing import NNsight
 from trimtab.core.edit import Place
 from trimtab.core.errors import BadInput
@@ -21,6 +21,10 @@ from trimtab.model.interventions import BatchIndex, Stream
 from trimtab.model.layout import Layout, activations_of, execution_device, with_activations
 from trimtab.model.positions import Positions
 from trimtab.model.tokens import Tokens
+
+_COST_UNDER_A_MASK = 1.25
+"""Roughly what a token of a prefix tree costs beside one of a padded row, where the kernel computes all that the tree's
+mask hides. A causal row needs no mask, so it gets the fastest kernel."""
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,10 @@ class ActivationEditor(Protocol):
     def __contains__(self, place: Place, /) -> bool: ...
 
     def __call__(self, place: Place, stream: Stream, batch: BatchIndex, /) -> Stream: ...
+
+
+def _tokens_in(batches: Sequence[PackedBatch]) -> int:
+    return sum(batch.ids.numel() for batch in batches)
 
 
 def _run_on_tokens(module: Any, tokens: Int[Tensor, " tokens"]) -> None:
@@ -113,37 +121,67 @@ class TracedModel:
         return takes_a_tree_mask and within_window and self.positions.fits_a_row(length + self.limits.row_tokens)
 
     def lay_out(self, sequences: Sequence[Tokens]) -> list[PackedBatch]:
-        """Pack sequences into batches in which each has the activations that it would have alone."""
+        """Pack sequences into small batches in which each has the activations that it would have alone.
+
+        Each batch is one prefix tree, or as many tokens in padded rows. That leaves room to repeat it for many edits.
+        """
+        size = PassSize(enough=self.limits.row_tokens, most=self.limits.row_tokens)
+        return self._by_frequencies(sequences, lambda some: self._trees(some) or self._padded(some, size))
+
+    def fill_passes(self, sequences: Sequence[Tokens], share: float = 1) -> list[PackedBatch]:
+        """As `lay_out`, but each batch has as many rows as fill this share of the largest pass.
+
+        The rows are prefix trees if the sequences share enough tokens to pay for a mask, and otherwise padded rows.
+        """
+        most = max(self.limits.row_tokens, int(share * self.limits.batch_tokens))
+        size = PassSize(enough=max(self.limits.row_tokens, self.limits.batch_tokens // 8), most=most)
+        return self._by_frequencies(sequences, lambda some: self._cheaper_rows(some, size))
+
+    def _by_frequencies(
+        self, sequences: Sequence[Tokens], pack: Callable[[Sequence[Tokens]], list[PackedBatch]]
+    ) -> list[PackedBatch]:
+        """Pack the sequences of each set of rotary frequencies apart from the others."""
         by_frequencies: dict[int, list[int]] = {}
         for index, sequence in enumerate(sequences):
             by_frequencies.setdefault(self.positions.frequencies(len(sequence)), []).append(index)
         batches = []
         for members in by_frequencies.values():
-            for batch in self._pack([sequences[index] for index in members]):
+            for batch in pack([sequences[index] for index in members]):
                 paths = {members[member]: path for member, path in batch.paths.items()}
                 batches.append(replace(batch, paths=paths))
         return batches
 
-    def _pack(self, sequences: Sequence[Tokens]) -> list[PackedBatch]:
-        row_tokens = self.limits.row_tokens
+    def _trees(self, sequences: Sequence[Tokens]) -> list[PackedBatch]:
+        """Prefix trees of one row each, or none if the model cannot take these sequences in a tree."""
         if not self.packs(max(map(len, sequences))):
-            return pad_rows(sequences, row_tokens, bidirectional=bool(self.family.masked_head))
+            return []
+        row_tokens = self.limits.row_tokens
         if self.device.type == "cpu" and not self.own_attention:  # Other kernels compute what a tree's mask hides.
             row_tokens //= 4
         return pack_trees(sequences, row_tokens)
 
+    def _padded(self, sequences: Sequence[Tokens], size: PassSize) -> list[PackedBatch]:
+        return pad_rows(sequences, size, bidirectional=bool(self.family.masked_head))
+
+    def _cheaper_rows(self, sequences: Sequence[Tokens], size: PassSize) -> list[PackedBatch]:
+        trees = stack_trees(self._trees(sequences), size)
+        if trees and self.own_attention:  # That kernel skips what a mask hides.
+            return trees
+        padded = self._padded(sequences, size)
+        return trees if trees and _COST_UNDER_A_MASK * _tokens_in(trees) < _tokens_in(padded) else padded
+
     def inputs(self, batch: PackedBatch) -> Inputs:
         """Move a batch to the model's device, with its attention mask. Every row gets the first edit."""
-        mask = batch.mask(self.dtype)
         ids = batch.ids.to(self.device)
         return Inputs(
             positions=batch.positions.to(self.device),
             in_reply=batch.in_reply.to(self.device),
             edit_of_row=ids.new_zeros(len(ids)),
             ids=ids,
-            mask=None if mask is None else mask.to(self.device),
+            mask=batch.mask(self.dtype, self.device),
         )
 
+    @attention.without_cudnn()  # Nearly every pass has a new shape, for which cuDNN would build a plan.
     def forward(
         self,
         inputs: Inputs,

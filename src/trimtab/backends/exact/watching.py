@@ -11,12 +11,16 @@ from jaxtyping import Float
 from torch import Tensor
 
 from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
+from trimtab.backends.exact.packing import PackedBatch
 from trimtab.core.example import Prompt, Turns
 from trimtab.model.tokens import Encoder, Tokens
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 """Unicode's noncharacters, which show where a template has put each turn."""
 _LONGEST_PASS = 8192
+
+Reduce = Callable[[Float[Tensor, "layers tokens width"]], Tensor]
+"""It runs on the model's device, and gives a tensor of three axes whose second can be joined."""
 
 
 @dataclass(frozen=True)
@@ -82,30 +86,54 @@ def _windows(texts: Sequence[Watched], size: int) -> Iterator[_Window]:
                 yield _Window(text_index, Tokens(text.ids[:1] + text.ids[start:end], 1), read)
 
 
+def _read_pass(
+    engine: Engine,
+    batch: PackedBatch,
+    windows: Sequence[_Window],
+    layers: Sequence[int],
+    pool: Reduce | None,
+    project: Reduce,
+) -> Sequence[Float[Tensor, "layers tokens values"]]:
+    """What is read from each of a batch's windows. It comes to the host in one copy."""
+    read = [path[windows[index].read] for index, path in batch.paths.items()]
+    counts = [len(tokens) for tokens in read]
+    # Windows that start alike share tokens, and each is projected once.
+    distinct, index_of_token = torch.cat(read).unique(return_inverse=True)
+    distinct = distinct.to(engine.device)
+
+    streams = engine.forward(engine.inputs(batch), layers)
+    states = torch.stack([streams[layer].flatten(0, 1)[distinct] for layer in layers])
+    del streams
+    values = project(states.float())
+    if pool is None:
+        return values.cpu().index_select(1, index_of_token).split(counts, dim=1)
+    pooled = [pool(values[:, tokens]) for tokens in index_of_token.to(engine.device).split(counts)]
+    return torch.cat(pooled, dim=1).cpu().split([one.shape[1] for one in pooled], dim=1)
+
+
 @retry_with_smaller_batches
 def readings(
     engine: Engine,
     texts: Sequence[Watched],
     layers: Sequence[int],
-    reduce: Callable[[Float[Tensor, "layers tokens width"]], Tensor] = lambda states: states,
+    pool: Reduce | None = None,
+    project: Reduce = lambda states: states,
 ) -> list[Float[np.ndarray, "layers tokens values"]]:
-    """For each text, `reduce` of the activations at the tokens that are read.
+    """For each text, the activations at the tokens that are read.
 
-    `reduce` runs on the model's device. A text too long for one pass is read in windows, whose results are joined.
+    A text too long for one pass is read in windows, whose results are joined. `project` maps each token by itself, so
+    it is given all of a pass's tokens at once. `pool` is then given the tokens of one window at a time.
     """
     size = min(engine.config.max_position_embeddings, _LONGEST_PASS)
     windows = list(_windows(texts, size))
     reduced: dict[int, Tensor] = {}
-    for batch in engine.lay_out([window.tokens for window in windows]):
-        streams = engine.forward(engine.inputs(batch), layers)
-        states = torch.stack([streams[layer].flatten(0, 1) for layer in layers])
-        for index, path in batch.paths.items():
-            read_tokens = path[windows[index].read]
-            reduced[index] = reduce(states[:, read_tokens].float()).cpu()
+    for batch in engine.fill_passes([window.tokens for window in windows]):
+        reduced.update(zip(batch.paths, _read_pass(engine, batch, windows, layers, pool, project), strict=True))
 
     # A text with nothing to read gets a result of the right shape, with no tokens.
-    one_token = torch.zeros(len(layers), 1, engine.width, device=engine.device)
-    empty = reduce(one_token)[:, :0].cpu()
+    one_token = project(torch.zeros(len(layers), 1, engine.width, device=engine.device))
+    like = pool(one_token) if pool else one_token
+    empty = torch.empty(like.shape[0], 0, like.shape[2], dtype=like.dtype)
     parts_of_text = [[empty] for _ in texts]
     for index, window in enumerate(windows):
         parts_of_text[window.text].append(reduced[index])
@@ -118,4 +146,4 @@ def projections(
     """For each text, the output of linear heads at each token that is read. The last row of a head is its bias."""
     on_device = torch.tensor(heads, device=engine.device)
     weights, bias = on_device[:, :-1], on_device[:, -1:]
-    return readings(engine, texts, layers, lambda states: torch.baddbmm(bias, states, weights))
+    return readings(engine, texts, layers, project=lambda states: torch.baddbmm(bias, states, weights))
