@@ -1,13 +1,13 @@
-"""Lay sequences out for one forward pass: as rows that each hold a prefix tree, or as rows that each hold a sequence."""
+"""Lay sequences out for one forward pass, in rows that each hold either a prefix tree or one sequence."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
 from trimtab.model.tokens import Tokens
 
@@ -56,6 +56,20 @@ class PackedBatch:
 
 
 @dataclass(frozen=True)
+class Row:
+    """The tokens of one row, before any padding."""
+
+    ids: Sequence[int]
+    positions: Sequence[int]
+    in_reply: Sequence[bool]
+    paths: dict[int, Sequence[int]]
+    """For each sequence's index, where its tokens lie in this row."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True)
 class PassSize:
     """How many tokens one pass takes, counting its padding. A row that is longer gets a pass of its own."""
 
@@ -63,18 +77,22 @@ class PassSize:
     """This many keep the device busy. A pass grows beyond them only while little of it is padding."""
     most: int
 
-    def divide(self, lengths: Sequence[int]) -> Iterator[list[int]]:
-        """For each pass, the indices of its rows, which are of like length. The longest rows come first."""
-        members: list[int] = []
+    def divide(self, rows: Sequence[Row]) -> Iterator[list[Row]]:
+        """The rows of each pass, which are of like length. The longest rows come first."""
+        members: list[Row] = []
         real_tokens = 0
-        for index in sorted(range(len(lengths)), key=lengths.__getitem__, reverse=True):
-            if members and not self._takes(lengths[members[0]] * (len(members) + 1), real_tokens + lengths[index]):
+        for row in sorted(rows, key=len, reverse=True):
+            if members and not self._takes(len(members[0]) * (len(members) + 1), real_tokens + len(row)):
                 yield members
                 members, real_tokens = [], 0
-            members.append(index)
-            real_tokens += lengths[index]
+            members.append(row)
+            real_tokens += len(row)
         if members:
             yield members
+
+    def tokens_to_run(self, rows: Sequence[Row]) -> int:
+        """The tokens in all passes over these rows, counting the padding."""
+        return sum(len(members[0]) * len(members) for members in self.divide(rows))
 
     def _takes(self, tokens: int, real_tokens: int) -> bool:
         has_little_padding = tokens - real_tokens <= _PADDING_SHARE * tokens
@@ -93,7 +111,7 @@ class _Tree:
     def __init__(self) -> None:
         # A token is shared only where it is in the same scope for both sequences, or an edit would differ there.
         self.nodes: dict[tuple[int, int, int, bool], int] = {}
-        self.paths: dict[int, Tensor] = {}
+        self.paths: dict[int, Sequence[int]] = {}
 
     def add(self, index: int, sequence: Tokens) -> None:
         path = []
@@ -101,15 +119,15 @@ class _Tree:
         for position, (token, in_reply) in enumerate(zip(sequence.ids, _in_reply(sequence), strict=True)):
             parent = self.nodes.setdefault((parent, token, position, in_reply), len(self.nodes))
             path.append(parent)
-        self.paths[index] = torch.tensor(path)
+        self.paths[index] = path
 
-    def packed(self) -> PackedBatch:
-        _, ids, positions, in_reply = (torch.tensor([column]) for column in zip(*self.nodes, strict=True))
-        return PackedBatch(ids, positions, in_reply, self.paths, tree=True)
+    def row(self) -> Row:
+        _, ids, positions, in_reply = zip(*self.nodes, strict=True)
+        return Row(ids, positions, in_reply, self.paths)
 
 
-def pack_trees(sequences: Sequence[Tokens], row_tokens: int) -> list[PackedBatch]:
-    """Prefix trees that each hold one sequence and at most `row_tokens` more tokens.
+def tree_rows(sequences: Mapping[int, Tokens], row_tokens: int) -> list[Row]:
+    """Prefix trees that each hold one sequence and at most `row_tokens` more tokens. The sequences are by index.
 
     Rows are cut because attention is quadratic. The allowance starts after the first sequence, so that a long prompt
     still shares a row with its other replies.
@@ -117,7 +135,7 @@ def pack_trees(sequences: Sequence[Tokens], row_tokens: int) -> list[PackedBatch
     trees: list[_Tree] = []
     limit = 0
     previous = None
-    for index in sorted(range(len(sequences)), key=lambda index: sequences[index].ids):
+    for index in sorted(sequences, key=lambda index: sequences[index].ids):
         sequence = sequences[index]
         shared_tokens = 0 if previous is None else sequence.first_difference(previous)
         if not trees or len(trees[-1].nodes) + len(sequence) - shared_tokens > limit:
@@ -125,42 +143,42 @@ def pack_trees(sequences: Sequence[Tokens], row_tokens: int) -> list[PackedBatch
             limit = len(sequence) + row_tokens
         trees[-1].add(index, sequence)
         previous = sequence
-    return [tree.packed() for tree in trees]
+    return [tree.row() for tree in trees]
 
 
-def stack_trees(trees: Sequence[PackedBatch], size: PassSize) -> list[PackedBatch]:
-    """Put trees of one row each into batches of several rows."""
-    batches = []
-    for indices in size.divide([tree.ids.numel() for tree in trees]):
-        members = [trees[index] for index in indices]
-        ids = pad_sequence([tree.ids[0] for tree in members], batch_first=True)
-        positions = pad_sequence([tree.positions[0] for tree in members], batch_first=True)
-        in_reply = pad_sequence([tree.in_reply[0] for tree in members], batch_first=True)
-        length = ids.shape[1]
-        paths = {index: row * length + path for row, tree in enumerate(members) for index, path in tree.paths.items()}
-        batches.append(PackedBatch(ids, positions, in_reply, paths, tree=True))
-    return batches
-
-
-def pad_rows(sequences: Sequence[Tokens], size: PassSize, bidirectional: bool = False) -> list[PackedBatch]:
-    """Length-sorted rows that each hold one sequence. They suit any pattern of attention."""
-    indices_of = defaultdict(list)  # Equal sequences share a row.
-    for index, sequence in enumerate(sequences):
+def plain_rows(sequences: Mapping[int, Tokens]) -> list[Row]:
+    """A row for each distinct sequence, which suits any pattern of attention. The sequences are by index."""
+    indices_of = defaultdict(list)
+    for index, sequence in sequences.items():
         indices_of[sequence].append(index)
-    distinct = list(indices_of)
-    batches = []
-    for indices in size.divide([len(sequence) for sequence in distinct]):
-        members = [distinct[index] for index in indices]
-        length = len(members[0])
-        ids = torch.zeros(len(members), length, dtype=torch.long)
-        in_reply = torch.zeros_like(ids, dtype=torch.bool)
-        paths: dict[int, Tensor] = {}
-        for row, sequence in enumerate(members):
-            ids[row, : len(sequence)] = torch.tensor(sequence.ids)
-            in_reply[row, : len(sequence)] = torch.tensor(_in_reply(sequence))
-            paths |= dict.fromkeys(indices_of[sequence], row * length + torch.arange(len(sequence)))
-        positions = torch.arange(length).expand_as(ids)
-        lengths = torch.tensor([len(sequence) for sequence in members])
-        real = positions < lengths[:, None] if bidirectional else None
-        batches.append(PackedBatch(ids, positions, in_reply, paths, tree=False, real=real))
-    return batches
+    rows = []
+    for sequence, indices in indices_of.items():
+        whole = range(len(sequence))
+        rows.append(Row(sequence.ids, whole, _in_reply(sequence), dict.fromkeys(indices, whole)))
+    return rows
+
+
+def stacked(rows: Sequence[Row], *, tree: bool, bidirectional: bool = False) -> PackedBatch:
+    """One batch of these rows, which are padded on the right."""
+    length = max(map(len, rows))
+    ids = np.zeros((len(rows), length), np.int64)
+    # transformers takes positions that start again for further sequences in a row, and makes a mask to part them.
+    positions = np.zeros_like(ids) if tree else np.tile(np.arange(length), (len(rows), 1))
+    in_reply = np.zeros_like(ids, bool)
+    real = np.zeros_like(ids, bool)
+    paths = {}
+    for number, row in enumerate(rows):
+        ids[number, : len(row)] = row.ids
+        positions[number, : len(row)] = row.positions
+        in_reply[number, : len(row)] = row.in_reply
+        real[number, : len(row)] = True
+        for index, path in row.paths.items():
+            paths[index] = torch.from_numpy(number * length + np.array(path, np.int64))
+    return PackedBatch(
+        ids=torch.from_numpy(ids),
+        positions=torch.from_numpy(positions),
+        in_reply=torch.from_numpy(in_reply),
+        paths=paths,
+        tree=tree,
+        real=torch.from_numpy(real) if bidirectional else None,
+    )

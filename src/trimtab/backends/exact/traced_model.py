@@ -1,8 +1,8 @@
 """One traced forward pass, which capture, scoring and generation all use."""
 
 import warnings
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trimtab.backends.exact import attention
 from trimtab.backends.exact.limits import Limits, weight_bytes_on
-from trimtab.backends.exact.packing import PackedBatch, PassSize, pack_trees, pad_rows, stack_trees
+from trimtab.backends.exact.packing import PackedBatch, PassSize, Row, plain_rows, stacked, tree_rows
 from trimtab.backends.exact.tracing import NNsight
 from trimtab.core.edit import Place
 from trimtab.core.errors import BadInput
@@ -56,10 +56,6 @@ class ActivationEditor(Protocol):
     def __contains__(self, place: Place, /) -> bool: ...
 
     def __call__(self, place: Place, stream: Stream, batch: BatchIndex, /) -> Stream: ...
-
-
-def _tokens_in(batches: Sequence[PackedBatch]) -> int:
-    return sum(batch.ids.numel() for batch in batches)
 
 
 def _run_on_tokens(module: Any, tokens: Int[Tensor, " tokens"]) -> None:
@@ -126,7 +122,11 @@ class TracedModel:
         Each batch is one prefix tree, or as many tokens in padded rows. That leaves room to repeat it for many edits.
         """
         size = PassSize(enough=self.limits.row_tokens, most=self.limits.row_tokens)
-        return self._by_frequencies(sequences, lambda some: self._trees(some) or self._padded(some, size))
+        batches = []
+        for group in self._by_frequencies(sequences):
+            trees = [stacked([tree], tree=True) for tree in self._trees(group)]
+            batches += trees or self._padded(plain_rows(group), size)
+        return batches
 
     def fill_passes(self, sequences: Sequence[Tokens], share: float = 1) -> list[PackedBatch]:
         """As `lay_out`, but each batch has as many rows as fill this share of the largest pass.
@@ -135,40 +135,35 @@ class TracedModel:
         """
         most = max(self.limits.row_tokens, int(share * self.limits.batch_tokens))
         size = PassSize(enough=max(self.limits.row_tokens, self.limits.batch_tokens // 8), most=most)
-        return self._by_frequencies(sequences, lambda some: self._cheaper_rows(some, size))
+        return [batch for group in self._by_frequencies(sequences) for batch in self._cheaper_batches(group, size)]
 
-    def _by_frequencies(
-        self, sequences: Sequence[Tokens], pack: Callable[[Sequence[Tokens]], list[PackedBatch]]
-    ) -> list[PackedBatch]:
-        """Pack the sequences of each set of rotary frequencies apart from the others."""
-        by_frequencies: dict[int, list[int]] = {}
+    def _by_frequencies(self, sequences: Sequence[Tokens]) -> list[dict[int, Tokens]]:
+        """For each set of rotary frequencies, the sequences that get it, by their index."""
+        groups: dict[int, dict[int, Tokens]] = {}
         for index, sequence in enumerate(sequences):
-            by_frequencies.setdefault(self.positions.frequencies(len(sequence)), []).append(index)
-        batches = []
-        for members in by_frequencies.values():
-            for batch in pack([sequences[index] for index in members]):
-                paths = {members[member]: path for member, path in batch.paths.items()}
-                batches.append(replace(batch, paths=paths))
-        return batches
+            groups.setdefault(self.positions.frequencies(len(sequence)), {})[index] = sequence
+        return list(groups.values())
 
-    def _trees(self, sequences: Sequence[Tokens]) -> list[PackedBatch]:
-        """Prefix trees of one row each, or none if the model cannot take these sequences in a tree."""
-        if not self.packs(max(map(len, sequences))):
+    def _trees(self, sequences: Mapping[int, Tokens]) -> list[Row]:
+        """The sequences as prefix trees, or none if the model cannot take them so."""
+        if not self.packs(max(map(len, sequences.values()))):
             return []
         row_tokens = self.limits.row_tokens
         if self.device.type == "cpu" and not self.own_attention:  # Other kernels compute what a tree's mask hides.
             row_tokens //= 4
-        return pack_trees(sequences, row_tokens)
+        return tree_rows(sequences, row_tokens)
 
-    def _padded(self, sequences: Sequence[Tokens], size: PassSize) -> list[PackedBatch]:
-        return pad_rows(sequences, size, bidirectional=bool(self.family.masked_head))
+    def _padded(self, rows: Sequence[Row], size: PassSize) -> list[PackedBatch]:
+        bidirectional = bool(self.family.masked_head)
+        return [stacked(members, tree=False, bidirectional=bidirectional) for members in size.divide(rows)]
 
-    def _cheaper_rows(self, sequences: Sequence[Tokens], size: PassSize) -> list[PackedBatch]:
-        trees = stack_trees(self._trees(sequences), size)
-        if trees and self.own_attention:  # That kernel skips what a mask hides.
-            return trees
-        padded = self._padded(sequences, size)
-        return trees if trees and _COST_UNDER_A_MASK * _tokens_in(trees) < _tokens_in(padded) else padded
+    def _cheaper_batches(self, sequences: Mapping[int, Tokens], size: PassSize) -> list[PackedBatch]:
+        trees = self._trees(sequences)
+        plain = plain_rows(sequences)
+        shares_enough = _COST_UNDER_A_MASK * size.tokens_to_run(trees) < size.tokens_to_run(plain)
+        if trees and (shares_enough or self.own_attention):  # That kernel skips what a mask hides.
+            return [stacked(members, tree=True) for members in size.divide(trees)]
+        return self._padded(plain, size)
 
     def inputs(self, batch: PackedBatch) -> Inputs:
         """Move a batch to the model's device, with its attention mask. Every row gets the first edit."""

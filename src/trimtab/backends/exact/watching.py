@@ -20,7 +20,7 @@ _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
 _LONGEST_PASS = 8192
 
 Reduce = Callable[[Float[Tensor, "layers tokens width"]], Tensor]
-"""It runs on the model's device, and gives a tensor of three axes whose second can be joined."""
+"""It runs on the model's device. It gives three axes, and results are joined along the second."""
 
 
 @dataclass(frozen=True)
@@ -95,10 +95,10 @@ def _read_pass(
     project: Reduce,
 ) -> Sequence[Float[Tensor, "layers tokens values"]]:
     """What is read from each of a batch's windows. It comes to the host in one copy."""
-    read = [path[windows[index].read] for index, path in batch.paths.items()]
+    read = [path.numpy()[windows[index].read] for index, path in batch.paths.items()]
     counts = [len(tokens) for tokens in read]
     # Windows that start alike share tokens, and each is projected once.
-    distinct, index_of_token = torch.cat(read).unique(return_inverse=True)
+    distinct, index_of_token = torch.from_numpy(np.concatenate(read)).unique(return_inverse=True)
     distinct = distinct.to(engine.device)
 
     streams = engine.forward(engine.inputs(batch), layers)
@@ -133,11 +133,11 @@ def readings(
     # A text with nothing to read gets a result of the right shape, with no tokens.
     one_token = project(torch.zeros(len(layers), 1, engine.width, device=engine.device))
     like = pool(one_token) if pool else one_token
-    empty = torch.empty(like.shape[0], 0, like.shape[2], dtype=like.dtype)
+    empty = np.empty((like.shape[0], 0, like.shape[2]), np.float32)
     parts_of_text = [[empty] for _ in texts]
     for index, window in enumerate(windows):
-        parts_of_text[window.text].append(reduced[index])
-    return [torch.cat(parts, dim=1).numpy() for parts in parts_of_text]
+        parts_of_text[window.text].append(reduced[index].numpy())
+    return [np.concatenate(parts, axis=1) for parts in parts_of_text]
 
 
 def projections(
