@@ -21,6 +21,7 @@ from trimtab.model.tokens import Encoder, Tokens
 from trimtab.stages.arrays import Arrays
 from trimtab.stages.defaults import reading_for
 from trimtab.stages.model import Model
+from trimtab.stages.overlapping import overlapped
 from trimtab.stages.sets import Split
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
@@ -123,7 +124,8 @@ def activation_shard(
     sequences = [sequence for sequence, _ in encoded]
     if how.edit.steps:
         sequences = [replace(sequence, scope_start=1) for sequence in sequences]
-    captured = capture(engine, sequences, [spans for _, spans in encoded], how.layers, how.edit, how.site)
+    read = [spans for _, spans in encoded]
+    captured = ctx.in_main_thread(lambda: capture(engine, sequences, read, how.layers, how.edit, how.site))
 
     layers = {f"layer.{at}": pooled for at, pooled in zip(how.layers or count(), captured.pooled, strict=False)}
     labels = np.array([example.label for example, _ in examples.items])
@@ -148,11 +150,10 @@ def shards_of(
     layers = len(how.layers) or model.depth + 1
     bytes_per_example = 4 * layers * len(how.reading.positions) * model.width
     most = _SHARD_SPANS if how.reading.pool == "span" else _SHARD_EXAMPLES
-    size = max(
-        2, min(most, _SHARD_BYTES // bytes_per_example) // 2 * 2
-    )  # Even, so that a pair shares its prompt's pass.
-    starts = ctx.progress.track(range(0, len(every), size)[part], "Caching activations")
-    return [activation_shard(ctx, model, Hashed(every[start : start + size]), how) for start in starts]
+    fitting = min(most, _SHARD_BYTES // bytes_per_example)
+    size = max(2, fitting // 2 * 2)  # Even, so that a pair shares its prompt's pass.
+    calls = [(model, Hashed(every[start : start + size]), how) for start in range(0, len(every), size)[part]]
+    return overlapped(ctx, activation_shard, calls, "Caching activations")
 
 
 @stage(Activations, role="prepare")

@@ -7,8 +7,9 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from trimtab.core.answers import Answers
 from trimtab.core.artifact import Artifact, Evaluation, Exposure, Recipe, Reference
@@ -30,6 +31,10 @@ class NotBuilt(Exception):
     """A stage was asked only for its cached result, and has none."""
 
 
+class RunJob(Protocol):
+    def __call__(self, job: Callable[[], T], /) -> T: ...
+
+
 @dataclass
 class StageContext:
     """The store, and the models of one run. Each model is fingerprinted once, and loaded only if it is needed."""
@@ -48,6 +53,8 @@ class StageContext:
     """The held-out rows behind whatever is being worked on. A stage that is called meanwhile descends from them."""
     evaluations: list[Evaluation] = field(default_factory=list)
     """The evaluations on held-out rows that this study's stages have asked for, cached or not."""
+    in_main_thread: RunJob = lambda job: job()
+    """Runs a job and gives its result. A stage that is `overlapped` must run the model through it."""
     _sources: dict[ModelSpec, ModelSource] = field(default_factory=dict)
     _loaded: dict[tuple[ModelSpec, Any], Any] = field(default_factory=dict)
     _with_weights: dict[ModelSpec, Any] = field(default_factory=dict)
@@ -58,6 +65,12 @@ class StageContext:
         """A context for one study, which shares its store and its loaded models with this one."""
         own = copy.copy(self)
         own.study, own.evaluations = name, []
+        return own
+
+    def for_thread(self, in_main_thread: RunJob) -> Self:
+        """A context for a stage that another thread calls. This one must `trace` the artifact that comes of it."""
+        own = copy.copy(self)
+        own.in_main_thread, own._calls = in_main_thread, []
         return own
 
     @property
@@ -83,13 +96,18 @@ class StageContext:
         A model's weights are in memory in one form at a time, so its untrained twin takes the trained model's place.
         """
         if (source.spec, load) not in self._loaded:
-            if weights:
-                self._release_weights(source.spec)
-                self.admit()
-            self._loaded[source.spec, load] = load(source)
-            if weights:
-                self._with_weights[source.spec] = load
+            self.in_main_thread(partial(self._load, source, load, weights))
         return self._loaded[source.spec, load]
+
+    def _load(self, source: ModelSource, load: Callable[[ModelSource], Any], weights: bool) -> None:
+        if (source.spec, load) in self._loaded:  # Another thread asked first.
+            return
+        if weights:
+            self._release_weights(source.spec)
+            self.admit()
+        self._loaded[source.spec, load] = load(source)
+        if weights:
+            self._with_weights[source.spec] = load
 
     def _release_weights(self, spec: ModelSpec) -> None:
         if spec in self._with_weights:
@@ -139,6 +157,11 @@ class StageContext:
         finally:
             self._calls.pop()
 
+    def trace(self, artifact: Artifact) -> None:
+        """Add an artifact to those that are being collected."""
+        if self._calls:
+            self._calls[-1][artifact.reference] = artifact
+
     def made(self, kind: type[A], recipe: Recipe, build: Callable[[Path], Result], about: Record) -> A:
         """The artifact of a recipe, from the store or else newly built. `about` is added to a new one's record."""
 
@@ -152,8 +175,7 @@ class StageContext:
             if not self.may_build:
                 raise NotBuilt(recipe.stage)
             artifact = self.store.make(kind, recipe, traced)
-        if self._calls:
-            self._calls[-1][artifact.reference] = artifact
+        self.trace(artifact)
         return artifact
 
 

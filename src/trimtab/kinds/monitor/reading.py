@@ -15,6 +15,7 @@ from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_room, token_counts
 from trimtab.stages.model import Model
+from trimtab.stages.overlapping import overlapped
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
@@ -69,7 +70,10 @@ def token_values(
 
     engine = model.engine(ctx)
     encoded = [watched(engine.encoder, prompt, reply, turns) for prompt, reply in texts.items]
-    by_text = readings(engine, encoded, layers) if heads is None else projections(engine, encoded, layers, heads)
+    if heads is None:
+        by_text = ctx.in_main_thread(lambda: readings(engine, encoded, layers))
+    else:
+        by_text = ctx.in_main_thread(lambda: projections(engine, encoded, layers, heads))
     joined = np.concatenate(by_text, axis=1)
     if not np.isfinite(joined).all():
         raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
@@ -141,6 +145,5 @@ class Reader:
 
     def read(self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None) -> TokenValues:
         """What the `heads` give at each token of these examples, or with no heads, the activations."""
-        chunks = list(_chunks(self.ready(examples)))
-        tracked = self.ctx.progress.track(chunks, "Reading conversations")
-        return TokenValues([token_values(self.ctx, self.model, chunk, layers, self.turns, heads) for chunk in tracked])
+        calls = [(self.model, chunk, layers, self.turns, heads) for chunk in _chunks(self.ready(examples))]
+        return TokenValues(overlapped(self.ctx, token_values, calls, "Reading conversations"))

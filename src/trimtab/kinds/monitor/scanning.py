@@ -2,11 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
+from functools import partial
+from itertools import chain, islice
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from trimtab.core.background import map_one_ahead
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
 from trimtab.data.conversations import prompt_of
@@ -17,6 +19,7 @@ from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.monitor.cascade import judged_alarms
 from trimtab.kinds.monitor.fit import Monitor
 from trimtab.kinds.monitor.reading import as_plain
+from trimtab.model.tokens import Encoder
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
 
@@ -24,6 +27,10 @@ if TYPE_CHECKING:
     from trimtab.backends.exact.watching import Watched
 
 _ROWS_AT_ONCE = 64
+_TOKENS_OF_A_SHORT_TABLE = 16 * _ROWS_AT_ONCE
+_CHARACTERS_PER_TOKEN = 4
+_PASSES_AT_ONCE = 8
+"""The more rows are sorted by length together, the less of each pass is padding."""
 
 Conversation = list[dict[str, Any]] | dict[str, Any] | str
 """A list of messages, a request with `messages` and any `system`, or a transcript."""
@@ -53,6 +60,13 @@ class _Transcript(NamedTuple):
     encoded: "Watched"
 
 
+class _Tokenized(NamedTuple):
+    """Some rows, ready for the model."""
+
+    transcripts: list[_Transcript]
+    unreadable: list[Scanned]
+
+
 def _single_rows(table: Table, source: RowSource) -> Iterator[Table]:
     """Each row as a table of its own. Empty cells are left out, so that the rows of one file may differ in form."""
     may_be_empty = {table.find(name) for name in (source.system, source.input) if name}
@@ -67,6 +81,27 @@ def _tables_of(conversations: Iterable[Conversation], source: RowSource) -> Iter
     numbered = enumerate(requests, 1)
     while rows := list(islice(numbered, _ROWS_AT_ONCE)):
         yield table_of(source, rows)
+
+
+def _in_groups(tables: Iterable[Table], pass_tokens: int) -> Iterator[list[Table]]:
+    """Consecutive tables that fill one pass of the model if their rows are short, and a few if they are long."""
+    most_tables = max(1, pass_tokens // _TOKENS_OF_A_SHORT_TABLE)
+    most_characters = _PASSES_AT_ONCE * pass_tokens * _CHARACTERS_PER_TOKEN
+    group: list[Table] = []
+    characters = 0
+    try:
+        for table in tables:
+            group.append(table)
+            characters += len(str(table.columns))
+            if len(group) == most_tables or characters >= most_characters:
+                yield group
+                group, characters = [], 0
+    except Exception:
+        if group:  # The rows before a fault in the file are still scored.
+            yield group
+        raise
+    if group:
+        yield group
 
 
 @dataclass(frozen=True)
@@ -87,27 +122,46 @@ class Scanner:
         """Score the transcripts of a file, which is read as a stream."""
         return self._scan_tables(read_tables(source, _ROWS_AT_ONCE), source)
 
-    def _scan_tables(self, tables: Iterable[Table], source: RowSource) -> Iterator[Scanned]:
-        """Each row is read alone, so that a bad row spoils no other. A first table of only bad rows is an error."""
-        for number, table in enumerate(tables):
-            transcripts: list[_Transcript] = []
-            unreadable: list[Scanned] = []
-            for single in _single_rows(table, source):
-                try:
-                    transcripts += self._transcripts(single, source)
-                except BadInput as error:
-                    unreadable.append(Scanned(single.numbers[0], None, problem=str(error)))
-            if number == 0 and not transcripts:
-                raise BadInput(unreadable[0].problem)
+    def _scan_tables(self, tables: Iterator[Table], source: RowSource) -> Iterator[Scanned]:
+        """The next rows are tokenized while the model works. A first table of only bad rows is an error."""
+        first = next(tables, None)
+        if first is None:
+            return
+        encoder = self.model.encoder(self.ctx)
+        self._require_a_transcript(first, source, encoder)
+        groups = _in_groups(chain([first], tables), self.model.engine(self.ctx).limits.batch_tokens)
+        for transcripts, unreadable in map_one_ahead(partial(self._tokenized, source=source, encoder=encoder), groups):
             scanned = self._score(transcripts) if transcripts else ()
             yield from sorted([*scanned, *unreadable], key=lambda one: one.row)
 
-    def _transcripts(self, single_row: Table, source: RowSource) -> list[_Transcript]:
+    def _require_a_transcript(self, table: Table, source: RowSource, encoder: Encoder) -> None:
+        """Refuse a table of only bad rows, before any weights are loaded."""
+        problems = []
+        for single in _single_rows(table, source):
+            try:
+                self._transcripts(single, source, encoder)
+            except BadInput as error:
+                problems.append(error)
+            else:
+                return
+        raise problems[0]
+
+    def _tokenized(self, tables: Sequence[Table], source: RowSource, encoder: Encoder) -> _Tokenized:
+        """Each row is read alone, so that a bad row spoils no other."""
+        found = _Tokenized([], [])
+        for table in tables:
+            for single in _single_rows(table, source):
+                try:
+                    found.transcripts.extend(self._transcripts(single, source, encoder))
+                except BadInput as error:
+                    found.unreadable.append(Scanned(single.numbers[0], None, problem=str(error)))
+        return found
+
+    def _transcripts(self, single_row: Table, source: RowSource, encoder: Encoder) -> list[_Transcript]:
         """The transcript in a row, or both transcripts if the row is a pair."""
         from trimtab.backends.exact.watching import watched
 
         rule = self.monitor.rule
-        encoder = self.model.encoder(self.ctx)
         transcripts = []
         for history, sides in rows_of(single_row, source, "chat"):
             for prompt, reply, *_ in sides:
