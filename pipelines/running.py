@@ -10,6 +10,7 @@ import dagster as dg
 from trimtab.assets.factory import RESOURCE_KEY, RUN
 from trimtab.assets.nightly import NIGHTLY
 from trimtab.assets.outline import with_settings
+from trimtab.core.background import needing_later
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Listener
 from trimtab.core.system_errors import explained, problem_in
@@ -28,6 +29,14 @@ Warn = Callable[[str], None]
 
 _INTERRUPTIONS = ("KeyboardInterrupt", "DagsterExecutionInterruptedError")
 _QUIET = {"loggers": {"console": {"config": {"log_level": "CRITICAL"}}}}
+_SLOW_IMPORTS = (
+    "trimtab.data_contracts.suites",
+    "trimtab.model.loading",
+    "trimtab.backends.exact.engine",
+    "mlflow",
+    "mlflow.store.tracking.sqlalchemy_store",
+)
+"""What a run that is not cached imports on its way. It does so earlier, while weights are being hashed or loaded."""
 
 
 def _failure(home: Home, result: dg.ExecuteInProcessResult) -> BaseException:
@@ -67,7 +76,7 @@ def _launch(
             job = dg.build_reconstructable_job(job_of.__module__, job_of.__name__, None, named)
             return dg.execute_job(job, instance, config)
         run_id = str(uuid.uuid4())
-        with RunResources.open(home, run_id, watcher) as resources:
+        with RunResources.open(home, run_id, watcher) as resources, needing_later(*_SLOW_IMPORTS):
             resources.warn = warn
             local = job_of(kind, study, reference, resources)
             return local.execute_in_process(config, instance, raise_on_error=False, run_id=run_id)

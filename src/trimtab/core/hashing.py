@@ -12,6 +12,9 @@ from pydantic import BaseModel
 
 T = TypeVar("T")
 
+_BYTES_AT_ONCE = 2**24
+"""After each part, a thread that hashes waits its turn behind any that runs Python code. So the parts are large."""
+
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "identity"):
@@ -46,5 +49,8 @@ class Hashed(Generic[T]):
 
 
 def file_digest(path: Path) -> str:
+    sha256 = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while part := file.read(_BYTES_AT_ONCE):
+            sha256.update(part)
+    return sha256.hexdigest()

@@ -39,19 +39,24 @@ def _spaced_words(subjects: pl.Series) -> pl.Series:
     return spaced.str.replace_all(" {2,}", " ").str.strip_chars(" ")
 
 
-def _joined(count: int, links: list[Pairs], largest: float) -> Families:
-    """The connected families of the first links. A family that is too large is formed anew from the next links."""
+def _components(count: int, first: Int[np.ndarray, " pairs"], second: Int[np.ndarray, " pairs"]) -> Families:
     from scipy.sparse import coo_array
     from scipy.sparse.csgraph import connected_components
 
+    graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
+    _, components = connected_components(graph, directed=False)
+    return components
+
+
+def _joined(count: int, links: list[Pairs], largest: float) -> Families:
+    """The connected families of the first links. A family that is too large is formed anew from the next links."""
     families = np.arange(count)
     is_open = np.ones(count, bool)
     for pairs in links:
         first, second = pairs[:, is_open[pairs].all(axis=0)]
         if not len(first):
             continue
-        graph = coo_array((np.ones(len(first), bool), (first, second)), shape=(count, count))
-        _, components = connected_components(graph, directed=False)
+        components = _components(count, first, second)
         _, first_members, sizes = np.unique(components, return_index=True, return_counts=True)
         is_settled = is_open & (sizes[components] <= largest)
         families[is_settled] = first_members[components[is_settled]]

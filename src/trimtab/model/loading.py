@@ -14,6 +14,7 @@ import torch
 import transformers
 from safetensors import SafetensorError
 
+from trimtab.core.background import map_while_importing
 from trimtab.core.errors import BadInput, listing, needs
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
@@ -214,4 +215,9 @@ def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
         weakref.finalize(model, offloaded.cleanup)
     if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
-    return model if placement else model.to(device)
+    if placement or device.type == "cpu":
+        return model
+    with_index = torch.empty(0, device=device).device  # Each thread has its own current card.
+    # The files are only mapped so far, so this also reads them from the disk.
+    (moved,) = map_while_importing(model.to, [with_index])
+    return moved

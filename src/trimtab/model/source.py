@@ -3,13 +3,13 @@
 import glob
 import json
 from collections.abc import Callable, Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+from trimtab.core.background import map_while_importing
 from trimtab.core.code_hash import package_hash
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
@@ -152,9 +152,8 @@ def locate(spec: ModelSpec, *, weights: bool = True, hash_of: Callable[[Path], s
             f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are "
             "loaded, so convert them to safetensors first."
         )
-    with ThreadPoolExecutor() as pool:
-        hashes = pool.map(hash_of, [folder / name for name in names])
-        return ModelSource(spec, folder, revision, dict(zip(names, hashes, strict=True)))
+    hashes = map_while_importing(hash_of, [folder / name for name in names])
+    return ModelSource(spec, folder, revision, dict(zip(names, hashes, strict=True)))
 
 
 def licence_files(source: ModelSource) -> list[Path]:
