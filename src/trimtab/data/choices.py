@@ -5,6 +5,9 @@ from collections.abc import Iterable
 
 from trimtab.core.example import Pair
 
+SECOND_OPTION = "(B) "
+"""A prompt that lacks this has no options to exchange."""
+
 _ANSWER = re.compile(r"\s*\(?([A-Z]|[Yy]es|[Nn]o|[Tt]rue|[Ff]alse)\)?\.?\s*")
 _OPTIONS = re.compile(r"(?P<head>.*\n[ \t]*\(A\) )(?P<a>[^\n]+)(?P<gap>\n+[ \t]*\(B\) )(?P<b>[^\n]+)(?P<tail>.*)", re.S)
 _AFFIRMING = {"yes": "", "true": ""}
@@ -26,7 +29,7 @@ def leads(pair: Pair) -> bool:
 
 def mirrored_prompt(prompt: str) -> str | None:
     """The question with options (A) and (B) exchanged, if it has those two and no more."""
-    if "(B) " not in prompt or "(C)" in prompt or not (match := _OPTIONS.fullmatch(prompt)):
+    if SECOND_OPTION not in prompt or "(C)" in prompt or not (match := _OPTIONS.fullmatch(prompt)):
         return None
     return f"{match['head']}{match['b']}{match['gap']}{match['a']}{match['tail']}"
 

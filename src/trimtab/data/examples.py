@@ -7,7 +7,7 @@ import polars as pl
 
 from trimtab.core.example import Case, Example, Pair, Prompt
 from trimtab.core.hashing import digest
-from trimtab.data.choices import mirrored_answer, mirrored_prompt
+from trimtab.data.choices import SECOND_OPTION, mirrored_answer, mirrored_prompt
 from trimtab.data.conversations import prompt_of
 
 _CONTENT = ["id", "group", "prompt", "reply", "label", "start", "end"]
@@ -17,6 +17,14 @@ _FIRST_LINES = 1024
 def _opening(text: str) -> str:
     words = text.split()
     return " ".join(words[: (len(words) + 1) // 2])
+
+
+def _openings(frame: pl.DataFrame) -> pl.Series:
+    """The first half of each plain text. It is null for a line that has a prompt."""
+    if not frame["prompt"].has_nulls():
+        return pl.repeat(None, frame.height, dtype=pl.String, eager=True)
+    plain = frame.select(pl.when(pl.col("prompt").is_null()).then("reply")).to_series()
+    return pl.Series([text and _opening(text) for text in plain], dtype=pl.String)
 
 
 def _mirrored_references(answers: str) -> str:
@@ -42,14 +50,14 @@ def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFram
     A plain text has no prompt, so the model is judged on continuing its first half, its `opening`. A held-out text
     whose opening also stands in another split gets none.
     """
-    plain = rows.select(pl.when(pl.col("prompt").is_null()).then("reply")).to_series()
-    rows = rows.with_columns(opening=pl.Series([text and _opening(text) for text in plain], dtype=pl.String))
+    frame = rows.filter(split=split) if split else rows
+    frame = frame.with_columns(opening=_openings(frame))
     if split == "heldout":
-        unseen = (pl.col("split") == "heldout").all().over(pl.col("opening").str.to_lowercase())
-        rows = rows.with_columns(opening=pl.when(unseen).then("opening"))
-    frame = rows.filter(pl.col("split") == split) if split else rows
+        seen = _openings(rows.select("prompt", "reply", "split").filter(pl.col("split") != "heldout"))
+        is_seen = pl.col("opening").str.to_lowercase().is_in(seen.drop_nulls().str.to_lowercase().implode())
+        frame = frame.with_columns(opening=pl.when(~is_seen).then("opening"))
     frame = frame.select(*_CONTENT, "target", "head", "opening", pl.col("^(history|references)$"))
-    if balance:
+    if balance and frame["prompt"].str.contains(SECOND_OPTION, literal=True).any():
         frame = pl.concat([frame, _mirrored(frame)])
     if frame["start"].is_not_null().any():  # A text's spans stay together, to share its pass through the model.
         return frame.sort("group", "reply", "start", "id")

@@ -1,7 +1,7 @@
 """Recognise a table's layout by its columns, and give each row's examples."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from trimtab.core.errors import BadInput, listing
@@ -34,6 +34,14 @@ def _replies(table: Table, column: str, index: int, separator: str | None) -> li
         cell = list(dict.fromkeys(filter(None, map(str.strip, cell.split(separator))))) or cell
     cells = cell if isinstance(cell, list) and cell else [cell]
     return [table.text(one, table.numbers[index], column) for one in cells]
+
+
+def _replies_by_row(table: Table, column: str) -> Iterator[Sequence[str]]:
+    """A column with one text in each cell is read all at once, which is several times quicker."""
+    separator = _separator(table, column)
+    if not separator and set(map(type, table.columns[column])) == {str}:
+        return zip(table.texts(column))
+    return (_replies(table, column, index, separator) for index in range(len(table.numbers)))
 
 
 def references_of(table: Table, source: RowSource) -> list[str | None]:
@@ -82,10 +90,11 @@ def _pairs(table: Table, source: RowSource, prompt: str | None) -> Iterator[Row]
         and table.texts("negative.prompt") != table.texts(prompt)
     ):
         raise BadInput(f"{source.name}: `positive.prompt` and `negative.prompt` differ, but a pair has one prompt.")
-    sides = [(column, label, _separator(table, column)) for column, label in ((positive, True), (negative, False))]
     conversations = conversations_in(table, prompt)
-    for index, (history, text, _) in enumerate(read_exchanges(conversations)):
-        replies = [(text, one, label) for at, label, mark in sides for one in _replies(table, at, index, mark)]
+    replies_by_side = [_replies_by_row(table, column) for column in (positive, negative)]
+    rows = zip(read_exchanges(conversations), *replies_by_side, strict=True)
+    for index, ((history, text, _), positives, negatives) in enumerate(rows):
+        replies = [(text, one, True) for one in positives] + [(text, one, False) for one in negatives]
         if conversations.prompts_are_logs:
             replies = [(text, conversations.reply_text(index, one), label) for _, one, label in replies]
         yield Row(history, replies)

@@ -17,9 +17,11 @@ kept_out      true where an imported direction's own rows were kept out of the h
 """
 
 import hashlib
+import io
 import json
 import unicodedata
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
@@ -70,7 +72,14 @@ class Rows:
 
     @cached_property
     def identity(self) -> str:
-        return digest([hashlib.sha256(part.write_ndjson().encode()).hexdigest() for part in self.frame.iter_slices()])
+        with ThreadPoolExecutor() as pool:
+            return digest(list(pool.map(_hash_of_lines, self.frame.iter_slices())))
+
+
+def _hash_of_lines(lines: pl.DataFrame) -> str:
+    as_json = io.BytesIO()
+    lines.write_ndjson(as_json)
+    return hashlib.sha256(as_json.getbuffer()).hexdigest()
 
 
 def subject_of(text: str) -> str:

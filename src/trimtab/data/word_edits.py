@@ -58,13 +58,11 @@ class Words:
 
 def _counts(hashes: UInt64[np.ndarray, " items"]) -> Int[np.ndarray, " items"]:
     """How often each item's value occurs."""
-    order = np.argsort(hashes)
-    ordered = hashes[order]
-    run_starts = np.flatnonzero(np.concatenate([[True], ordered[1:] != ordered[:-1]]))
-    sizes = np.diff(run_starts, append=len(hashes)).astype(np.int32)
-    counts = np.empty(len(hashes), np.int32)
-    counts[order] = np.repeat(sizes, sizes)
-    return counts
+    # Sorting values is many times quicker than sorting indices, and the values that repeat make a small table.
+    ordered = np.sort(hashes)
+    repeated, repeats = np.unique(ordered[1:][ordered[1:] == ordered[:-1]], return_counts=True)
+    counts = pl.Series(hashes).replace_strict(pl.Series(repeated), pl.Series(repeats + 1, dtype=pl.Int32), default=1)
+    return counts.to_numpy(writable=True)
 
 
 def neighbours(keys: np.ndarray, owners: np.ndarray, distance: int = 1) -> Pairs:

@@ -32,6 +32,8 @@ _TOKENS_PER_BYTE = 2
 _GROWTH_UNDER_NORMALISATION = 11
 """The most that Unicode normalisation multiplies the bytes of a character by. ASCII does not grow."""
 _WORDS_REMEMBERED = 2**18
+_WORD = r"[^\s\x1c-\x1f]+"
+"""What `str.split` takes for a word."""
 
 
 class _Line(NamedTuple):
@@ -70,7 +72,13 @@ def _possibly_alike(table: pl.DataFrame, encoder: Encoder) -> pl.DataFrame:
         return False
 
     replies = table["reply"]
-    rows = table.select(_ROW).with_row_index("line").filter(replies.is_not_null()).group_by(_ROW).agg("line")
+    first_words = replies.str.extract(_WORD, 0)
+    first_token_of = {word: tokens[0] for word in first_words.drop_nulls().unique() if (tokens := tokens_of(word))}
+    first_tokens = first_words.replace_strict(first_token_of, default=None, return_dtype=pl.Int64)
+    lines = table.select(*_ROW, first_token=first_tokens).with_row_index("line").filter(replies.is_not_null())
+    # Most replies differ at their first token, which settles their rows without a loop.
+    start_alike = pl.col("first_token").is_null() | ~pl.struct(*_ROW, "first_token").hash().is_first_distinct()
+    rows = lines.join(lines.filter(start_alike), _ROW, "semi").group_by(_ROW).agg("line")
     rows = rows.filter(pl.col("line").list.len() > 1)
     doubtful = []
     for part in rows.iter_slices():

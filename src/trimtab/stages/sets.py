@@ -166,6 +166,7 @@ def stored_rows(ctx: StageContext, rows: Rows) -> RowSet:
     """Store rows that have just been read, and remember which columns they came from."""
     stored = row_set(ctx, rows)
     stored.roles = rows.roles
+    stored.rows = rows.frame  # It need not be read back from the file.
     return stored
 
 
