@@ -35,6 +35,7 @@ _SLOW_IMPORTS = (
     "trimtab.backends.exact.engine",
     "mlflow",
     "mlflow.store.tracking.sqlalchemy_store",
+    "trimtab.display.charts",
 )
 """What a run that is not cached imports on its way. It does so earlier, while weights are being hashed or loaded."""
 

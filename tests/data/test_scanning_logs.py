@@ -2,11 +2,13 @@
 
 import json
 import random
+from dataclasses import replace
 
 import planted
 import pytest
 import yaml
 
+from trimtab.core.errors import BadInput
 from trimtab.data.spec import RowSource
 from trimtab.kinds.monitor.scanning import Scanner
 
@@ -65,3 +67,27 @@ def test_a_scan_reads_every_shard_and_a_bad_log_spoils_no_other(scanner, tmp_pat
     assert (last.row, last.score) == (3, pytest.approx(first.score, abs=1e-4))
     assert bad.score is None
     assert "row 2: 'messages' is not a list of messages" in bad.problem
+
+
+def test_a_device_with_large_passes_gets_more_rows_at_once_and_gives_the_same_scores(scanner, monkeypatch):
+    draw, engine = random.Random(0), scanner.model.engine(scanner.ctx)
+    conversations = [[{"role": "user", "content": " ".join(draw.choices(planted.PLAIN, k=6))}] for _ in range(150)]
+    expected = [one.score for one in scanner.scan(conversations)]
+    passes, forward = [], engine.forward
+    monkeypatch.setattr(engine, "limits", replace(engine.limits, batch_tokens=16384))
+    monkeypatch.setattr(engine, "forward", lambda *arguments: passes.append(None) or forward(*arguments))
+    assert [one.score for one in scanner.scan(conversations)] == pytest.approx(expected, abs=1e-4)
+    assert len(passes) == 1
+
+
+@pytest.mark.parametrize("batch_tokens", [1536, 16384])
+def test_the_rows_before_a_fault_in_the_input_are_scored(scanner, monkeypatch, batch_tokens):
+    def conversations():
+        yield from [[{"role": "user", "content": "w1 w2"}]] * 128
+        raise BadInput("The log is cut short.")
+
+    engine, scanned = scanner.model.engine(scanner.ctx), []
+    monkeypatch.setattr(engine, "limits", replace(engine.limits, batch_tokens=batch_tokens))
+    with pytest.raises(BadInput, match="cut short"):
+        scanned.extend(scanner.scan(conversations()))
+    assert [one.row for one in scanned] == list(range(1, 129))

@@ -8,6 +8,7 @@ import torch
 import transformers
 
 from trimtab.backends.exact.engine import Engine
+from trimtab.model import loading
 from trimtab.model.loading import initial_weights, load_config, load_weights
 from trimtab.model.source import locate
 from trimtab.model.spec import ModelSpec
@@ -56,3 +57,8 @@ def test_loading_is_quiet_and_leaves_logging_and_progress_bars_as_they_were(sour
     assert logger.filters == filters
     transformers.AutoModelForCausalLM.from_pretrained(source.folder)
     assert ("Loading weights" in capsys.readouterr().err) == transformers.logging.is_progress_bar_enabled()
+
+
+def test_every_weight_is_on_a_device_other_than_the_cpu_when_loading_ends(source, monkeypatch):
+    monkeypatch.setattr(loading, "choose_device", lambda spec: torch.device("meta"))
+    assert {weight.device.type for weight in load_weights(source).parameters()} == {"meta"}

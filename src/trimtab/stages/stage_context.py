@@ -115,8 +115,8 @@ class StageContext:
             _free_memory()
 
     def unload(self) -> None:
-        if self._loaded:
-            self._loaded.clear()
+        self._loaded.clear()
+        if self._with_weights:
             self._with_weights.clear()
             _free_memory()
 
