@@ -8,16 +8,16 @@ import pytest
 import tiny
 import torch
 from edits import EDITS, close
+from engines import engine_of
 from torch.overrides import TorchFunctionMode
 
 from trimtab.backends.exact.capture import capture, spans
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.limits import Limits
 from trimtab.backends.exact.scoring import divergence, logprobs
 from trimtab.backends.exact.watching import Watched, projections, readings
 from trimtab.core.edit import ORIGINAL
 from trimtab.model.spec import Reading
-from trimtab.model.tokens import Encoder, Tokens
+from trimtab.model.tokens import Tokens
 
 LIMITS = Limits(row_tokens=32, batch_tokens=512, logit_rows=16, cache_bytes=2**20)
 """A GPU's, in proportion to these short sequences."""
@@ -46,7 +46,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def engine(model):
-    engine = Engine(model, Encoder(tiny.tokenizer()))
+    engine = engine_of(model)
     engine.layout.decoder.set_attn_implementation("sdpa")
     engine.own_attention = False
     engine.limits = LIMITS
@@ -60,7 +60,7 @@ def sequences(request):
 
 @pytest.fixture(scope="module")
 def plain_streams(model, sequences):
-    return [plain.run(model, one.ids, one.prompt_length, ORIGINAL)[1].cpu() for one in sequences]
+    return [plain.run(model, one.ids, one.prompt_length, ORIGINAL)[1] for one in sequences]
 
 
 class Copies(TorchFunctionMode):
@@ -119,7 +119,7 @@ def test_a_scan_equals_the_plain_one_with_one_copy_for_each_pass(engine, sequenc
 def test_scores_equal_the_plain_ones_with_no_more_copies_for_more_edits(engine, model, sequences):
     edits = [EDITS[0], ORIGINAL, EDITS[4]]
     expected = torch.stack([plain.logprobs(model, sequences, edit) for edit in edits])
-    close(logprobs(engine, sequences, edits), expected.cpu())
+    close(logprobs(engine, sequences, edits), expected)
     for score in (logprobs, divergence):
         with Copies() as for_one:
             score(engine, sequences, edits[:1])

@@ -59,6 +59,7 @@ def test_loading_is_quiet_and_leaves_logging_and_progress_bars_as_they_were(sour
     assert ("Loading weights" in capsys.readouterr().err) == transformers.logging.is_progress_bar_enabled()
 
 
-def test_every_weight_is_on_a_device_other_than_the_cpu_when_loading_ends(source, monkeypatch):
+def test_a_large_model_is_wholly_on_its_device_when_loading_ends(source, monkeypatch):
+    monkeypatch.setattr(loading, "_BYTES_SLOW_TO_MOVE", 0)
     monkeypatch.setattr(loading, "choose_device", lambda spec: torch.device("meta"))
     assert {weight.device.type for weight in load_weights(source).parameters()} == {"meta"}

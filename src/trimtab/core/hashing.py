@@ -12,8 +12,9 @@ from pydantic import BaseModel
 
 T = TypeVar("T")
 
-_BYTES_AT_ONCE = 2**24
-"""After each part, a thread that hashes waits its turn behind any that runs Python code. So the parts are large."""
+_FEWEST_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 2**18, 2**24
+_PARTS = 64
+"""After each part, a thread that hashes waits behind any that runs Python code. So a large file has large parts."""
 
 
 def _plain(value: Any) -> Any:
@@ -50,7 +51,8 @@ class Hashed(Generic[T]):
 
 def file_digest(path: Path) -> str:
     sha256 = hashlib.sha256()
+    part_size = min(max(path.stat().st_size // _PARTS, _FEWEST_BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
     with path.open("rb") as file:
-        while part := file.read(_BYTES_AT_ONCE):
+        while part := file.read(part_size):
             sha256.update(part)
     return sha256.hexdigest()

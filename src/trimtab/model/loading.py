@@ -29,6 +29,7 @@ _DEQUANTISERS = {
 }
 """The quantised formats that need code from the hub unless they are dequantised, each with its class of options."""
 _ONLY_WITH_HUB_CODE = ("eetq", "fbgemm_fp8", "nvfp4")
+_BYTES_SLOW_TO_MOVE = 2**30
 
 _CUDA_DOES_NOT_START = (
     "This machine has an NVIDIA GPU, but torch cannot start CUDA on it. Its driver may be too old for this build of "
@@ -215,9 +216,13 @@ def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
         weakref.finalize(model, offloaded.cleanup)
     if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
-    if placement or device.type == "cpu":
-        return model
+    return model if placement else _moved(model, device)
+
+
+def _moved(model: Any, device: torch.device) -> Any:
+    """Move a model to a device. Its files are only mapped until now, so this also reads them from the disk."""
+    if device.type == "cpu" or model.get_memory_footprint() < _BYTES_SLOW_TO_MOVE:
+        return model.to(device)
     with_index = torch.empty(0, device=device).device  # Each thread has its own current card.
-    # The files are only mapped so far, so this also reads them from the disk.
     (moved,) = map_while_importing(model.to, [with_index])
     return moved
