@@ -12,6 +12,10 @@ from pydantic import BaseModel
 
 T = TypeVar("T")
 
+_FEWEST_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 2**18, 2**24
+_PARTS = 64
+"""After each part, a thread that hashes waits behind any that runs Python code. So a large file has large parts."""
+
 
 def _plain(value: Any) -> Any:
     if hasattr(value, "identity"):
@@ -46,5 +50,9 @@ class Hashed(Generic[T]):
 
 
 def file_digest(path: Path) -> str:
+    sha256 = hashlib.sha256()
+    part_size = min(max(path.stat().st_size // _PARTS, _FEWEST_BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+        while part := file.read(part_size):
+            sha256.update(part)
+    return sha256.hexdigest()

@@ -1,8 +1,8 @@
 """One traced forward pass, which capture, scoring and generation all use."""
 
 import warnings
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trimtab.backends.exact import attention
 from trimtab.backends.exact.limits import Limits, weight_bytes_on
-from trimtab.backends.exact.packing import PackedBatch, pack_trees, pad_rows
+from trimtab.backends.exact.packing import PackedBatch, PassSize, Row, plain_rows, stacked, tree_rows
 from trimtab.backends.exact.tracing import NNsight
 from trimtab.core.edit import Place
 from trimtab.core.errors import BadInput
@@ -21,6 +21,10 @@ from trimtab.model.interventions import BatchIndex, Stream
 from trimtab.model.layout import Layout, activations_of, execution_device, with_activations
 from trimtab.model.positions import Positions
 from trimtab.model.tokens import Tokens
+
+_COST_UNDER_A_MASK = 1.25
+"""Roughly what a token of a prefix tree costs beside one of a padded row, where the kernel computes all that the tree's
+mask hides. A causal row needs no mask, so it gets the fastest kernel."""
 
 
 @dataclass(frozen=True)
@@ -113,37 +117,66 @@ class TracedModel:
         return takes_a_tree_mask and within_window and self.positions.fits_a_row(length + self.limits.row_tokens)
 
     def lay_out(self, sequences: Sequence[Tokens]) -> list[PackedBatch]:
-        """Pack sequences into batches in which each has the activations that it would have alone."""
-        by_frequencies: dict[int, list[int]] = {}
-        for index, sequence in enumerate(sequences):
-            by_frequencies.setdefault(self.positions.frequencies(len(sequence)), []).append(index)
+        """Pack sequences into small batches in which each has the activations that it would have alone.
+
+        Each batch is one prefix tree, or as many tokens in padded rows. That leaves room to repeat it for many edits.
+        """
+        size = PassSize(enough=self.limits.row_tokens, most=self.limits.row_tokens)
         batches = []
-        for members in by_frequencies.values():
-            for batch in self._pack([sequences[index] for index in members]):
-                paths = {members[member]: path for member, path in batch.paths.items()}
-                batches.append(replace(batch, paths=paths))
+        for group in self._by_frequencies(sequences):
+            trees = [stacked([tree], tree=True) for tree in self._trees(group)]
+            batches += trees or self._padded(plain_rows(group), size)
         return batches
 
-    def _pack(self, sequences: Sequence[Tokens]) -> list[PackedBatch]:
+    def fill_passes(self, sequences: Sequence[Tokens], share: float = 1) -> list[PackedBatch]:
+        """As `lay_out`, but each batch has as many rows as fill this share of the largest pass.
+
+        The rows are prefix trees if the sequences share enough tokens to pay for a mask, and otherwise padded rows.
+        """
+        most = max(self.limits.row_tokens, int(share * self.limits.batch_tokens))
+        size = PassSize(enough=max(self.limits.row_tokens, self.limits.batch_tokens // 8), most=most)
+        return [batch for group in self._by_frequencies(sequences) for batch in self._cheaper_batches(group, size)]
+
+    def _by_frequencies(self, sequences: Sequence[Tokens]) -> list[dict[int, Tokens]]:
+        """For each set of rotary frequencies, the sequences that get it, by their index."""
+        groups: dict[int, dict[int, Tokens]] = {}
+        for index, sequence in enumerate(sequences):
+            groups.setdefault(self.positions.frequencies(len(sequence)), {})[index] = sequence
+        return list(groups.values())
+
+    def _trees(self, sequences: Mapping[int, Tokens]) -> list[Row]:
+        """The sequences as prefix trees, or none if the model cannot take them so."""
+        if not self.packs(max(map(len, sequences.values()))):
+            return []
         row_tokens = self.limits.row_tokens
-        if not self.packs(max(map(len, sequences))):
-            return pad_rows(sequences, row_tokens, bidirectional=bool(self.family.masked_head))
         if self.device.type == "cpu" and not self.own_attention:  # Other kernels compute what a tree's mask hides.
             row_tokens //= 4
-        return pack_trees(sequences, row_tokens)
+        return tree_rows(sequences, row_tokens)
+
+    def _padded(self, rows: Sequence[Row], size: PassSize) -> list[PackedBatch]:
+        bidirectional = bool(self.family.masked_head)
+        return [stacked(members, tree=False, bidirectional=bidirectional) for members in size.divide(rows)]
+
+    def _cheaper_batches(self, sequences: Mapping[int, Tokens], size: PassSize) -> list[PackedBatch]:
+        trees = self._trees(sequences)
+        plain = plain_rows(sequences)
+        shares_enough = _COST_UNDER_A_MASK * size.tokens_to_run(trees) < size.tokens_to_run(plain)
+        if trees and (shares_enough or self.own_attention):  # That kernel skips what a mask hides.
+            return [stacked(members, tree=True) for members in size.divide(trees)]
+        return self._padded(plain, size)
 
     def inputs(self, batch: PackedBatch) -> Inputs:
         """Move a batch to the model's device, with its attention mask. Every row gets the first edit."""
-        mask = batch.mask(self.dtype)
         ids = batch.ids.to(self.device)
         return Inputs(
             positions=batch.positions.to(self.device),
             in_reply=batch.in_reply.to(self.device),
             edit_of_row=ids.new_zeros(len(ids)),
             ids=ids,
-            mask=None if mask is None else mask.to(self.device),
+            mask=batch.mask(self.dtype, self.device),
         )
 
+    @attention.without_cudnn()  # Nearly every pass has a new shape, for which cuDNN would build a plan.
     def forward(
         self,
         inputs: Inputs,
