@@ -89,7 +89,7 @@ def prefill(
         rows_of_sequence = list(group.values())
         wanted = list(rows_of_sequence[0])
         rows = torch.tensor([[row_of_edit[edit] for row_of_edit in rows_of_sequence] for edit in wanted])
-        for packed in engine.lay_out(list(group)):
+        for packed in engine.fill_passes(list(group), share=1 / len(wanted)):
             own_rows = rows[:, list(packed.paths)]
             states = _prefill_packed(engine, packed, [edits[edit] for edit in wanted], first_row + own_rows, cache)
             last_states[own_rows.to(engine.device)] = states
