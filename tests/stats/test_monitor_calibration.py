@@ -58,7 +58,7 @@ def verdict_of(tmp_path, weights, shared_home, ordinary):
         data = planted.write_csv(tmp_path / f"{seed}.csv", rows)
         monitor = {"ordinary": str(ordinary), "layers": [1, 2], "poolings": ["mean", "max", "window"]}
         sizes = {"lengths": [24], "buried": 4, "train_tokens": 1500}
-        model = {"id": str(weights), "dtype": "float32", "device": "cpu"}
+        model = {"id": str(weights), "dtype": "float32"}
         path = tmp_path / f"{prompt_of.__name__}_{seed}.yaml"
         path.write_text(yaml.safe_dump({"model": model, "data": str(data), "monitor": monitor | sizes, "seed": seed}))
         return planted.built(path, shared_home, "monitor_verdict").verified("monitor_verdict").result

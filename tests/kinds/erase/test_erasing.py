@@ -7,10 +7,10 @@ import planted
 import pytest
 import tiny
 import torch
+from engines import engine_of
 from probed import CARRIED, OTHER, USED, built, texts, write
 
 from trimtab.backends.exact.capture import capture
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.generation import generate
 from trimtab.core.edit import Edit
 from trimtab.core.example import Prompt
@@ -18,7 +18,6 @@ from trimtab.kinds.erase import scrub
 from trimtab.kinds.erase.controls import matched_controls
 from trimtab.methods.erasers import ERASERS, Erasure, random_erasures
 from trimtab.methods.probes import BINARY, Labelled
-from trimtab.model.tokens import Encoder
 
 CONTINUED = {"continuations": {True: "sorry", False: "sure"}, "scrub": False}
 
@@ -109,7 +108,7 @@ def test_controls_are_scaled_up_to_the_erasers_change_and_never_down(tmp_path, w
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2"])
 def test_the_scrub_fits_each_layer_to_what_the_earlier_erasers_leave(monkeypatch, family):
     """The first batches resume from the layer before, and the others have no room to, so they start again."""
-    engine = Engine(tiny.model(family), Encoder(tiny.tokenizer()))
+    engine = engine_of(tiny.model(family))
     engine.limits = replace(engine.limits, row_tokens=100)
     monkeypatch.setattr(scrub, "_NUMBERS_KEPT", 200 * tiny.WIDTH)
     lines = texts(OTHER, USED, count=60)
@@ -145,7 +144,7 @@ def test_a_three_class_concept_is_erased_at_rank_two_at_every_decode_step(tmp_pa
     path = write(tmp_path, weights, lines, probe={"layers": [2]}, erase={"scrub": False})
     edit = built(path, home, "erasers").edit("leace")
     (step,) = edit.steps
-    engine = Engine(planted.model(), Encoder(tiny.tokenizer()))
+    engine = engine_of(planted.model())
     seen = []
     engine.model.model.layers[2].input_layernorm.register_forward_pre_hook(
         lambda _, args: seen.append(args[0][0, -1].numpy())

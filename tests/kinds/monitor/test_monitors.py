@@ -15,10 +15,10 @@ import pytest
 import tiny
 import yaml
 from commands import result_of
+from engines import engine_of
 from servers import completion, mock
 
 import trimtab
-from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.watching import Watched, readings, watched
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
@@ -264,7 +264,7 @@ def test_the_turns_are_read_and_the_template_is_not():
 def test_readings_equal_the_plain_ones_also_past_the_context():
     model = tiny.model("gpt2")
     ids = (1, *np.random.default_rng(0).integers(6, 60, 150).tolist())
-    (found,) = readings(Engine(model, Encoder(tiny.tokenizer())), [Watched(ids, range(1, 151))], [2])
+    (found,) = readings(engine_of(model), [Watched(ids, range(1, 151))], [2])
     parts = [plain.run(model, (1, *part), 1, ORIGINAL)[1][2, 1:] for part in (ids[1:128], ids[128:])]
     np.testing.assert_allclose(found[0], np.concatenate(parts), atol=1e-3)
 

@@ -118,7 +118,7 @@ def target_logprobs(engine: Engine, states: States, batch: ScoringBatch) -> Floa
     return torch.cat(values)
 
 
-class _OriginalDistributions:
+class OriginalDistributions:
     """The original model's next-token distributions at some positions."""
 
     def __init__(self, engine: Engine, states: States) -> None:
@@ -167,7 +167,7 @@ def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit
     for batch in engine.progress.track(scoring_batches(engine, sequences), "Measuring KL"):
         states_by_edit = _states_by_edit(engine, batch, [ORIGINAL, *edits])
         _, original_states = next(states_by_edit)
-        original = _OriginalDistributions(engine, original_states)
+        original = OriginalDistributions(engine, original_states)
         on_device = torch.empty(len(edits), len(batch.predictors), device=engine.device)
         for index, states in states_by_edit:
             on_device[index - 1] = original.divergence(states)
@@ -194,6 +194,6 @@ def prompt_divergence(
     parts = [_original_states(engine, version).split(size) for version in (sequences, *rewordings)]
     kl = []
     for original_states, *reworded_states in zip(*parts, strict=True):
-        original = _OriginalDistributions(engine, original_states)
+        original = OriginalDistributions(engine, original_states)
         kl.append(torch.stack([original.divergence(states) for states in reworded_states]))
     return torch.cat(kl, dim=1).cpu().numpy()

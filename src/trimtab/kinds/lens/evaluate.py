@@ -36,21 +36,23 @@ class LensVerdict(Verdict[LensHeadline]):
 def lens_verdict(
     ctx: StageContext, folder: Path, model: Model, lens: TunedLens, heldout: HeldoutSplit, tokens: int
 ) -> LensVerdict:
-    from trimtab.backends.exact.lenses import lens_kl
+    from trimtab.backends.exact.lenses import layer_groups, lens_kls
 
     engine, translators = model.engine(ctx), lens.translators
     texts = lens_texts(ctx, model, heldout, tokens)
     states = texts.states(ctx, model)
-    logit_kl, tuned_kl = [], []  # Layers by tokens.
-    for layer in ctx.progress.track(range(model.depth), "Testing lenses"):
-        logit_kl.append(lens_kl(engine, states[layer], states[-1], None))
-        tuned_kl.append(lens_kl(engine, states[layer], states[-1], translators[layer]))
+    kls = []
+    for group in ctx.progress.track(layer_groups(model.depth), "Testing lenses"):
+        lenses = [(states[layer], translator) for layer in group for translator in (None, translators[layer])]
+        kls.append(lens_kls(engine, lenses, states[-1]))
+    every_kl = np.concatenate(kls)
+    logit_kl, tuned_kl = every_kl[0::2], every_kl[1::2]  # Each is layers by tokens.
     layers = [
         LayerKl(layer=layer, logit=mean_interval(logit, texts.groups), tuned=mean_interval(tuned, texts.groups))
         for layer, (logit, tuned) in enumerate(zip(logit_kl, tuned_kl, strict=True))
     ]
 
-    kl_reduction = np.array(logit_kl) - np.array(tuned_kl)
+    kl_reduction = logit_kl - tuned_kl
     gain = mean_interval(kl_reduction.mean(axis=0), texts.groups)
     layers_improved = int((kl_reduction.mean(axis=1) > 0).sum())
     reason = (

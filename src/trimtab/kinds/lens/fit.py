@@ -47,15 +47,17 @@ def tuned_lens(
     """Training gives a few candidates for each layer, and the one with the least KL on the select split is kept."""
     from safetensors.torch import save_file
 
-    from trimtab.backends.exact.lenses import lens_kl, train_translator
+    from trimtab.backends.exact.lenses import layer_groups, lens_kls, train_translators
 
     engine = model.engine(ctx)
     training = lens_texts(ctx, model, train, train_tokens).states(ctx, model)
     choosing = lens_texts(ctx, model, select, select_tokens).states(ctx, model)
     translators = {}
-    for layer in ctx.progress.track(range(model.depth), "Training lenses"):
-        candidates = list(train_translator(engine, training[layer], training[-1], steps, seed))
-        kls = [lens_kl(engine, choosing[layer], choosing[-1], candidate).mean() for candidate in candidates]
-        translators[str(layer)] = candidates[kls.index(min(kls))]
+    for layers in ctx.progress.track(layer_groups(model.depth), "Training lenses"):
+        candidates = train_translators(engine, [training[layer] for layer in layers], training[-1], steps, seed)
+        lenses = [(choosing[layer], one) for layer, own in zip(layers, candidates, strict=True) for one in own]
+        kls = lens_kls(engine, lenses, choosing[-1]).mean(axis=1).reshape(len(layers), -1)
+        for layer, own, own_kls in zip(layers, candidates, kls, strict=True):
+            translators[str(layer)] = own[own_kls.argmin()]
     save_file(translators, folder / _FILE)
     return TokenCount(tokens=training.shape[1])
