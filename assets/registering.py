@@ -28,7 +28,8 @@ def sources_of(run: StudyRun) -> Sources:
             names.setdefault(asset.reads[0], set()).update([fingerprint, *paths])
     if run.study.prompts and run.data_summary:
         names["prompts"].add(run.data_summary.fingerprint)
-    names["model"] = {model.spec.id, model.fingerprint, *filter(None, [model.revision])}
+    names["model"] = {model.spec.id, model.fingerprint, model.base.fingerprint}
+    names["model"].update(filter(None, [model.revision, model.spec.adapter]))
     names["scorers"] = {name for scorer in run.graph.shared.scorers for name in scorer.models}
     return {key: sorted(known) for key, known in names.items()}
 
@@ -62,7 +63,7 @@ def _fitted_rows(run: StudyRun) -> FittedRows:
 def _register(run: StudyRun, asset: Asset, directions: Directions) -> dict[str, str]:
     model = run.ctx.locate(run.study.model)
     origin = {
-        "model": run.study.model.id,
+        "model": model.name,
         "model_revision": model.revision or model.fingerprint,
         "model_fingerprint": model.fingerprint,
         "data_fingerprint": _data_fingerprint(run, asset),

@@ -75,11 +75,14 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
     assert run.data_summary
     if run.file.overrides:
         own_settings["set"] = list(run.file.overrides)
+    model = run.ctx.locate(run.study.model)
+    if model.spec.adapter:
+        own_settings["adapter"] = model.spec.adapter
     return own_settings | {
         "name": run.file.name,
         "description": run.study.description,
-        "model": run.study.model.id,
-        "revision": run.ctx.locate(run.study.model).revision,
+        "model": model.spec.id,
+        "revision": model.revision,
         "data": run.data_summary.to_json(),
         "directions": uris,
         "links": links,

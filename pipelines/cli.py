@@ -122,6 +122,26 @@ def check(study: StudyArgument, overrides: SetOption = None, as_json: JsonOption
         terminal.show_check(result)
 
 
+@app.command()
+def diff(
+    base: Annotated[str, typer.Argument(help="The model before the fine-tune: a hub id or a folder.")],
+    tuned: Annotated[str, typer.Argument(help="The fine-tune: a whole model, or an adapter for BASE.")],
+    prompts: Annotated[Path | None, typer.Option(help="A file of prompts. By default, 200 bundled ones.")] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Show what a fine-tune changed: in its words, its replies and its activations. It needs no labels."""
+    from trimtab.pipelines import terminal
+
+    with _working(as_json), terminal.progress() as watcher:
+        from trimtab.pipelines import diffing
+
+        result = diffing.diff(base, tuned, prompts, watcher=watcher, warn=terminal.warn)
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        terminal.show_result(result)
+
+
 @app.command("list")
 def list_studies(as_json: JsonOption = False) -> None:
     """Show the studies that have been run here, and the bundled ones."""

@@ -40,6 +40,7 @@ def _listed(home: Home, name: str) -> Record:
             "rules": report.rules,
             "sections": list(report.content["sections"]),
             "model": report.content["about"]["model"],
+            "adapter": report.content["about"].get("adapter"),
             "time": latest["time"],
             "report": str(_page(home, report)),
             "approved": approved and approved["direction"],

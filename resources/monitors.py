@@ -6,6 +6,7 @@ from trimtab.core.errors import BadInput
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.monitor.fit import Monitor
 from trimtab.kinds.monitor.scanning import Scanner
+from trimtab.model.spec import ModelLocation
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
 from trimtab.resources.naming import Names
@@ -21,7 +22,7 @@ def scanner_of(ctx: StageContext, report: Report, fine_tune: str | None = None, 
     study = Names(ctx.store).as_evaluated(report).study
     if fine_tune:
         base = report.asset(ctx.store, Model, "model")
-        model = checkpoint(ctx, base, study.model, fine_tune)
+        model = checkpoint(ctx, base, study.model, ModelLocation(id=str(fine_tune)))
     else:
         model = model_of(ctx, report)
 

@@ -52,25 +52,27 @@ def report_of(home: Home, target: str, section: str | None = None) -> Report:
     return report
 
 
-def _model_location(store: Store, report: Report) -> str:
-    """A hub id or a folder. If the report's folder is gone, the study's file says where its model is now."""
+def _model_location(store: Store, report: Report) -> Record:
+    """The keys that find a report's model. If a folder is gone, the study's file says where the model is now."""
     about = report.content["about"]
-    location = Path(about["model"])
-    if location.is_absolute() and not location.is_dir() and (holder := Names(store).holder(about["name"])):
-        return as_run_for(report, read_study(about["name"], holder)).study.model.id
-    return about["model"]
+    location = {"id": about["model"], "adapter": about.get("adapter"), "revision": about["revision"]}
+    paths = [Path(name) for name in (location["id"], location["adapter"]) if name]
+    has_moved = any(path.is_absolute() and not path.is_dir() for path in paths)
+    if has_moved and (holder := Names(store).holder(about["name"])):
+        today = as_run_for(report, read_study(about["name"], holder)).study.model
+        return location | {"id": today.id, "adapter": today.adapter}
+    return location
 
 
 def model_of(ctx: StageContext, report: Report) -> Model:
     """The very model that a report was made with."""
     model = report.asset(ctx.store, Model, "model")
-    spec = ModelSpec(
-        id=_model_location(ctx.store, report),
-        revision=report.content["about"]["revision"],
-        trust_remote_code=model.settings.trust_remote_code,
-    )
-    if ctx.locate(spec).fingerprint != model.fingerprint:
-        raise BadInput(f"The files of {spec.id} are not those that the study was evaluated on. Run the study again.")
+    spec = ModelSpec(**_model_location(ctx.store, report), trust_remote_code=model.settings.trust_remote_code)
+    source = ctx.locate(spec)
+    if source.fingerprint != model.fingerprint:
+        raise BadInput(
+            f"The files of {source.name} are not those that the study was evaluated on. Run the study again."
+        )
     return model
 
 

@@ -107,7 +107,7 @@ class _Card(TorchFunctionMode):
 def install(patch):
     """Make torch report one card of 80 GB. `patch` is a MonkeyPatch. Use the result in a `with` block."""
     from trimtab.backends.exact.decoding import graphs as capturing
-    from trimtab.model.loading import import_bitsandbytes
+    from trimtab.model.quantised import import_bitsandbytes
 
     import_bitsandbytes()  # On seeing a card, it would look for CUDA's libraries.
 

@@ -18,6 +18,7 @@ os.environ.setdefault("MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR", "false")
 _PUBLIC = {
     "run": "pipelines.running:run_study",
     "check": "pipelines.checking:check_study",
+    "diff": "pipelines.diffing:diff",
     "scores": "resources.results:scores",
     "load": "resources.edits:load",
     "load_direction": "resources.results:load_direction",

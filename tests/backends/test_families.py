@@ -30,7 +30,7 @@ from trimtab.model.families import FAMILIES, family_of
 from trimtab.model.hooks import applied
 from trimtab.model.interventions import Interventions
 from trimtab.model.layout import Layout
-from trimtab.model.loading import import_bitsandbytes
+from trimtab.model.quantised import import_bitsandbytes
 from trimtab.model.signature import signature
 from trimtab.model.source import locate
 from trimtab.model.spec import ModelSpec, Sampling

@@ -154,11 +154,8 @@ def test_an_exports_configuration_is_the_originals_with_only_what_changed(tmp_pa
     assert config_of(exported(located(folder, dtype=dtype), tmp_path / "out", edit=edit)) == original | changed
 
 
-@pytest.mark.parametrize("bare", [False, True])
 @pytest.mark.parametrize("role", ["model", "judge", "classifier"])
-def test_a_folder_with_an_adapter_is_refused(folder, tmp_path, weights, role, bare):
-    if bare:
-        shutil.rmtree(folder)
+def test_a_folder_with_both_a_model_and_an_adapter_is_refused(folder, tmp_path, weights, role):
     write(folder, "adapter_config.json", "adapter_model.safetensors")
     steer = {
         "judge": {"judge": {"rubric": "Sad?", "model": str(folder)}},
@@ -167,4 +164,4 @@ def test_a_folder_with_an_adapter_is_refused(folder, tmp_path, weights, role, ba
     study = planted.write_study(tmp_path, folder if role == "model" else weights, planted.rows(60), steer=steer)
     done = command("check", study, "--json")
     assert done.exit_code == 2, done.output
-    assert "adapter_config.json" in done.stdout and "merge_and_unload" in done.stdout
+    assert "adapter_config.json" in done.stdout and "folders of their own" in done.stdout

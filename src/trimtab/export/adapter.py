@@ -5,7 +5,6 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.edit import Edit
-from trimtab.core.errors import needs
 from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded
 from trimtab.export.card import copy_licences, write_card
 from trimtab.export.checkpoint import edits_embedding, has_tied_head, load_for_export, obstacle_to_weights
@@ -56,6 +55,8 @@ class Adapter:
     def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
         if obstacle := obstacle_to_weights(edit, source):
             return obstacle
+        if source.adapter_folder:
+            return "the model has an adapter already"
         if any(step.adds for step in edit.steps):
             return "an adapter can ablate, but not add"
         if source.family.experts_axis:
@@ -73,21 +74,18 @@ class Adapter:
         return [BLOCK_ADAPTER, TIED_EMBEDDING_ADAPTER if chosen in ("vllm", "llama.cpp") else WHOLE_EMBEDDING]
 
     def write(self, folder: Path, request: ExportRequest) -> None:
-        from trimtab.model.loading import import_bitsandbytes
-
-        needs("peft", "lora", "A LoRA adapter")
-        import_bitsandbytes()  # Before peft does.
-        from peft import LoraConfig
         from safetensors.torch import save_file
 
+        from trimtab.model.adapters import import_peft
         from trimtab.model.layout import Layout
 
+        peft = import_peft()
         layout = Layout(load_for_export(request.source), request.source.family)
         # peft would merge a low-rank change to a tied embedding into the output head too.
         stores_embedding = has_tied_head(request.source) and "transformers" in request.runtimes
         tensors, low_rank_modules, whole_modules = _adapter_tensors(layout, request.edit, stores_embedding)
         rank = len(request.edit.steps[0].read)
-        config = LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole_modules or None, task_type="CAUSAL_LM")
+        config = peft.LoraConfig(r=rank, lora_alpha=rank, modules_to_save=whole_modules or None, task_type="CAUSAL_LM")
         if layout.family.vision:  # Its modules have other names when it is loaded as a text model.
             config.task_type = None
             config.auto_mapping = {"base_model_class": type(layout.model).__name__, "parent_library": "transformers"}
@@ -101,12 +99,8 @@ class Adapter:
         write_card(folder, request, "peft")
 
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
-        from trimtab.model.loading import import_bitsandbytes
-
-        import_bitsandbytes()
-        from peft import PeftModel
-
+        from trimtab.model.adapters import import_peft
         from trimtab.model.loading import load_weights
 
-        model = PeftModel.from_pretrained(load_weights(source), folder)
+        model = import_peft().PeftModel.from_pretrained(load_weights(source), folder)
         return lambda _: nullcontext(model)

@@ -12,16 +12,16 @@ from trimtab.core.edit import Edit
 from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded, not_everywhere
 from trimtab.export.card import copy_licences, write_card
 from trimtab.export.runtimes import ATTENTION_BIAS, MLP_BIAS, OWN_HEAD, RUNTIMES, Requirement, Runtime
-from trimtab.model.model_files import WEIGHT_INDEX, remote_code_files, standard_files
+from trimtab.model.model_files import ADAPTER_PREFIX, WEIGHT_INDEX, is_tokenizer_file, remote_code_files, standard_files
 from trimtab.model.source import ModelSource
 
 
 def load_for_export(source: ModelSource) -> Any:
-    """The whole model on the CPU, with no gradients, so that its weights can be read and changed in place."""
-    from trimtab.model.loading import load_weights
+    """The whole model on the CPU, with any adapter merged and no gradients, so that its weights can be changed."""
+    from trimtab.model.loading import load_base, with_adapter
 
-    on_the_cpu = source.spec.model_copy(update={"device": "cpu", "device_map": None})
-    return load_weights(replace(source, spec=on_the_cpu)).requires_grad_(False)
+    on_the_cpu = replace(source, spec=source.spec.model_copy(update={"device": "cpu", "device_map": None}))
+    return with_adapter(load_base(on_the_cpu), on_the_cpu, merged=True).requires_grad_(False)
 
 
 def obstacle_to_weights(edit: Edit, source: ModelSource) -> str | None:
@@ -67,11 +67,17 @@ def _edited_config(source: ModelSource, settings: Mapping[str, bool], dtype: str
 
 def _copy_model_files(source: ModelSource, folder: Path) -> None:
     """Copy the tokenizer, templates, processor and remote code, byte for byte."""
-    names = {*standard_files(source.files), *remote_code_files(source.folder, source.files)}
-    for name in sorted(names - {"config.json", WEIGHT_INDEX}):
+    base_files = source.base.files
+    names = {*standard_files(base_files), *remote_code_files(source.folder, base_files)}
+    paths = {name: source.folder / name for name in names}
+    if source.tokenizer_folder != source.folder:
+        of_adapter = [name.removeprefix(ADAPTER_PREFIX) for name in source.files.keys() - base_files.keys()]
+        paths = {name: path for name, path in paths.items() if not is_tokenizer_file(name)}
+        paths |= {name: source.tokenizer_folder / name for name in standard_files(of_adapter)}
+    for name in sorted(paths.keys() - {"config.json", WEIGHT_INDEX}):
         if not name.endswith(".safetensors"):
             (folder / name).parent.mkdir(exist_ok=True)
-            shutil.copyfile(source.folder / name, folder / name)
+            shutil.copyfile(paths[name], folder / name)
 
 
 @EXPORTERS.register("hf")
@@ -125,5 +131,5 @@ class Checkpoint:
     def reloaded(self, folder: Path, source: ModelSource) -> Reloaded:
         from trimtab.model.loading import load_weights
 
-        model = load_weights(replace(source, folder=folder))
+        model = load_weights(replace(source.base, folder=folder))
         return lambda _: nullcontext(model)

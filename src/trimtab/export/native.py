@@ -50,8 +50,12 @@ class Steering:
         from trimtab.model.hooks import applied
         from trimtab.model.layout import Layout
 
+        if hasattr(model, "get_base_model"):  # peft's wrapper runs the model inside it, which has the adapter's layers.
+            model = model.get_base_model()
         if unlike := difference(self.signature, model):
             made_for = self.about["model"].get("id", "one model")
+            if adapter := self.about["model"].get("adapter"):
+                made_for += f" with the adapter {adapter}, unmerged"
             raise BadInput(f"This edit was made for {made_for}, and this model is not that one: {unlike}.")
         described = self.about["model"]["layout"]
         family = Family(**described) if described else None

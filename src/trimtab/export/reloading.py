@@ -37,6 +37,7 @@ def logprobs_elsewhere(name: str, folder: Path, source: ModelSource, sequences: 
         "format": name,
         "folder": str(folder),
         "model": [source.spec.model_dump(mode="json"), str(source.folder)],
+        "adapter": source.adapter_folder and str(source.adapter_folder),
         "sequences": [[sequence.ids, sequence.prompt_length] for sequence in sequences],
     }
     with tempfile.TemporaryDirectory() as scratch:
@@ -51,7 +52,8 @@ def _main() -> None:
     """Read a job from standard input, and write its log-probabilities to the file that the argument names."""
     job = json.load(sys.stdin)
     spec, model_folder = job["model"]
-    original = ModelSource(ModelSpec(**spec), Path(model_folder), revision=None, files={})
+    adapter_folder = Path(job["adapter"]) if job["adapter"] else None
+    original = ModelSource(ModelSpec(**spec), Path(model_folder), None, files={}, adapter_folder=adapter_folder)
     sequences = [Tokens(tuple(ids), prompt_length) for ids, prompt_length in job["sequences"]]
     logprobs = logprobs_here(job["format"], Path(job["folder"]), original, sequences)
     Path(sys.argv[1]).write_text(json.dumps(logprobs))

@@ -97,7 +97,7 @@ def require_generation(spec: ModelSpec, model: Model) -> None:
 
 def describe_model(ctx: StageContext, spec: ModelSpec, model: Model) -> Metadata:
     shown = model.result.model_dump(include={"family", "depth", "width", "context", "device", "dtype", "fingerprint"})
-    return {"model": spec.id, "revision": ctx.locate(spec).revision or "local", **shown}
+    return {"model": ctx.locate(spec).name, "revision": ctx.locate(spec).revision or "local", **shown}
 
 
 def preview(artifact: RowSet | Split) -> Metadata:

@@ -4,6 +4,7 @@ from typing import TypeVar
 
 from trimtab.core.errors import BadInput
 from trimtab.graph.kind import StudyKind
+from trimtab.kinds.diff.kind import DIFF
 from trimtab.kinds.erase.kind import ERASE
 from trimtab.kinds.features.kind import FEATURES
 from trimtab.kinds.injection.kind import INJECTION
@@ -17,7 +18,7 @@ from trimtab.kinds.steer.kind import STEER
 K = TypeVar("K", bound=StudyKind)
 
 
-OWN_KINDS: tuple[StudyKind, ...] = (STEER, MONITOR, PROBE, ERASE, LENS, FEATURES, NEURONS, NEURON_SET, INJECTION)
+OWN_KINDS: tuple[StudyKind, ...] = (STEER, MONITOR, PROBE, ERASE, LENS, FEATURES, NEURONS, NEURON_SET, INJECTION, DIFF)
 """In the order of a report's sections. The first section that has a direction gives the one that is promoted."""
 
 KINDS: dict[str, StudyKind] = {kind.key: kind for kind in OWN_KINDS}

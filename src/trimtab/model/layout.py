@@ -46,6 +46,16 @@ def weight_of(module: Any) -> Tensor:
     return weight.detach()
 
 
+def _matrix_of(projection: Any) -> Float[Tensor, "inputs outputs"]:
+    """What each input of a linear layer adds to its output, with any adapter on it."""
+    if hasattr(projection, "base_layer"):
+        inputs = torch.eye(projection.in_features, dtype=projection.weight.dtype, device=execution_device(projection))
+        with torch.no_grad():
+            return projection(inputs).float() - projection(torch.zeros_like(inputs[:1])).float()
+    matrix = weight_of(projection).float()
+    return matrix.T if isinstance(projection, torch.nn.Linear) else matrix  # GPT-2 stores its matrices transposed.
+
+
 def execution_device(module: Any) -> torch.device:
     """The device on which a module computes. An offloaded module's weights lie elsewhere until it runs."""
     parameter = next(module.parameters(), None)
@@ -182,10 +192,7 @@ class Layout:
         if self.family.experts_axis or getattr(self.model, "is_quantized", False):
             return None
         _, projection = self.in_block(layer, self.family.mlp_out)
-        writes = weight_of(projection).float()
-        if isinstance(projection, torch.nn.Linear):  # GPT-2 stores its matrices transposed already.
-            writes = writes.T
-        writes = writes * self.residual_multiplier
+        writes = _matrix_of(projection) * self.residual_multiplier
         if self.family.post_norms:
             _, mlp_norm = self.family.post_norms
             writes = writes * writes.new_tensor(self._gain(layer, mlp_norm))

@@ -1,14 +1,11 @@
 """Load a plain transformers model from its folder, on the best device at the fastest safe precision."""
 
 import logging
-import sys
 import tempfile
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Any, cast
+from typing import Any
 
 import torch
 import transformers
@@ -16,6 +13,8 @@ from safetensors import SafetensorError
 
 from trimtab.core.background import map_while_importing
 from trimtab.core.errors import BadInput, listing, needs
+from trimtab.model.adapters import adapted, require_fitting_adapter
+from trimtab.model.quantised import import_bitsandbytes
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
 
@@ -145,24 +144,6 @@ def initial_weights(source: ModelSource) -> Any:
     return model.eval()
 
 
-def import_bitsandbytes() -> None:
-    """Import bitsandbytes with the `kernels` package hidden, since on a CPU it would ask the hub for code to run."""
-    if "bitsandbytes" in sys.modules or not find_spec("bitsandbytes"):
-        return
-    logger = logging.getLogger("bitsandbytes.backends.cpu.ops")  # It warns that it found no kernel.
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    kernels = sys.modules.pop("kernels", None)
-    sys.modules["kernels"] = cast(Any, None)  # Importing a module whose entry is None fails.
-    try:
-        import_module("bitsandbytes")
-    finally:
-        logger.setLevel(level)
-        del sys.modules["kernels"]
-        if kernels:
-            sys.modules["kernels"] = kernels
-
-
 def _untrusted_format(source: ModelSource) -> str | None:
     """The quantised format of a checkpoint, unless the study lets it run code from the hub."""
     if source.spec.trust_remote_code:
@@ -198,8 +179,39 @@ def _placement(source: ModelSource, device: torch.device) -> dict[str, Any]:
     return options
 
 
+def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
+    """The modules of the model without its adapter. Their parameters have shapes and take no memory."""
+    refuse_unloadable(source)
+    config = load_config(source)
+    auto_class = auto_class or auto_class_of(source)
+    with loading_options(source, "architecture"), torch.device("meta"):
+        return auto_class.from_config(config, trust_remote_code=source.spec.trust_remote_code)
+
+
+def check_adapter(source: ModelSource, auto_class: Any = None) -> None:
+    """Refuse an adapter that does not fit its base model. It takes no weights."""
+    if source.adapter_folder:
+        with _seeded(torch.device("cpu"), 0):  # peft draws random values for its layers.
+            require_fitting_adapter(empty_model(source, auto_class), source)
+
+
+def with_adapter(model: Any, source: ModelSource, *, merged: bool = False) -> Any:
+    """Give a base model the source's adapter, if it has one. `check_adapter` must have passed."""
+    if source.adapter_folder is None:
+        return model
+    with _seeded(model.device, 0):  # peft draws random values before it loads the stored ones.
+        wrapper = adapted(model, source)
+    return wrapper.merge_and_unload() if merged else wrapper.get_base_model()
+
+
 def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
-    """The model as transformers loads it: in evaluation mode, with nothing patched or frozen, so it can be trained."""
+    """The model as transformers loads it, in evaluation mode and with its adapter. Nothing in it is patched."""
+    return with_adapter(load_base(source, auto_class), source)
+
+
+def load_base(source: ModelSource, auto_class: Any = None) -> Any:
+    """The model without its adapter. Nothing in it is patched or frozen, so it can be trained."""
+    check_adapter(source, auto_class)
     device = choose_device(source.spec)
     dtype = choose_dtype(source.spec, device)
     placement = _placement(source, device)

@@ -14,12 +14,11 @@ from trimtab.core.errors import BadInput
 
 WEIGHT_INDEX = "model.safetensors.index.json"
 ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_PREFIX = "adapter/"
+"""In a model's table of files, the names of its adapter's files start with this."""
 TEMPLATE_FOLDER = "additional_chat_templates"
 
-STANDARD_PATTERNS = (
-    "config.json",
-    "generation_config.json",
-    WEIGHT_INDEX,
+TOKENIZER_PATTERNS = (
     "chat_template.jinja",
     "chat_template.json",
     f"{TEMPLATE_FOLDER}/*.jinja",
@@ -53,7 +52,9 @@ STANDARD_PATTERNS = (
     "word_pronunciation.json",
     "word_shape.json",
 )
-"""The files that transformers reads for a model's configuration, tokenizer, chat template and processor."""
+"""The files that transformers reads for a model's tokenizer, chat template and processor."""
+
+STANDARD_PATTERNS = ("config.json", "generation_config.json", WEIGHT_INDEX, *TOKENIZER_PATTERNS)
 
 VERSIONED_VOCABULARY = "tokenizer.model.*"
 """transformers falls back on such a file, as in `tokenizer.model.v3`, where there is no `tokenizer.json`."""
@@ -91,6 +92,11 @@ def standard_files(names: Collection[str]) -> list[str]:
     return [name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)]
 
 
+def is_tokenizer_file(name: str) -> bool:
+    """Whether a file belongs to the tokenizer or its chat template, and not to an image or audio processor."""
+    return "processor" not in name and any(fnmatchcase(name, pattern) for pattern in TOKENIZER_PATTERNS)
+
+
 def fingerprinted_files(names: Collection[str]) -> list[str]:
     """Those of a folder's files that can change what the model does.
 
@@ -99,14 +105,16 @@ def fingerprinted_files(names: Collection[str]) -> list[str]:
     """
     if any(name.endswith(".py") for name in names):
         return [name for name in names if not is_licence(name)]
+    of_adapter = [name for name in names if name.startswith(ADAPTER_PREFIX)]
+    names = [name for name in names if name not in of_adapter]
     if WEIGHT_INDEX in names:
         weights = [name for name in names if name.endswith(".safetensors")]
     else:
         weights = [name for name in names if name == "model.safetensors"]
-    return [*standard_files(names), *weights]
+    return [*standard_files(names), *weights, *of_adapter]
 
 
-def _settings_in(path: Path) -> dict[str, Any]:
+def settings_in(path: Path) -> dict[str, Any]:
     """The keys of a JSON file. There are none if the file is absent."""
     if not path.is_file():
         return {}
@@ -119,10 +127,10 @@ def _settings_in(path: Path) -> dict[str, Any]:
 def shards_named_in(folder: Path) -> list[str]:
     """The weight files that the folder's index names. Weights that could not be fingerprinted are refused."""
     remedy = "Load the model in transformers, and write it to a new folder with `save_pretrained`."
-    elsewhere = _settings_in(folder / "config.json").get("transformers_weights")
+    elsewhere = settings_in(folder / "config.json").get("transformers_weights")
     if elsewhere not in (None, "model.safetensors", WEIGHT_INDEX):
         raise BadInput(f"The config.json in {folder} takes its weights from {elsewhere!r}, an unusual file. {remedy}")
-    weight_map = _settings_in(folder / WEIGHT_INDEX).get("weight_map", {})
+    weight_map = settings_in(folder / WEIGHT_INDEX).get("weight_map", {})
     if not isinstance(weight_map, dict):
         raise BadInput(f"The {WEIGHT_INDEX} in {folder} does not map weights to files. {remedy}")
     shards = sorted({str(shard) for shard in weight_map.values()})
@@ -137,7 +145,7 @@ def shards_named_in(folder: Path) -> list[str]:
 def remote_code_files(folder: Path, names: Iterable[str]) -> list[str]:
     """The modules that the model's configuration names, those that they import, and the files that they name."""
     names = list(names)
-    settings = [_settings_in(folder / name) for name in standard_files(names) if name.endswith("config.json")]
+    settings = [settings_in(folder / name) for name in standard_files(names) if name.endswith("config.json")]
     classes = json.dumps([keys.get("auto_map") for keys in settings])
     pending = [f"{module}.py" for module in re.findall(r'(\w+)\.\w+"', classes)]
     used: set[str] = set()

@@ -3,7 +3,7 @@
 import glob
 import json
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
@@ -13,11 +13,13 @@ from trimtab.core.background import map_while_importing
 from trimtab.core.code_hash import package_hash
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
-from trimtab.model import model_files
+from trimtab.model import adapter_files, model_files
 from trimtab.model.families import Family, family_of
-from trimtab.model.spec import ModelSpec
+from trimtab.model.spec import ModelLocation, ModelSpec
 
 _BACKEND = "exact"
+LOCATION_KEYS = frozenset(ModelLocation.model_fields)
+"""The keys of a ModelSpec that say where its files are. What the files hold is in the fingerprint."""
 
 
 class NotFetched(BadInput):
@@ -44,6 +46,24 @@ class ModelSource:
     """The hub commit, or None for a folder."""
     files: dict[str, str]
     """The SHA-256 of each file, by its name."""
+    adapter_folder: Path | None = None
+
+    @property
+    def name(self) -> str:
+        """What to call the model."""
+        return f"{self.spec.id} with the adapter {self.spec.adapter}" if self.spec.adapter else self.spec.id
+
+    @property
+    def base(self) -> "ModelSource":
+        """The model without its adapter."""
+        files = {name: sha for name, sha in self.files.items() if not name.startswith(model_files.ADAPTER_PREFIX)}
+        return ModelSource(self.spec.model_copy(update={"adapter": None}), self.folder, self.revision, files)
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        """An adapter that was saved with a tokenizer is run with that one."""
+        has_its_own = self.adapter_folder and adapter_files.has_own_tokenizer(self.files)
+        return self.adapter_folder if self.adapter_folder and has_its_own else self.folder
 
     @property
     def fingerprint(self) -> str:
@@ -55,6 +75,8 @@ class ModelSource:
         weights = {name: sha for name, sha in self.files.items() if name.endswith(".safetensors")}
         others = {name: sha for name, sha in self.files.items() if name not in weights}
         about = {"id": self.spec.id, "revision": self.revision, "fingerprint": self.fingerprint}
+        if self.spec.adapter:
+            about["adapter"] = self.spec.adapter
         return about | {"weights": digest(weights), "configuration_tokenizer_and_template": others}
 
     @property
@@ -75,7 +97,7 @@ class ModelSource:
             "fingerprint": self.fingerprint,
             "engine": f"{_BACKEND}-{package_hash(f'trimtab.backends.{_BACKEND}')[:12]}",
             "libraries": dict(_library_versions()),
-            **self.spec.model_dump(mode="json", exclude={"id", "revision"}),
+            **self.spec.model_dump(mode="json", exclude=set(LOCATION_KEYS)),
         }
 
 
@@ -110,36 +132,93 @@ def _files_matching(folder: Path, patterns: Iterable[str]) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
-def _refuse_adapter(spec: ModelSpec, folder: Path) -> None:
-    """transformers would apply an adapter wherever peft is installed, and its weights are not in the fingerprint."""
-    if (folder / model_files.ADAPTER_CONFIG).exists():
-        raise BadInput(
-            f"The model {spec.id!r} holds a PEFT adapter ({model_files.ADAPTER_CONFIG}), and trimtab takes only whole "
-            "models. Merge the adapter with `peft.PeftModel.from_pretrained(base, adapter).merge_and_unload()`, and "
-            "save the result and its tokenizer to a new folder. To use the base model alone, move the adapter away."
-        )
+HashOf = Callable[[Path], str]
 
 
-def locate(spec: ModelSpec, *, weights: bool = True, hash_of: Callable[[Path], str] = file_digest) -> ModelSource:
-    """Find a model's files and hash them.
+def _is_folder(name: str) -> bool:
+    return Path(name).is_absolute() and Path(name).is_dir()
 
-    Without `weights`, the weights are neither fetched nor hashed, and the fingerprint is not the model's.
+
+def _hashes(folder: Path, names: list[str], hash_of: HashOf) -> dict[str, str]:
+    return dict(zip(names, map_while_importing(hash_of, [folder / name for name in names]), strict=True))
+
+
+def locate(spec: ModelSpec, *, weights: bool = True, hash_of: HashOf = file_digest) -> ModelSource:
+    """Find a model's files and hash them. In the result's spec, `id` is always the base model.
+
+    Without `weights`, the base model's weights are neither fetched nor hashed, and the fingerprint is not the model's.
     """
     patterns = list(model_files.STANDARD_PATTERNS)
     if spec.trust_remote_code:
         patterns += model_files.REMOTE_CODE_PATTERNS
     if weights:
         patterns.append("model*.safetensors")
-    local = Path(spec.id).is_absolute() and Path(spec.id).is_dir()
-    folder = Path(spec.id) if local else _download(spec, [*patterns, model_files.ADAPTER_CONFIG])
-    revision = None if local else folder.name
+    folder = Path(spec.id) if _is_folder(spec.id) else _download(spec, [*patterns, model_files.ADAPTER_CONFIG])
+    if not adapter_files.is_adapter(folder):
+        base = _whole_model(spec, folder, patterns, weights, hash_of)
+        return _with_adapter(base, spec.adapter, None, hash_of) if spec.adapter else base
 
-    _refuse_adapter(spec, folder)
+    if spec.adapter or adapter_files.holds_weights(folder):
+        raise BadInput(
+            f"The folder of the model {spec.id!r} holds an adapter ({model_files.ADAPTER_CONFIG}), and "
+            f"{'the study names another' if spec.adapter else 'whole weights too'}, so it is unclear what to run. Keep "
+            "the base model and each adapter in folders of their own, and write `model: {id: BASE, adapter: FOLDER}`."
+        )
+    adapter_folder = _adapter_folder(spec.id, spec.revision)
+    settings = adapter_files.checked_settings(spec.id, adapter_folder)
+    base_id = adapter_files.named_base(settings, adapter_folder)
+    if base_id is None or (_is_folder(base_id) and adapter_files.is_adapter(Path(base_id))):
+        raise BadInput(
+            f"The adapter {spec.id!r} names its base model as {settings.get('base_model_name_or_path')!r}, which is "
+            "no whole model here. Say where that is, with `model: {id: BASE, adapter: FOLDER}`."
+        )
+    base_spec = spec.model_copy(update={"id": base_id, "revision": settings.get("revision")})
+    base = locate(base_spec, weights=weights, hash_of=hash_of)
+    if base.adapter_folder:
+        raise BadInput(f"The base model of the adapter {spec.id!r} is an adapter itself. Merge that one first.")
+    return _with_adapter(base, spec.id, spec.revision, hash_of)
+
+
+def _adapter_folder(name: str, revision: str | None) -> Path:
+    if _is_folder(name):
+        return Path(name)
+    return _download(ModelSpec(id=name, revision=revision), list(adapter_files.PATTERNS))
+
+
+def _is_another_base(named: str, base: ModelSource, hash_of: HashOf) -> bool:
+    """Whether an adapter's own base is known to be another model. A folder and a hub id may hold the same one."""
+    if named == base.spec.id or _is_folder(named) != _is_folder(base.spec.id):
+        return False
+    if not _is_folder(named):  # Mirrors on the hub differ only in their owner.
+        return named.rpartition("/")[2].casefold() != base.spec.id.rpartition("/")[2].casefold()
+    theirs, ours = (
+        _hashes(folder, _files_matching(folder, ["model*.safetensors"]), hash_of)
+        for folder in (Path(named), base.folder)
+    )
+    return theirs != ours
+
+
+def _with_adapter(base: ModelSource, name: str, revision: str | None, hash_of: HashOf) -> ModelSource:
+    folder = _adapter_folder(name, revision)
+    named = adapter_files.named_base(adapter_files.checked_settings(name, folder), folder)
+    if named and _is_another_base(named, base, hash_of):
+        raise BadInput(
+            f"The adapter {name!r} was trained on {named!r}, and not on {base.spec.id!r}. Give that model. If the two "
+            f"are the same, correct `base_model_name_or_path` in the adapter's {model_files.ADAPTER_CONFIG}."
+        )
+    own = _hashes(folder, _files_matching(folder, adapter_files.PATTERNS), hash_of)
+    files = base.files | {model_files.ADAPTER_PREFIX + file: sha for file, sha in own.items()}
+    return replace(base, spec=base.spec.model_copy(update={"adapter": name}), files=files, adapter_folder=folder)
+
+
+def _whole_model(spec: ModelSpec, folder: Path, patterns: list[str], weights: bool, hash_of: HashOf) -> ModelSource:
+    local = _is_folder(spec.id)
+    revision = None if local else folder.name
     if not (folder / "config.json").is_file():
         raise BadInput(f"The model {spec.id!r} has no config.json. Give a model saved by transformers.")
     shards = [glob.escape(shard) for shard in model_files.shards_named_in(folder)]
     if weights:
-        patterns += shards
+        patterns = [*patterns, *shards]
         if revision and len(_files_matching(folder, shards)) < len(shards):
             _download(spec.model_copy(update={"revision": revision}), shards)
 
@@ -152,8 +231,7 @@ def locate(spec: ModelSpec, *, weights: bool = True, hash_of: Callable[[Path], s
             f"The model {spec.id!r} has no model*.safetensors weights. Other formats can run code when they are "
             "loaded, so convert them to safetensors first."
         )
-    hashes = map_while_importing(hash_of, [folder / name for name in names])
-    return ModelSource(spec, folder, revision, dict(zip(names, hashes, strict=True)))
+    return ModelSource(spec, folder, revision, _hashes(folder, names, hash_of))
 
 
 def licence_files(source: ModelSource) -> list[Path]:

@@ -28,15 +28,22 @@ class Sampling(Spec):
     """Of the draws."""
 
 
-class ModelSpec(Spec):
-    """A model with safetensors weights."""
+class ModelLocation(Spec):
+    """Where a model's files are."""
 
     shorthand = "id"
 
     id: FolderOrHubId
-    """A hub id or a folder."""
+    """A hub id or a folder. If it holds a peft adapter alone, the base model is the one that the adapter names."""
+    adapter: FolderOrHubId | None = None
+    """A LoRA adapter to put on the model, as a hub id or a folder that peft wrote."""
     revision: str | None = None
-    """A commit, branch or tag. By default, the latest."""
+    """A commit, branch or tag of `id`. By default, the latest."""
+
+
+class ModelSpec(ModelLocation):
+    """A model with safetensors weights."""
+
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     """`auto` is `bfloat16` where the hardware has it, and otherwise `float32`. `float16` can overflow."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")

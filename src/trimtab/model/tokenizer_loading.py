@@ -18,7 +18,7 @@ _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 def load_tokenizer(source: ModelSource) -> Any:
     """The model's transformers tokenizer."""
     with loading_options(source, "tokenizer") as options:
-        tokenizer = transformers.AutoTokenizer.from_pretrained(source.folder, **options)
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source.tokenizer_folder, **options)
     if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes an empty one where the files are missing.
         raise BadInput(f"The model {source.spec.id!r} has no tokenizer. Save the tokenizer in the same folder.")
     return tokenizer

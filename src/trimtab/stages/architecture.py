@@ -1,7 +1,6 @@
 """What a model's modules say about it. They are built from its configuration, with no weights."""
 
 from pathlib import Path
-from typing import Any
 
 from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
@@ -16,28 +15,17 @@ class Architecture(Result):
     neurons: list[int] | None
 
 
-def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
-    """The model's modules, with parameters that have shapes and take no memory."""
-    import torch
-
-    from trimtab.model.loading import auto_class_of, load_config, loading_options, refuse_unloadable
-
-    refuse_unloadable(source)
-    config = load_config(source)
-    auto_class = auto_class or auto_class_of(source)
-    with loading_options(source, "architecture"), torch.device("meta"):
-        return auto_class.from_config(config, trust_remote_code=source.spec.trust_remote_code)
-
-
 @stage(role="prepare", cache=True)
 def architecture(ctx: StageContext, folder: Path, model: Model) -> Architecture:
-    """Refuse a model that lacks a module which its layout names, and count the neurons in each block.
+    """Refuse a model that lacks a module which its layout names or its adapter changes, and count its neurons.
 
     The counts are None where the neurons have no single matrix of write vectors.
     """
     from trimtab.model.layout import Layout
+    from trimtab.model.loading import check_adapter, empty_model
 
     source = model.source(ctx)
+    check_adapter(source)
     layout = Layout(empty_model(source), source.family)
     if source.family.experts_axis or source.spec.quantise or "quantization_config" in source.config:
         return Architecture(neurons=None)
@@ -50,10 +38,12 @@ def classifier_architecture(ctx: StageContext, folder: Path, source: ModelSource
     """Refuse a classifier that has no tokenizer, or whose configuration describes no classifier."""
     import transformers
 
+    from trimtab.model.loading import check_adapter, empty_model
     from trimtab.model.tokenizer_loading import load_tokenizer
 
     load_tokenizer(source)
     empty_model(source, transformers.AutoModelForSequenceClassification)
+    check_adapter(source, transformers.AutoModelForSequenceClassification)
     return Result()
 
 

@@ -78,6 +78,16 @@ def prompt_kl(
 
 
 @stage(Arrays, role="prepare", cache=True)
+def model_kl(
+    ctx: StageContext, folder: Path, model: Model, other: Model, exchanges: Hashed[tuple[Prompt, Reply]]
+) -> Result:
+    from trimtab.backends.exact.scoring import model_divergence
+
+    engines = (model.engine(ctx), other.engine(ctx))
+    return keep(folder, kl=model_divergence(*engines, *(_answered(one.encoder, exchanges) for one in engines)))
+
+
+@stage(Arrays, role="prepare", cache=True)
 def reply_logprobs(
     ctx: StageContext,
     folder: Path,
@@ -181,6 +191,10 @@ class CachedModel:
     def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
         """KL from the original model to each edited one, at every token of these replies."""
         return edit_kl(self.ctx, self.model, Hashed(exchanges), Hashed(edits))["kl"]
+
+    def kl_to(self, other: Model, exchanges: Sequence[tuple[Prompt, Reply]]) -> Float[np.ndarray, " tokens"]:
+        """KL from this model to another with the same vocabulary, at every token of these replies."""
+        return model_kl(self.ctx, self.model, other, Hashed(exchanges))["kl"]
 
     def reworded_kl(
         self, exchanges: Sequence[tuple[Prompt, Reply]], rewordings: Iterable[Sequence[Prompt]]

@@ -12,8 +12,9 @@ from pydantic import ConfigDict
 from trimtab.core.artifact import Artifact
 from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
-from trimtab.model.source import ModelSource, fingerprint_of
-from trimtab.model.spec import ModelSpec
+from trimtab.model.adapter_files import holds_weights, is_adapter
+from trimtab.model.source import LOCATION_KEYS, ModelSource, fingerprint_of
+from trimtab.model.spec import ModelLocation, ModelSpec
 from trimtab.model.tokens import Encoder
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
@@ -66,7 +67,7 @@ class Model(Artifact):
     @cached_property
     def settings(self) -> ModelSpec:
         """The study's `model` keys, with the device and precision that were chosen, and with no id."""
-        stored_keys = ModelSpec.model_fields.keys() - {"id", "revision"}  # A newer key than these keeps its default.
+        stored_keys = ModelSpec.model_fields.keys() - LOCATION_KEYS  # A newer key than these keeps its default.
         return ModelSpec(id="", **self.result.model_dump(include=stored_keys))
 
     def is_shaped_like(self, other: "Model") -> bool:
@@ -75,7 +76,7 @@ class Model(Artifact):
     def source(self, ctx: StageContext) -> ModelSource:
         """The model's files, which the context must have located, with this artifact's settings."""
         source = ctx.located(self.fingerprint)
-        location = {"id": source.spec.id, "revision": source.spec.revision}
+        location = {key: getattr(source.spec, key) for key in LOCATION_KEYS}
         return replace(source, spec=self.settings.model_copy(update=location))
 
     def encoder(self, ctx: StageContext) -> Encoder:
@@ -139,10 +140,13 @@ def other_model(ctx: StageContext, base: Model, spec: ModelSpec) -> Model:
     return model(ctx, ctx.locate(spec), base.record["arguments"]["machine"])
 
 
-def checkpoint(ctx: StageContext, base: Model, spec: ModelSpec, name: str) -> Model:
-    """A fine-tune, run as its base model is."""
-    pinned = {"id": ModelSpec(id=name).id, "revision": None}
-    found = other_model(ctx, base, spec.model_copy(update=pinned))
+def checkpoint(ctx: StageContext, base: Model, spec: ModelSpec, location: ModelLocation) -> Model:
+    """A fine-tune, run as its base model is. A folder that holds an adapter alone is put on that base model."""
+    keys = dict(location)
+    if location.adapter is None and is_adapter(Path(location.id)) and not holds_weights(Path(location.id)):
+        whole = ctx.locate(spec).base
+        keys = {"id": whole.spec.id, "revision": whole.revision, "adapter": location.id}
+    found = other_model(ctx, base, spec.model_copy(update=keys))
     if not found.is_shaped_like(base):
-        raise BadInput(f"The checkpoint {name} has another depth or width than {spec.id}.")
+        raise BadInput(f"The checkpoint {location.id} has another depth or width than {spec.id}.")
     return found

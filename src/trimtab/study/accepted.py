@@ -12,11 +12,12 @@ from pydantic import BaseModel
 from trimtab.data.spec import Source
 from trimtab.methods.scorers.answerer import GeneratorModel
 from trimtab.methods.scorers.classifier import Classifier
+from trimtab.model.source import LOCATION_KEYS
 from trimtab.model.spec import ModelSpec
 from trimtab.study.contracts import SuiteFile
 from trimtab.study.schema import Study
 
-_HOW_A_MODEL_IS_LOADED = ("id", "revision", "dtype", "device", "device_map", "quantise", "layout", "trust_remote_code")
+_HOW_A_MODEL_IS_LOADED = (*LOCATION_KEYS, "dtype", "device", "device_map", "quantise", "layout", "trust_remote_code")
 _HOW_A_SET_IS_JUDGED = ("scorer", "tolerance", "worse", "limit")
 
 

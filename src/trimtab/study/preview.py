@@ -13,7 +13,6 @@ from trimtab.model.source import ModelSource
 from trimtab.model.spec import Reading
 from trimtab.model.tokens import Encoder
 from trimtab.stages.activations import sided, tokens_read
-from trimtab.stages.architecture import empty_model
 from trimtab.study.schema import Study
 
 _EFFICIENCY, _GPU_EFFICIENCY = {"cpu": 0.55}, 0.3
@@ -70,7 +69,7 @@ def preview(
     reading: Reading,
 ) -> Record:
     """`sample` holds some of the examples, if the study has any yet, and `counts` says how many there are."""
-    from trimtab.model.loading import choose_device, choose_dtype, load_config
+    from trimtab.model.loading import choose_device, choose_dtype, empty_model, load_config
     from trimtab.model.tokenizer_loading import load_encoder
 
     encoder, config = load_encoder(source), load_config(source).get_text_config()

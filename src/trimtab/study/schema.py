@@ -12,6 +12,7 @@ from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.export import Export
 from trimtab.graph.kind import StudyKind
 from trimtab.graph.needs import WrittenContrast
+from trimtab.kinds.diff.spec import Diff
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.features.spec import Features
 from trimtab.kinds.injection.spec import Injection
@@ -65,6 +66,7 @@ class Study(Spec):
     neurons: Neurons | None = None
     neuron_set: NeuronSet | None = None
     injection: Injection | None = None
+    diff: Diff | None = None
     contracts: dict[Name, SuiteFile] = Field(default_factory=dict)
     """Expectation Suites of your own, by the asset of the data set that each checks, such as `contrast_set`."""
     name: Name | None = None

@@ -1,6 +1,7 @@
 """The exact engine: a traced copy of a model with its encoder, which runs many edits in one batch."""
 
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
@@ -17,7 +18,7 @@ from trimtab.backends.exact.traced_model import Inputs, TracedModel
 from trimtab.core.edit import Edit, Place
 from trimtab.model.families import Family
 from trimtab.model.interventions import Interventions, Stream
-from trimtab.model.loading import initial_weights, load_weights
+from trimtab.model.loading import check_adapter, initial_weights, load_base, with_adapter
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import Sampling
 from trimtab.model.tokenizer_loading import load_encoder
@@ -32,6 +33,19 @@ class EditBatch:
     """The index of each edit in the list that the batch was taken from."""
     interventions: Interventions
     start: int
+
+
+_LOADED_BASES: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+"""The plain models whose weights some engine is using."""
+
+
+def _shared_base(source: ModelSource) -> Any:
+    """The model without its adapter. Engines for several adapters of one base model hold its weights once."""
+    key = (source.base.spec, source.base.fingerprint)
+    base = _LOADED_BASES.get(key)
+    if base is None:
+        base = _LOADED_BASES[key] = load_base(source.base)
+    return base
 
 
 class Engine(TracedModel):
@@ -55,8 +69,13 @@ class Engine(TracedModel):
 
     @classmethod
     def load(cls, source: ModelSource) -> "Engine":
-        """Load a model for the engine alone, in its fastest form."""
-        engine = cls(load_weights(source), load_encoder(source), source.family, source.spec.sampling, prepack)
+        """Load a model in its fastest form."""
+
+        def prepare(base: Any) -> Any:
+            return prepack(with_adapter(copy_sharing_weights(base), source))
+
+        check_adapter(source)
+        engine = cls(_shared_base(source), load_encoder(source), source.family, source.spec.sampling, prepare)
         if source.spec.layout:
             verify_layout(engine)
         return engine

@@ -46,7 +46,7 @@ def _gated_mlp(mlp: Any, states: Tensor) -> Tensor:
 
 
 def _gains_from_prepacking(model: Any) -> bool:
-    parameters = list(model.parameters())
+    parameters = [parameter for name, parameter in model.named_parameters() if ".lora_" not in name]
     is_bfloat16_on_cpu = all(parameter.is_cpu and parameter.dtype == torch.bfloat16 for parameter in parameters)
     is_small = sum(parameter.nbytes for parameter in parameters) <= _LARGEST_MODEL
     if not is_bfloat16_on_cpu or not is_small:
@@ -63,12 +63,18 @@ def _replace_norms(model: Any, norm_class: type[torch.nn.RMSNorm]) -> None:
             model.set_submodule(name, fused)
 
 
+def _can_fuse_silu(module: Any) -> bool:
+    """An adapter on `gate_proj` must add to its output before the SiLU, so such a layer cannot apply that itself."""
+    is_llama_mlp = type(module).__name__ in (f"{family}MLP" for family in _LIKE_LLAMA)
+    return is_llama_mlp and module.config.hidden_act == "silu" and type(module.gate_proj) is torch.nn.Linear
+
+
 def _pack_matrices(model: Any) -> None:
     for module in model.modules():
-        if type(module) is torch.nn.Linear:
+        if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
             module.__class__ = _Prepacked
             module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
-        elif type(module).__name__ in (f"{family}MLP" for family in _LIKE_LLAMA) and module.config.hidden_act == "silu":
+        elif _can_fuse_silu(module):
             module.gate_proj.silu = True
             module.forward = MethodType(_gated_mlp, module)
 

@@ -129,10 +129,10 @@ class OriginalDistributions:
             negative_entropy = torch.linalg.vecdot(p, log_p)
             self._parts.append((p, negative_entropy))
 
-    def divergence(self, states: States) -> Float[Tensor, " predictors"]:
-        """KL(original ‖ other) at each position, where `states` are the other model's."""
+    def divergence(self, states: States, other: Engine | None = None) -> Float[Tensor, " predictors"]:
+        """KL(original ‖ other) at each position, from the other model's states. Give its engine if it has its own."""
         kl = []
-        for (p, negative_entropy), log_q in zip(self._parts, _log_softmax(self._engine, states), strict=True):
+        for (p, negative_entropy), log_q in zip(self._parts, _log_softmax(other or self._engine, states), strict=True):
             kl.append(negative_entropy - torch.linalg.vecdot(p, log_q))
         return torch.cat(kl).clamp(min=0)  # Rounding can dip below zero. NaN stays NaN.
 
@@ -197,3 +197,18 @@ def prompt_divergence(
         original = OriginalDistributions(engine, original_states)
         kl.append(torch.stack([original.divergence(states) for states in reworded_states]))
     return torch.cat(kl, dim=1).cpu().numpy()
+
+
+@retry_with_smaller_batches
+def model_divergence(
+    engine: Engine, other: Engine, sequences: Sequence[Tokens], others_sequences: Sequence[Tokens]
+) -> Float[np.ndarray, " tokens"]:
+    """KL(this model ‖ the other) at each reply token. Each has prompts in its own template, and the same replies."""
+    other.limits = engine.limits
+    size = engine.limits.logit_rows
+    own_parts = _original_states(engine, sequences).split(size)
+    others_parts = _original_states(other, others_sequences).split(size)
+    kl = []
+    for own_states, others_states in zip(own_parts, others_parts, strict=True):
+        kl.append(OriginalDistributions(engine, own_states).divergence(others_states, other))
+    return torch.cat(kl).cpu().numpy()

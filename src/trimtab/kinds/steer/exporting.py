@@ -62,13 +62,16 @@ def steering_of(report: StoredReport, choice: Choice) -> Steering:
     stored = Steering.read(choice.folder / EDIT_FILE)
     is_from_the_hub = bool(about["revision"])
     model_name = about["model"] if is_from_the_hub else Path(about["model"]).name
+    location = {"id": model_name, "revision": about["revision"]}
+    if adapter := about.get("adapter"):
+        location["adapter"] = Path(adapter).name if Path(adapter).is_absolute() else adapter
     evidence = {
         "study": report.result.study,
         "verdict": report.result.outcome,
         "edit": f"It {choice.chosen.words}.",
         "reasons": [f"{one.name}, {one.state}: {one.reason}" for one in report.sections["steer"].criteria],
         **report.result.headlines["steer"],
-        "model": stored.about["model"] | {"id": model_name, "revision": about["revision"]},
+        "model": stored.about["model"] | location,
         "data": report.result.data.to_json(),
         "edit_hash": choice.chosen.edit,
         "report": {"artifact": report.reference.place, "sha256": report.files[PAGE]},

@@ -25,6 +25,7 @@ from trimtab.kinds.steer.spec import Sizes, Steer
 from trimtab.kinds.steer.sweep import Searching
 from trimtab.methods.scorers import Scorer
 from trimtab.methods.scorers.length import Length
+from trimtab.model.spec import ModelLocation
 from trimtab.stages.architecture import architecture
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import checkpoint
@@ -119,7 +120,7 @@ def reply_tokens_of(steer: Steer) -> int:
 def _screening_asset(
     screen: Screening, study: SteeringStudy, shared: SharedAssets, origins: Origins, choice: Asset[Choice]
 ) -> Asset[Artifact[ScreeningResult]]:
-    checkpoints = [call(checkpoint, shared.model, study.model, name) for name in screen.checkpoints]
+    checkpoints = [call(checkpoint, shared.model, study.model, ModelLocation(id=name)) for name in screen.checkpoints]
     names_shown = [Path(name).name if Path(name).is_absolute() else name for name in screen.checkpoints]
     screened = Asset(
         "screening",
