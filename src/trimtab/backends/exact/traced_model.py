@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -56,6 +57,14 @@ class ActivationEditor(Protocol):
     def __contains__(self, place: Place, /) -> bool: ...
 
     def __call__(self, place: Place, stream: Stream, batch: BatchIndex, /) -> Stream: ...
+
+
+class _AllRead(Exception):
+    """Ends a pass once its last place has been read.
+
+    nnsight's `tracer.stop()` leaves a cycle of references to the frames of the pass and of all its callers. Their
+    tensors, such as a whole key-value cache, would then fill the device until the garbage collector happened to run.
+    """
 
 
 def _run_on_tokens(module: Any, tokens: Int[Tensor, " tokens"]) -> None:
@@ -199,13 +208,16 @@ class TracedModel:
         _, first_block = self._hooks[0]
         last_mlp = (self.depth - 1, "mlp")
         streams: dict[Place, Stream] = {}
-        with self._traced.trace(
-            input_ids=inputs.ids,
-            position_ids=inputs.positions,
-            attention_mask=inputs.mask,
-            cache=cache,
-            use_cache=cache is not None,
-        ) as tracer:
+        with (
+            suppress(_AllRead),
+            self._traced.trace(
+                input_ids=inputs.ids,
+                position_ids=inputs.positions,
+                attention_mask=inputs.mask,
+                cache=cache,
+                use_cache=cache is not None,
+            ),
+        ):
             for block in skipped_blocks:
                 block.skip(entering)
             if entering is not None and not skipped_blocks:
@@ -222,7 +234,7 @@ class TracedModel:
                     setattr(module, side, with_activations(value, edited))
                 if point.read and point.place in read:
                     streams[point.place] = activations_of(getattr(module, side))
-            tracer.stop()
+            raise _AllRead
         self.progress.forward_tokens += inputs.ids.numel()
         # A stream that takes a gradient stays where it is, since the gradient would not flow through a copy.
         return {place: stream if stream.requires_grad else stream.to(self.device) for place, stream in streams.items()}
