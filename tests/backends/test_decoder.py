@@ -219,3 +219,8 @@ def test_one_long_prompt_does_not_shrink_the_batch_of_the_short_ones(monkeypatch
     assert long_plan.capacity.rows < 200
     assert short_plan.capacity == (rows_that_fit(engine, 128), 128, 96)
     assert sum(len(block) for plan in (long_plan, short_plan) for block in plan.blocks) == 3001
+
+
+def test_no_prompts_get_no_replies_even_under_a_gate():
+    gated = replace(add(1, 6), gate=Gate(3, unit(5), 0.0))
+    assert generate(engine_of(tiny.model()), [], [gated, ORIGINAL], 3) == [[], []]

@@ -15,7 +15,7 @@ def closed(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit]) -
     """True where an edit has a gate that does not fire on a sequence's prompt, so that the edit does not act."""
     is_closed = np.zeros((len(edits), len(sequences)), bool)
     layers = sorted({edit.gate.layer for edit in edits if edit.gate})
-    if not layers:
+    if not layers or not sequences:
         return is_closed
     prompts = [sequence.answered(()) for sequence in sequences]
     last_tokens = [[range(len(prompt) - 1, len(prompt))] for prompt in prompts]
