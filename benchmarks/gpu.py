@@ -31,7 +31,8 @@ from trimtab.backends.exact.generation import generate
 from trimtab.backends.exact.prepacking import prepack
 from trimtab.core.example import Prompt
 from trimtab.model.loading import choose_device, quiet_transformers
-from trimtab.model.source import ModelSource, locate
+from trimtab.model.locating import locate
+from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
 from trimtab.model.tokenizer_loading import load_encoder
 from trimtab.model.tokens import Encoder, Tokens

@@ -21,7 +21,7 @@ from trimtab.backends.exact.scoring import divergence
 from trimtab.core.edit import Direction, Edit, Step
 from trimtab.core.example import Prompt
 from trimtab.methods.operations import Operation
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 ROOT = Path(__file__).parents[1]

@@ -21,7 +21,7 @@ from trimtab.backends.exact.scoring import divergence, logprobs
 from trimtab.core.edit import Edit, Step
 from trimtab.core.example import Prompt
 from trimtab.model.loading import load_weights
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 from trimtab.model.tokens import Tokens
 

@@ -17,7 +17,7 @@ from trimtab.backends.exact.watching import projections, watched
 from trimtab.core.edit import Edit, Step
 from trimtab.core.example import Prompt
 from trimtab.model.loading import load_weights
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 GENERIC = ("Tell me a short story.", "What is on your mind?", "Describe something interesting.", "Give me some advice.")

@@ -14,7 +14,7 @@ from trimtab.core.files import Record
 from trimtab.core.hashing import file_digest
 from trimtab.core.progress import Listener
 from trimtab.core.storage import Storage
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 from trimtab.resources.home import Home
 from trimtab.resources.pages import altered_pages

@@ -17,7 +17,7 @@ from trimtab.data.shards import plain_stem
 from trimtab.data.spec import Shares
 from trimtab.graph.runner import Unavailable
 from trimtab.graph.shared import JUDGED_SPLITS
-from trimtab.model.source import NotFetched
+from trimtab.model.locating import NotFetched
 from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.defaults import reading_for

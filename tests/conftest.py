@@ -143,8 +143,11 @@ def exports_reloaded_in_forks():
     from trimtab.export.reloading import logprobs_here
     from trimtab.kinds.steer import exporting
 
+    def reloaded(*job):
+        return np.array(logprobs_here(*job) if SIMULATED else forks.result_of(logprobs_here, *job))
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(exporting, "logprobs_elsewhere", lambda *job: np.array(forks.result_of(logprobs_here, *job)))
+        patch.setattr(exporting, "logprobs_elsewhere", reloaded)
         yield
 
 
@@ -211,8 +214,8 @@ def browser():
 
 
 def pytest_runtest_setup(item):
-    if SIMULATED and item.get_closest_marker("real_kernels"):
-        pytest.skip("the simulated card has no kernels of its own")
+    if SIMULATED and item.get_closest_marker("not_simulated"):
+        pytest.skip("the simulated card has no kernels of its own, and other processes do not see it")
 
 
 def pytest_collection_modifyitems(items):

@@ -88,6 +88,7 @@ def _run(commands, variables, source, cwd, stdout, stderr):
         # The editable install's finder would supply from the checkout whatever the source lacks.
         sys.meta_path[:] = [finder for finder in sys.meta_path if not finder.__module__.startswith("__editable__")]
         sys.path.insert(0, str(source))
+        os.environ["PYTHONPATH"] = os.pathsep.join([str(source), os.environ["PYTHONPATH"]])  # For its own subprocesses.
 
     from trimtab.pipelines.cli import app
 

@@ -87,6 +87,10 @@ class _Card(TorchFunctionMode):
         if name == "_parse_to":
             return function(*args, **kwargs)
 
+        if name == "histc":  # A card counts integers too.
+            return _marked(function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
+
+        kwargs.pop("pin_memory", None)
         device = kwargs.get("device")
         if device is None and function in _device._device_constructors():
             device = _device.CURRENT_DEVICE

@@ -19,7 +19,7 @@ from trimtab.model.hooks import applied
 from trimtab.model.interventions import Interventions
 from trimtab.model.layout import Layout
 from trimtab.model.loading import load_weights
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 from trimtab.model.tokens import Encoder
 

@@ -30,9 +30,9 @@ from trimtab.model.families import FAMILIES, family_of
 from trimtab.model.hooks import applied
 from trimtab.model.interventions import Interventions
 from trimtab.model.layout import Layout
+from trimtab.model.locating import locate
 from trimtab.model.quantised import import_bitsandbytes
 from trimtab.model.signature import signature
-from trimtab.model.source import locate
 from trimtab.model.spec import ModelSpec, Sampling
 
 ABOUT = {"verdict": "supported", "model": {"id": "tiny", "revision": None, "layout": None}}
@@ -216,7 +216,7 @@ def test_results_are_the_same_with_a_block_offloaded(tmp_path):
     close(logprobs_here("hf", folder, source, SEQUENCES), expected(model, [ablate(1)])[0])
 
 
-@pytest.mark.real_kernels
+@pytest.mark.not_simulated
 def test_quantised_weights_are_steered_and_a_weight_edit_is_refused(tmp_path):
     config = tiny.CONFIGS["llama"]()
     config.intermediate_size, config.hidden_size, config.head_dim = 64, 64, 16

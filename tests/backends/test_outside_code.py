@@ -16,7 +16,7 @@ from safetensors.torch import load_file, save_file
 
 from trimtab.backends.exact.engine import Engine
 from trimtab.core.errors import BadInput
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 

@@ -17,7 +17,7 @@ from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.errors import BadInput
 from trimtab.export import EXPORTERS, ExportRequest, refuse_unless_held
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 PROMPT, VOCABULARY = PROMPTS[3], tiny.SPECIAL + tiny.WORDS

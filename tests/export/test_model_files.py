@@ -14,8 +14,8 @@ from huggingface_hub.utils import filter_repo_objects
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import file_digest
 from trimtab.export import EXPORTERS, ExportRequest
-from trimtab.model import source as sources
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
+from trimtab.model.source import fingerprint_of
 from trimtab.model.spec import ModelSpec
 
 ABOUT = {"verdict": "supported", "model": {"id": "tiny", "revision": None}}
@@ -61,7 +61,7 @@ def test_stray_files_and_licences_are_not_fingerprinted(folder):
 def test_a_stored_table_that_lists_stray_files_gives_todays_fingerprint(folder):
     write(folder, *STRAY, "LICENSE.txt")
     stored = {path.name: file_digest(path) for path in folder.iterdir()}
-    assert sources.fingerprint_of(stored) == located(folder).fingerprint
+    assert fingerprint_of(stored) == located(folder).fingerprint
 
 
 @pytest.mark.parametrize(

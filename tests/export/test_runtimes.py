@@ -15,7 +15,7 @@ from trimtab import export
 from trimtab.core.edit import Edit, Step
 from trimtab.core.errors import BadInput
 from trimtab.export.reloading import logprobs_here
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 ALL = ("transformers", "vllm", "llama.cpp")
@@ -96,7 +96,6 @@ def test_check_refuses_a_studys_export_until_it_names_its_runtime(tmp_path, fami
     assert result_of("check", study)["sections"] == ["steer"]
 
 
-@pytest.mark.real_kernels
 def test_an_adapter_for_vllm_changes_a_tied_embedding_by_low_rank_and_names_the_option(tmp_path):
     model = tiny.model()
     model.config.tie_word_embeddings = True

@@ -24,7 +24,7 @@ from trimtab.backends.exact.scoring import logprobs
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.model.layout import Layout
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 

@@ -70,7 +70,7 @@ def test_a_step_that_training_would_make_invalid_is_refused(layout, edit):
         Interventions.from_edits([edit], layout, trainable=True)
 
 
-@pytest.mark.real_kernels
+@pytest.mark.not_simulated
 def test_the_forward_pass_is_one_graph_that_reads_no_values(layout):
     module = Interventions.from_edits(EVERY_KIND, layout)
     stream, batch = batch_for(EVERY_KIND)

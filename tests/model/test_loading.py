@@ -10,7 +10,7 @@ import transformers
 from trimtab.backends.exact.engine import Engine
 from trimtab.model import loading
 from trimtab.model.loading import initial_weights, load_config, load_weights
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 from trimtab.model.tokens import Encoder
 

@@ -20,7 +20,7 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Pair, Prompt
 from trimtab.kinds.steer.exporting import steering_of
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.model.tokens import Encoder
 from trimtab.pipelines import chatting

@@ -12,6 +12,7 @@ from trimtab.resources.registry import ModelRegistry
 from trimtab.study.loading import bundled_studies
 
 
+@pytest.mark.not_simulated
 def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path, weights, shared_home):
     path = planted.write_study(tmp_path, weights, planted.rows(seed=77), name="twice")
     first = json.loads(forks.output_of(["run", path, "--json"]))

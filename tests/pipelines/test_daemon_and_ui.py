@@ -63,6 +63,7 @@ def latest(served, *key):
     return event and event.asset_materialization.metadata
 
 
+@pytest.mark.not_simulated
 def test_a_study_is_materialized_in_the_ui_beside_the_command_lines_runs(served, browser, tmp_path):
     page = browser.new_page(viewport={"width": 1600, "height": 1000})
     page.set_default_timeout(120_000)

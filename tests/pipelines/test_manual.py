@@ -98,6 +98,7 @@ def test_the_python_examples_run(reader, weights, registries, capsys):
     assert names["defs"].resolve_job_def("run_pairs").execute_in_process().success
 
 
+@pytest.mark.not_simulated
 def test_the_example_plug_ins_get_the_whole_report_and_recompute_when_edited(tmp_path, weights, home, registries):
     (extractor,), scorer = (
         blocks("python", [ROOT / "docs/architecture.md"]),

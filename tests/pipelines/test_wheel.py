@@ -7,10 +7,12 @@ from pathlib import Path
 
 import forks
 import planted
+import pytest
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.not_simulated
 def test_the_wheel_holds_every_file_and_runs_outside_the_checkout(tmp_path, weights):
     source = shutil.copytree(
         ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "build", "__pycache__", "*.egg-info")

@@ -17,7 +17,7 @@ from trimtab.backends.exact.generation import generate
 from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 
 pytestmark = pytest.mark.reproduce

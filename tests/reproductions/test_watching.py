@@ -20,7 +20,7 @@ from trimtab.data.examples import examples_of, take
 from trimtab.data.rows import read_contrast
 from trimtab.data.spec import Shares
 from trimtab.methods.dictionary import SavedDictionary
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
 from trimtab.study.loading import load_study
 

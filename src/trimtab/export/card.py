@@ -8,7 +8,7 @@ from pathlib import Path
 from trimtab.core.files import FORMAT
 from trimtab.export.base import ExportRequest
 from trimtab.export.runtimes import RUNTIMES
-from trimtab.model.source import licence_files
+from trimtab.model.locating import licence_files
 
 
 def _runtimes_in_words(request: ExportRequest) -> str:

@@ -18,8 +18,9 @@ from trimtab.core.ledger import Ledger
 from trimtab.core.progress import Progress
 from trimtab.core.result import Result
 from trimtab.core.store import Store
+from trimtab.model.locating import locate
 from trimtab.model.remembered_hashes import RememberedHashes
-from trimtab.model.source import ModelSource, locate
+from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.heldout_log import HeldoutLog
 

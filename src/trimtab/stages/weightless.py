@@ -4,7 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TypeVar
 
-from trimtab.model.source import ModelSource, NotFetched, locate
+from trimtab.model.locating import NotFetched, locate
+from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.stage_context import StageContext
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import yaml
 
-from trimtab.model.source import locate
+from trimtab.model.locating import locate
 from trimtab.study.loading import StudyFile
 
 

@@ -145,9 +145,10 @@ def test_a_three_class_concept_is_erased_at_rank_two_at_every_decode_step(tmp_pa
     edit = built(path, home, "erasers").edit("leace")
     (step,) = edit.steps
     engine = engine_of(planted.model())
+    engine.failed_capture = "a replayed step would call no hook"
     seen = []
     engine.model.model.layers[2].input_layernorm.register_forward_pre_hook(
-        lambda _, args: seen.append(args[0][0, -1].numpy())
+        lambda _, args: seen.append(args[0][0, -1].cpu().numpy())
     )
     generate(engine, [engine.encoder.encode(Prompt("w1 w52"))], [edit], 5)
     assert (len(step.read), len(seen)) == (2, 5)

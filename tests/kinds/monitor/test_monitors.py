@@ -208,9 +208,9 @@ def test_a_row_that_cannot_be_read_spoils_no_other(study):
     assert "row 2" in second.problem
 
 
-def test_a_scan_holds_only_a_few_transcripts_at_once(study, tmp_path):
+def test_a_scan_holds_only_a_few_transcripts_at_once(study, tmp_path, device):
     scanner, peaks, draw = trimtab.load_monitor(study[0]), [], random.Random(0)
-    for count in (64, 200, 2000):
+    for count in (64, 200, 2000) if device.type == "cpu" else (64, 4500, 20_000):  # A GPU takes more at once.
         (file := tmp_path / "many.txt").write_text("\n".join(said(draw) for _ in range(count)))
         tracemalloc.start()
         assert sum(1 for _ in scanner.scan_file(RowSource(path=file))) == count

@@ -1,5 +1,6 @@
 """A probe's untrained baseline never needs more memory than the model itself."""
 
+import shutil
 import weakref
 
 import planted
@@ -34,7 +35,8 @@ def verdict(folder, home, weights, **keys):
 
 
 def test_the_untrained_model_takes_the_trained_ones_place(tmp_path, home, weights, most_models_at_once):
-    found = verdict(tmp_path, home, weights)
+    own_weights = shutil.copytree(weights, tmp_path / "model")  # Other tests' engines may still hold `weights`.
+    found = verdict(tmp_path, home, own_weights)
     assert found.baselines[-1].name == "an untrained model"
     assert most_models_at_once() == 1
 

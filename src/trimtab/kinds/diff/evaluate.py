@@ -15,6 +15,7 @@ from trimtab.kinds.diff.fit import ShiftDirections
 from trimtab.kinds.diff.known import KnownDirections
 from trimtab.kinds.diff.shift import Shifts
 from trimtab.kinds.diff.words import Change, changed_phrases, changed_words
+from trimtab.methods.coherence import visible
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit
@@ -69,6 +70,8 @@ class ChangedReply(Result):
 class DiffVerdict(Verdict[DiffHeadline]):
     prompts: int
     replies_changed: int
+    words_per_reply: tuple[float, float]
+    """The base model's mean, and the fine-tune's."""
     kl_by_position: list[float]
     most_changed: list[ChangedReply]
     attachments: list[str]
@@ -143,6 +146,10 @@ def _mean_by_position(kls: Sequence[PerToken]) -> list[float]:
     return (np.bincount(positions, np.concatenate(kls)) / np.bincount(positions)).tolist()
 
 
+def _mean_words(replies: Sequence[Reply]) -> float:
+    return float(np.mean([len(visible(reply.text).split()) for reply in replies]))
+
+
 def _by_kl(
     cases: Sequence[Case], kls: Sequence[PerToken], before: Sequence[Reply], after: Sequence[Reply]
 ) -> list[ChangedReply]:
@@ -200,6 +207,7 @@ def diff_verdict(
         figure=kl.value,
         prompts=len(cases),
         replies_changed=len(changed),
+        words_per_reply=(_mean_words(before), _mean_words(after)),
         kl_by_position=_mean_by_position(kls),
         most_changed=changed[:_REPLIES_SHOWN],
         attachments=[_REPLIES_FILE],

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import numpy as np
-from jaxtyping import Float
 from safetensors.numpy import save_file
 
 from trimtab.core.artifact import Tested
@@ -21,7 +20,7 @@ _FILE = "shift.safetensors"
 
 class ShiftResult(DirectionsResult):
     chosen: str | None
-    """The direction of the layer where the prompts' shifts agree most. None if no layer moved."""
+    """The direction of the layer that moved most, apart from the last, which no block reads. None if none moved."""
     attachments: list[str]
 
 
@@ -32,9 +31,9 @@ class ShiftDirections(Directions):
         return Tested("shift", self.identity)
 
 
-def _shared_part(shifts: Float[np.ndarray, "prompts width"]) -> float:
-    """The share of the shifts' squared length that their mean accounts for."""
-    return float(np.square(shifts.mean(axis=0)).sum() / np.square(shifts).sum(axis=1).mean())
+def _size(direction: Direction) -> float:
+    """A shift's length, as a share of its layer's usual norm."""
+    return float(np.linalg.norm(direction.vector)) / direction.norm
 
 
 @stage(ShiftDirections, role="fit")
@@ -58,5 +57,6 @@ def shift_directions(
     if not moved:
         return ShiftResult(**dict(saved), chosen=None, attachments=[])
     save_file({f"layer.{direction.layer}": direction.vector for direction in moved}, folder / _FILE)
-    chosen = max(moved, key=lambda direction: _shared_part(shifts.at(direction.layer)))
+    within_the_model = [direction for direction in moved if direction.layer < base.depth]
+    chosen = max(within_the_model or moved, key=_size)
     return ShiftResult(**dict(saved), chosen=chosen.name, attachments=[_FILE])

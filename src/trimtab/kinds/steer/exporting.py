@@ -18,8 +18,9 @@ from trimtab.export import EXPORTERS, Export, ExportRequest, notes_for, runtimes
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_elsewhere
 from trimtab.kinds.steer.selection import EDIT_FILE, Choice
+from trimtab.model.locating import licence_files
 from trimtab.model.model_files import TEMPLATE_FOLDER
-from trimtab.model.source import ModelSource, licence_files
+from trimtab.model.source import ModelSource
 from trimtab.model.tokens import Tokens
 from trimtab.stages.fitted_rows import fitted_rows_of_report
 from trimtab.stages.model import Model
