@@ -20,6 +20,7 @@ from trimtab.graph.replay import AT_HALF_PRECISION, IN_FLOAT32, Comparison, Repl
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
+from trimtab.stages.model import Model
 from trimtab.stats.rules import RULES
 from trimtab.study.thinking import with_replies_that_fit
 
@@ -85,7 +86,7 @@ def replay(home: Home, storage: Storage, result: Reference, watcher: Listener | 
         file = with_replies_that_fit(file)
         graph = graph_of(file.study)
         stored = stored_artifacts(source, graph, report)
-        data = [asset for asset in graph.assets.values() if asset.source and asset is not graph.shared.model]
+        data = [asset for asset in graph.assets.values() if asset.source and not issubclass(asset.gives, Model)]
         frozen = {asset.name: stored[asset.name] for asset in (*data, *graph.frozen) if asset.name in stored}
         with RunResources.open(home, f"replay-{uuid.uuid4()}") as admitted:
             resources = RunResources.at(Home(Path(scratch)))

@@ -11,7 +11,7 @@ from trimtab.core.edit import Direction
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
 from trimtab.core.store import Store
-from trimtab.model.spec import ModelSpec
+from trimtab.model.spec import ModelLocation, ModelSpec
 from trimtab.report.writing import Report
 from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
@@ -55,8 +55,10 @@ def report_of(home: Home, target: str, section: str | None = None) -> Report:
 def _model_location(store: Store, report: Report) -> Record:
     """The keys that find a report's model. If a folder is gone, the study's file says where the model is now."""
     about = report.content["about"]
-    location = {"id": about["model"], "adapter": about.get("adapter"), "revision": about["revision"]}
-    paths = [Path(name) for name in (location["id"], location["adapter"]) if name]
+    location = {"id": about["model"], "adapter": None, "revision": about["revision"]}
+    if "adapter" in about:  # The study may name the adapter alone, with a revision of its own.
+        location = dict(report.study_file.study.model.part(ModelLocation))
+    paths = [Path(name) for name in (about["model"], about.get("adapter")) if name]
     has_moved = any(path.is_absolute() and not path.is_dir() for path in paths)
     if has_moved and (holder := Names(store).holder(about["name"])):
         today = as_run_for(report, read_study(about["name"], holder)).study.model

@@ -109,6 +109,19 @@ def test_an_adapter_that_was_saved_with_a_tokenizer_is_run_with_it(base, tmp_pat
     assert "w7" in Engine.load(located(adapter)).encoder.tokenizer.chat_template
 
 
+def test_an_adapter_on_the_hub_is_fetched_at_its_own_revision_and_its_base_by_name(base, tmp_path, monkeypatch):
+    adapter = random_adapter(base, tmp_path)
+    change_settings(adapter, base_model_name_or_path="someone/base")
+    folders = {("someone/adapter", "v1"): adapter, ("someone/base", None): base, ("mirror/base", None): base}
+    folders["someone/other", None] = base
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, revision, **_: folders[name, revision])
+    source = locate(ModelSpec(id="someone/adapter", revision="v1"))
+    assert (source.name, source.revision) == ("someone/base with the adapter someone/adapter", base.name)
+    assert locate(ModelSpec(id="mirror/base", adapter=str(adapter))).fingerprint == source.fingerprint
+    with pytest.raises(BadInput, match="was trained on 'someone/base'"):
+        locate(ModelSpec(id="someone/other", adapter=str(adapter)))
+
+
 def wider(folder):
     return tiny.save(folder, tiny.model(config=transformers.LlamaConfig(**tiny._LLAMA | {"hidden_size": 48})))
 
@@ -165,6 +178,7 @@ def test_a_study_of_an_adapter_is_audited_applied_and_exported_and_new_weights_r
     result = result_of("run", study)
     assert result["verdict"] == "supported"
     assert result_of("audit", "adapted")["passed"]
+    assert result_of("nightly", "adapted")["nights"][0]["summary"] == "No input changed. The edit holds."
     assert result_of("audit", "--dependents", adapter)["dependents"]
 
     steering, ids = trimtab.load("adapted"), torch.tensor([PROMPTS[3].ids])
@@ -185,4 +199,6 @@ def test_a_study_of_an_adapter_is_audited_applied_and_exported_and_new_weights_r
         "are not those"
         in result_of("export", "adapted", "--format", "gguf", "--to", tmp_path / "e.gguf", code=2)["error"]
     )
+    (night,) = json.loads(command("nightly", "adapted", "--json").stdout)["nights"]
+    assert night["changes"] == ["the model (adapter/adapter_model.safetensors)"]
     assert result_of("run", study)["forward_tokens"]

@@ -36,7 +36,10 @@ class Report(StoredReport):
         about = self.content["about"]
         settings = upgraded_settings(yaml.safe_load(about["file"]), self.content)
         file = study_file(path, settings, stored=True)
-        pinned = file.study.model.model_copy(update={"revision": about["revision"]})
+        pinned = file.study.model
+        names_the_base = pinned.adapter or "adapter" not in about  # The recorded revision is the base model's.
+        if names_the_base:
+            pinned = pinned.model_copy(update={"revision": about["revision"]})
         return replace(file, name=about["name"], study=file.study.model_copy(update={"model": pinned}))
 
     def under_its_rules(self, accepted: Verdict, today: Verdict) -> Verdict:

@@ -103,7 +103,7 @@ def test_the_command_measures_along_the_homes_directions_and_its_shift_can_be_st
     (along,) = (one for one in result["along"] if one["name"] == "sadness")
     assert along["layer"] == trimtab.load_direction("sadness").layer
     assert result["direction"].startswith("models:/diff_adapter_")
-    assert result_of("audit", result["study"])["passed"]
+    assert result_of("audit", result["study"], "--replay")["passed"]
     assert result_of("audit", "--dependents", project / "adapter")["dependents"]
     assert diff_of(project, weights, project / "adapter")["forward_tokens"] == 0
 
