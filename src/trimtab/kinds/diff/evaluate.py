@@ -123,7 +123,7 @@ def _differs(kl: Interval, dtype: str) -> Criterion:
 
 
 def _shift_returns(directions: ShiftDirections, shifts: Shifts, groups: Sequence[str]) -> Criterion:
-    name = "One shift"
+    name = "The shift holds"
     if directions.result.chosen is None:
         return Criterion(name, "failed", "The activations did not move at any layer.")
     direction = directions.by_name[directions.result.chosen]
