@@ -87,7 +87,7 @@ class _Card(TorchFunctionMode):
         if name == "_parse_to":
             return function(*args, **kwargs)
 
-        if name == "histc":  # A card counts integers too.
+        if name == "histc" and _is_marked(args[0]):  # A card counts integers too.
             return _marked(function(args[0].float(), *args[1:], **kwargs).to(args[0].dtype))
 
         kwargs.pop("pin_memory", None)

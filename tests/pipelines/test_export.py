@@ -46,6 +46,7 @@ def replies(model, rows):
     return found
 
 
+@pytest.mark.not_simulated
 def test_a_folder_in_plain_transformers_gives_the_reports_replies(study, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "logprobs_elsewhere", reloading.logprobs_elsewhere)  # Other tests use a fork.
     path, content = study
