@@ -15,7 +15,6 @@ from trimtab.backends.exact.limits import Limits, weight_bytes_on
 from trimtab.backends.exact.packing import PackedBatch, PassSize, Row, plain_rows, stacked, tree_rows
 from trimtab.backends.exact.tracing import NNsight
 from trimtab.core.edit import Place
-from trimtab.core.errors import BadInput
 from trimtab.core.progress import Progress
 from trimtab.model.families import Family
 from trimtab.model.interventions import BatchIndex, Stream
@@ -118,9 +117,7 @@ class TracedModel:
 
     def packs(self, length: int) -> bool:
         """Whether sequences this long may share a prefix tree, whose mask would silently override a sliding window."""
-        context = self.config.max_position_embeddings
-        if length > context:
-            raise BadInput(f"A prompt and its reply take {length} tokens, and the model's context holds {context}.")
+        self.positions.require_room(length)
         takes_a_tree_mask = not self.family.masked_head and self.family.attention != "recurrent"
         within_window = self.positions.window is None or length <= self.positions.window
         return takes_a_tree_mask and within_window and self.positions.fits_a_row(length + self.limits.row_tokens)

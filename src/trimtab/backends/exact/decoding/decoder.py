@@ -26,6 +26,11 @@ class Capacity(NamedTuple):
     reply_tokens: int
 
 
+def cache_length(tokens: int) -> int:
+    """The keys that a row of this many tokens sets memory aside for. Its last token is never read."""
+    return rounded_up(tokens - 1, LENGTH_MULTIPLE)
+
+
 class Decoder(Generic[Key]):
     """Writes replies under a fixed list of edits. The caller gives each request a key, and gets its reply under it.
 
@@ -37,7 +42,7 @@ class Decoder(Generic[Key]):
         self._engine = engine
         self._edits = edits
         self._capacity = capacity
-        whole = Shape(capacity.rows, rounded_up(capacity.tokens - 1, LENGTH_MULTIPLE))  # The last token is not read.
+        whole = Shape(capacity.rows, cache_length(capacity.tokens))
         self._rows = Rows.idle(capacity.rows, capacity.reply_tokens, engine.device)
         self._cache = RowCache(*whole, for_own_attention=engine.own_attention)
         self._step = DecodeStep(engine, edits, self._rows, self._cache)
@@ -67,8 +72,7 @@ class Decoder(Generic[Key]):
         engine = self._engine
         new = slice(self.rows_in_use, self.rows_in_use + len(joining))
         self._cache.clear(new)
-        with without_cudnn():
-            last_states = prefill(engine, joining, self._edits, self._cache, new.start)
+        last_states = prefill(engine, joining, self._edits, self._cache, new.start)
         self._rows[new].start(joining, engine.sampling)
         self._step.write(self._rows[new], engine.layout.normed(last_states))
         self._keys += requests

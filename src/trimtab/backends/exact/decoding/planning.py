@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from trimtab.backends.exact.decoding.decoder import Capacity
-from trimtab.backends.exact.decoding.graphs import LENGTH_MULTIPLE, rounded_up
+from trimtab.backends.exact.decoding.decoder import Capacity, cache_length
 from trimtab.backends.exact.decoding.rows import Request
 from trimtab.backends.exact.engine import Engine
 
@@ -34,7 +33,7 @@ def rows_that_fit(engine: Engine, tokens: int) -> int:
     head_size = getattr(config, "head_dim", None) or engine.width // config.num_attention_heads
     heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
     recurrent_layers = list(getattr(config, "layer_types", None) or ()).count("linear_attention")
-    values = (engine.depth - recurrent_layers) * 2 * heads * head_size * rounded_up(tokens - 1, LENGTH_MULTIPLE)
+    values = (engine.depth - recurrent_layers) * 2 * heads * head_size * cache_length(tokens)
     if recurrent_layers:
         values += recurrent_layers * _recurrent_values(config)
     rows = engine.limits.cache_bytes // (values * engine.dtype.itemsize)
