@@ -23,7 +23,6 @@ from trimtab.core.system_errors import explained
 from trimtab.data_contracts.validation import broken
 from trimtab.graph.asset import Asset, Contract, assets_behind
 from trimtab.graph.study_graph import StudyGraph
-from trimtab.resources.naming import read_study
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import StudyFile, load_study
 
@@ -35,7 +34,7 @@ _LOG_EVERY_SECONDS = 5
 
 def _current(declared: StudyFile, resources: RunResources) -> StudyRun:
     """Register the study, and start its run. Its file is read again, so the UI never runs yesterday's settings."""
-    file = read_study(declared.name, str(declared.path))
+    file = resources.home.names.read(declared.name, str(declared.path))
     if differing_assets(file.study, declared.study):
         raise BadInput(f"{file.path.name} now has other assets. Reload the definitions in Dagster.")
     file = with_settings(file, resources.overrides)

@@ -16,7 +16,7 @@ from trimtab.graph.asset import Asset
 from trimtab.graph.kind import KindAssets
 from trimtab.graph.runner import Run
 from trimtab.report.writing import Report
-from trimtab.resources.naming import is_there, read_study
+from trimtab.resources.naming import is_there
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.activations import Activations
 from trimtab.stages.model import Model
@@ -95,7 +95,7 @@ class NightlyEvaluation:
         reference = home.names.holder(self._study) or self._reference
         if not is_there(reference) and is_there(self._reference):  # The definitions have found where it moved to.
             reference = home.claim(self._study, load_study(self._reference)).reference
-        today = as_run_for(accepted, read_study(self._study, reference))
+        today = as_run_for(accepted, home.names.read(self._study, reference))
         self.changes.settings = changed_settings(accepted, today)
         file = accepted.study_file_at(today.path)
         file = replace(file, study=on_todays_inputs(file.study, today.study))

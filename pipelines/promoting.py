@@ -8,7 +8,6 @@ from trimtab.pipelines.auditing import Subject, verify
 from trimtab.report.writing import Report
 from trimtab.resources.approvals import Approvals
 from trimtab.resources.home import Home
-from trimtab.resources.naming import read_study
 from trimtab.resources.origin import user
 from trimtab.resources.registry import APPROVED, ModelRegistry
 from trimtab.stats.rules import with_its_rules
@@ -45,7 +44,7 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
     # Nights evaluate only the accepted result, so another result could never clear a failure from its own time.
     if night and not night["passed"] and _is_watched(home, history, report):
         raise _refusal(f"Its latest night failed. {night['summary']}")
-    changes = changes_since(history, report, read_study(name, home.studies()[name]))
+    changes = changes_since(history, report, home.names.read(name, home.studies()[name]))
     if changes:
         raise _refusal(
             f"Changed since its latest result: {', '.join(changes)}.",

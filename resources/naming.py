@@ -26,15 +26,6 @@ def is_there(reference: str) -> bool:
     return reference in bundled_studies() or Path(reference).is_file()
 
 
-def read_study(name: str, reference: str) -> StudyFile:
-    """A known study's file as it stands now, under the name that it has in the home."""
-    if not is_there(reference):
-        raise BadInput(
-            f"There is no study file {reference}. If it has moved, say where with `trimtab relink {name} NEW_PATH`."
-        )
-    return replace(load_study(reference), name=name)
-
-
 @dataclass(frozen=True)
 class Names:
     """The names of a store's studies, and the file that holds each."""
@@ -52,6 +43,14 @@ class Names:
     def holder(self, name: str) -> str | None:
         """The path of the file that holds a name, or the name of the bundled study that does."""
         return (self._ledger.intact(f"studies/{name}") or {}).get("study")
+
+    def read(self, name: str, reference: str) -> StudyFile:
+        """A known study's file as it stands now, under the name that it has in the home."""
+        if not is_there(reference):
+            raise BadInput(
+                f"There is no study file {reference}. If it has moved, say where with `trimtab relink {name} NEW_PATH`."
+            )
+        return replace(load_study(reference), name=name)
 
     def choose(self, file: StudyFile, promised: Collection[str] = ()) -> str:
         """The name that a file has, or would get if it were run. Nothing is written.

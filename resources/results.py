@@ -15,7 +15,7 @@ from trimtab.model.spec import ModelLocation, ModelSpec
 from trimtab.report.writing import Report
 from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
-from trimtab.resources.naming import Names, read_study
+from trimtab.resources.naming import Names
 from trimtab.resources.registry import APPROVED, parts_of
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
@@ -61,7 +61,7 @@ def _model_location(store: Store, report: Report) -> Record:
     paths = [Path(name) for name in (about["model"], about.get("adapter")) if name]
     has_moved = any(path.is_absolute() and not path.is_dir() for path in paths)
     if has_moved and (holder := Names(store).holder(about["name"])):
-        today = as_run_for(report, read_study(about["name"], holder)).study.model
+        today = as_run_for(report, Names(store).read(about["name"], holder)).study.model
         return location | {"id": today.id, "adapter": today.adapter}
     return location
 

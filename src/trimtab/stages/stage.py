@@ -133,7 +133,7 @@ class Stage(Generic[P, A]):
 
     def _logged(self, ctx: StageContext, recipe: Recipe, exposures: Sequence[Exposure]) -> list[Exposure]:
         """Write to the held-out log before the rows are read, so that an evaluation which crashes still counts."""
-        all_tested = self._tested(recipe, exposures)
+        all_tested = [ctx.as_logged(tested) for tested in self._tested(recipe, exposures)]
         draw = draw_of(recipe, filter(_was_fitted, recipe.inputs.values()))
         evaluations = [one for tested in all_tested for one in _first_evaluations(tested, draw, exposures)]
         identities = {tested.identity for tested in all_tested}

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, Self, TypeVar
 
 from trimtab.core.answers import Answers
-from trimtab.core.artifact import Artifact, Evaluation, Exposure, Recipe, Reference
+from trimtab.core.artifact import Artifact, Evaluation, Exposure, Recipe, Reference, Tested
 from trimtab.core.files import Record
 from trimtab.core.ledger import Ledger
 from trimtab.core.progress import Progress
@@ -49,6 +49,8 @@ class StageContext:
     in_cluster: bool = False
     study: str = "unnamed"
     """The name that the held-out log gives."""
+    as_logged: Callable[[Tested], Tested] = lambda tested: tested
+    """Gives what the held-out log knows a choice as. A choice that is retested on another model is a new try."""
     may_build: bool = True
     exposures: Sequence[Exposure] = ()
     """The held-out rows behind whatever is being worked on. A stage that is called meanwhile descends from them."""
