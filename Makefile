@@ -41,6 +41,7 @@ bench: $(READY) build/steering_vectors/.ready build/heretic/.ready
 	$(BIN)/python benchmarks/probing.py
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/watching.py
+	$(BIN)/python benchmarks/training.py
 	$(BIN)/python benchmarks/earlier_release.py
 
 bench-gpu: $(READY)

@@ -74,9 +74,10 @@ def _own_what_is_overwritten(model: Any, stored_names: set[str]) -> None:
             parameter.data = parameter.data.clone()
 
 
-def adapted(model: Any, source: ModelSource) -> Any:
+def adapted(model: Any, source: ModelSource, *, trainable: bool = False) -> Any:
     """peft's wrapper around the model, whose modules it replaces. `require_fitting_adapter` must have passed."""
     assert source.adapter_folder
     _own_what_is_overwritten(model, set(_stored_shapes(source, source.adapter_folder)))
     with warnings.catch_warnings(action="ignore"):  # Its warnings are about training and merging.
-        return import_peft().PeftModel.from_pretrained(model, str(source.adapter_folder), torch_device="cpu")
+        load = import_peft().PeftModel.from_pretrained
+        return load(model, str(source.adapter_folder), is_trainable=trainable, torch_device="cpu")

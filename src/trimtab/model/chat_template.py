@@ -111,16 +111,17 @@ class ChatTemplate:
         return self._written(_UNTIDY_ANSWER) == _UNTIDY_ANSWER
 
     @cached_property
-    def _after_answer(self) -> str:
+    def after_answer(self) -> str:
+        """What follows the answer in a finished conversation."""
         return self._finished(_ANSWER).partition(_ANSWER.text)[2]
 
     def _written(self, answer: str) -> str:
         if self.before_answer is None:
             return answer
         text = self._finished(Turn("assistant", answer))
-        if not (text.startswith(self.before_answer) and text.endswith(self._after_answer)):
+        if not (text.startswith(self.before_answer) and text.endswith(self.after_answer)):
             return answer
-        return text.removeprefix(self.before_answer).removesuffix(self._after_answer)
+        return text.removeprefix(self.before_answer).removesuffix(self.after_answer)
 
     def _finished(self, reply: Turn, thinking: bool = False) -> str:
         """All that follows the user's words in a conversation of one question and this reply."""

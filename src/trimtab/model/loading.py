@@ -122,7 +122,7 @@ def auto_class_of(source: ModelSource) -> Any:
 
 
 @contextmanager
-def _seeded(device: torch.device, seed: int) -> Iterator[None]:
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
     """Seed the generators of the CPU and of one device, and give both their own states back afterwards."""
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type):
@@ -139,7 +139,7 @@ def initial_weights(source: ModelSource) -> Any:
     """The untrained model, whole and unquantised on one device. Its weights are the same at every call."""
     device = choose_device(source.spec)
     options = {"dtype": choose_dtype(source.spec, device), "trust_remote_code": source.spec.trust_remote_code}
-    with _seeded(device, 0), device:
+    with seeded(device, 0), device:
         model = auto_class_of(source).from_config(load_config(source), **options)
     return model.eval()
 
@@ -191,7 +191,7 @@ def empty_model(source: ModelSource, auto_class: Any = None) -> Any:
 def check_adapter(source: ModelSource, auto_class: Any = None) -> None:
     """Refuse an adapter that does not fit its base model. It takes no weights."""
     if source.adapter_folder:
-        with _seeded(torch.device("cpu"), 0):  # peft draws random values for its layers.
+        with seeded(torch.device("cpu"), 0):  # peft draws random values for its layers.
             require_fitting_adapter(empty_model(source, auto_class), source)
 
 
@@ -199,7 +199,7 @@ def with_adapter(model: Any, source: ModelSource, *, merged: bool = False) -> An
     """Give a base model the source's adapter, if it has one. `check_adapter` must have passed."""
     if source.adapter_folder is None:
         return model
-    with _seeded(model.device, 0):  # peft draws random values before it loads the stored ones.
+    with seeded(model.device, 0):  # peft draws random values before it loads the stored ones.
         wrapper = adapted(model, source)
     return wrapper.merge_and_unload() if merged else wrapper.get_base_model()
 

@@ -126,6 +126,24 @@ class Encoder:
             return Tokens(ids, prompt_length, prompt_alone=partial(self.encode, prompt))
         return Tokens(ids, max(prompt_length, 1))  # Nothing predicts the first token, so it counts as prompt.
 
+    def finished(self, prompt: Prompt, reply: str) -> Tokens:
+        """As `encode`, with the token that ends the reply. A model that is trained without it never stops."""
+        tokens = self.encode(prompt, reply)
+        ending = self._end_of_turn if self.uses_template(prompt) else self._end_of_text
+        return replace(tokens, ids=tokens.ids + ending)
+
+    @cached_property
+    def _end_of_turn(self) -> tuple[int, ...]:
+        """What the template writes after an answer, up to its first special token."""
+        ids = self.text_ids(self._chat.template.after_answer)
+        last = next((index for index, token in enumerate(ids) if token in self._special_tokens), None)
+        return self._end_of_text if last is None else ids[: last + 1]
+
+    @property
+    def _end_of_text(self) -> tuple[int, ...]:
+        eos = self.tokenizer.eos_token_id
+        return () if eos is None else (eos,)
+
     def text_ids(self, text: str) -> tuple[int, ...]:
         """The tokens of a text by itself, with no template and no special tokens."""
         return tuple(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))

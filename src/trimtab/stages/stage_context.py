@@ -90,8 +90,16 @@ class StageContext:
             self._sources[spec] = locate(spec, hash_of=remembered.of)
         return self._sources[spec]
 
+    def add_source(self, source: ModelSource) -> None:
+        """Make known a model whose files are hashed already, such as one with an adapter from the store."""
+        self._sources.pop(source.spec, None)
+        self._sources[source.spec] = source
+
     def located(self, fingerprint: str) -> ModelSource:
-        return next(source for source in self._sources.values() if source.fingerprint == fingerprint)
+        """A model's files. An adapter from the store is taken where it was added last, since a store may be gone."""
+        sources = list(self._sources.values())
+        with_adapters = [source for source in reversed(sources) if source.adapter_folder]
+        return next(source for source in [*with_adapters, *sources] if source.fingerprint == fingerprint)
 
     def loaded(self, source: ModelSource, load: Callable[[ModelSource], T], *, weights: bool = True) -> T:
         """What `load` makes of a model, which is kept for the next call.
