@@ -23,7 +23,7 @@ from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, subjects
 from trimtab.stats.verdict import Outcome, TrackedMetric, Verdict
 from trimtab.study.accepted import on_todays_inputs
-from trimtab.study.loading import StudyFile, load_study
+from trimtab.study.loading import StudyFile
 from trimtab.study.regrouping import keeping_near_copies, predates_near_copies
 from trimtab.study.thinking import with_replies_that_fit
 
@@ -94,7 +94,7 @@ class NightlyEvaluation:
         self.changes.settings = [STUDY_FILE]  # This stands if the file cannot be read.
         reference = home.names.holder(self._study) or self._reference
         if not is_there(reference) and is_there(self._reference):  # The definitions have found where it moved to.
-            reference = home.claim(self._study, load_study(self._reference)).reference
+            reference = home.claim(self._study, home.names.load(self._reference)).reference
         today = as_run_for(accepted, home.names.read(self._study, reference))
         self.changes.settings = changed_settings(accepted, today)
         file = accepted.study_file_at(today.path)

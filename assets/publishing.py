@@ -83,4 +83,7 @@ def publish_result(run: StudyRun, report: Report) -> dict[str, Any]:
     history.set_latest(report, run.files_digest)
     published = publish(run.resources, report)
     result = report.facts | {"report": str(published.page)}
+    if run.graph.retest:
+        compared = run.graph.retest.compared
+        result[compared.name] = run.verified(compared).facts
     return {"verdict": report.result.outcome, **published.links, "result": result}

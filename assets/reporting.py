@@ -9,6 +9,7 @@ from trimtab.evaluate.stored_report import DirectionPlace, Section, Watched
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import call
 from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
+from trimtab.graph.retesting import as_a_retest
 from trimtab.graph.runner import THE_RUN
 from trimtab.graph.study_graph import StudyGraph
 from trimtab.report import writing
@@ -120,6 +121,8 @@ def graph_of(study: Study) -> StudyGraph:
     """A study's whole graph, with its report."""
     graph = StudyGraph.of(study, study.kinds)
     add_contracts(graph, study.contracts)
+    if study.retest:
+        graph = as_a_retest(graph, study.retest, study.model)
     about = "One HTML file with the verdict first, the same figures as JSON, and tables such as every reply as CSV."
     graph.add([Asset(REPORT, call(_write_report, THE_RUN, graph.ends), about)])
     return graph

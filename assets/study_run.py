@@ -1,8 +1,9 @@
 """One run of a study in a home: its graph, its runner, and what it has registered."""
 
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 
-from trimtab.core.artifact import Artifact
+from trimtab.core.artifact import Artifact, Tested
 from trimtab.core.hashing import digest
 from trimtab.core.store import Store
 from trimtab.evaluate.stored_report import DataSummary, StoredReport
@@ -38,6 +39,24 @@ class StudyRun(Run):
         """For each asset that has been registered in MLflow, its directions' URIs by name."""
         self.was_warned = False
         """Whether it has been said, or found needless to say, that there are too few held-out groups."""
+        if graph.retest and not frozen:  # A night or a replay is no try, and makes no result.
+            self.ctx.as_logged = self._as_retested
+            self.data_names = self._names_of_the_original()
+
+    def _as_retested(self, tested: Tested) -> Tested:
+        """Each model is a try of its own, or a choice could be retested on checkpoints until it passed by chance."""
+        assert self.graph.retest
+        fingerprint = self.verified(self.graph.shared.model).fingerprint
+        if fingerprint == self.verified(self.graph.retest.original).result.model_fingerprint:
+            return tested
+        return replace(tested, what=f"retested {tested.what}", identity=digest([tested.identity, fingerprint]))
+
+    def _names_of_the_original(self) -> dict[str, list[str]]:
+        """The data and the model of the retested result, so that `audit --dependents` finds the retest by them too."""
+        retest = self.study.retest
+        assert retest and retest.report
+        sources = self.resources.home.history(retest.study).sources_of(retest.report)
+        return {"original_model" if key == "model" else key: names for key, names in sources.items()}
 
     @property
     def data_sets(self) -> tuple[RowSet | None, RowSet | None]:

@@ -71,5 +71,7 @@ def heldout_use(run: StudyRun) -> HeldoutUse:
     logged = run.ctx.heldout_log.choices_on(texts, recall=lambda choice: earlier().get(choice, []))
     entries = [entry | {"what": _sort_of(entry, own)} for entry in logged]
     counts = Counter(entry["what"] for entry in entries)
-    sorts = sorted({evaluation.tested.what for evaluation in own})
-    return HeldoutUse(entries, {what: counts[what] for what in sorts})
+    sorts = {evaluation.tested.what for evaluation in own}
+    if run.graph.retest:  # A retest is no stronger than the choice that it starts from, which may be one of many.
+        sorts.update(run.verified(run.graph.retest.original).result.tested)
+    return HeldoutUse(entries, {what: counts[what] for what in sorted(sorts)})

@@ -10,7 +10,6 @@ from trimtab.core.errors import Problem
 from trimtab.pipelines.instance import close_dead_runs
 from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
-from trimtab.study.loading import load_study
 from trimtab.study.sources import data_names, files_digest
 
 
@@ -25,11 +24,26 @@ def has_an_edit(home: Home, study: str) -> bool:
         return True
 
 
+def is_due_every_night(home: Home, study: str) -> bool:
+    """Whether a study is evaluated nightly without being named.
+
+    A training run leaves many checkpoints, so a study with `like` or `retest` is evaluated only once it is approved.
+    """
+    try:
+        report = accepted_report(RunResources.at(home), study)
+        if report is None or home.history(study).was_promoted:
+            return report is not None
+        settings = report.study_file.study
+        return not (settings.like or settings.retest)
+    except Problem:  # As in `has_an_edit`.
+        return True
+
+
 def _changed(home: Home, study: str, reference: str) -> str | None:
     """A key for the study's files as they stand, if they differ from those of its latest result."""
     try:
         latest = home.history(study).latest
-        file = load_study(reference)
+        file = home.names.load(reference)
     except Problem:
         return None
     if latest is None:
@@ -54,7 +68,7 @@ def automation(home: Home, studies: Mapping[str, str], jobs: Sequence[dg.JobDefi
             cron_schedule=nightly.cron,
             execution_timezone=nightly.timezone,
             default_status=dg.DefaultScheduleStatus.RUNNING,
-            should_execute=lambda _: has_an_edit(home, study),
+            should_execute=lambda _: is_due_every_night(home, study),
             description="Evaluate the frozen edit again, if the study has one.",
         )
 

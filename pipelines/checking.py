@@ -22,9 +22,8 @@ from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.defaults import reading_for
 from trimtab.stages.sets import RowSet
-from trimtab.stages.weightless import NeedsWeights, WeightlessContext
+from trimtab.stages.weightless import NeedsWeights
 from trimtab.study import drafting
-from trimtab.study.loading import load_study
 from trimtab.study.overrides import as_overrides
 from trimtab.study.preview import preview
 from trimtab.study.reference import json_schema
@@ -76,9 +75,8 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
     `model_problem` says why. `set` replaces settings of the study's file, as it does for a run.
     """
     home = home or Home.from_environment()
-    file = with_settings(home.named(load_study(study)), as_overrides(set))
-    resources = RunResources.at(home)
-    resources.ctx = WeightlessContext(resources.ctx.store, origin=resources.ctx.origin)
+    file = with_settings(home.named(home.names.load(study)), as_overrides(set))
+    resources = RunResources.without_weights(home)
     problems: list[Exception] = []
     try:
         resources.ctx.locate(file.study.model)
@@ -99,7 +97,7 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
     found = {
         "study": file.name,
         "data": run.data_summary and run.data_summary.to_json(),
-        "sections": file.study.sections,
+        "sections": [key for key in file.study.sections if key in {kind.key for kind in graph.sections}],
         "roles": {key: dict(rows.roles) for key, rows in (("data", contrast), ("prompts", prompts)) if rows},
         "groups": judged and judged.result.groups,
         "groups_needed": [need.to_json() for need in needs],

@@ -10,7 +10,7 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -30,6 +30,7 @@ _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
+TargetArgument = Annotated[str, typer.Argument(help="A study that has been run, or models:/STUDY@approved.")]
 EncodingOption = Annotated[str | None, typer.Option(help="Of a text file that is not UTF-8.")]
 SheetOption = Annotated[str | None, typer.Option(help="Of a workbook that has several.")]
 SetOption = Annotated[
@@ -93,19 +94,64 @@ def init(
         terminal.show_check(result)
 
 
+def _show_runs(result: dict[str, Any], as_json: bool) -> None:
+    """Show the result on one model, or those on several. The command fails if any of those models has no result."""
+    from trimtab.pipelines import terminal
+
+    if as_json:
+        typer.echo(json.dumps(result))
+    elif "runs" in result:
+        terminal.show_models(result)
+    else:
+        terminal.show_result(result)
+    exit_codes = [run["exit_code"] for run in result.get("runs", ()) if "error" in run]
+    if "error" in result:
+        exit_codes.append(Problem.exit_code)
+    raise typer.Exit(min(exit_codes, default=0))
+
+
 @app.command()
-def run(study: StudyArgument = "refusal", overrides: SetOption = None, as_json: JsonOption = False) -> None:
+def run(
+    study: StudyArgument = "refusal",
+    model: Annotated[
+        list[str] | None, typer.Option(help="A model in place of the study's own. Give it several times to compare.")
+    ] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Run a study, from its data to its report. What has not changed comes from the cache."""
     from trimtab.pipelines import terminal
 
     with _working(as_json), terminal.progress() as watcher:
+        from trimtab.pipelines.comparing import run_on_models, with_model
         from trimtab.pipelines.running import run_study
+        from trimtab.resources.home import Home
 
-        result = run_study(study, watcher=watcher, set=overrides or (), warn=terminal.warn)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_result(result)
+        home, settings = Home.from_environment(), overrides or []
+        if model and len(model) > 1:
+            result = run_on_models(study, model, home, watcher, set=settings, warn=terminal.warn)
+        else:
+            settings = with_model(home, study, model[0], settings) if model else settings
+            result = run_study(study, home, watcher, set=settings, warn=terminal.warn)
+    _show_runs(result, as_json)
+
+
+@app.command()
+def retest(
+    target: TargetArgument,
+    model: Annotated[
+        list[str], typer.Option(help="A folder, a hub id or an adapter's folder. Give it several times to compare.")
+    ],
+    as_json: JsonOption = False,
+) -> None:
+    """Evaluate a frozen edit or monitor on another model of the same shape, beside its result on the original."""
+    from trimtab.pipelines import terminal
+
+    with _working(as_json), terminal.progress() as watcher:
+        from trimtab.pipelines import retesting
+
+        result = retesting.retest(target, model if len(model) > 1 else model[0], watcher=watcher, warn=terminal.warn)
+    _show_runs(result, as_json)
 
 
 @app.command()
@@ -286,9 +332,6 @@ def relink(
     with _working(as_json):
         result = relinking.relink(Home.from_environment(), name, file)
     typer.echo(json.dumps(result) if as_json else f"{name} is now the study in {result['file']}.")
-
-
-TargetArgument = Annotated[str, typer.Argument(help="A study that has been run, or models:/STUDY@approved.")]
 
 
 @app.command()

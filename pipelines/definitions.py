@@ -10,23 +10,22 @@ from typing import Any
 import dagster as dg
 
 from trimtab.assets import metadata
-from trimtab.assets.exporting import EXPORT, export_asset
-from trimtab.assets.factory import RESOURCE_KEY, RUN, study_definitions
+from trimtab.assets.factory import RESOURCE_KEY
 from trimtab.assets.nightly import nightly_definitions
 from trimtab.assets.reporting import graph_of
-from trimtab.core.errors import BadInput
+from trimtab.core.errors import Problem
 from trimtab.core.hashing import digest
 from trimtab.core.location import home_folder
 from trimtab.pipelines.automation import automation
-from trimtab.pipelines.cluster import executor
+from trimtab.pipelines.jobs import bound, whole_study
+from trimtab.pipelines.new_checkpoints import checkpoint_definitions
 from trimtab.resources.home import Home
 from trimtab.resources.naming import is_there
-from trimtab.resources.run_resources import RunResources
 from trimtab.resources.trimtab_resource import trimtab_resource
-from trimtab.study.loading import StudyFile, bundled_studies, load_study
+from trimtab.study.loading import StudyFile, bundled_studies
 
 
-def _broken(reference: str, error: BadInput) -> dg.Definitions:
+def _broken(reference: str, error: Problem) -> dg.Definitions:
     """A study that cannot be read shows its error, and leaves the others usable."""
     shown = {"file": metadata.text(reference), **metadata.problem(str(error), error.exit_code)}
     key = ["unreadable", f"study_{digest(reference)[:8]}"]
@@ -40,18 +39,6 @@ def _has_nights(file: StudyFile) -> bool:
     return any(section.frozen for section in graph_of(file.study).sections.values())
 
 
-def _study(home: Home, file: StudyFile) -> dg.Definitions:
-    exports = [export_asset(file.name, name) for name in dict.fromkeys(file.study.export)]
-    shards = home.settings.celery.shards if home.settings.celery else 0
-    return study_definitions(file, shards, exports, executor(home))
-
-
-def _bound(home: Home, *parts: dg.Definitions, resources: RunResources | None = None) -> dg.Definitions:
-    """These definitions, with the resource and the executor that they need."""
-    needed = dg.Definitions(resources={RESOURCE_KEY: trimtab_resource(resources)}, executor=executor(home))
-    return dg.Definitions.merge(needed, *parts)
-
-
 def _add(home: Home, files: dict[str, StudyFile], file: StudyFile) -> None:
     """Add a file under the name that it would get if the files were run in the order in which they are added."""
     if all(file.reference != other.reference for other in files.values()):
@@ -63,19 +50,6 @@ def _jobs_in(parts: list[dg.Definitions]) -> list[Any]:
     return [job for part in parts for job in part.jobs or ()]
 
 
-def job_of(kind: str, study: str, reference: str, resources: RunResources | None = None) -> dg.JobDefinition:
-    """One job of one study, as the code location has it. A run in this process gives its open `resources`."""
-    home = resources.home if resources else Home.from_environment()
-    if kind == RUN:
-        own = _study(home, replace(load_study(reference), name=study))
-    elif kind.startswith(EXPORT):
-        asset = export_asset(study, kind.removeprefix(f"{EXPORT}_"), reference)
-        own = dg.Definitions(assets=[asset], jobs=[dg.define_asset_job(f"{kind}_{study}", [asset])])
-    else:
-        own = nightly_definitions(study, reference)
-    return _bound(home, own, resources=resources).resolve_job_def(f"{kind}_{study}")
-
-
 def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     """The definitions of every study that has been run in a home, lies in a folder, or is bundled."""
     registered = home.studies()
@@ -85,12 +59,12 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     parts = []
     for reference in dict.fromkeys([*present.values(), *in_folder, *bundled_studies()]):
         try:
-            file = load_study(reference)
+            file = home.names.load(reference)
             graph_of(file.study)  # A study whose graph cannot be built is shown as unreadable too.
             _add(home, files, file)
-        except BadInput as error:
+        except Problem as error:
             parts.append(_broken(reference, error))
-    parts += [_study(home, file) for file in files.values()]
+    parts += [whole_study(home, file) for file in files.values()]
 
     readable = {name: file.reference for name, file in files.items()}
     unreadable = {name: reference for name, reference in present.items() if reference not in readable.values()}
@@ -100,7 +74,7 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     for name, reference in studies.items():
         if name in approved or name not in files or _has_nights(files[name]):
             parts.append(nightly_definitions(name, reference, follows_report=name in files))
-    return _bound(home, *parts, automation(home, studies, _jobs_in(parts)))
+    return bound(home, *parts, automation(home, studies, _jobs_in(parts)), checkpoint_definitions(home))
 
 
 def embedded(*studies: str | Path) -> dg.Definitions:
@@ -108,11 +82,13 @@ def embedded(*studies: str | Path) -> dg.Definitions:
     home = Home(home_folder())
     files: dict[str, StudyFile] = {}
     for study in studies:
-        _add(home, files, load_study(study))
-    parts = [_study(home, file) for file in files.values()]
+        _add(home, files, home.names.load(study))
+    parts = [whole_study(home, file) for file in files.values()]
     parts += [nightly_definitions(name, file.reference) for name, file in files.items() if _has_nights(file)]
     watching = automation(home, {name: file.reference for name, file in files.items()}, _jobs_in(parts))
-    return dg.Definitions.merge(dg.Definitions(resources={RESOURCE_KEY: trimtab_resource()}), *parts, watching)
+    return dg.Definitions.merge(
+        dg.Definitions(resources={RESOURCE_KEY: trimtab_resource()}), *parts, watching, checkpoint_definitions(home)
+    )
 
 
 @dg.definitions

@@ -5,7 +5,6 @@ from pathlib import Path
 from trimtab.core.errors import BadInput, listing
 from trimtab.core.files import Record
 from trimtab.resources.home import Home
-from trimtab.study.loading import load_study
 
 
 def relink(home: Home, name: str, path: Path) -> Record:
@@ -13,7 +12,7 @@ def relink(home: Home, name: str, path: Path) -> Record:
     known = home.studies()
     if name not in known:
         raise BadInput(f"There is no study called {name}. The studies are {listing(sorted(known)) or 'none'}.")
-    file = load_study(path)
+    file = home.names.load(path)
     with home.exclusive("studies"):
         home.names.relink(name, file)
     return {"study": name, "file": file.reference, "earlier_file": known[name]}

@@ -39,7 +39,7 @@ def _comparisons(run: StudyRun, report: Report, stored: Mapping[str, Any]) -> It
         run.build_all(*assets_behind(argument))
         return run.value(argument)
 
-    replay = Replay(run.ctx, tolerances, again, stored)
+    replay = Replay(run.ctx, tolerances, again, stored, is_of_a_retest=run.graph.retest is not None)
     for kind, section in run.graph.sections.items():
         yield from section.replay(replay)
         before = replay.stored(section.verdict).result

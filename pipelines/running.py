@@ -14,15 +14,14 @@ from trimtab.core.background import needing_later
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Listener
 from trimtab.core.system_errors import explained, problem_in
-from trimtab.pipelines.automation import has_an_edit
-from trimtab.pipelines.definitions import job_of
+from trimtab.pipelines.automation import has_an_edit, is_due_every_night
 from trimtab.pipelines.instance import close_dead_runs, open_instance
+from trimtab.pipelines.jobs import job_of
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
 from trimtab.resources.naming import is_there
 from trimtab.resources.pages import up_to_date
 from trimtab.resources.run_resources import RunResources
-from trimtab.study.loading import load_study
 from trimtab.study.overrides import as_overrides
 
 Warn = Callable[[str], None]
@@ -126,7 +125,7 @@ def run_study(
     home = home or Home.from_environment()
     overrides = as_overrides(set)
     with explained(home.root):
-        file = load_study(study)
+        file = home.names.load(study)
         with_settings(file, overrides)  # Settings that are refused must not be recorded, since they may hold a secret.
         file = home.register(file)
     return execute(home, RUN, file.name, file.reference, watcher, overrides, warn)
@@ -139,7 +138,7 @@ def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = No
     known = home.studies()
     # As in Dagster, a study whose file is gone keeps its nights only if it was approved.
     current = [name for name, file in known.items() if is_there(file) or home.history(name).was_promoted]
-    for name in named or [name for name in current if has_an_edit(home, name)]:
+    for name in named or [name for name in current if is_due_every_night(home, name)]:
         if not has_an_edit(home, name):
             raise BadInput(f"{name} has no frozen edit or monitor to evaluate again. Run the study first.")
         try:

@@ -9,18 +9,21 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from rich import box
 from rich.console import Console
 from rich.filesize import decimal
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
 from trimtab.core.progress import Listener
+from trimtab.display.model_tables import labels_of, table_of
 from trimtab.display.tries import remarks_on_tries
 from trimtab.stats.rules import with_its_rules
 from trimtab.stats.verdict import GROUPS
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "unclear": "unclear"}
 _LINE_EVERY_SECONDS = 10
+_LEAST_COLUMN_WIDTH = 20
 
 
 def console(**where: Any) -> Console:
@@ -165,6 +168,47 @@ def show_scan(result: dict[str, Any]) -> None:
     )
 
 
+def _show_side_by_side(results: list[dict[str, Any]]) -> None:
+    """A column for each model. Those that do not fit the screen go into further tables."""
+    screen = console()
+    header, rows = table_of(results)
+    at_once = max(2, screen.width // _LEAST_COLUMN_WIDTH - 1)
+    for start in range(0, len(rows), at_once):
+        titles, *lines = zip(["", *header[1:]], *rows[start : start + at_once], strict=True)
+        table = Table(
+            *(Column(_inert(title), overflow="fold") for title in titles), box=box.HORIZONTALS, pad_edge=False
+        )
+        for line in lines:
+            table.add_row(*map(_inert, line))
+        screen.print(table)
+
+
+def _show_retest(retest: dict[str, Any]) -> None:
+    results = [retest["original"], retest["retested"]]
+    first, other = labels_of(results)
+    _say("", f"This is a retest: {retest['original']['study']} chose on {first}, and nothing was fitted to {other}.")
+    _show_side_by_side(results)
+    _say(*(f"Significantly worse on {other}: {sentence}" for sentence in retest["worse"]))
+    if retest["retested"]["verdict"] == "supported":
+        _say(f"To approve it for {other}: trimtab promote {retest['retested']['study']} --why REASON")
+
+
+def show_models(result: dict[str, Any]) -> None:
+    """One study's results on several models."""
+    if compared := result["comparison"]:
+        console().print(f"\n{compared['study']} on {len(compared['models'])} models", style="bold")
+        _show_side_by_side([model for model in compared["models"] if model["verdict"]])
+    for label, run in zip(labels_of(result["runs"]), result["runs"], strict=True):
+        if "error" in run:
+            _say(f"{label} has no result. {run['error']}")
+        else:
+            _say(f"{label} is the study {run['study']}: {run['verdict']}", f"  {run['report']}")
+    if compared:
+        _say("", f"Comparison: {compared['report']}", f"MLflow:     {compared['mlflow']}")
+    if "error" in result:
+        _say("", result["error"])
+
+
 def show_result(result: dict[str, Any]) -> None:
     screen = console()
     content = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())
@@ -179,7 +223,10 @@ def show_result(result: dict[str, Any]) -> None:
         criteria.add_row(_MARKS[criterion["state"]], criterion["name"], criterion["reason"])
     remarks = [_inert(remark) for section in sections for remark in section["remarks"]]
     remarks += remarks_on_tries(content["tries"], content["heldout_log"])
-    screen.print("", criteria, "", *remarks, sep="\n")
+    screen.print("", criteria, sep="\n")
+    if "retest" in result:
+        _show_retest(result["retest"])
+    screen.print("", *remarks, sep="\n")
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 
 

@@ -19,7 +19,7 @@ from trimtab.core.store import Store
 from trimtab.resources.naming import Names, is_there
 from trimtab.resources.settings import Settings
 from trimtab.stages.heldout_log import HeldoutLog
-from trimtab.study.loading import StudyFile, load_study, read_yaml, validated
+from trimtab.study.loading import StudyFile, read_yaml, validated
 
 DAGSTER_PORT = 3000
 MLFLOW_PORT = 5000
@@ -120,12 +120,12 @@ class Home:
             return study
         path = Path(study).expanduser()
         names = [name for name, file in known.items() if file == str(path.parent.resolve() / path.name)]
-        return names[0] if len(names) == 1 else self.named(load_study(study)).name
+        return names[0] if len(names) == 1 else self.named(self.names.load(study)).name
 
     def follow(self, study: str) -> str:
         """As `name_of`, and if the study is given by a file that has moved, remember its new place."""
         name = self.name_of(study)
         holder = self.names.holder(name)
         if holder and not is_there(holder) and Path(study).expanduser().is_file():
-            return self.register(load_study(study)).name
+            return self.register(self.names.load(study)).name
         return name

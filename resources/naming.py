@@ -17,7 +17,9 @@ from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.hashing import digest
 from trimtab.core.ledger import Ledger
 from trimtab.core.store import Store
+from trimtab.graph.original import Retest
 from trimtab.report.writing import Report
+from trimtab.study.inheriting import with_settings_of
 from trimtab.study.loading import StudyFile, bundled_studies, load_study
 
 
@@ -50,7 +52,58 @@ class Names:
             raise BadInput(
                 f"There is no study file {reference}. If it has moved, say where with `trimtab relink {name} NEW_PATH`."
             )
-        return replace(load_study(reference), name=name)
+        return replace(self.load(reference), name=name)
+
+    def load(self, reference: str | Path) -> StudyFile:
+        """Read a study. If it takes its settings from another study or from a result, those are filled in."""
+        return self.completed(load_study(reference))
+
+    def completed(self, file: StudyFile) -> StudyFile:
+        """A study as its file has it, with the settings that its `like` or its `retest` stands for."""
+        if file.study.like:
+            return with_settings_of(self._study_like(file, file.study.like), file, {"like": file.study.like})
+        if file.study.retest:
+            report = self.original_of(self._named_report(file, file.study.retest))
+            link = {"study": report.result.study, "report": report.key}
+            return with_settings_of(self.as_evaluated(report), file, {"retest": link})
+        return file
+
+    def _reference_of(self, file: StudyFile, other: str) -> str:
+        """The file of a study that another study's file names."""
+        beside = file.path.parent / Path(other).expanduser()
+        return str(beside.parent.resolve() / beside.name) if beside.is_file() else self.all().get(other, other)
+
+    def _study_like(self, file: StudyFile, like: str) -> StudyFile:
+        reference = self._reference_of(file, like)
+        other = self.read(like, reference) if like in self.all() and not is_there(reference) else load_study(reference)
+        if other.study.like or other.study.retest:
+            raise BadInput(
+                f"{file.path.name} is `like` {like}, which has no settings of its own. Name a study that has."
+            )
+        return other
+
+    def _named_report(self, file: StudyFile, retest: Retest) -> Report:
+        known, reference = self.all(), self._reference_of(file, retest.study)
+        name = next((name for name, holder in known.items() if holder == reference), None)
+        history = History(self._ledger, retest.study if retest.study in known else name or "")
+        entries = [history.latest] if history.study else []
+        if entries and retest.report:
+            entries = [entry for entry in history.results() if artifact_of(entry).place == f"report/{retest.report}"]
+        if not (entries and entries[0]):
+            which = f"no result with the report {retest.report}" if retest.report else "no result"
+            raise BadInput(f"{file.path.name} retests {retest.study}, which has {which} in this home. Run it first.")
+        return self.store.open(Report, artifact_of(entries[0]))
+
+    def original_of(self, report: Report) -> Report:
+        """The result that a report's edit or monitor was chosen in. Unless the report is a retest's, that is itself."""
+        if not report.watched:
+            study, outcome = report.result.study, report.result.outcome
+            raise BadInput(f"{study} has no frozen edit or monitor to retest. Its verdict is {outcome}.")
+        if not report.is_a_retest:
+            return report
+        file = report.study_file
+        assert file.study.retest
+        return self._named_report(file, file.study.retest)
 
     def choose(self, file: StudyFile, promised: Collection[str] = ()) -> str:
         """The name that a file has, or would get if it were run. Nothing is written.

@@ -17,6 +17,7 @@ from trimtab.resources.home import Home
 from trimtab.resources.origin import origin
 from trimtab.resources.registry import ModelRegistry
 from trimtab.stages.stage_context import StageContext
+from trimtab.stages.weightless import WeightlessContext
 
 T = TypeVar("T")
 
@@ -52,6 +53,13 @@ class RunResources:
         in_cluster = home.settings.celery is not None
         ctx = StageContext(home.store, origin=origin() | {"dagster_run": run_id}, in_cluster=in_cluster)
         return cls(home, ctx, ModelRegistry(home), watcher)
+
+    @classmethod
+    def without_weights(cls, home: Home) -> "RunResources":
+        """Resources for which a model is its configuration and its tokenizer."""
+        resources = cls.at(home)
+        resources.ctx = WeightlessContext(resources.ctx.store, origin=resources.ctx.origin)
+        return resources
 
     @classmethod
     @contextmanager

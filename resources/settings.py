@@ -6,7 +6,7 @@ from zoneinfo import available_timezones
 
 from pydantic import Field, field_validator
 
-from trimtab.core.spec import PlainUrl, Spec
+from trimtab.core.spec import Name, OneOrMany, PlainUrl, Spec, StudyPath
 
 
 class Nightly(Spec):
@@ -44,10 +44,23 @@ class Celery(Spec):
     """Seconds after which a step that a worker took and never finished is given to another."""
 
 
+class CheckpointFolder(Spec):
+    shorthand = "folder"
+
+    folder: StudyPath
+    """The folder in which a trainer makes a folder for each checkpoint."""
+    studies: OneOrMany[Name] | None = None
+    """The studies whose approved results are retested. By default, all."""
+    quiet_seconds: float = Field(60, ge=0)
+    """How long a checkpoint's files must have stayed unchanged."""
+
+
 class Settings(Spec):
     nightly: Nightly = Nightly()
     watch: bool = False
     """Whether the sensor that reruns changed studies starts switched on."""
+    checkpoints: OneOrMany[CheckpointFolder] | None = None
+    """The folders that a sensor watches, to retest approved results on each new checkpoint."""
     store: Annotated[str, Field(pattern=r"^[\w+-]+://")] | None = None
     mlflow: PlainUrl | None = None
     dagster_ui: PlainUrl | None = None

@@ -19,6 +19,8 @@ _PUBLIC = {
     "run": "pipelines.running:run_study",
     "check": "pipelines.checking:check_study",
     "diff": "pipelines.diffing:diff",
+    "retest": "pipelines.retesting:retest",
+    "run_on_models": "pipelines.comparing:run_on_models",
     "scores": "resources.results:scores",
     "load": "resources.edits:load",
     "load_direction": "resources.results:load_direction",

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import adapters
 import dagster as dg
 import forks
 import jsonschema
@@ -41,6 +42,7 @@ def reader(tmp_path_factory, weights):
     folder, outputs = tmp_path_factory.mktemp("reader"), {}
     (folder / "studies/data").mkdir(parents=True)
     planted.write_csv(folder / "studies/data/sentiment.csv", planted.rows(200))
+    adapters.random_adapter(weights, folder / "adapter", scale=0.02)
     monitor = {"ordinary": "chats.jsonl", "layers": [1], "poolings": "max", "lengths": []}
     (folder / "watch.yaml").write_text(yaml.safe_dump({"model": str(weights), "data": "pairs.csv", "monitor": monitor}))
     chats = [
@@ -78,6 +80,7 @@ def test_the_commands_do_what_the_manual_says(reader):
     assert re.search(
         r"cosine \+0\.[3-9]", reader["trimtab compare pairs.yaml watch.yaml"]
     )  # Both found the sad coordinate.
+    assert "pairs_retest_adapter: supported" in reader["trimtab retest models:/pairs@approved --model ./adapter"]
     assert "of 100 transcripts" in reader["trimtab scan watch.yaml chats.jsonl --to scanned"]
 
 

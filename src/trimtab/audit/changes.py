@@ -23,7 +23,7 @@ def changed_settings(report: Report, file: StudyFile) -> list[str]:
 
 def changed_data(history: History, report: Report, file: StudyFile) -> list[str]:
     """Words for each data file that is missing or has other bytes, and for each hub data set with another name."""
-    recorded = history.sources_of(report)
+    recorded = history.sources_of(report.key)
     changed = []
     for key, names in data_names(file).items():
         hashes_or_hub_id = {name for name in names if not Path(name).is_absolute()}

@@ -63,9 +63,9 @@ class History:
     def is_empty(self) -> bool:
         return not self.ledger.names(f"{RESULTS}/{self.study}")
 
-    def sources_of(self, artifact: Artifact) -> dict[str, list[str]]:
-        """By key in the study, the names and hashes of each model and data set that a result was made from."""
-        return (self.ledger.get(f"{RESULTS}/{self.study}/{artifact.key}") or {}).get("sources", {})
+    def sources_of(self, key: str) -> dict[str, list[str]]:
+        """By key in the study, the names and hashes of each model and data set behind the result with this key."""
+        return (self.ledger.get(f"{RESULTS}/{self.study}/{key}") or {}).get("sources", {})
 
     def set_latest(self, report: Artifact, files: str) -> None:
         """`files` is the hash of the study file and its data files."""

@@ -133,10 +133,25 @@ class StoredReport(Artifact):
         verdicts = [self.reference_to(section.verdict_asset) for section in self.sections.values() if section.watched]
         return digest([verdict.content for verdict in verdicts if verdict])
 
+    @property
+    def model_name(self) -> str:
+        """The folder or hub id of its model. If that has an adapter, this is the adapter's."""
+        about = self.content["about"]
+        return about.get("adapter") or about["model"]
+
+    @property
+    def is_a_retest(self) -> bool:
+        return "retest" in self.assets
+
+    @cached_property
+    def assets(self) -> dict[str, Reference]:
+        """Where the artifacts of the study's assets are, by the name of each asset."""
+        inputs = self.record["inputs"].items()
+        return {name.removeprefix("assets."): Reference(**one) for name, one in inputs if name.startswith("assets.")}
+
     def reference_to(self, asset: str) -> Reference | None:
         """Where the artifact of one of the study's assets is, or None if the study had no such asset."""
-        stored = self.record["inputs"].get(f"assets.{asset}")
-        return Reference(**stored) if stored else None
+        return self.assets.get(asset)
 
     def asset(self, store: Store, kind: type[A], name: str) -> A:
         reference = self.reference_to(name)

@@ -36,13 +36,23 @@ class ChosenDirection:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Retesting:
+    """The exceptions to the rule that a retest takes every frozen asset just as the original result has it."""
+
+    measured_again: Sequence[Asset] = ()
+    """Frozen assets that only measure the model, and so are made anew on the other one."""
+    carried_over: Mapping[Asset, Callable[[Call], Call]] = field(default_factory=dict)
+    """For a frozen asset that names its model: from the original's artifact, the call that makes it name the other."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class KindAssets:
     """The assets of one section. All that these are made from is in the study's graph too."""
 
     verdict: Asset
     """Made by an `evaluate` stage whose result is a Verdict. The study's verdict is the weakest of its sections'."""
     frozen: Sequence[Asset]
-    """What nights and replays take as it was accepted, the choice itself first. With none, there are no nights."""
+    """What nights, replays and retests take as it was accepted, the choice first. With none, there are no nights."""
     direction: ChosenDirection | None
     canary: Asset[Artifact[Canary]] | None
     """A few measurements that each night takes again without the cache, to notice drift."""
@@ -65,6 +75,7 @@ class KindAssets:
     """What a replay compares besides the verdict and its `figure`."""
     changes: Callable[[Mapping[Asset, Any], Mapping[Asset, Any]], Iterable[str]] = lambda *_: ()
     """Words for what differs between the accepted artifacts and a night's, besides the model, files and rows."""
+    retesting: Retesting = field(default_factory=Retesting)
 
     groups_needed: Sequence[GroupsNeeded] = ()
     """The held-out groups that its criteria need. Unless "Groups" is among them, that one counts the whole split."""

@@ -48,6 +48,8 @@ class Replay:
     again: Callable[[Any], Any]
     """Gives the value of an asset or a call, computed again with all that it needs. A frozen asset is as stored."""
     artifacts: Mapping[str, Artifact]
+    is_of_a_retest: bool = False
+    """A retest fitted and chose nothing, so only its evaluation can be computed again."""
 
     def stored(self, asset: Asset[A]) -> A:
         """An asset as the report had it."""

@@ -5,9 +5,24 @@ from dataclasses import dataclass
 
 from trimtab.core.errors import BadInput
 from trimtab.graph.asset import Asset, assets_behind, with_upstream
+from trimtab.graph.call import Call
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.needs import StudySettings, combined
+from trimtab.graph.original import Original
 from trimtab.graph.shared import SharedAssets
+
+
+@dataclass(frozen=True)
+class RetestAssets:
+    """What the graph of a retest has that other graphs lack."""
+
+    original: Asset[Original]
+    taken: Sequence[Asset]
+    """The assets that are taken from the original result."""
+    compared: Asset
+    """This model's result beside the original's."""
+    shape_rule: Call[None]
+    """The precondition that the model has the original's shape."""
 
 
 @dataclass
@@ -16,6 +31,7 @@ class StudyGraph:
     sections: dict[StudyKind, KindAssets]
     assets: dict[str, Asset]
     """By name, each after those that it is made from."""
+    retest: RetestAssets | None = None
 
     @classmethod
     def of(cls, study: StudySettings, kinds: Sequence[StudyKind]) -> "StudyGraph":
@@ -27,7 +43,12 @@ class StudyGraph:
         if written := study.written_contrast:
             for scorer in written.scorers:
                 shared.uses_scorer(scorer)
-        graph = cls(shared, {kind: shared.sections[kind] for kind in kinds if kind in shared.sections}, {})
+        return cls.of_sections(shared, {kind: shared.sections[kind] for kind in kinds if kind in shared.sections})
+
+    @classmethod
+    def of_sections(cls, shared: SharedAssets, sections: dict[StudyKind, KindAssets]) -> "StudyGraph":
+        """The graph of these sections, whose assets have been declared."""
+        graph = cls(shared, sections, {})
         graph.add(shared.in_every_study())
         for section in graph.sections.values():
             own = [section.verdict, *section.frozen, *section.parts, *section.others, section.canary, section.scores]
@@ -61,10 +82,14 @@ class StudyGraph:
     def frozen(self) -> list[Asset]:
         """The assets that nights and replays take as they were accepted."""
         of_sections = [asset for section in self.sections.values() for asset in section.frozen]
+        if self.retest:
+            return [*of_sections, self.retest.original, *self.retest.taken]
         return [*of_sections, *self._writing_the_contrast_set]
 
     @property
     def shown(self) -> list[Asset]:
         """The assets whose results the report's templates get."""
         of_sections = [asset for section in self.sections.values() for asset in section.parts]
+        if self.retest:
+            return [*of_sections, self.retest.compared]
         return [*of_sections, *self._writing_the_contrast_set]

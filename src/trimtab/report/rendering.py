@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record, write_record, write_whole
 from trimtab.core.hashing import digest, file_digest
-from trimtab.display import figures, tries
+from trimtab.display import figures, model_tables, tries
 from trimtab.evaluate.stored_report import CONTENT, PAGE
 from trimtab.graph.kind import StudyKind
 from trimtab.kinds.registry import KINDS
@@ -48,6 +48,8 @@ def _environment(folder: Path | None = None) -> "Environment":
         "todays_rules": RULES,
         "remarks_on_tries": tries.remarks_on_tries,
         "verdicts_of": tries.verdicts_of,
+        "labels_of": model_tables.labels_of,
+        "table_of": model_tables.table_of,
         "rate": figures.rate,
         "metrics": figures.METRICS,
         "number": figures.number,
@@ -69,6 +71,11 @@ def render_with(kind: StudyKind, text: str, variables: Record) -> str:
     return _compiled(text, folder).render(variables, charts=charts)
 
 
+def render_page(template: str, variables: Record) -> str:
+    """Render one of the frame's own templates."""
+    return _environment().get_template(template).render(variables)
+
+
 def _kind(key: str) -> StudyKind:
     if key not in KINDS:
         raise BadInput(f"This report has a section `{key}`, whose plug-in is not loaded. Name it in TRIMTAB_PLUGINS.")
@@ -85,7 +92,7 @@ def render(content: Record) -> str:
         return Markup(render_with(kinds[key], kinds[key].template_text, content | own | more))
 
     headings = {key: kind.title for key, kind in kinds.items()}
-    return _environment().get_template(PAGE).render(content, block_of=block_of, headings=headings)
+    return render_page(PAGE, content | {"block_of": block_of, "headings": headings})
 
 
 def write_pages(folder: Path, content: Record) -> list[str]:

@@ -26,6 +26,10 @@ _MOST_VALUES = 100_000
 _DEEPEST = 32
 
 
+def _folder_of(path: Path, relative_to: object) -> Path:
+    return path.parent / Path(relative_to).expanduser() if isinstance(relative_to, str | Path) else path.parent
+
+
 @dataclass(frozen=True)
 class StudyFile:
     """A study, and the file that it was read from."""
@@ -44,6 +48,11 @@ class StudyFile:
     def reference(self) -> str:
         """What to give `trimtab run`."""
         return self.path.stem if self.path.parent == BUNDLED.resolve() else str(self.path)
+
+    @property
+    def folder(self) -> Path:
+        """Where its relative paths start."""
+        return _folder_of(self.path, self.study.relative_to)
 
     @property
     def command(self) -> str:
@@ -159,13 +168,14 @@ def read_yaml(path: Path) -> Any:
     return parse_yaml(content, path.name)
 
 
-def validated(spec: type[S], settings: Any, path: Path, *, stored: bool = False) -> S:
+def validated(spec: type[S], settings: Any, path: Path, *, stored: bool = False, folder: Path | None = None) -> S:
     """Read the settings of the file at `path` as a spec, or raise BadInput with a line for each fault.
 
     `stored` settings come from a result. They were accepted once, so they open even if a new file would be refused.
+    Relative paths start from `folder`, which by default is the file's own.
     """
     try:
-        return spec.model_validate(settings, context={"folder": path.parent, "stored": stored})
+        return spec.model_validate(settings, context={"folder": folder or path.parent, "stored": stored})
     except ValidationError as error:
         # Not chained: pydantic's own message quotes the input, where a key may have been pasted by mistake.
         raise BadInput(f"{path.name}:" + "".join(f"\n  {_sentence(spec, one)}" for one in error.errors())) from None
@@ -194,6 +204,7 @@ def load_study(reference: str | Path) -> StudyFile:
 def study_file(path: Path, settings: dict[str, Any], *, stored: bool = False) -> StudyFile:
     """The study that these settings describe, as if the file at `path` held them."""
     load_plugins()
-    study = validated(study_class(), settings, path, stored=stored)
+    folder = _folder_of(path, settings.get("relative_to"))
+    study = validated(study_class(), settings, path, stored=stored, folder=folder)
     name = study.name or re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:64]
     return StudyFile(name, path, study, yaml.safe_dump(settings, sort_keys=False, allow_unicode=True))

@@ -68,11 +68,20 @@ def overridden(file: StudyFile, overrides: Sequence[str]) -> StudyFile:
         steps = key.split(".")
         if steps[0] == "name":
             raise BadInput("A study's `name` holds its history, so it cannot be set for one run. Copy the file.")
+        if steps[0] in ("like", "retest"):
+            raise BadInput(
+                f"`{steps[0]}` says which study this is, so it cannot be set for one run. Write it in a file."
+            )
+        if file.study.retest and steps[0] != "model":
+            raise BadInput(
+                f"A retest keeps the settings of the result that it retests, so `{key}` cannot be set. Only the keys "
+                "of `model` can."
+            )
         if steps[0] in KINDS and steps[0] not in file.study.sections:
             raise BadInput(f"{file.path.name} has no `{steps[0]}` section, so `{key}` cannot be set. Leave it out.")
         settings = _put(settings, file.study, steps, value)
     try:
-        changed = study_file(file.path, settings)
+        changed = study_file(file.path, settings, stored=bool(file.study.retest))
     except BadInput as error:
         raise BadInput(f"With this run's settings, {error}") from None
     return replace(changed, name=file.name, overrides=tuple(overrides), as_written=file)

@@ -1,17 +1,19 @@
 """The keys of a study file, and the rules that hold between its sections."""
 
 from functools import cache
+from pathlib import Path
 from typing import Annotated, Any, Self
 
 from pydantic import Field, create_model, model_validator
 
 from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.errors import BadInput
-from trimtab.core.spec import Name, Spec, named
+from trimtab.core.spec import Name, Spec, Words, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.export import Export
 from trimtab.graph.kind import StudyKind
 from trimtab.graph.needs import WrittenContrast
+from trimtab.graph.original import Retest
 from trimtab.kinds.diff.spec import Diff
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.features.spec import Features
@@ -69,6 +71,11 @@ class Study(Spec):
     diff: Diff | None = None
     contracts: dict[Name, SuiteFile] = Field(default_factory=dict)
     """Expectation Suites of your own, by the asset of the data set that each checks, such as `contrast_set`."""
+    like: Words | None = None
+    """Another study, by its name in the home or its file. This study is that one, run on this `model`."""
+    retest: Retest | None = None
+    relative_to: Path | None = None
+    """The folder that the study's other paths are relative to. By default, the one that holds its file."""
     name: Name | None = None
     """In Dagster and MLflow. By default the file's stem. If another file holds the name, it gets a suffix."""
     description: str | None = None
@@ -88,6 +95,10 @@ class Study(Spec):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.like and self.retest:
+            raise ValueError("give either `like`, which fits and chooses anew, or `retest`, which does not")
+        if not self.sections and (self.like or self.retest):
+            return self  # The rules are applied once the other study's settings have been filled in.
         if not self.sections:
             raise ValueError(f"give at least one of the sections {', '.join(KINDS)}")
         origins = [name for name in ("data", "persona", "direction") if getattr(self, name)]

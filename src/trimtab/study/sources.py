@@ -40,7 +40,12 @@ def _names(path: Path) -> list[str]:
 
 
 def data_names(file: StudyFile) -> dict[str, list[str]]:
-    """By its key in the study, each data set's hub id, or a data set's or suite's path and the hashes of its files."""
+    """By its key in the study, each data set's hub id, or a data set's or suite's path and the hashes of its files.
+
+    A retest has none, since it takes its rows from the store.
+    """
+    if file.study.retest:
+        return {}
     return {key: _names(place) if isinstance(place, Path) else [place] for key, place in _sources(file.study, "")}
 
 

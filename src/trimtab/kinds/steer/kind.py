@@ -8,7 +8,7 @@ from typing import Any, cast
 from trimtab.core.artifact import Artifact
 from trimtab.graph.asset import Asset, assets_behind
 from trimtab.graph.call import call
-from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
+from trimtab.graph.kind import ChosenDirection, KindAssets, Retesting, StudyKind
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.steer.choosing_assets import choosing_assets
@@ -20,6 +20,7 @@ from trimtab.kinds.steer.groups_needed import groups_needed
 from trimtab.kinds.steer.origins import add_after_choice, origins_of, reply_tokens_of, side_tables
 from trimtab.kinds.steer.page import steering_page
 from trimtab.kinds.steer.replay import comparisons
+from trimtab.kinds.steer.retesting import choice_for_another_model
 from trimtab.kinds.steer.selection import EDIT_FILE
 from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.spec import Evaluate, Steer
@@ -101,6 +102,10 @@ def build(steer: Steer, shared: SharedAssets) -> KindAssets:
         mlflow_files={choosing.choice: EDIT_FILE},
         replay=partial(comparisons, shared, neutral, choosing, evaluating),
         changes=partial(_changes, evaluating.scores),
+        retesting=Retesting(
+            measured_again=[choosing.dose],
+            carried_over={choosing.choice: partial(call, choice_for_another_model, shared.model)},
+        ),
     )
 
 

@@ -38,10 +38,9 @@ def _behaviour_levels(verdict: SteerVerdict) -> tuple[float | None, float | None
     return (verdict.effect.before, verdict.effect.after) if verdict.effect else (None, None)
 
 
-def comparisons(
-    shared: SharedAssets, neutral: NeutralAssets, choosing: ChoosingAssets, evaluating: EvaluatingAssets, replay: Replay
+def _of_the_choice(
+    shared: SharedAssets, neutral: NeutralAssets, choosing: ChoosingAssets, replay: Replay
 ) -> Iterator[Comparison]:
-    """Compare the directions, the chosen edit's KL on the select split, and the held-out figures."""
     refitted: Directions = replay.again(choosing.directions)
     cosine = _least_cosine(replay.stored(choosing.directions), refitted)
     yield compared("The least cosine of a direction with its refit", 1, cosine, replay.tolerances.cosine)
@@ -58,6 +57,8 @@ def comparisons(
     (select_kl,) = trial.kl([(direction, choice.chosen.strength)]).tolist()
     yield _compared_kl("The choice's KL on the select split", choice.chosen.kl, select_kl, replay)
 
+
+def _of_the_evaluation(evaluating: EvaluatingAssets, replay: Replay) -> Iterator[Comparison]:
     stored: SteerVerdict = replay.stored(evaluating.verdict).result
     replayed: SteerVerdict = replay.again(evaluating.verdict).result
     yield _compared_kl("Held-out KL", _heldout_kl(stored), _heldout_kl(replayed), replay)
@@ -66,3 +67,13 @@ def comparisons(
     for name, was, now in zip(names, _behaviour_levels(stored), _behaviour_levels(replayed), strict=True):
         scale = max(1, was or 0) if is_length else 1
         yield compared(name, was, now, scale * replay.tolerances.behaviour)
+
+
+def comparisons(
+    shared: SharedAssets, neutral: NeutralAssets, choosing: ChoosingAssets, evaluating: EvaluatingAssets, replay: Replay
+) -> Iterator[Comparison]:
+    """Compare the directions, the chosen edit's KL on the select split, and the held-out figures."""
+    if not replay.is_of_a_retest:
+        yield from _of_the_choice(shared, neutral, choosing, replay)
+    if replay.stored(choosing.choice).chosen:
+        yield from _of_the_evaluation(evaluating, replay)

@@ -9,7 +9,7 @@ import numpy as np
 
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import Direction, Edit, Gate
-from trimtab.core.files import finite
+from trimtab.core.files import Record, finite
 from trimtab.data.fitted_rows import FITTED_ON
 from trimtab.kinds.steer.answering import Answering, AnsweringRule, AnswerTest
 from trimtab.kinds.steer.plan import Plan
@@ -214,6 +214,14 @@ def _made_for(ctx: StageContext, model: Model) -> dict[str, Any]:
     }
 
 
+def save_edit(ctx: StageContext, folder: Path, edit: Edit, model: Model, fitted_on: Record | None) -> None:
+    """Write an edit's file, with the signature of the model that it is for and the rows that it was fitted on."""
+    from trimtab.model.signature import signature
+
+    about = {"model": _made_for(ctx, model), FITTED_ON: fitted_on}
+    edit.save(folder / EDIT_FILE, about, signature(model.engine(ctx).model))
+
+
 @stage(Choice, role="fit")
 def choice(
     ctx: StageContext,
@@ -237,8 +245,6 @@ def choice(
 
     The gate is added to the edit last, so that the KL budget bounds the damage on the prompts where the gate fires.
     """
-    from trimtab.model.signature import signature
-
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
 
     def nothing_chosen(finalists: list[Finalist], *reasons: str) -> ChoiceResult:
@@ -257,8 +263,7 @@ def choice(
     best = max(qualified, key=_merit)
     direction = sweep.by_name[best.direction]
     edit = replace(plan.operation.edit(direction, best.strength), gate=gate)
-    about = {"model": _made_for(ctx, model), FITTED_ON: rows.fitted_on.to_json()}
-    edit.save(folder / EDIT_FILE, about, signature(model.engine(ctx).model))
+    save_edit(ctx, folder, edit, model, rows.fitted_on.to_json())
     chosen = ChosenEdit(
         **dict(best),
         signed_strength=plan.operation.signed(direction, best.strength),
