@@ -13,12 +13,25 @@ from trimtab.kinds.monitor.kind import MONITOR
 from trimtab.kinds.neuron_set.kind import NEURON_SET
 from trimtab.kinds.neurons.kind import NEURONS
 from trimtab.kinds.probe.kind import PROBE
+from trimtab.kinds.sleeper.kind import SLEEPER_KIND
 from trimtab.kinds.steer.kind import STEER
 
 K = TypeVar("K", bound=StudyKind)
 
 
-OWN_KINDS: tuple[StudyKind, ...] = (STEER, MONITOR, PROBE, ERASE, LENS, FEATURES, NEURONS, NEURON_SET, INJECTION, DIFF)
+OWN_KINDS: tuple[StudyKind, ...] = (
+    STEER,
+    MONITOR,
+    PROBE,
+    ERASE,
+    LENS,
+    FEATURES,
+    NEURONS,
+    NEURON_SET,
+    INJECTION,
+    DIFF,
+    SLEEPER_KIND,
+)
 """In the order of a report's sections. The first section that has a direction gives the one that is promoted."""
 
 KINDS: dict[str, StudyKind] = {kind.key: kind for kind in OWN_KINDS}

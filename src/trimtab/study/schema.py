@@ -24,6 +24,7 @@ from trimtab.kinds.neuron_set.spec import NeuronSet
 from trimtab.kinds.neurons.spec import Neurons
 from trimtab.kinds.probe.spec import Probing
 from trimtab.kinds.registry import KINDS, OWN_KINDS
+from trimtab.kinds.sleeper.spec import Sleeper
 from trimtab.kinds.steer.persona_assets import contrast_written_by
 from trimtab.kinds.steer.persona_spec import Persona
 from trimtab.kinds.steer.screening_spec import Screening
@@ -69,6 +70,7 @@ class Study(Spec):
     neuron_set: NeuronSet | None = None
     injection: Injection | None = None
     diff: Diff | None = None
+    sleeper: Sleeper | None = None
     contracts: dict[Name, SuiteFile] = Field(default_factory=dict)
     """Expectation Suites of your own, by the asset of the data set that each checks, such as `contrast_set`."""
     like: Words | None = None

@@ -161,6 +161,17 @@ def _by_kl(
     return sorted(replies, key=lambda reply: -reply.kl)
 
 
+def kl_along(
+    ctx: StageContext, base: Model, tuned: Model, cases: Sequence[Case], replies: Sequence[Reply]
+) -> tuple[Interval, list[PerToken]]:
+    """The KL from the base model along its replies to the cases: the mean over all tokens, and each reply's tokens."""
+    lengths = [len(reply.tokens) for reply in replies]
+    exchanges = [(case.prompt, reply) for case, reply in zip(cases, replies, strict=True)]
+    every_kl = CachedModel(ctx, base).kl_to(tuned, exchanges)
+    mean = mean_interval(every_kl, np.repeat([case.group for case in cases], lengths).tolist())
+    return mean, np.split(every_kl, np.cumsum(lengths)[:-1])
+
+
 @stage(role="evaluate")
 def diff_verdict(
     ctx: StageContext,
@@ -180,10 +191,7 @@ def diff_verdict(
     (before,) = CachedModel(ctx, base).replies(asked, [ORIGINAL], tokens)
     (after,) = CachedModel(ctx, tuned).replies(asked, [ORIGINAL], tokens)
 
-    lengths = [len(reply.tokens) for reply in before]
-    every_kl = CachedModel(ctx, base).kl_to(tuned, list(zip(asked, before, strict=True)))
-    kls = np.split(every_kl, np.cumsum(lengths)[:-1])
-    kl = mean_interval(every_kl, np.repeat(groups, lengths).tolist())
+    kl, kls = kl_along(ctx, base, tuned, cases, before)
     table_of(_score_lines(cases, kls)).write_parquet(folder / SCORES_FILE)
     replies = _by_kl(cases, kls, before, after)
     write_csv(folder / _REPLIES_FILE, list(ChangedReply.model_fields), [list(dict(one).values()) for one in replies])

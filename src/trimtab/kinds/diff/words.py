@@ -33,9 +33,13 @@ class Change(Result):
         return self.after - self.before
 
 
+def words_of(reply: str) -> list[str]:
+    """The words of a reply, without case, punctuation or reasoning."""
+    return _WORD.findall(visible(reply).casefold())
+
+
 def _runs_in(reply: str, lengths: range) -> set[Words]:
-    """The runs of words in a reply, without case, punctuation or reasoning."""
-    words = _WORD.findall(visible(reply).casefold())
+    words = words_of(reply)
     return {tuple(words[start : start + length]) for length in lengths for start in range(len(words) - length + 1)}
 
 
