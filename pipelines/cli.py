@@ -123,7 +123,8 @@ def run(
     from trimtab.pipelines import terminal
 
     with _working(as_json), terminal.progress() as watcher:
-        from trimtab.pipelines.comparing import run_on_models, with_model
+        from trimtab.pipelines.comparing import run_on_models
+        from trimtab.pipelines.other_models import with_model
         from trimtab.pipelines.running import run_study
         from trimtab.resources.home import Home
 
@@ -131,7 +132,7 @@ def run(
         if model and len(model) > 1:
             result = run_on_models(study, model, home, watcher, set=settings, warn=terminal.warn)
         else:
-            settings = with_model(home, study, model[0], settings) if model else settings
+            settings = with_model(home, study, model[0] if model else None, settings)
             result = run_study(study, home, watcher, set=settings, warn=terminal.warn)
     _show_runs(result, as_json)
 
@@ -155,13 +156,21 @@ def retest(
 
 
 @app.command()
-def check(study: StudyArgument, overrides: SetOption = None, as_json: JsonOption = False) -> None:
+def check(
+    study: StudyArgument,
+    model: Annotated[str | None, typer.Option(help="A model in place of the study's own.")] = None,
+    overrides: SetOption = None,
+    as_json: JsonOption = False,
+) -> None:
     """Check a study and its data, show what was understood, and estimate its cost. No weights are loaded."""
     from trimtab.pipelines import terminal
     from trimtab.pipelines.checking import check_study
+    from trimtab.pipelines.other_models import with_model
+    from trimtab.resources.home import Home
 
     with _working(as_json):
-        result = check_study(study, set=overrides or ())
+        home = Home.from_environment()
+        result = check_study(study, home, set=with_model(home, study, model, overrides or []))
     if as_json:
         typer.echo(json.dumps(result))
     else:

@@ -12,9 +12,8 @@ from trimtab.core.errors import BadInput, Problem
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
 from trimtab.core.system_errors import explained
-from trimtab.model.source import LOCATION_KEYS
 from trimtab.model.spec import ModelLocation
-from trimtab.pipelines.other_models import location_of, study_on, written
+from trimtab.pipelines.other_models import location_of, refuse_another_model, study_on, written
 from trimtab.pipelines.running import Warn, run_study
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
@@ -52,7 +51,8 @@ class Comparing:
         for model in dict.fromkeys(ModelLocation(id=str(model)).id for model in models):
             try:
                 result = run_on(model, _watching(watcher, model))
-            except Problem as problem:
+            except Exception as error:
+                problem = error if isinstance(error, Problem) else Problem(f"{type(error).__name__}: {error}")
                 runs.append({"model": model, "error": str(problem), "exit_code": problem.exit_code})
                 outcomes.append(Failed(model, str(problem)))
                 continue
@@ -66,21 +66,6 @@ class Comparing:
             return {"runs": runs, "comparison": self.published(outcomes)}
         except Problem as problem:
             return {"runs": runs, "comparison": None, "error": f"The comparison could not be made. {problem}"}
-
-
-def _refuse_another_model(overrides: Sequence[str]) -> None:
-    keys = {override.partition("=")[0].strip() for override in overrides}
-    if both := sorted(keys & {"model", *(f"model.{key}" for key in LOCATION_KEYS)}):
-        raise BadInput(f"`--model` and the setting `{both[0]}` both say where the model is. Keep one.")
-
-
-def with_model(home: Home, study: str | Path, model: str | Path, overrides: Sequence[str]) -> list[str]:
-    """A run's settings, after those that put this model in the place of the study's own."""
-    _refuse_another_model(overrides)
-    own = home.names.load(study).study.model
-    location = location_of(model, own)
-    changed = {f"model.{key}": value for key, value in location if value != getattr(own, key)}
-    return [*as_overrides(changed), *overrides]
 
 
 def _study_like(home: Home, file: StudyFile, model: str) -> Path:
@@ -106,7 +91,7 @@ def run_on_models(
     """
     home = home or Home.from_environment()
     overrides = as_overrides(set)
-    _refuse_another_model(overrides)
+    refuse_another_model(overrides)
     with explained(home.root):
         file = home.names.load(study)
         if file.study.like or file.study.retest:

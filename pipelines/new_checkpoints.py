@@ -48,7 +48,7 @@ def _request(original: Report, checkpoint: Checkpoint) -> dg.RunRequest:
     study, folder = original.result.study, str(checkpoint.folder)
     config = RetestConfig(study=study, report=original.key, checkpoint=folder)
     return dg.RunRequest(
-        run_key=digest([study, original.baseline, folder, checkpoint.version])[:32],
+        run_key=digest([study, original.baseline, folder, checkpoint.version])[:16],
         run_config=dg.RunConfig(ops={"retest": config}),
         tags={"study": study, "checkpoint": checkpoint.folder.name},
     )

@@ -1,6 +1,7 @@
-"""Write the study that is another study, or a retest of its result, on a model that the user names."""
+"""Put a study, or the retest of its result, on a model that the user names with `--model`."""
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 from trimtab.core.errors import BadInput
@@ -8,9 +9,11 @@ from trimtab.core.files import Record, write_whole
 from trimtab.core.hashing import digest
 from trimtab.model import adapter_files
 from trimtab.model.locating import locate
+from trimtab.model.source import LOCATION_KEYS
 from trimtab.model.spec import ModelLocation, ModelSpec
 from trimtab.resources.home import Home
 from trimtab.study.loading import StudyFile, study_file
+from trimtab.study.overrides import as_overrides
 
 _FOLDER = "studies"
 _LONGEST_PART_OF_A_NAME = 24
@@ -28,6 +31,24 @@ def location_of(model: str | Path, in_place_of: ModelSpec) -> ModelLocation:
         return location
     base = locate(in_place_of, weights=False)
     return ModelLocation(id=base.spec.id, adapter=location.id, revision=base.revision)
+
+
+def refuse_another_model(overrides: Sequence[str]) -> None:
+    """Refuse a setting that would move the model away from where `--model` puts it."""
+    keys = {override.partition("=")[0].strip() for override in overrides}
+    if both := sorted(keys & {"model", *(f"model.{key}" for key in LOCATION_KEYS)}):
+        raise BadInput(f"`--model` and the setting `{both[0]}` both say where the model is. Keep one.")
+
+
+def with_model(home: Home, study: str | Path, model: str | None, overrides: Sequence[str]) -> list[str]:
+    """A run's settings, after those that put this model in the place of the study's own, if one is given."""
+    if model is None:
+        return list(overrides)
+    refuse_another_model(overrides)
+    own = home.names.load(study).study.model
+    location = location_of(model, own)
+    changed = {f"model.{key}": value for key, value in location if value != getattr(own, key)}
+    return [*as_overrides(changed), *overrides]
 
 
 def _part_of_a_name(text: str) -> str:

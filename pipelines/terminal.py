@@ -282,7 +282,8 @@ def show_audit(result: dict[str, Any]) -> None:
     for one in result["verdicts"]:
         _say(f"Verdict: {one['verdict']}, under the rules of trimtab {one['rules']} ({one['artifact'][:-24]})")
     for model in result["models"]:
-        _say(f"Model: {model['id']}, revision {model['revision'] or 'local'}, weights {model['weights'][:16]}")
+        adapter = f" with the adapter {model['adapter']}" if "adapter" in model else ""
+        _say(f"Model: {model['id']}{adapter}, revision {model['revision'] or 'local'}, weights {model['weights'][:16]}")
     for data in result["data"]:
         rows = "{train} train, {select} select, {heldout} held-out".format(**data["rows"])
         _say(f"Data:  {', '.join(data['files'])} ({rows}), fingerprint {data['fingerprint'][:16]}")

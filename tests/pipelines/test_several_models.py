@@ -73,6 +73,7 @@ def test_one_model_takes_the_place_of_the_studys_own(found, study, monkeypatch, 
     result = result_of("run", copy, "--model", "<b>tuned", "--set", "seed=3")
     assert result["study"] == "one"
     assert result["probe"]["auroc"] == found["runs"][2]["probe"]["auroc"]
+    assert "has no config.json" in result_of("check", copy, "--model", "broken", code=2)["error"]
     assert "Keep one" in result_of("run", copy, "--model", "a", "--set", "model.id=b", code=2)["error"]
     assert "no frozen edit or monitor" in result_of("retest", "one", "--model", "<b>tuned", code=2)["error"]
 

@@ -18,6 +18,11 @@ _MARKS = {"supported": ("o", BLUE), "not_supported": ("X", RED)}
 _OTHER_MARK = ("D", ORANGE)
 
 
+def _shortened(label: str) -> str:
+    """Checkpoints differ at the ends of their names, so the end is kept."""
+    return label if len(label) <= _LONGEST_LABEL else f"…{label[-_LONGEST_LABEL:]}"
+
+
 def _panel(axes: Axes, heading: str, results: Sequence[Record]) -> None:
     """One figure, with a row for each model."""
     for row, result in enumerate(results):
@@ -43,7 +48,7 @@ def _panels(whole: Axes, results: Sequence[Record], rows: int) -> None:
         _panel(axes, heading, results)
     for unused in panels[len(headings) :]:
         unused.set_axis_off()
-    panels[0].set_yticks(range(len(results)), [label[-_LONGEST_LABEL:] for label in labels_of(results)])
+    panels[0].set_yticks(range(len(results)), [_shortened(label) for label in labels_of(results)])
     panels[0].set_ylim(len(results) - 0.5, -0.5)
     marks = {mark.get_label(): mark for axes in panels for mark in axes.get_legend_handles_labels()[0]}
     figure.legend(marks.values(), marks.keys(), loc="outside lower center", ncols=len(marks))

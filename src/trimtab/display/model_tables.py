@@ -18,10 +18,10 @@ class ModelTable(NamedTuple):
 
 
 def labels_of(results: Sequence[Record]) -> list[str]:
-    """A short name for each model. A folder goes by as many of the last parts of its path as tell the models apart."""
+    """A short name for each model: as many of the last parts of its path or hub id as tell the models apart."""
     paths = [PurePath(result["model"]) for result in results]
     for parts in range(1, max(len(path.parts) for path in paths) + 1):
-        labels = [str(PurePath(*path.parts[-parts:]) if path.is_absolute() else path) for path in paths]
+        labels = [str(PurePath(*path.parts[-parts:])) for path in paths]
         if len(set(labels)) == len(set(paths)):
             break
     return labels
