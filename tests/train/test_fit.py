@@ -14,10 +14,10 @@ from tuning import killed_at, prepared
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.progress import Progress
-from trimtab.model import loading
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import described_model
+from trimtab.train import adapter_training
 from trimtab.train.fit import trained_adapter, tuned_model
 from trimtab.train.spec import Training
 
@@ -56,7 +56,7 @@ def test_an_adapter_is_a_model_that_plain_peft_loads_and_that_can_be_trained_fur
 def test_training_holds_the_only_copy_of_the_model_and_frees_it(tmp_path, weights, monkeypatch):
     ctx, base, samples = prepared(tmp_path, weights)
     held = [weakref.ref(base.engine(ctx)._original)]
-    load = loading.load_base
+    load = adapter_training.load_base
 
     def load_alone(source):
         assert held[-1]() is None
@@ -64,7 +64,7 @@ def test_training_holds_the_only_copy_of_the_model_and_frees_it(tmp_path, weight
         held.append(weakref.ref(model))
         return model
 
-    monkeypatch.setattr(loading, "load_base", load_alone)
+    monkeypatch.setattr(adapter_training, "load_base", load_alone)
     gc.disable()
     try:
         trained_adapter(ctx, base, samples, Training(steps=1), 0)

@@ -211,3 +211,20 @@ def test_a_sample_ends_with_the_token_that_ends_a_turn(after_a_turn, ending):
     template = tiny.TEMPLATE.replace("{% endfor %}", after_a_turn + "{% endfor %}")
     encoder = Encoder(tiny.tokenizer(template))
     assert encoder.tokenizer.convert_ids_to_tokens(encoder.finished(Prompt("w5"), "w6").reply) == ["w6", *ending]
+
+
+def test_states_are_those_of_plain_transformers_with_the_same_gradients_when_checkpointed():
+    batch, plain, layers = sequences(3), tiny.model(), [1, 2]
+    hidden = [plain(torch.tensor([one.ids]), output_hidden_states=True).hidden_states for one in batch]
+    expected = [
+        torch.cat([own[layer][0, one.predictors] for own, one in zip(hidden, batch, strict=True)]) for layer in layers
+    ]
+    model = engines.on_device(plain)
+    parameters = list(trainable_tensors(with_lora(model)).values())
+    gradients = []
+    for pass_tokens in (1000, 1):
+        found = TrainableModel(model, pass_tokens=pass_tokens).states(batch, layers)
+        torch.testing.assert_close(found.cpu(), torch.stack(expected), atol=1e-5, rtol=1e-4)
+        gradients.append(torch.autograd.grad(found.square().sum(), parameters, allow_unused=True))
+    assert gradients[0][-1] is None  # The last block was not run.
+    torch.testing.assert_close(*gradients)

@@ -12,9 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from trimtab.core.files import FORMAT, decoded, drafted
-
-Curve = list[dict[str, float]]
-"""For each step that has been taken, its figures by name."""
+from trimtab.train.curve import Curve
 
 _TRAINED, _OPTIMISER = "trained", "optimiser"
 

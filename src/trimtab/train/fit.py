@@ -1,18 +1,18 @@
 """The stage that trains a LoRA adapter, and the way to use that adapter as a model."""
 
+from collections.abc import Iterable
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import polars as pl
 
 from trimtab.core.artifact import FACTS, Artifact, Tested
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput, needs
-from trimtab.core.hashing import digest
 from trimtab.core.result import Result
-from trimtab.core.store import DRAFTS
 from trimtab.model.adapter_files import WEIGHTS
 from trimtab.model.model_files import ADAPTER_PREFIX
 from trimtab.model.source import ModelSource
@@ -22,9 +22,8 @@ from trimtab.stages.sets import Split
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.train.batches import batches_of
+from trimtab.train.curve import CURVE, Curve
 from trimtab.train.spec import Lora, Training
-
-CURVE = "curve.parquet"
 
 
 class AdapterResult(Result):
@@ -36,6 +35,18 @@ class AdapterResult(Result):
     first_loss: float
     last_loss: float
     """The mean over the last tenth of the steps."""
+
+    @classmethod
+    def of(cls, curve: Curve, parameters: int, samples: int, trained_on: Iterable[Tokens]) -> Self:
+        last_losses = [figures["loss"] for figures in curve[-max(1, len(curve) // 10) :]]
+        return cls(
+            samples=samples,
+            steps=len(curve),
+            reply_tokens=sum(len(sequence.reply) for sequence in trained_on),
+            parameters=parameters,
+            first_loss=curve[0]["loss"],
+            last_loss=sum(last_losses) / len(last_losses),
+        )
 
 
 class Adapter(Artifact):
@@ -66,7 +77,8 @@ def require_trainable(ctx: StageContext, model: Model, lora: Lora) -> None:
         with_new_lora(empty_model(model.source(ctx).base), lora, seed=0)
 
 
-def _sequences(ctx: StageContext, model: Model, samples: Split) -> list[Tokens]:
+def sequences_of(ctx: StageContext, model: Model, samples: Split) -> list[Tokens]:
+    """Each sample's prompt and reply, with the token that ends the reply."""
     encoder = model.encoder(ctx)
     if not (samples.examples and all(example.reply for example in samples.examples)):
         raise BadInput("Training needs samples, each with a reply. Give conversations, or prompts and replies.")
@@ -85,49 +97,17 @@ def trained_adapter(
     The `edit` acts during training only. The order of the samples and the first weights depend only on the seed, so
     runs that differ in their edit can be compared.
     """
-    from trimtab.model.interventions import Interventions
-    from trimtab.model.loading import load_base
-    from trimtab.train.checkpoint import Checkpoint
-    from trimtab.train.forward import TrainableModel
-    from trimtab.train.loop import train
-    from trimtab.train.lora import save_adapter, trainable_tensors, with_trainable_lora
+    from trimtab.train.adapter_training import train_adapter
     from trimtab.train.objectives import ReplyLoss
 
     require_trainable(ctx, model, Lora())
     if edit.gate:
         raise BadInput("An edit with a gate cannot act during training. Give one that acts on every sample.")
-    source = model.source(ctx)
-    batches = batches_of(_sequences(ctx, model, samples), training, seed)
-    run = digest([trained_adapter.code_hash(), model, samples, training, seed, edit])[:32]
-    checkpoint = Checkpoint(ctx.store.root / DRAFTS / "checkpoints" / f"{run}.safetensors")
-
-    def train_and_save(base: Any) -> tuple[list[dict[str, float]], int]:
-        wrapper = with_trainable_lora(base, source, training, seed)
-        tensors = trainable_tensors(wrapper)
-        trainable = TrainableModel(base, source.family, training.pass_tokens, ctx.progress)
-        objective = ReplyLoss(trainable, Interventions.from_edits([edit], trainable.layout))
-        curve = train(tensors, batches, objective, training, seed=seed, checkpoint=checkpoint, progress=ctx.progress)
-        save_adapter(wrapper, source, folder)
-        return curve, sum(tensor.numel() for tensor in tensors.values())
-
-    # Training changes the model that it loads, so no other stage may have that one. Nor is there room for two.
-    ctx.unload()
-    try:
-        curve, parameters = train_and_save(ctx.loaded(source, load_base))
-    finally:
-        ctx.unload()
-    pl.DataFrame(curve).with_row_index("step", offset=1).write_parquet(folder / CURVE)
-    checkpoint.remove()
-
-    last_losses = [figures["loss"] for figures in curve[-max(1, len(curve) // 10) :]]
-    return AdapterResult(
-        samples=len(samples.examples),
-        steps=len(batches),
-        reply_tokens=sum(len(sequence.reply) for batch in batches for sequence in batch),
-        parameters=parameters,
-        first_loss=curve[0]["loss"],
-        last_loss=sum(last_losses) / len(last_losses),
-    )
+    batches = batches_of(sequences_of(ctx, model, samples), training, seed)
+    identity = [trained_adapter.code_hash(), samples, edit]
+    objective = partial(ReplyLoss.under, edit)
+    curve, parameters = train_adapter(ctx, folder, model, training, seed, batches, objective, identity)
+    return AdapterResult.of(curve, parameters, len(samples.examples), chain.from_iterable(batches))
 
 
 @stage(Model, role="prepare")

@@ -1,7 +1,7 @@
 """Forward passes that take gradients, on a plain transformers model and under any edit."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -18,7 +18,7 @@ from trimtab.core.progress import Progress
 from trimtab.model.families import Family
 from trimtab.model.hooks import edited_value, register_hook
 from trimtab.model.interventions import BatchIndex, Interventions
-from trimtab.model.layout import Layout, execution_device
+from trimtab.model.layout import Layout, activations_of, execution_device
 from trimtab.model.tokens import Tokens
 from trimtab.train.memory import tokens_that_fit
 
@@ -26,6 +26,11 @@ _LOGIT_ROWS = 1024
 """The positions that are unembedded at once, in a pass that is too long to keep its activations."""
 
 Conditions = Callable[[], AbstractContextManager[Any]]
+Reader = Callable[[Any], None]
+
+
+class _AllRead(Exception):
+    """Ends a pass once its last layer has been read."""
 
 
 @dataclass(frozen=True)
@@ -79,18 +84,50 @@ class TrainableModel:
     ) -> Float[Tensor, " tokens"]:
         """The log-probability of each reply token, in one pass. By default, every row gets the first of the edits."""
         batch = Padded.of(sequences, edit_of_row or [0] * len(sequences), self.device)
-        recomputes = torch.is_grad_enabled() and batch.ids.numel() > self.pass_tokens
-        conditions = partial(self._conditions, edits, batch)
-        self.progress.forward_tokens += batch.ids.numel()
-
-        with torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext():
-            with conditions(), self._checkpointed_blocks(conditions) if recomputes else nullcontext():
-                normed = self.layout.decoder(input_ids=batch.ids, use_cache=False).last_hidden_state
-            states = normed.to(self.device).flatten(0, 1)[batch.predictors]
-            if not recomputes:
+        with self._autocast():
+            states = self._normed(batch, edits).flatten(0, 1)[batch.predictors]
+            if not self._recomputes(batch):
                 return self._logprobs(states, batch.targets)
             chunks = zip(states.split(_LOGIT_ROWS), batch.targets.split(_LOGIT_ROWS), strict=True)
             return torch.cat([checkpoint(self._logprobs, *chunk, use_reentrant=False) for chunk in chunks])
+
+    def states(
+        self, sequences: Sequence[Tokens], layers: Sequence[int], edits: Interventions | None = None
+    ) -> Float[Tensor, "layers tokens width"]:
+        """The residual stream, in float32, where each reply token is predicted. The later blocks are not run."""
+        batch = Padded.of(sequences, [0] * len(sequences), self.device)
+        read: dict[Place, Tensor] = {}
+
+        def keep(layer: Place, value: Any) -> None:
+            stream = activations_of(value).flatten(0, 1)
+            read[layer] = stream[batch.predictors.to(stream.device)].to(self.device, torch.float32)
+            if layer == max(layers):
+                raise _AllRead
+
+        with self._autocast(), suppress(_AllRead):
+            self._normed(batch, edits, {layer: partial(keep, layer) for layer in layers})
+        return torch.stack([read[layer] for layer in layers])
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.dtype) if self.dtype != torch.float32 else nullcontext()
+
+    def _recomputes(self, batch: Padded) -> bool:
+        return torch.is_grad_enabled() and batch.ids.numel() > self.pass_tokens
+
+    def _normed(
+        self, batch: Padded, edits: Interventions | None, readers: Mapping[Place, Reader] | None = None
+    ) -> Float[Tensor, "rows length width"]:
+        """Run the model up to its final norm. Each reader is called with its layer's stream, after any edit there."""
+        conditions = partial(self._conditions, edits, batch)
+        self.progress.forward_tokens += batch.ids.numel()
+        with ExitStack() as stack:
+            stack.enter_context(conditions())
+            if self._recomputes(batch):
+                stack.enter_context(self._checkpointed_blocks(conditions))
+            for point in self.layout.hook_points:
+                if readers and point.place in readers:
+                    stack.enter_context(register_hook(self.layout, point, readers[point.place]))
+            return self.layout.decoder(input_ids=batch.ids, use_cache=False).last_hidden_state.to(self.device)
 
     def _logprobs(
         self, normed: Float[Tensor, "tokens width"], targets: Int[Tensor, " tokens"]

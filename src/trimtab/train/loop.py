@@ -16,7 +16,8 @@ from trimtab.backends.exact.limits import is_out_of_memory
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.progress import Progress
 from trimtab.model.loading import seeded
-from trimtab.train.checkpoint import Checkpoint, Curve
+from trimtab.train.checkpoint import Checkpoint
+from trimtab.train.curve import Curve
 from trimtab.train.spec import Optimisation
 
 B = TypeVar("B")

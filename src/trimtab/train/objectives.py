@@ -2,7 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Self
 
+from trimtab.core.edit import Edit
 from trimtab.model.interventions import Interventions
 from trimtab.model.tokens import Tokens
 from trimtab.train.batches import passes_of
@@ -17,6 +19,10 @@ class ReplyLoss:
     model: TrainableModel
     edit: Interventions | None = None
     """An edit that acts in every pass. Gradients flow through it."""
+
+    @classmethod
+    def under(cls, edit: Edit, model: TrainableModel) -> Self:
+        return cls(model, Interventions.from_edits([edit], model.layout))
 
     def __call__(self, batch: Sequence[Tokens], position: Position) -> Iterator[Loss]:
         reply_tokens = sum(len(sequence.reply) for sequence in batch)
