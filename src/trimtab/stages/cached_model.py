@@ -33,6 +33,18 @@ class Generated(Result):
     """Whether the replies were written by CUDA graphs, and if not, why."""
 
 
+def _write_replies(folder: Path, arms: Sequence[Sequence[Reply]]) -> None:
+    lines = [(reply.text, list(reply.tokens), reply.cut_off) for arm in arms for reply in arm]
+    schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32), "cut_off": pl.Boolean()})
+    pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
+
+
+def _read_replies(folder: Path, prompts: int) -> list[list[Reply]]:
+    table = pl.read_parquet(folder / _REPLIES, glob=False)
+    replies = [Reply(text, tuple(ids), cut_off) for text, ids, cut_off in table.iter_rows()]
+    return [replies[start : start + prompts] for start in range(0, len(replies), prompts)]
+
+
 @stage(role="prepare", cache=True)
 def generated(
     ctx: StageContext, folder: Path, model: Model, prompts: Hashed[Prompt], edits: Hashed[Edit], tokens: int
@@ -43,9 +55,18 @@ def generated(
         raise BadInput("This study needs the model to write replies, and it is an encoder.")
     engine = model.engine(ctx)
     arms = generate(engine, [engine.encoder.encode(prompt) for prompt in prompts.items], edits.items, tokens)
-    lines = [(reply.text, list(reply.tokens), reply.cut_off) for arm in arms for reply in arm]
-    schema = pl.Schema({"text": pl.String(), "tokens": pl.List(pl.Int32), "cut_off": pl.Boolean()})
-    pl.DataFrame(lines, schema=schema, orient="row").write_parquet(folder / _REPLIES)
+    _write_replies(folder, arms)
+    return Generated(decoding=engine.progress.decoding)
+
+
+@stage(role="prepare", cache=True)
+def continued(
+    ctx: StageContext, folder: Path, model: Model, sequences: Hashed[Tokens], edits: Hashed[Edit], tokens: int
+) -> Generated:
+    from trimtab.backends.exact.generation import continue_replies
+
+    engine = model.engine(ctx)
+    _write_replies(folder, continue_replies(engine, sequences.items, edits.items, tokens))
     return Generated(decoding=engine.progress.decoding)
 
 
@@ -184,9 +205,12 @@ class CachedModel:
     def replies(self, prompts: Sequence[Prompt], edits: Sequence[Edit], tokens: int) -> list[list[Reply]]:
         """For each edit, its reply of at most `tokens` tokens to each prompt."""
         made = generated(self.ctx, self.model, Hashed(prompts), Hashed(edits), tokens)
-        table = pl.read_parquet(made.folder / _REPLIES, glob=False)
-        replies = [Reply(text, tuple(ids), cut_off) for text, ids, cut_off in table.iter_rows()]
-        return [replies[start : start + len(prompts)] for start in range(0, len(replies), len(prompts))]
+        return _read_replies(made.folder, len(prompts))
+
+    def continuations(self, sequences: Sequence[Tokens], edits: Sequence[Edit], tokens: int) -> list[list[Reply]]:
+        """For each edit, the at most `tokens` tokens that it adds to each sequence, whose reply may have begun."""
+        made = continued(self.ctx, self.model, Hashed(sequences), Hashed(edits), tokens)
+        return _read_replies(made.folder, len(sequences))
 
     def kl(self, exchanges: Sequence[tuple[Prompt, Reply]], edits: Sequence[Edit]) -> Float[np.ndarray, "edits tokens"]:
         """KL from the original model to each edited one, at every token of these replies."""

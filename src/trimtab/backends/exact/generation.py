@@ -40,12 +40,12 @@ def _request(engine: Engine, sequence: Tokens, edit: int, new_tokens: int) -> Re
 def _replies(
     engine: Engine, wanted: Sequence[tuple[Tokens, int]], edits: Sequence[Edit], new_tokens: int
 ) -> dict[tuple[Tokens, int], Reply]:
-    """The reply to each prompt under the edit with that index.
+    """What follows each sequence under the edit with that index.
 
     A reply that grows past a rotary limit goes on in a new request, since all its keys must be computed again.
     """
     stop_tokens = stop_tokens_of(engine)
-    unfinished = {_request(engine, prompt, edit, new_tokens): prompt for prompt, edit in wanted}
+    unfinished = {_request(engine, prompt, edit, len(prompt.reply) + new_tokens): prompt for prompt, edit in wanted}
     replies: dict[tuple[Tokens, int], Reply] = {}
     engine.progress.tell(_DOING, 0, len(wanted))
     while unfinished:
@@ -53,20 +53,31 @@ def _replies(
         for plan in plans(engine, list(prompt_of)):
             for request, tokens in _decoded(engine, edits, plan):
                 prompt = prompt_of[request]
+                written = tokens[len(prompt.reply) :]
                 cut_off = tokens[-1] not in stop_tokens
-                if cut_off and len(tokens) < new_tokens:
-                    unfinished[_request(engine, prompt.answered(tokens), request.edit, new_tokens)] = prompt
+                if cut_off and len(written) < new_tokens:
+                    limit = len(prompt.reply) + new_tokens
+                    unfinished[_request(engine, prompt.answered(tokens), request.edit, limit)] = prompt
                 else:
-                    replies[prompt, request.edit] = Reply(engine.encoder.reply_text(prompt, tokens), tokens, cut_off)
+                    replies[prompt, request.edit] = Reply(engine.encoder.reply_text(prompt, written), written, cut_off)
                     engine.progress.tell(_DOING, len(replies), len(wanted))
     return replies
 
 
-@retry_with_smaller_batches
 def generate(engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int) -> list[list[Reply]]:
     """For each edit, its reply to each prompt. Tokens are the argmax of the raw logits, unless the engine samples."""
+    return continue_replies(engine, [Tokens(prompt.ids, len(prompt)) for prompt in prompts], edits, new_tokens)
+
+
+@retry_with_smaller_batches
+def continue_replies(
+    engine: Engine, prompts: Sequence[Tokens], edits: Sequence[Edit], new_tokens: int
+) -> list[list[Reply]]:
+    """As `generate`, for prompts whose replies may have begun. Only what the model adds to them is given.
+
+    An edit's scope and its gate take the given start of a reply for the model's own words.
+    """
     engine.positions.require_room(max(map(len, prompts), default=0) + new_tokens)
-    prompts = [Tokens(prompt.ids, len(prompt)) for prompt in prompts]
     gate_closed = closed(engine, prompts, edits)
     distinct_edits = {edit.identity: edit for edit in (*edits, ORIGINAL)}
     index_of = {identity: index for index, identity in enumerate(distinct_edits)}
