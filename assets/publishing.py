@@ -76,13 +76,23 @@ def publish(resources: RunResources, report: Report) -> Published:
     return Published(pages.page, address)
 
 
+def _with_whole_paths(run: StudyRun, report: Report) -> dict[str, Any]:
+    """A report's result. It is stored with places in the store, and not with paths, since a home may move."""
+    result = dict(report.facts)
+    for kind, section in run.graph.sections.items():
+        headline = result[kind.key]
+        paths = {key: str(run.ctx.store.root / headline[key]) for key in section.folders if headline.get(key)}
+        result[kind.key] = headline | paths
+    return result
+
+
 def publish_result(run: StudyRun, report: Report) -> dict[str, Any]:
     """Make a report the study's latest result. What this returns is metadata for Dagster."""
     history = run.resources.home.history(run.file.name)
     history.add_result(report, report.directions, sources_of(run))
     history.set_latest(report, run.files_digest)
     published = publish(run.resources, report)
-    result = report.facts | {"report": str(published.page)}
+    result = _with_whole_paths(run, report) | {"report": str(published.page)}
     if run.graph.retest:
         compared = run.graph.retest.compared
         result[compared.name] = run.verified(compared).facts

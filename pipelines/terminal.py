@@ -227,6 +227,7 @@ def show_result(result: dict[str, Any]) -> None:
     if "retest" in result:
         _show_retest(result["retest"])
     screen.print("", *remarks, sep="\n")
+    _say(*(f"Adapter: {result[key]['adapter']}" for key in content["sections"] if result[key].get("adapter")))
     screen.print(f"Report: {result['report']}", soft_wrap=True)
 
 

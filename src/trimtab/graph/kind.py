@@ -77,6 +77,8 @@ class KindAssets:
     """Words for what differs between the accepted artifacts and a night's, besides the model, files and rows."""
     retesting: Retesting = field(default_factory=Retesting)
 
+    folders: Sequence[str] = ()
+    """The keys of the headline that name a place in the store. A run's result gives each as a whole path."""
     groups_needed: Sequence[GroupsNeeded] = ()
     """The held-out groups that its criteria need. Unless "Groups" is among them, that one counts the whole split."""
     warnings: Sequence[Call[list[str]]] = ()

@@ -70,6 +70,10 @@ class SharedAssets:
         """Say that a section fits or chooses on another data set, whose prompts the side sets must then avoid."""
         self._also_fitted_on.append(rows)
 
+    def takes_as_data(self, rows: Asset[RowSet]) -> None:
+        """In a study with no data of its own, have the splits cut from a section's rows. Say so before using any."""
+        self.contrast_set = rows
+
     def fitted_rows(self, *others: Asset[SelectSplit]) -> Call[WithFittedRows]:
         """The rows that a choice rests on: the train and select splits, these others, and those of imported files."""
         train = [self.train] if self.contrast_set else []

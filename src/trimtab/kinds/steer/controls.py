@@ -175,7 +175,7 @@ def _winners(trial: SelectTrial, pools: list[Pool], targets: Sequence[float]) ->
     return _matched(trial, [racers[index] for index in winners], [racers_targets[index] for index in winners], trial.kl)
 
 
-def _random_directions(
+def random_directions(
     real: Direction, activations: Activations, directions: Directions, count: int, seed: int
 ) -> list[Direction]:
     if real.site == "heads":
@@ -205,7 +205,7 @@ def placebos(
         return PlacebosResult(arms={}, search=None)
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
     pool_size = sweep.result.directions_tried
-    randoms = _random_directions(choice.direction, activations, directions, count * pool_size, seed)
+    randoms = random_directions(choice.direction, activations, directions, count * pool_size, seed)
     pools = _pools_of([(direction, chosen.strength) for direction in randoms], pool_size)
     targets = _targets(chosen.kl, sweep.result)
     real_finalists = len({finalist.direction for finalist in choice.result.finalists})

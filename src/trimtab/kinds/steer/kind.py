@@ -1,6 +1,7 @@
 """A steering study's assets, and all else that the pipeline needs to know about it."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -11,7 +12,7 @@ from trimtab.graph.call import call
 from trimtab.graph.kind import ChosenDirection, KindAssets, Retesting, StudyKind
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.shared import SharedAssets
-from trimtab.kinds.steer.choosing_assets import choosing_assets
+from trimtab.kinds.steer.choosing_assets import ChoosingAssets, choosing_assets
 from trimtab.kinds.steer.criteria import rules_for
 from trimtab.kinds.steer.data_assets import evaluation_tables, neutral_assets
 from trimtab.kinds.steer.estimate import estimate
@@ -23,8 +24,17 @@ from trimtab.kinds.steer.replay import comparisons
 from trimtab.kinds.steer.retesting import choice_for_another_model
 from trimtab.kinds.steer.selection import EDIT_FILE
 from trimtab.kinds.steer.settings import SteeringStudy
+from trimtab.kinds.steer.smallest_effect import SmallestEffect
 from trimtab.kinds.steer.spec import Evaluate, Steer
 from trimtab.methods.scorers.axbench import judges_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class SteerAssets(KindAssets):
+    """The section's assets, with those that a `finetune` section builds on."""
+
+    choosing: ChoosingAssets
+    smallest_effect: Asset[SmallestEffect]
 
 
 def needs(steer: Steer, settings: StudySettings) -> DataNeeds:
@@ -60,7 +70,7 @@ def _changes(scores: Asset, accepted: Mapping[Asset, Artifact], tonight: Mapping
         yield "the judge or scorers"
 
 
-def build(steer: Steer, shared: SharedAssets) -> KindAssets:
+def build(steer: Steer, shared: SharedAssets) -> SteerAssets:
     study = cast(SteeringStudy, shared.study)
     own_scorers = [source.scorer for source in study.evaluate.prompt_sets.values()]
     for scorer in filter(None, [steer.behaviour, steer.final_judge, *own_scorers]):
@@ -88,7 +98,9 @@ def build(steer: Steer, shared: SharedAssets) -> KindAssets:
         has_judge=has_judge,
     )
     how_it_is_judged: list[Asset] = [origins.measure, choosing.answering, evaluating.smallest_effect]
-    return KindAssets(
+    return SteerAssets(
+        choosing=choosing,
+        smallest_effect=evaluating.smallest_effect,
         verdict=evaluating.verdict,
         frozen=[choosing.choice, choosing.placebos, choosing.dose, *how_it_is_judged],
         direction=ChosenDirection(choosing.choice),
