@@ -14,7 +14,7 @@ from trimtab.assets import metadata
 from trimtab.assets.outline import differing_assets, with_settings
 from trimtab.assets.prospects import Prospects, shortfalls
 from trimtab.assets.publishing import publish_result
-from trimtab.assets.registering import publish_directions
+from trimtab.assets.registering import publish_adapter, publish_directions
 from trimtab.assets.reporting import REPORT, graph_of, run_of
 from trimtab.assets.study_run import StudyRun
 from trimtab.core.errors import BadInput, Problem
@@ -163,6 +163,7 @@ class _StudyDefinitions:
                 progress.decoding = None
                 artifact = run.build(asset)
                 shown = metadata.for_dagster(run.metadata(asset)) | publish_directions(run, asset)
+                shown |= publish_adapter(run, asset)
                 if asset.name == REPORT:
                     shown |= publish_result(run, artifact)
                 shown["artifact"] = dg.MetadataValue.path(artifact.folder)

@@ -1,4 +1,4 @@
-"""Register a study's directions in MLflow, and record in the ledger what each was made from."""
+"""Put a study's directions and adapters in MLflow, and record in the ledger what each direction was made from."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -11,6 +11,7 @@ from trimtab.data.fitted_rows import FittedRows
 from trimtab.graph.asset import Asset, with_upstream
 from trimtab.stages.directions import Directions
 from trimtab.stages.sets import RowSet
+from trimtab.train.fit import Adapter
 
 Sources = dict[str, list[str]]
 """By key in the study, the names and hashes that each model and data set goes by."""
@@ -102,3 +103,11 @@ def publish_directions(run: StudyRun, asset: Asset[Directions]) -> dict[str, Any
     page = registry.page_of(chosen) if chosen else f"{run.resources.home.mlflow_ui}/#/models/{run.file.name}"
     shown = {"registered": len(uris), "mlflow": dg.MetadataValue.url(page)}
     return shown | {"direction": chosen} if chosen else shown
+
+
+def publish_adapter(run: StudyRun, asset: Asset) -> dict[str, Any]:
+    """Log an asset that is a trained adapter, with its curves. The result is metadata for Dagster."""
+    if not issubclass(asset.gives, Adapter) or run.failures(asset):
+        return {}
+    address = run.resources.registry.log_adapter(run.file.name, asset.name, run.verified(asset))
+    return {"mlflow": dg.MetadataValue.url(address)}

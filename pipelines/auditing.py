@@ -90,6 +90,7 @@ def _replaced_versions(registry: ModelRegistry, history: History, lineage: Linea
 def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
     lineage, registry = Lineage.of(home.store.storage, subject.roots), ModelRegistry(home)
     lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
+    lineage.faults += registry.adapter_faults(subject.study, {one.content for one in lineage.records})
     reports = {one: record for one, record in lineage.records.items() if one.stage == "report"}
     try:
         lineage.faults += _replaced_versions(registry, home.history(subject.study), lineage, subject.directions)

@@ -59,6 +59,11 @@ class Adapter(Artifact):
         """For each `step`, counted from 1, its `loss`, `gradient_norm` and `rate`."""
         return pl.read_parquet(self.folder / CURVE, glob=False)
 
+    @property
+    def peft_files(self) -> dict[str, str]:
+        """The SHA-256 of each file that peft reads, by its name."""
+        return {name: sha for name, sha in self.files.items() if name not in (CURVE, FACTS)}
+
     def as_tested(self) -> Tested | None:
         return Tested("adapter", self.files[WEIGHTS])
 
@@ -121,7 +126,7 @@ def adapted_model(
 def tuned_model(ctx: StageContext, base: Model, adapter: Adapter) -> Model:
     """The model that an adapter was trained from, with that adapter in place of any that it had."""
     plain = base.source(ctx).base
-    own = {ADAPTER_PREFIX + name: sha for name, sha in adapter.files.items() if name not in (CURVE, FACTS)}
+    own = {ADAPTER_PREFIX + name: sha for name, sha in adapter.peft_files.items()}
     spec = plain.spec.model_copy(update={"adapter": str(adapter.folder)})
     source = replace(plain, spec=spec, files=plain.files | own, adapter_folder=adapter.folder)
     ctx.add_source(source)
