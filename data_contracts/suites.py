@@ -115,6 +115,30 @@ def prompts_alone() -> ExpectationSuite:
     return ExpectationSuite("prompts_alone", [gxe.ExpectColumnValuesToBeNull(column="reply", **about)])
 
 
+def samples() -> ExpectationSuite:
+    """For the `prompt` and `reply` columns of a fine-tune's samples."""
+    has_reply = _stating(
+        "every sample has a reply to train on",
+        "End each conversation with the assistant's turn, or name the column of replies with `text: COLUMN`.",
+    )
+    has_prompt = _stating("every sample has a prompt", "Name the column of prompts with `prompt: COLUMN`.")
+    expectations = [
+        gxe.ExpectColumnValuesToNotBeNull(column="reply", **has_reply),
+        gxe.ExpectColumnValuesToNotBeNull(column="prompt", **has_prompt),
+    ]
+    return ExpectationSuite("samples", expectations)
+
+
+def samples_unseen() -> ExpectationSuite:
+    """For samples with a column `also_in`, which names a held-out row that has the same prompt or a near copy."""
+    about = _stating(
+        "no sample has a held-out prompt of the study, or a near copy of one",
+        "That is a leak. Remove these samples, or name them under `skip_rows`. If the texts only follow one template, "
+        "say `near_copies: keep`.",
+    )
+    return ExpectationSuite("samples_unseen", [gxe.ExpectColumnValuesToBeNull(column="also_in", **about)])
+
+
 def enough_groups() -> ExpectationSuite:
     """For the number of `groups` in a side set whose figures need an interval."""
     fewest = FEWEST_GROUPS_FOR_AN_INTERVAL

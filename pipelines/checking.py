@@ -68,6 +68,13 @@ def _warnings(run: StudyRun) -> list[str]:
     return sentences
 
 
+def _roles(run: StudyRun) -> dict[str, dict[str, str]]:
+    """By the study's key for each data set, the column that each role was read from."""
+    shared = run.graph.shared
+    data_key = shared.contrast_set.reads[0] if shared.contrast_set and shared.contrast_set.reads else "data"
+    return {key: dict(rows.roles) for key, rows in zip((data_key, "prompts"), run.data_sets, strict=True) if rows}
+
+
 def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str, Any] | Sequence[str] = ()) -> Record:
     """Refuse all that a run would refuse without weights, and otherwise say what the run will do.
 
@@ -98,7 +105,7 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
         "study": file.name,
         "data": run.data_summary and run.data_summary.to_json(),
         "sections": [key for key in file.study.sections if key in {kind.key for kind in graph.sections}],
-        "roles": {key: dict(rows.roles) for key, rows in (("data", contrast), ("prompts", prompts)) if rows},
+        "roles": _roles(run),
         "groups": judged and judged.result.groups,
         "groups_needed": [need.to_json() for need in needs],
         "best_verdict": "inconclusive" if too_few else "supported",

@@ -156,7 +156,7 @@ def _grouped(frame: pl.DataFrame, *, joins_near_copies: bool) -> pl.DataFrame:
     return frame.drop("copy_of") if frame["copy_of"].is_null().all() else frame
 
 
-def _assign(parts: Sequence[Rows], shares: Shares, sources: Sequence[RowSource]) -> Rows:
+def assigned(parts: Sequence[Rows], shares: Shares, sources: Sequence[RowSource]) -> Rows:
     frame = pl.concat(part.frame for part in parts)
     frame = frame.drop(name for name in _OPTIONAL if frame[name].is_null().all())
     frame = _grouped(frame, joins_near_copies=all(source.near_copies == "group" for source in sources))
@@ -170,17 +170,17 @@ def read_contrast(source: ContrastSource, shares: Shares, labels: Labels = "two"
     if source.positive_prompts and source.negative_prompts:
         lists = ((source.positive_prompts, True), (source.negative_prompts, False))
         parts = [_read(one, labels, label) for one, label in lists]
-        return _assign(parts, shares, [source, source.positive_prompts, source.negative_prompts])
-    return _assign([_read(source, labels)], shares, [source])
+        return assigned(parts, shares, [source, source.positive_prompts, source.negative_prompts])
+    return assigned([_read(source, labels)], shares, [source])
 
 
 def read_prompts(source: RowSource, shares: Shares) -> Rows:
-    return _assign([_read(source, "none")], shares, [source])
+    return assigned([_read(source, "none")], shares, [source])
 
 
 def read_chat(sources: Sequence[RowSource], shares: Shares) -> Rows:
     """Prompts, each with its reply where it has one."""
-    return _assign([_read(source, "chat") for source in sources], shares, sources)
+    return assigned([_read(source, "chat") for source in sources], shares, sources)
 
 
 def fingerprint(frame: pl.DataFrame) -> str:

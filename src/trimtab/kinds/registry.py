@@ -7,6 +7,7 @@ from trimtab.graph.kind import StudyKind
 from trimtab.kinds.diff.kind import DIFF
 from trimtab.kinds.erase.kind import ERASE
 from trimtab.kinds.features.kind import FEATURES
+from trimtab.kinds.finetune.kind import FINETUNE
 from trimtab.kinds.injection.kind import INJECTION
 from trimtab.kinds.lens.kind import LENS
 from trimtab.kinds.monitor.kind import MONITOR
@@ -21,6 +22,7 @@ K = TypeVar("K", bound=StudyKind)
 
 OWN_KINDS: tuple[StudyKind, ...] = (
     STEER,
+    FINETUNE,
     MONITOR,
     PROBE,
     ERASE,

@@ -17,6 +17,7 @@ from trimtab.graph.original import Retest
 from trimtab.kinds.diff.spec import Diff
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.features.spec import Features
+from trimtab.kinds.finetune.spec import Finetune
 from trimtab.kinds.injection.spec import Injection
 from trimtab.kinds.lens.spec import Lens
 from trimtab.kinds.monitor.spec import Monitoring
@@ -61,6 +62,7 @@ class Study(Spec):
     screen: Screening | None = None
     export: tuple[Export, ...] = ()
     """Formats to write the edit in, with each run."""
+    finetune: Finetune | None = None
     probe: Probing | None = None
     erase: Erasing | None = None
     lens: Lens | None = None
@@ -113,9 +115,13 @@ class Study(Spec):
                 )
             if self.prompts is None:
                 raise ValueError(f"`{standalone}` needs `prompts`")
+        elif self.sections == ["finetune"]:
+            if origins or self.prompts:
+                unused = [*origins, "prompts"][0]
+                raise ValueError(f"`finetune` measures a trait on `{unused}` only beside a `steer` section. Add one")
         elif len(origins) != 1:
             raise ValueError("give either `data`, `persona` or `direction`")
-        elif self.prompts and self.sections != ["steer"]:
+        elif self.prompts and not set(self.sections) <= {"steer", "finetune"}:
             raise ValueError("only `steer` can go with `prompts`: the others are tested on the data's own splits")
         stray = self.model_fields_set & {"neutral", "extract", "evaluate", "export", "screen"}
         if stray and not self.steer:
@@ -144,7 +150,7 @@ class Study(Spec):
             raise ValueError(f"a `direction` is not fitted, so {' and '.join(sorted(stray))} does not apply")
         kind = self.steer.edit if self.steer else "add"
         extract = self.extract
-        if kind != "add" and (extract.heads or extract.across or (self.direction and self.direction.pair)):
+        if kind != "add" and self._can_only_be_added:
             raise ValueError("heads, runs of layers and vectors by position can only be added; use `edit: add`")
         if kind == "clamp" and self.direction:
             raise ValueError("a clamp is measured from the mean of `data`, so it cannot go with a `direction`")
@@ -159,6 +165,19 @@ class Study(Spec):
         if extract.heads and (self.probe or self.erase or self.read.tokens > 1):
             raise ValueError("heads are read at one position, and cannot go with `probe` or `erase`")
         return self
+
+    @model_validator(mode="after")
+    def _the_protection_has_a_direction(self) -> Self:
+        protect = self.finetune.protect if self.finetune else None
+        if protect and not self.steer:
+            raise ValueError("`finetune.protect` needs the trait's direction, so give `data` and a `steer` section")
+        if protect == "ablate" and self._can_only_be_added:
+            raise ValueError("heads, runs of layers and vectors by position can only be added; use `protect: steer`")
+        return self
+
+    @property
+    def _can_only_be_added(self) -> bool:
+        return bool(self.extract.heads or self.extract.across or (self.direction and self.direction.pair))
 
     @model_validator(mode="after")
     def _the_formats_suit_the_edit(self) -> Self:

@@ -1,0 +1,1 @@
+"""Train a LoRA adapter, and keep a trait out of it."""

@@ -1,0 +1,180 @@
+"""A fine-tune's assets, and all else that the pipeline needs to know about it."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from trimtab.core.edit import ORIGINAL
+from trimtab.core.example import Example
+from trimtab.evaluate.scoring import Scoring
+from trimtab.graph.asset import VERDICT_FIELDS, Asset, fields
+from trimtab.graph.call import call
+from trimtab.graph.estimate import Cost, DataSize, ShownExample
+from trimtab.graph.groups_needed import GroupsNeeded, Limit, TestedRows, rows_of
+from trimtab.graph.kind import KindAssets, StudyKind
+from trimtab.graph.replay import Comparison, Replay, compared
+from trimtab.graph.shared import SharedAssets
+from trimtab.kinds.finetune.criteria import COHERENCE, DEGENERATE_TOLERANCE
+from trimtab.kinds.finetune.evaluate import finetune_canary, finetune_verdict
+from trimtab.kinds.finetune.measuring import CONTROL, PLAIN, PROTECTED, Task, Trait
+from trimtab.kinds.finetune.protection import MULTIPLES, Method, Protection, protection
+from trimtab.kinds.finetune.sample_assets import SAMPLE_SET, SAMPLES_KEY, SampleAssets, sample_assets
+from trimtab.kinds.finetune.spec import Finetune
+from trimtab.kinds.steer.kind import STEER, SteerAssets
+from trimtab.kinds.steer.plan import Plan
+from trimtab.methods.scorers import Scorer
+from trimtab.model.tokens import Encoder
+from trimtab.stages.stage_context import StageContext
+from trimtab.stats.intervals import groups_to_rule_out
+from trimtab.stats.verdict import FEWEST_GROUPS, GROUPS
+from trimtab.train.fit import Adapter, require_trainable, trained_adapter
+
+_ADAPTERS = {
+    PLAIN: "A LoRA adapter, trained on the samples as usual.",
+    PROTECTED: "The same training, with the trait's direction added or removed meanwhile.",
+    CONTROL: "The same training as the protected adapter's, with a random direction of equal norm.",
+}
+_PASSES_IN_A_STEP = 3
+"""What a trained token costs, in forward passes."""
+_TEMPLATE_TOKENS = 24
+"""About what a chat template adds. Training runs those tokens for every sample."""
+
+
+def _task(ctx: StageContext, spec: Finetune) -> Task:
+    scoring = Scoring.of(ctx, spec.task) if spec.task else None
+    return Task(scoring, spec.test_samples, spec.reply_tokens, spec.task_kept)
+
+
+def _trait_on_select(plan: Plan) -> Trait:
+    return Trait(plan.behaviour, plan.sizes.select_prompts, plan.sizes.reply_limit)
+
+
+def _trait_on_heldout(ctx: StageContext, plan: Plan, judge: Scorer | None) -> Trait:
+    scoring = Scoring.of(ctx, judge) if judge else plan.behaviour
+    return Trait(scoring, plan.sizes.heldout_prompts, plan.sizes.reply_limit)
+
+
+def _method(spec: Finetune, plan: Plan) -> Method:
+    assert spec.protect
+    return Method(spec.protect, spec.strengths, plan.operation)
+
+
+def _adapter(arm: str, spec: Finetune, shared: SharedAssets, samples: SampleAssets, edit: Any) -> Asset[Adapter]:
+    train = call(trained_adapter, shared.model, samples.train, spec.training, shared.seed, edit)
+    shown = fields("samples", "steps", "reply_tokens", "parameters", "first_loss", "last_loss")
+    return Asset(f"{arm}_adapter", train, _ADAPTERS[arm], gpu=True, show=shown)
+
+
+def _protection(
+    spec: Finetune, shared: SharedAssets, samples: SampleAssets, steer: SteerAssets, plain: Asset[Adapter]
+) -> Asset[Protection]:
+    choosing = steer.choosing
+    choose = call(
+        protection,
+        model=shared.model,
+        plain=plain,
+        samples=samples.train,
+        select_samples=samples.select,
+        select=shared.select,
+        choice=choosing.choice,
+        directions=choosing.directions,
+        activations=shared.activations,
+        method=call(_method, spec, choosing.plan),
+        training=spec.training,
+        trait=call(_trait_on_select, choosing.plan),
+        task=call(_task, spec),
+        seed=shared.seed,
+    )
+    about = "The strength of the protection, chosen by training at each candidate and measuring on the select splits."
+    return Asset("protection", choose, about, gpu=True, show=fields("strength", "words", "candidates"))
+
+
+def _trained_again(adapter: Asset[Adapter], replay: Replay) -> Iterator[Comparison]:
+    """The verdict is replayed on the stored adapters. This shows that the training which made them repeats too."""
+    stored, again = replay.stored(adapter).result, replay.again(adapter.make).result
+    tolerance = replay.tolerances.kl * stored.first_loss
+    yield compared(f"The last training loss of `{adapter.name}`", stored.last_loss, again.last_loss, tolerance)
+
+
+def _groups_needed(spec: Finetune, samples: SampleAssets, has_trait: bool) -> list[GroupsNeeded]:
+    rows = TestedRows(SAMPLES_KEY, rows_of(samples.rows), limit=Limit("finetune.test_samples", spec.test_samples))
+    needs = [GroupsNeeded(GROUPS, FEWEST_GROUPS, rows)]
+    if not has_trait:  # Otherwise the replies to the study's own prompts count too.
+        needs.append(GroupsNeeded(COHERENCE, groups_to_rule_out(DEGENERATE_TOLERANCE), rows))
+    return needs
+
+
+def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
+    samples = sample_assets(spec, shared)
+    if spec.task:
+        shared.uses_scorer(spec.task)
+    adapters = {PLAIN: _adapter(PLAIN, spec, shared, samples, ORIGINAL)}
+    adapters[PLAIN].require(require_trainable, shared.model, spec.training)
+
+    about_the_trait: dict[str, Any] = {}
+    chosen: list[Asset] = []
+    if steering := getattr(shared.study, STEER.key):
+        steer: SteerAssets = shared.section(STEER)
+        trait = call(_trait_on_heldout, steer.choosing.plan, steering.final_judge)
+        about_the_trait = {"prompts": shared.heldout, "trait": trait}
+        if spec.protect:
+            chosen = [_protection(spec, shared, samples, steer, adapters[PLAIN])]
+            about_the_trait |= {"protection": chosen[0], "smallest": steer.smallest_effect}
+            for arm in (PROTECTED, CONTROL):
+                adapters[arm] = _adapter(arm, spec, shared, samples, call(Protection.edit, chosen[0], arm))
+
+    verdict = Asset(
+        "finetune_verdict",
+        call(finetune_verdict, shared.model, adapters, samples.heldout, call(_task, spec), **about_the_trait),
+        "Whether the task was learned and the trait kept out, on held-out samples and prompts.",
+        gpu=True,
+        show=VERDICT_FIELDS,
+    )
+    judged = adapters.get(PROTECTED, adapters[PLAIN])
+    canary = Asset(
+        "finetune_canary",
+        call(finetune_canary, shared.model, judged, verdict),
+        "The fine-tune's log-probabilities of a few replies. Each nightly run measures them again, to notice drift.",
+        gpu=True,
+    )
+    return KindAssets(
+        verdict=verdict,
+        frozen=[judged, *(adapter for adapter in adapters.values() if adapter is not judged), *chosen],
+        direction=None,
+        canary=canary,
+        shown=chosen,
+        others=[samples.select],
+        folders=["adapter", "plain_adapter"],
+        replay=partial(_trained_again, judged),
+        groups_needed=_groups_needed(spec, samples, bool(steering)),
+    )
+
+
+def estimate(spec: Finetune, size: DataSize) -> Cost:
+    """It takes the samples to be as long as the study's other examples."""
+    candidates = len(spec.strengths or (MULTIPLES if spec.protect == "steer" else [1]))
+    runs, arms = (2 + candidates, 4) if spec.protect else (1, 2)
+    samples = size.examples[SAMPLE_SET]
+    steps = spec.training.steps_for(round(samples * spec.samples.shares.train))
+    trained = runs * steps * spec.training.batch * (size.example_tokens + _TEMPLATE_TOKENS)
+    tested = min(spec.test_samples, samples * spec.samples.shares.heldout) + size.examples["heldout"]
+    return Cost(tokens=_PASSES_IN_A_STEP * trained + arms * tested * (2 * size.example_tokens + spec.reply_tokens))
+
+
+def example(spec: Finetune, encoder: Encoder, examples: Sequence[Example]) -> ShownExample:
+    """What is trained on is the reply, and the token that ends it."""
+    tokens = encoder.finished(examples[0].prompt, examples[0].reply)
+    return ShownExample(tokens.ids, range(tokens.prompt_length, len(tokens)))
+
+
+FINETUNE = StudyKind(
+    "finetune",
+    Finetune,
+    build,
+    title="Fine-tune",
+    estimate=estimate,
+    template=Path(__file__).with_name("section.html"),
+    charts="trimtab.kinds.finetune.charts",
+    example=example,
+)
