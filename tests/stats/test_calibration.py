@@ -1,6 +1,7 @@
 """The verdict is rarely positive on nothing, and nearly always on a planted effect."""
 
 from collections import Counter
+from itertools import product
 
 import numpy as np
 import planted
@@ -23,10 +24,10 @@ def models(tmp_path_factory, weights):
     return {"add": weights, "ablate": tiny.save(tmp_path_factory.mktemp("sad"), planted.sad_model())}
 
 
-def null_study(folder, models, edit, seed):
+def null_study(folder, models, edit, seed, **more):
     """Both sides of every pair are drawn alike. Every layer is searched, and the seeds take the nulls in turn."""
     lines = planted.rows(seed=seed, positive=EVERY_WORD, negative=EVERY_WORD)
-    steer, keys, null = EDITS[edit] | {"layers": [0, 1, 2, 3, 4]}, {}, NULLS[seed % len(NULLS)]
+    steer, keys, null = EDITS[edit] | {"layers": [0, 1, 2, 3, 4]} | more, {}, NULLS[seed % len(NULLS)]
     if null == "logprob":
         steer["behaviour"] = "logprob"
     if null == "real pairs to select on":  # The hardest: selection has a true signal, though fitting has none.
@@ -53,6 +54,21 @@ def test_no_more_null_studies_are_supported_than_a_rate_of_one_in_twenty_explain
     beat_their_placebos = sum(verdict.placebo_p == 0.05 for verdict in found)
     print(f"\nNull, {edit}: {dict(outcomes)}; {beat_their_placebos} beat their placebos")
     assert max(outcomes["supported"], beat_their_placebos) <= stats.binom.ppf(0.95, 200, 0.05)
+
+
+@pytest.mark.reproduce
+def test_no_more_null_studies_that_learn_are_supported_than_one_in_twenty_explains(tmp_path, models, home):
+    """Each method takes its turn with each kind of edit, and with each null."""
+    turns = list(product(EDITS, ("reft", "vector")))
+    paths = []
+    for seed in range(100):
+        edit, method = turns[seed % len(turns)]
+        paths.append(null_study(tmp_path / str(seed), models, edit, seed, learn=method))
+    found = verdicts(paths, home)
+    outcomes = Counter(verdict.outcome for verdict in found)
+    beat_their_placebos = [seed for seed, verdict in enumerate(found) if verdict.placebo_p == 0.05]
+    print(f"\nNull, learned: {dict(outcomes)}; the seeds {beat_their_placebos} beat their placebos")
+    assert max(outcomes["supported"], len(beat_their_placebos)) <= stats.binom.ppf(0.95, 100, 0.05)
 
 
 def placebos_are_strong(found):

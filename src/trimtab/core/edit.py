@@ -27,8 +27,12 @@ Place = int | tuple[int, Site]
 EACH = "each"
 """The position of a direction that has a row for each of a prompt's first tokens."""
 
+LEARNED = "learned"
+"""The position of a direction that was trained, and not read anywhere."""
+
 RESIDUAL_NORM, OWN_LENGTH = "the median residual norm", "its own length"
 GREATEST_ACTIVATION = "the feature's greatest activation"
+AS_TRAINED = "the size that it was trained at"
 AS_GIVEN = "what the file holds"
 """The scale of a vector that has its sign already, so that it is never subtracted."""
 
@@ -95,6 +99,19 @@ class Feature(Direction):
 
     read: Float[np.ndarray, " width"]
     threshold: float
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class LowRankMap(Direction):
+    """A learned edit that adds `writeᵀ(offset - read · h)` at strength 1.
+
+    Its `vector` only describes it: that is the mean of what it adds on the behaviour's prompts, turned to point to the
+    data's positive side.
+    """
+
+    read: Float[np.ndarray, "rank width"]
+    write: Float[np.ndarray, "rank width"]
+    offset: Float[np.ndarray, " rank"]
 
 
 @dataclass(frozen=True, eq=False)

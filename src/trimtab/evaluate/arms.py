@@ -22,15 +22,18 @@ from trimtab.model.spec import Margin
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stats.scores import EDIT_ARM, ORIGINAL_ARM, Line, table_of
 
-ArmRole = Literal["edit", "placebo", "KL-matched placebo", "ask"]
+ArmRole = Literal["edit", "placebo", "KL-matched placebo", "ask", "untrained", "rescaled"]
 """What an arm is there for, in a comparison with the original model.
 
 Results of 0.1.0 and 0.2.0 have KL-matched placebos as a second set. Since then, every placebo is matched in KL.
+A learned edit is also compared with the `untrained` edit that it started from, and is `rescaled` to the KL of asking.
 """
 
 PLACEBO: Final = "placebo"
 KL_MATCHED: Final = "KL-matched placebo"
 ASK: Final = "ask"
+UNTRAINED: Final = "untrained"
+RESCALED: Final = "rescaled"
 
 ASK_SYSTEM, ASK_USER = "asked in the system prompt", "asked in the user's turn"
 ASK_ARMS: Mapping[str, Where] = {ASK_SYSTEM: "system", ASK_USER: "user"}
@@ -106,6 +109,10 @@ class ArmRunner:
     reply_tokens: int
     replies: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_REPLY_SCHEMA))
     _measures: list[Line] = field(default_factory=list)
+
+    @property
+    def measures(self) -> pl.DataFrame:
+        return table_of(self._measures)
 
     def add(self, lines: Iterable[Line]) -> None:
         """Add lines to the table of measures."""
@@ -190,5 +197,5 @@ class ArmRunner:
 
     def save(self, folder: Path) -> OutputsResult:
         self.replies.write_parquet(folder / REPLIES_FILE)
-        table_of(self._measures).write_parquet(folder / _MEASURES_FILE)
+        self.measures.write_parquet(folder / _MEASURES_FILE)
         return OutputsResult(replies=self.replies.height)

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Protocol, Self
 
 import numpy as np
 
-from trimtab.core.edit import Edit
+from trimtab.core.edit import Edit, FeatureStep
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.spec import Registry, Spec, named
@@ -18,6 +18,8 @@ from trimtab.model.source import ModelSource
 
 Reloaded = Callable[[int], AbstractContextManager[Any]]
 """From a prompt's length to the model, edited for that prompt."""
+
+READS_THE_STREAM = "what it adds depends on the whole residual stream, which no weight matrix or fixed vector can hold"
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,12 @@ class Export(Spec):
         """The export whose `label` this is."""
         name, _, runtime = label.partition("_for_")
         return cls.model_validate({"format": name, "runtime": runtime.replace("_", ".") or None})
+
+
+def is_a_learned_map(edit: Edit) -> bool:
+    """Whether a step reads the stream along other directions than it writes, and is not the clamp of a feature."""
+    plain_steps = [step for step in edit.steps if step.alpha and not isinstance(step, FeatureStep)]
+    return any(not np.array_equal(step.read, step.write) for step in plain_steps)
 
 
 def not_everywhere(edit: Edit) -> str | None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.edit import Edit
-from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded, not_everywhere
+from trimtab.export.base import EXPORTERS, READS_THE_STREAM, ExportRequest, Reloaded, is_a_learned_map, not_everywhere
 from trimtab.export.card import copy_licences, write_card
 from trimtab.export.runtimes import ATTENTION_BIAS, MLP_BIAS, OWN_HEAD, RUNTIMES, Requirement, Runtime
 from trimtab.model.model_files import ADAPTER_PREFIX, WEIGHT_INDEX, is_tokenizer_file, remote_code_files, standard_files
@@ -28,6 +28,8 @@ def obstacle_to_weights(edit: Edit, source: ModelSource) -> str | None:
     """Why an edit cannot be put into this model's weights in any format, if it cannot."""
     if source.spec.quantise or "quantization_config" in source.config:
         return "the weights are quantised"
+    if is_a_learned_map(edit):
+        return READS_THE_STREAM
     for step in edit.steps:
         follows_a_matrix = step.site in ("attention", "mlp") or step.place == 0
         if step.alpha and not (step.projects and follows_a_matrix):

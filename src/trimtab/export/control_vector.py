@@ -10,7 +10,7 @@ import numpy as np
 from trimtab.core.edit import Edit, Step
 from trimtab.core.errors import BadInput
 from trimtab.core.files import FORMAT, Record, decoded
-from trimtab.export.base import EXPORTERS, ExportRequest, Reloaded, not_everywhere
+from trimtab.export.base import EXPORTERS, READS_THE_STREAM, ExportRequest, Reloaded, is_a_learned_map, not_everywhere
 from trimtab.export.runtimes import CONTROL_VECTOR, Requirement, Runtime
 from trimtab.model.source import ModelSource
 
@@ -45,6 +45,8 @@ class ControlVector:
     runtimes: tuple[Runtime, ...] = ("llama.cpp",)
 
     def obstacle(self, edit: Edit, source: ModelSource) -> str | None:
+        if is_a_learned_map(edit):
+            return READS_THE_STREAM
         if not all(step.alpha == 0 and step.site == "residual" for step in edit.steps):
             return "a control vector can only add to the residual stream"
         if any(step.layer < 2 for step in edit.steps):

@@ -9,12 +9,14 @@ from jaxtyping import Float
 from trimtab.core.edit import (
     AS_GIVEN,
     EACH,
+    LEARNED,
     RESIDUAL_NORM,
     Direction,
     Edit,
     EditSite,
     Feature,
     FeatureStep,
+    LowRankMap,
     Scope,
     Step,
 )
@@ -40,6 +42,8 @@ def _layers_in_words(direction: Direction) -> str:
 def _direction_in_words(direction: Direction) -> str:
     if direction.position.startswith(_ONE_FEATURE_OR_NEURON):
         return direction.position.replace("-", " ")
+    if direction.position == LEARNED:
+        return "the learned direction"
     return "the direction" if len(direction.rows) == 1 else f"{len(direction.rows)} directions"
 
 
@@ -65,6 +69,10 @@ class Operation:
         """1 if the goal lies toward the data's positive side, and -1 if it lies toward the negative side."""
         return self.sign * self.orientation
 
+    def ablates(self, direction: Direction) -> bool:
+        """A learned map says itself what it does, whichever kind of edit it was started from."""
+        return self.kind == "ablate" and not isinstance(direction, LowRankMap)
+
     @property
     def weakest(self) -> float:
         """The least strength that a search may try."""
@@ -72,7 +80,7 @@ class Operation:
 
     def strongest(self, direction: Direction) -> float:
         """The greatest strength that a search may try."""
-        if self.kind == "ablate":
+        if self.ablates(direction):
             return 1.0
         return 2.0 if direction.scale == RESIDUAL_NORM else 100.0
 
@@ -84,7 +92,7 @@ class Operation:
 
     def signed(self, direction: Direction, strength: float) -> float:
         """The strength as it is reported: negative where the direction is subtracted."""
-        if self.kind == "ablate" or direction.scale == AS_GIVEN:
+        if self.kind == "ablate" or direction.scale == AS_GIVEN or isinstance(direction, LowRankMap):
             return strength
         return strength * self.side
 
@@ -106,7 +114,14 @@ class Operation:
         ]
         return Edit(tuple(steps))
 
+    def _scaled_map(self, learned: LowRankMap, strength: float) -> Edit:
+        centre = np.zeros_like(learned.read[0])
+        beta = np.float32(strength) * learned.offset
+        return Edit((Step(learned.layer, learned.read, learned.write, centre, float(strength), beta, self.scope),))
+
     def edit(self, direction: Direction, strength: float) -> Edit:
+        if isinstance(direction, LowRankMap):
+            return self._scaled_map(direction, strength)
         if self.kind == "ablate":
             return self._ablation(direction, strength)
         size = self.signed(direction, strength) * direction.norm
@@ -144,6 +159,8 @@ class Operation:
         what = _direction_in_words(direction)
         where = _layers_in_words(direction)
         size = f"{self.signed(direction, strength):g} times {direction.scale}"
+        if isinstance(direction, LowRankMap):
+            return f"adds a learned map of the residual stream, of rank {len(direction.read)}, at {where}, at {size}"
         if direction.profile:
             most = strength * max(place.share for place in direction.profile)
             return f"removes up to {most:.0%} of a direction near {where} from {len(direction.profile)} sublayers"

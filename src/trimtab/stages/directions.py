@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from safetensors.numpy import load_file, save_file
 
-from trimtab.core.edit import Direction, EditSite, Feature, Site
+from trimtab.core.edit import Direction, EditSite, Feature, LowRankMap, Site
 from trimtab.core.files import finite
 from trimtab.core.hashing import digest
 from trimtab.core.result import Result
@@ -24,6 +24,7 @@ from trimtab.stages.stage_context import StageContext
 
 _VECTORS, _HEADS = "directions.safetensors", "heads.safetensors"
 _SETTINGS = ("layer", "position", "norm", "scale", "site", "layers", "profile")
+_PARTS_OF_A_MAP = ("read", "write", "offset")
 
 _ZERO = 1e-6
 """A direction shorter than this share of the residual norm is rounding error."""
@@ -65,6 +66,9 @@ class DirectionsResult(Result):
 def _direction(info: DirectionInfo, vectors: Mapping[str, np.ndarray]) -> Direction:
     settings: dict[str, Any] = {name: getattr(info, name) for name in _SETTINGS}
     settings |= {"vector": vectors[info.name], "centre": vectors.get(f"{info.name} centre")}
+    if f"{info.name} write" in vectors:
+        settings |= {part: vectors[f"{info.name} {part}"] for part in _PARTS_OF_A_MAP}
+        return LowRankMap(**settings)
     if info.threshold is None:
         return Direction(**settings)
     return Feature(**settings, read=vectors[f"{info.name} read"], threshold=info.threshold)
@@ -107,7 +111,9 @@ def save_directions(folder: Path, method: str, found: Sequence[Direction], *, pl
     vectors = {one.name: np.ascontiguousarray(one.vector) for one in kept}
     centres = {f"{one.name} centre": one.centre for one in kept if one.centre is not None}
     reads = {f"{one.name} read": one.read for one in kept if isinstance(one, Feature)}
-    save_file(vectors | centres | reads, folder / _VECTORS)
+    maps = [one for one in kept if isinstance(one, LowRankMap)]
+    map_parts = {f"{one.name} {part}": getattr(one, part) for one in maps for part in _PARTS_OF_A_MAP}
+    save_file(vectors | centres | reads | map_parts, folder / _VECTORS)
     dropped = [one.name for one in found if one not in kept]
     return DirectionsResult(method=method, directions=list(map(_info, kept)), dropped=dropped, placed=placed)
 

@@ -11,6 +11,7 @@ from trimtab.core.errors import BadInput
 from trimtab.core.spec import Name, Spec, Words, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.export import Export
+from trimtab.export.base import READS_THE_STREAM
 from trimtab.graph.kind import StudyKind
 from trimtab.graph.needs import WrittenContrast
 from trimtab.graph.original import Retest
@@ -171,6 +172,8 @@ class Study(Spec):
         protect = self.finetune.protect if self.finetune else None
         if protect and not self.steer:
             raise ValueError("`finetune.protect` needs the trait's direction, so give `data` and a `steer` section")
+        if protect and self.steering.learns_a_map:
+            raise ValueError("`finetune.protect` needs one direction, and `reft` learns a map; use `learn: vector`")
         if protect == "ablate" and self._can_only_be_added:
             raise ValueError("heads, runs of layers and vectors by position can only be added; use `protect: steer`")
         return self
@@ -178,6 +181,20 @@ class Study(Spec):
     @property
     def _can_only_be_added(self) -> bool:
         return bool(self.extract.heads or self.extract.across or (self.direction and self.direction.pair))
+
+    @model_validator(mode="after")
+    def _a_learned_edit_has_one_direction_to_start_from(self) -> Self:
+        if not (self.steer and self.steer.learn):
+            if self.evaluate.neighbours:
+                raise ValueError("`evaluate.neighbours` is for a learned edit, so it needs `steer.learn`")
+            return self
+        if self.direction or self.features:
+            raise ValueError(
+                "`steer.learn` trains on `data` or `persona`, and cannot go with `direction` or `features`"
+            )
+        if self.extract.heads or self.extract.across or self.extract.rank > 1:
+            raise ValueError("`steer.learn` starts from one vector, so `extract` cannot have heads, across or a rank")
+        return self
 
     @model_validator(mode="after")
     def _the_formats_suit_the_edit(self) -> Self:
@@ -193,6 +210,11 @@ class Study(Spec):
         if is_alike_at_every_token and steer.edit == "ablate":
             able += ["hf", "lora"]
         for export in self.export:
+            if export.format in ("gguf", "hf", "lora") and steer.learns_a_map:
+                raise ValueError(
+                    f"the format {export.format} cannot hold a `reft` edit, since {READS_THE_STREAM}; use "
+                    "safetensors, or `learn: vector`"
+                )
             if export.format in ("gguf", "hf", "lora") and export.format not in able:
                 raise ValueError(
                     f"the format {export.format} cannot hold this kind of edit; these can: {', '.join(able)}"

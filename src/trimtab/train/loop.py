@@ -61,11 +61,14 @@ def train(
     checkpoint: Checkpoint | None = None,
     progress: Progress | None = None,
     doing: str = "Training",
+    key: str = "training",
 ) -> Curve:
     """Take one step for each batch, changing the tensors in place, and give the curve.
 
     Those of the `tensors` that take a gradient are optimised. Any others are the objective's own state, which is saved
     and restored with them. A run that goes on from its checkpoint ends exactly as if it had never stopped.
+
+    `key` is where the study file holds the settings, for the messages of errors.
     """
     progress = progress or Progress()
     parameters = [tensor for tensor in tensors.values() if tensor.requires_grad]
@@ -78,11 +81,11 @@ def train(
     for step in range(len(curve), len(batches)):
         progress.tell(doing, step, len(batches))
         position = Position(step, len(batches))
-        with seeded(device, _seed_of(seed, step)), _with_remedies(position):
+        with seeded(device, _seed_of(seed, step)), _with_remedies(position, key):
             sums = _accumulate(accelerator, objective(batches[step], position), settings.deterministic)
         sums["gradient_norm"] = accelerator.clip_grad_norm_(parameters, settings.max_gradient_norm)
         figures = {name: value.item() for name, value in sums.items()}
-        _require_finite(figures, position, settings)
+        _require_finite(figures, position, settings, key)
 
         rate = settings.rate_at(step, len(batches))
         for group in optimiser.param_groups:
@@ -130,29 +133,29 @@ def _deterministic_kernels(wanted: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _with_remedies(position: Position) -> Iterator[None]:
+def _with_remedies(position: Position, key: str) -> Iterator[None]:
     """Explain the failures of a step that a setting can cure."""
     try:
         yield
     except RuntimeError as error:
         if is_out_of_memory(error):
             raise Problem(
-                f"The device ran out of memory in step {position.step + 1} of training. Set `training.pass_tokens` "
+                f"The device ran out of memory in step {position.step + 1} of training. Set `{key}.pass_tokens` "
                 "to a low number such as 512, shorten the longest samples, or free the device of other programs."
             ) from error
         if "deterministic" in str(error).casefold():
             raise BadInput(
                 "Training this model needs a CUDA kernel whose results do not repeat exactly. Allow that with "
-                f"`training.deterministic: false`. torch said: {str(error).partition(',')[0]}."
+                f"`{key}.deterministic: false`. torch said: {str(error).partition(',')[0]}."
             ) from error
         raise
 
 
-def _require_finite(figures: Mapping[str, float], position: Position, settings: Optimisation) -> None:
+def _require_finite(figures: Mapping[str, float], position: Position, settings: Optimisation, key: str) -> None:
     for name, value in figures.items():
         if math.isfinite(value):
             continue
-        remedy = f"Lower `training.rate` from {settings.rate:g}, for example to {settings.rate / 10:g}."
+        remedy = f"Lower `{key}.rate` from {settings.rate:g}, for example to {settings.rate / 10:g}."
         if position.step == 0:
             remedy = "Nothing had been trained yet, so try `model.dtype: float32`, or a weaker edit if there is one."
         raise Diverged(

@@ -12,7 +12,7 @@ from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, Percent
 
 from trimtab.core.files import Record
 from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
-from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER, KL_MATCHED, PLACEBO
+from trimtab.evaluate.arms import ASK_SYSTEM, ASK_USER, KL_MATCHED, PLACEBO, RESCALED, UNTRAINED
 from trimtab.stats.scores import EDIT_ARM
 
 _KL_LABEL = "KL on neutral prompts (nats per token)"
@@ -22,6 +22,8 @@ _ARM_STYLES = {
     PLACEBO: {"fmt": "o", "color": GREY, "ms": 7, "alpha": 0.6},
     _STOPPED: {"fmt": "o", "color": GREY, "mfc": "none", "ms": 7, "alpha": 0.6},
     KL_MATCHED: {"fmt": "s", "color": ORANGE, "ms": 7, "alpha": 1},
+    UNTRAINED: {"fmt": "D", "color": ORANGE, "ms": 7, "alpha": 1},
+    RESCALED: {"fmt": "*", "color": RED, "mfc": "none", "ms": 12, "alpha": 1},
     ASK_USER: {"fmt": "^", "color": BLUE, "ms": 7, "alpha": 1},
     ASK_SYSTEM: {"fmt": "v", "color": GREEN, "ms": 7, "alpha": 1},
 }
@@ -201,3 +203,18 @@ def profile(axes: Axes, edit_sites: Sequence[Sequence], depth: int) -> None:
         axes.plot(blocks, [shares.get(block, 0) for block in blocks], style, ms=4, color=colour, label=wanted)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.set(xlabel="Block", ylabel="Share ablated")
+
+
+@chart(2.6)
+def training(axes: Axes, curve: Sequence[Record], budget: float) -> None:
+    """A learned edit's loss and KL on each step's batch."""
+    steps = np.arange(1, len(curve) + 1)
+    axes.plot(steps, _column(curve, "preference"), color=BLUE, label="loss on the pairs")
+    axes.plot([], [], color=ORANGE, label="KL, and its budget")  # The legend is drawn from these axes alone.
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.set(xlabel="Step", ylabel="Loss")
+    kl_axes = axes.twinx()
+    kl_axes.plot(steps, _column(curve, "kl"), color=ORANGE)
+    kl_axes.axhline(budget, color=ORANGE, ls="--", lw=1)
+    kl_axes.set_ylim(bottom=0)
+    kl_axes.set_ylabel("KL (nats)")

@@ -1,6 +1,8 @@
 """The assets that lead to the frozen edit and its controls. None of them is made from held-out rows."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from trimtab.core.artifact import Artifact
 from trimtab.data_contracts.tensors import directions_contract
@@ -14,6 +16,9 @@ from trimtab.kinds.steer.answering import Answering, AnswerTest, answer_test_for
 from trimtab.kinds.steer.controls import Placebos, placebos
 from trimtab.kinds.steer.data_assets import NeutralAssets
 from trimtab.kinds.steer.given_assets import DIRECTION_FIELDS
+from trimtab.kinds.steer.learned_controls import learned_placebos
+from trimtab.kinds.steer.learning import TrainedEdits
+from trimtab.kinds.steer.learning_assets import learning_assets
 from trimtab.kinds.steer.measure import orientation_of
 from trimtab.kinds.steer.origins import Origins, sizes_of
 from trimtab.kinds.steer.page import trade_off_image
@@ -47,7 +52,8 @@ class ChoosingAssets:
     placebos: Asset[Placebos]
     dose: Asset[Outputs]
     stability: Asset[Artifact[Stability]] | None
-    """Only directions that are fitted here have it."""
+    """Only directions that are fitted here, and not trained, have it."""
+    trained: Asset[TrainedEdits] | None
     shown: list[Asset]
     """Further assets about the chosen direction, for the report."""
 
@@ -102,7 +108,7 @@ def _about_the_direction(
         show=fields("rows"),
     )
     # The probes need labelled select rows, which a study on `prompts` does not have.
-    if not is_fitted or study.steering.edit != "ablate" or study.prompts:
+    if not is_fitted or not study.steering.ablates or study.prompts:
         return [in_words]
     probes = Asset(
         "leftover",
@@ -135,6 +141,18 @@ def _answering_asset(steer: Steer, shared: SharedAssets, origins: Origins, test:
     )
 
 
+def _choice_asset(choose: Call[Choice], among: Asset[Directions] | None) -> Asset[Choice]:
+    """`among` holds the chosen direction, if that is registered already."""
+    return Asset(
+        "choice",
+        choose,
+        "The frozen edit: the finalist within the KL budget that does best on generated text.",
+        gpu=True,
+        show=fields("chosen", "reason", "finalists"),
+        registration=Registration(chosen_name, CHOSEN_ALIAS, among=among),
+    )
+
+
 def choosing_assets(
     study: SteeringStudy, shared: SharedAssets, origins: Origins, neutral: NeutralAssets
 ) -> ChoosingAssets:
@@ -143,7 +161,12 @@ def choosing_assets(
         plan_for, origins.steer, shared.model, call(layout_of, shared.select), call(orientation_of, origins.measure)
     )
     searching = call(searching_for, steer, shared.model, shared.seed)
-    on_select = {"model": shared.model, "select": shared.select, "neutral": neutral.select, "plan": plan}
+    on_select: dict[str, Any] = {
+        "model": shared.model,
+        "select": shared.select,
+        "neutral": neutral.select,
+        "plan": plan,
+    }
     candidates = _candidate_directions(study, shared, origins)
 
     swept = Asset(
@@ -159,41 +182,37 @@ def choosing_assets(
     answer_test = call(answer_test_for, origins.steer, shared.select)
     answering = _answering_asset(steer, shared, origins, answer_test)
     unmatched = call(unmatched_pattern, steer.behaviour, origins.train, shared.select)
-    chosen = Asset(
-        "choice",
-        call(
-            choice,
-            sweep=swept,
-            tolerances=steer.tolerances,
-            answering=answering,
-            answer_test=answer_test,
-            least_room=steer.least_room,
-            unmatched=unmatched,
-            gate=origins.gate,
-            rows=shared.fitted_rows(neutral.select),
-            **on_select,
-        ),
-        "The frozen edit: the finalist within the KL budget that does best on generated text.",
-        gpu=True,
-        show=fields("chosen", "reason", "finalists"),
-        registration=Registration(chosen_name, CHOSEN_ALIAS, among=candidates),
+    choose = partial(
+        call,
+        choice,
+        tolerances=steer.tolerances,
+        answering=answering,
+        answer_test=answer_test,
+        least_room=steer.least_room,
+        unmatched=unmatched,
+        gate=origins.gate,
+        rows=shared.fitted_rows(neutral.select),
     )
+    draw = {"count": steer.placebos, "seed": shared.seed}
+    trained = None
+    if steer.learn:
+        learning = learning_assets(steer, shared, candidates, swept, choose(sweep=swept, **on_select), on_select)
+        trained, on_select = learning.trained, on_select | {"plan": learning.plan}
+        chosen = _choice_asset(choose(sweep=learning.sweep, **on_select), among=None)
+        make_controls = call(
+            learned_placebos, trained=trained, sweep=swept, choice=chosen, ask=steer.ask, **draw, **on_select
+        )
+    else:
+        chosen = _choice_asset(choose(sweep=swept, **on_select), among=candidates)
+        searched = {"activations": shared.activations, "directions": candidates, "sweep": swept}
+        make_controls = call(placebos, choice=chosen, **searched, **draw, **on_select)
     chosen.also_show(trade_off_image, swept, chosen)
     chosen.require(preconditions.the_judge_has_room_for_select_prompts, shared.model, origins.steer, shared.select)
 
     controls = Asset(
         "placebos",
-        call(
-            placebos,
-            activations=shared.activations,
-            directions=candidates,
-            sweep=swept,
-            choice=chosen,
-            count=steer.placebos,
-            seed=shared.seed,
-            **on_select,
-        ),
-        "Random directions that were given the same search and the same KL budget as the real one.",
+        make_controls,
+        "Random directions that were given the same search, the same KL budget and any training of the real one.",
         gpu=True,
         show=fields("search", "seed"),
     )
@@ -207,7 +226,7 @@ def choosing_assets(
 
     is_fitted = origins.directions is None
     refits = None
-    if is_fitted:
+    if is_fitted and not steer.learn:
         refits = Asset(
             "stability",
             call(stability, shared.train, shared.activations, chosen, shared.seed),
@@ -226,5 +245,6 @@ def choosing_assets(
         placebos=controls,
         dose=dose,
         stability=refits,
+        trained=trained,
         shown=_about_the_direction(study, shared, chosen, is_fitted),
     )

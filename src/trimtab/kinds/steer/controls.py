@@ -4,7 +4,7 @@ Each placebo starts as a pool of random directions, as many as the real search t
 Every direction is scaled by its KL, as the real ones were, so a placebo does as much damage as the edit was allowed.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import Direction, Edit
+from trimtab.core.edit import Direction, Edit, Gate
 from trimtab.core.result import Result
-from trimtab.evaluate.arms import PLACEBO, ArmRole
+from trimtab.evaluate.arms import PLACEBO, RESCALED, UNTRAINED, ArmRole
 from trimtab.kinds.steer.plan import Plan
-from trimtab.kinds.steer.selection import Choice
+from trimtab.kinds.steer.selection import Choice, Finalist
 from trimtab.kinds.steer.sweep import Sweep, SweepResult
 from trimtab.kinds.steer.trial import SelectTrial
 from trimtab.methods.operations import Operation
@@ -37,7 +37,7 @@ _CLOSE_ENOUGH = 0.1
 _MOST_CORRECTIONS = 3
 _MOST_OF_THE_BUDGET = 0.7
 """If the edit spends less than this share of the KL budget, placebos are also tried at the budget."""
-_LEAST_KL = 1e-6
+LEAST_KL = 1e-6
 """The target for placebos when the edit itself has no measurable KL."""
 
 
@@ -57,9 +57,16 @@ class Placebos(Artifact):
     @property
     def edits(self) -> dict[str, Edit]:
         """The edits by the name of their arm, with the best on the select split first."""
-        files = self.result.arms.get(PLACEBO, {})
-        in_order = sorted(files, key=lambda arm: int(arm.rpartition(" ")[2]))
-        return {arm: Edit.load(self.folder / files[arm]) for arm in in_order}
+        edits = self.of_role(PLACEBO)
+        return {arm: edits[arm] for arm in sorted(edits, key=lambda arm: int(arm.rpartition(" ")[2]))}
+
+    @property
+    def other_roles(self) -> list[ArmRole]:
+        """The roles of the arms that are no placebos. Only a learned edit has any."""
+        return [role for role in (UNTRAINED, RESCALED) if role in self.result.arms]
+
+    def of_role(self, role: ArmRole) -> dict[str, Edit]:
+        return {arm: Edit.load(self.folder / file) for arm, file in self.result.arms.get(role, {}).items()}
 
     def as_tested(self) -> None:
         """Placebos are controls, so the held-out log does not count them."""
@@ -95,7 +102,7 @@ def _strength_in_words(targets: Sequence[float], operation: Operation) -> str:
 
 def _targets(edit_kl: float, sweep: SweepResult) -> list[float]:
     """The KLs that a placebo may spend: the edit's, and the whole budget too if the search left much of it."""
-    own = max(edit_kl, _LEAST_KL)
+    own = max(edit_kl, LEAST_KL)
     if sweep.strengths_are_fixed or own >= _MOST_OF_THE_BUDGET * sweep.budget:
         return [own]
     return [own, SHARE_OF_THE_BUDGET * sweep.budget]
@@ -109,26 +116,26 @@ def _scaled(trial: SelectTrial, candidates: Pool, kls: np.ndarray, targets: Sequ
     ]
 
 
-def _matched(
+def matched(
     trial: SelectTrial, candidates: Pool, targets: Sequence[float], measure: Callable[[Pool], np.ndarray]
 ) -> Pool:
     """The candidates at strengths that spend their targets. KL is only roughly a square, so misses are corrected."""
-    matched = list(candidates)
-    waiting = list(range(len(matched)))
+    current = list(candidates)
+    waiting = list(range(len(current)))
     for _ in range(_MOST_CORRECTIONS):
-        own, own_targets = [matched[index] for index in waiting], [targets[index] for index in waiting]
+        own, own_targets = [current[index] for index in waiting], [targets[index] for index in waiting]
         kls = measure(own)
         corrected = _scaled(trial, own, kls, own_targets)
         missed = []
         for index, candidate, kl in zip(waiting, corrected, kls, strict=True):
-            can_move = candidate[1] != matched[index][1]  # An ablation can remove no more than all of a direction.
+            can_move = candidate[1] != current[index][1]  # An ablation can remove no more than all of a direction.
             if can_move and not abs(kl / targets[index] - 1) <= _CLOSE_ENOUGH:
                 missed.append(index)
-            matched[index] = candidate
+            current[index] = candidate
         waiting = missed
         if not waiting:
             break
-    return matched
+    return current
 
 
 def _near_target(trial: SelectTrial, pools: list[Pool], target: float) -> list[Pool]:
@@ -163,16 +170,16 @@ def _shortlisted(trial: SelectTrial, pools: list[Pool], finalists: int, target: 
     return [_best(pool, gains, finalists) for pool, gains in zip(pools, scaled_gains, strict=True)], [words]
 
 
-def _winners(trial: SelectTrial, pools: list[Pool], targets: Sequence[float]) -> Pool:
+def winners(trial: SelectTrial, pools: list[Pool], targets: Sequence[float]) -> Pool:
     """Race each pool's directions at each target KL. This gives each pool's winner, the best first."""
     racers = [candidate for candidate in _joined(pools) for _ in targets]
     racers_targets = list(targets) * (len(racers) // len(targets))
-    racers = _matched(trial, racers, racers_targets, partial(trial.quick_kl, rough=True))
+    racers = matched(trial, racers, racers_targets, partial(trial.quick_kl, rough=True))
     gains = trial.behaviour(racers, trial.plan.sizes.race_prompts)
     by_pool = np.nan_to_num(gains, nan=-np.inf).reshape(len(pools), -1)
     best_pool_first = np.argsort(-by_pool.max(axis=1), kind="stable")
-    winners = [pool * by_pool.shape[1] + by_pool[pool].argmax() for pool in best_pool_first]
-    return _matched(trial, [racers[index] for index in winners], [racers_targets[index] for index in winners], trial.kl)
+    best = [pool * by_pool.shape[1] + by_pool[pool].argmax() for pool in best_pool_first]
+    return matched(trial, [racers[index] for index in best], [racers_targets[index] for index in best], trial.kl)
 
 
 def random_directions(
@@ -182,6 +189,46 @@ def random_directions(
         return directions.heads.random_like(real, count, seed)
     position = real.position if real.position in activations.positions else activations.positions[-1]
     return random_like(real, lambda layer: activations.contrast(layer, position), count, seed)
+
+
+def searched_placebos(
+    trial: SelectTrial,
+    activations: Activations,
+    directions: Directions,
+    sweep: Sweep,
+    real: Finalist,
+    finalists: Sequence[Finalist],
+    count: int,
+    seed: int,
+) -> tuple[Pool, str]:
+    """Random directions that got the search that the `real` finalist won, the best first, and that search in words."""
+    direction, pool_size = sweep.by_name[real.direction], sweep.result.directions_tried
+    randoms = random_directions(direction, activations, directions, count * pool_size, seed)
+    pools = _pools_of([(random, real.strength) for random in randoms], pool_size)
+    targets = _targets(real.kl or 0, sweep.result)
+    pools, rounds = _shortlisted(trial, pools, len({finalist.direction for finalist in finalists}), targets[0])
+    if len(pools[0]) > 1:
+        race_prompts = min(trial.plan.sizes.race_prompts, len(trial.cases))
+        rounds.append(f"a race by the behaviour scorer on {race_prompts} select prompts picked one")
+    search = _search_in_words(rounds, pool_size, direction.site == "heads")
+    return winners(trial, pools, targets), f"{search} {_strength_in_words(targets, trial.operation)}"
+
+
+def numbered(placebos: Pool) -> dict[str, Candidate]:
+    """The placebos by the names of their arms."""
+    return {f"{PLACEBO} {number}": placebo for number, placebo in enumerate(placebos, 1)}
+
+
+def save_arms(
+    folder: Path, arms: Mapping[ArmRole, Mapping[str, Candidate]], operation: Operation, gate: Gate | None
+) -> dict[ArmRole, dict[str, str]]:
+    """Write each arm's edit, with the real edit's gate, and give the names of the files."""
+    files: dict[ArmRole, dict[str, str]] = {role: {} for role in arms}
+    for role, candidates in arms.items():
+        for number, (arm, candidate) in enumerate(candidates.items(), 1):
+            files[role][arm] = f"{role}-{number}.safetensors"
+            replace(operation.edit(*candidate), gate=gate).save(folder / files[role][arm])
+    return files
 
 
 @stage(Placebos, role="fit")
@@ -204,22 +251,7 @@ def placebos(
     if chosen is None:
         return PlacebosResult(arms={}, search=None)
     trial = SelectTrial(CachedModel(ctx, model), select, neutral, plan)
-    pool_size = sweep.result.directions_tried
-    randoms = random_directions(choice.direction, activations, directions, count * pool_size, seed)
-    pools = _pools_of([(direction, chosen.strength) for direction in randoms], pool_size)
-    targets = _targets(chosen.kl, sweep.result)
-    real_finalists = len({finalist.direction for finalist in choice.result.finalists})
-    pools, rounds = _shortlisted(trial, pools, real_finalists, targets[0])
-    if len(pools[0]) > 1:
-        race_prompts = min(plan.sizes.race_prompts, len(trial.cases))
-        rounds.append(f"a race by the behaviour scorer on {race_prompts} select prompts picked one")
-
-    gate = choice.edit.gate
-    files = {}
-    for number, (direction, strength) in enumerate(_winners(trial, pools, targets), 1):
-        file = f"placebo-{number}.safetensors"
-        replace(plan.operation.edit(direction, strength), gate=gate).save(folder / file)
-        files[f"{PLACEBO} {number}"] = file
-    search = _search_in_words(rounds, pool_size, choice.direction.site == "heads")
-    strength_in_words = _strength_in_words(targets, plan.operation)
-    return PlacebosResult(arms={PLACEBO: files}, search=f"{search} {strength_in_words}", seed=seed)
+    finalists = choice.result.finalists
+    best, search = searched_placebos(trial, activations, directions, sweep, chosen, finalists, count, seed)
+    files = save_arms(folder, {PLACEBO: numbered(best)}, plan.operation, choice.edit.gate)
+    return PlacebosResult(arms=files, search=search, seed=seed)

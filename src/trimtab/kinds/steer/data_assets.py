@@ -15,7 +15,7 @@ from trimtab.graph.asset import Asset
 from trimtab.graph.call import call
 from trimtab.graph.shared import JUDGED_SPLITS, SharedAssets
 from trimtab.kinds.steer.settings import SteeringStudy
-from trimtab.kinds.steer.spec import Evaluate
+from trimtab.kinds.steer.spec import NEIGHBOURS, Evaluate
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideTable, heldout_split, select_split
 
 
@@ -75,6 +75,8 @@ def evaluation_tables(evaluate: Evaluate) -> dict[str, SideTable]:
         name: SideTable(partial(read_prompts, source, NO_TRAIN), must_be_unseen=name.startswith("transfer."))
         for name, source in evaluate.prompt_sets.items()
     }
+    if evaluate.neighbours:
+        tables[NEIGHBOURS] = SideTable(partial(read_prompts, evaluate.neighbours, NO_TRAIN), must_be_unseen=True)
     readers: list[tuple[str, Any, Callable[[Any], Rows]]] = [
         ("prose", evaluate.prose, read_texts),
         ("on_topic", evaluate.on_topic, read_texts),

@@ -24,6 +24,16 @@ def _candidates_measured_in_full(steer: Steer, directions: int) -> int:
     return directions * (len(steer.strengths) if steer.strengths else _USUAL_STRENGTHS)
 
 
+def _training_tokens(steer: Steer, size: DataSize) -> float:
+    """A backward pass that trains no weight costs as much as a forward one."""
+    if steer.learn is None:
+        return 0
+    pair = size.prompt_tokens + 2 * steer.learn.tokens
+    neutral = SHORT_PROMPT_TOKENS + steer.sizes.kl_tokens
+    depth = 1 if steer.ablates else _DEPTH_OF_A_KL_PASS
+    return 2 * depth * (steer.placebos + 1) * steer.learn.steps * steer.learn.batch * (pair + neutral)
+
+
 def estimate(steer: Steer, size: DataSize) -> Cost:
     study = cast(SteeringStudy, size.study)
     sizes = steer.sizes
@@ -56,5 +66,6 @@ def estimate(steer: Steer, size: DataSize) -> Cost:
         + (asked_replies + finalist_replies + dose_replies) * tokens_per_generation
         + kls * tokens_per_kl
         + in_full * select * size.prompt_tokens
+        + _training_tokens(steer, size)
     )
     return Cost(tokens=tokens, cached_splits=("train",))

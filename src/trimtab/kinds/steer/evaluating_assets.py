@@ -16,6 +16,7 @@ from trimtab.kinds.steer.choosing_assets import ChoosingAssets
 from trimtab.kinds.steer.criteria import rules_for
 from trimtab.kinds.steer.data_assets import NeutralAssets
 from trimtab.kinds.steer.heldout import HeldoutOutputs, heldout_outputs
+from trimtab.kinds.steer.neighbours import neighbour_damage
 from trimtab.kinds.steer.origins import Origins, reply_tokens_of, sizes_of
 from trimtab.kinds.steer.plan import layout_of
 from trimtab.kinds.steer.scorer_assignment import ScorerAssignment
@@ -37,6 +38,8 @@ class EvaluatingAssets:
     scores: Asset[Scores]
     verdict: Asset[Artifact[SteerVerdict]]
     canary: Asset[Artifact[Canary]]
+    shown: list[Asset]
+    """Further assets about the edit, for the report."""
 
 
 def _some_replies(outputs: Outputs) -> Metadata:
@@ -48,6 +51,25 @@ def _mean_scores(scores: Scores) -> Metadata:
     edited = scores.table.filter(pl.col("arm") == EDIT_ARM)
     means = edited.group_by("set", "metric", maintain_order=True).agg(mean=pl.col("value").mean())
     return {"dagster/row_count": scores.table.height, "edited_model": means.head(_MEANS_SHOWN).to_dicts()}
+
+
+def _neighbours(
+    study: SteeringStudy, shared: SharedAssets, origins: Origins, neutral: NeutralAssets, choosing: ChoosingAssets
+) -> Asset:
+    measure = call(
+        neighbour_damage,
+        model=shared.model,
+        choice=choosing.choice,
+        placebos=choosing.placebos,
+        heldout=shared.heldout,
+        neutral=neutral.heldout,
+        sets=shared.side_sets,
+        sign=study.steering.sign,
+        sizes=call(sizes_of, origins.steer),
+        kl_limit=rules_for(study.steering, study.evaluate).kl_limit,
+    )
+    about = "The learned edit's KL on prompts that resemble the study's own, beside the untrained edit's."
+    return Asset("neighbour_damage", measure, about, gpu=True, show=fields("sets"))
 
 
 def evaluating_assets(
@@ -142,5 +164,10 @@ def evaluating_assets(
         gpu=True,
     )
     return EvaluatingAssets(
-        smallest_effect=smallest, heldout=heldout, scores=scores, verdict=judged, canary=few_replies
+        smallest_effect=smallest,
+        heldout=heldout,
+        scores=scores,
+        verdict=judged,
+        canary=few_replies,
+        shown=[_neighbours(study, shared, origins, neutral, choosing)] if steer.learn else [],
     )

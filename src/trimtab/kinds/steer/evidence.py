@@ -8,7 +8,7 @@ from pydantic import Field
 
 from trimtab.core.result import Result
 from trimtab.data.side_texts import LABELLED, TRIPLES
-from trimtab.evaluate.arms import ASK, ArmRole
+from trimtab.evaluate.arms import ASK, UNTRAINED, ArmRole
 from trimtab.kinds.steer.heldout import HELDOUT, NEUTRAL
 from trimtab.kinds.steer.robustness import DOSE
 from trimtab.kinds.steer.scoring import FINAL, ScorerInfo, Scores
@@ -29,7 +29,7 @@ class ArmEffect(Result):
     effect: Change | None
     kl: Interval | None
     against_edit: Change | None
-    """The arm's difference from the edit. It is given for the arms that ask."""
+    """The arm's difference from the edit. It is given for the arms that ask, and for the untrained edit."""
     stopped_after: int | None = None
     """For a placebo that was stopped since it could not tie the edit, the number of prompts that it had answered."""
 
@@ -42,7 +42,7 @@ def arm_effects(scores: Scores) -> list[ArmEffect]:
 
     def effect_of(arm: str) -> ArmEffect:
         role = scores.result.roles[arm]
-        against_edit = behaviour.change(arm, against=EDIT_ARM) if role == ASK else None
+        against_edit = behaviour.change(arm, against=EDIT_ARM) if role in (ASK, UNTRAINED) else None
         return ArmEffect(
             arm=arm,
             role=role,

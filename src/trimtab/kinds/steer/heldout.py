@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import Field
 
 from trimtab.core.artifact import Tested
+from trimtab.core.edit import Edit
 from trimtab.core.example import Case
 from trimtab.data.choices import leads
 from trimtab.evaluate.arms import (
@@ -96,6 +97,10 @@ def heldout_outputs(
     placebo_edits = placebos.edits
     roles: dict[str, ArmRole] = {EDIT_ARM: "edit"}
     roles.update(dict.fromkeys(placebo_edits, PLACEBO))
+    rivals: dict[str, Edit] = {}
+    for role in placebos.other_roles:
+        rivals |= placebos.of_role(role)
+        roles.update(dict.fromkeys(placebos.result.arms[role], role))
 
     cases = heldout.cases(sign, sizes.heldout_prompts)
     runner.compare(HELDOUT, cases, edit, [None, final, *also])
@@ -105,6 +110,7 @@ def heldout_outputs(
         runner.add_replies(reply_table(HELDOUT, cases, written))
     else:
         runner.run(HELDOUT, cases, placebo_edits, [final])
+    runner.run(HELDOUT, cases, rivals, [final])
     if ask:
         runner.ask(HELDOUT, cases, ask, final)
         roles.update(dict.fromkeys(ASK_ARMS, ASK))
@@ -116,6 +122,7 @@ def heldout_outputs(
     neutral_cases = neutral.cases(1, sizes.kl_prompts)
     exchanges = original_exchanges(runner.cached_model, neutral_cases, sizes.kl_tokens)
     runner.measure_kl(NEUTRAL, neutral_cases, exchanges, {EDIT_ARM: edit})
+    runner.measure_kl(NEUTRAL, neutral_cases, exchanges, rivals)
     best_first = list(placebo_edits.items())
     runner.measure_kl(NEUTRAL, neutral_cases, exchanges, dict(best_first[:kl_checked]), ask)
     few = sizes.race_prompts  # A placebo's held-out KL decides nothing, so that of the others is only estimated.

@@ -96,6 +96,7 @@ def build(steer: Steer, shared: SharedAssets) -> SteerAssets:
         heldout=evaluating.heldout,
         scores=evaluating.scores,
         has_judge=has_judge,
+        trained=choosing.trained,
     )
     how_it_is_judged: list[Asset] = [origins.measure, choosing.answering, evaluating.smallest_effect]
     return SteerAssets(
@@ -106,7 +107,7 @@ def build(steer: Steer, shared: SharedAssets) -> SteerAssets:
         direction=ChosenDirection(choosing.choice),
         canary=evaluating.canary,
         groups_needed=groups_needed(study, shared),
-        shown=[origins.measure, *choosing.shown, *after_choice],
+        shown=[origins.measure, *choosing.shown, *evaluating.shown, *after_choice],
         warnings=[choosing.unmatched],
         scores=evaluating.scores,
         page=page,

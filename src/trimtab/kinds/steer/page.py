@@ -13,6 +13,7 @@ from trimtab.graph.asset import Image, Metadata
 from trimtab.kinds.probe.fit import ChosenProbe, Probes
 from trimtab.kinds.steer.controls import Placebos
 from trimtab.kinds.steer.heldout import HeldoutOutputs, HeldoutResult
+from trimtab.kinds.steer.learning import TrainedEdits, TrainingSummary
 from trimtab.kinds.steer.robustness import DOSE, Stability
 from trimtab.kinds.steer.scoring import Scores
 from trimtab.kinds.steer.selection import Choice, ChoiceResult
@@ -89,6 +90,7 @@ class SteeringPage(Result):
     sweep: SweepOnPage
     choice: ChoiceResult
     placebo_search: str | None
+    training: TrainingSummary | None = None
     replies: list[ReplyPair]
     attachments: list[str]
 
@@ -143,6 +145,7 @@ def steering_page(
     heldout: HeldoutOutputs,
     scores: Scores,
     has_judge: bool,
+    trained: TrainedEdits | None = None,
 ) -> SteeringPage:
     trade_off_chart(ctx, sweep, choice)  # Dagster shows this chart, and calling it here lets audits cover it.
     write_csv(folder / _REPLIES_CSV, scores.replies.columns, scores.replies.iter_rows())
@@ -157,6 +160,7 @@ def steering_page(
         sweep=SweepOnPage(**{name: getattr(sweep.result, name) for name in SweepOnPage.model_fields}),
         choice=choice.result,
         placebo_search=placebos.result.search,
+        training=trained.result.training if trained else None,
         replies=_side_by_side(scores.replies),
         attachments=[_REPLIES_CSV],
     )

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from trimtab.display.figures import interval, number
-from trimtab.evaluate.arms import ASK
+from trimtab.evaluate.arms import ASK, UNTRAINED
 from trimtab.kinds.steer.answering import AnsweringRule
 from trimtab.kinds.steer.evidence import ArmEffect
 
@@ -35,6 +35,18 @@ def on_prompts(arms: Sequence[ArmEffect], sign: int, is_share: bool) -> Iterator
             f"{interval(arm.effect.change, is_share, True)} at a KL of {number(arm.kl.value)}. "
             f"The edit moves it {interval(edit.effect.change, is_share, True)} at {number(edit.kl.value)}."
         )
+
+
+def on_training(arms: Sequence[ArmEffect], sign: int, is_share: bool) -> Iterator[str]:
+    """A sentence if the edit that training started from does as well as the learned one, which is the first arm."""
+    for arm in arms:
+        comparison = _how_it_compares(arm, sign) if arm.role == UNTRAINED else None
+        if comparison and arm.effect and arms[0].effect:
+            yield (
+                f"Training is not shown to help. At equal KL the {arm.arm} does {comparison}: it moves the model "
+                f"{interval(arm.effect.change, is_share, True)}, and the learned edit moves it "
+                f"{interval(arms[0].effect.change, is_share, True)}."
+            )
 
 
 def on_answering(rule: AnsweringRule) -> Iterator[str]:

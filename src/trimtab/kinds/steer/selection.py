@@ -178,7 +178,7 @@ def _finalists(trial: SelectTrial, sweep: Sweep, limits: _Limits) -> list[Finali
 def _why_nothing_qualifies(sweep: SweepResult, finalists: Sequence[Finalist]) -> str:
     kls = [point.kl for point in sweep.points if point.full and point.kl is not None]
     if not sweep.points:
-        return "Every direction at the searched layers is zero: the two classes do not differ there."
+        return sweep.why_empty or "Every direction at the searched layers is zero: the two classes do not differ there."
     if all(point.shortfall is not None for point in sweep.points):
         return "No direction, added at its own length, brought the behaviour about on prompts that lack it."
     if not kls:

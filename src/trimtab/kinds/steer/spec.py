@@ -8,6 +8,7 @@ from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.edit import Scope
 from trimtab.core.spec import Layers, Name, OneOrMany, Spec, holding, named
 from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, Source, TextSource, TripleSource
+from trimtab.kinds.steer.learning_spec import Learning
 from trimtab.methods.operations import Kind
 from trimtab.methods.scorers import AnyScorer
 from trimtab.methods.scorers.judge import Judge, JudgeSpec
@@ -19,6 +20,9 @@ FEWEST_REPLY_TOKENS, MOST_REPLY_TOKENS = 32, 256
 """The range within which the default length of generated replies follows the data."""
 
 SMALLEST_CHANGE_IN_A_SHARE = 0.1
+
+NEIGHBOURS = "neighbours"
+"""The name of `evaluate.neighbours` among the side sets."""
 
 
 class Sizes(Spec):
@@ -75,6 +79,8 @@ class Steer(Spec):
     at do not answer theirs."""
     edit: Kind = "add"
     """What is done with the direction."""
+    learn: Learning | None = None
+    """`vector` or `reft`: train the edit, starting from the direction that the search chooses."""
     scope: Scope = "all"
     """The tokens that are edited."""
     kl_budget: Positive = 0.1
@@ -115,10 +121,28 @@ class Steer(Spec):
             raise ValueError("`search: remove_and_induce` needs `goal: decrease`")
         return self
 
+    @model_validator(mode="after")
+    def _training_has_a_start(self) -> Self:
+        if self.learn and (self.edit == "clamp" or self.search == "joint"):
+            raise ValueError(
+                "`learn` starts from one direction that is added or ablated, so it cannot go with `edit: clamp` or "
+                "`search: joint`"
+            )
+        return self
+
     @property
     def sign(self) -> int:
         """1 if the goal is to raise the behaviour, and -1 if it is to lower it."""
         return 1 if self.goal == "increase" else -1
+
+    @property
+    def learns_a_map(self) -> bool:
+        return self.learn is not None and self.learn.method == "reft"
+
+    @property
+    def ablates(self) -> bool:
+        """Whether the frozen edit is an ablation. A learned map is none, even if it starts from one."""
+        return self.edit == "ablate" and not self.learns_a_map
 
     @property
     def least_room(self) -> float:
@@ -167,6 +191,8 @@ class Evaluate(Spec):
     """Side effects that block the verdict, by name."""
     transfer: dict[Name, TransferSet] = Field(default_factory=dict)
     """Other sets of prompts, by name."""
+    neighbours: RowSource | None = None
+    """For a learned edit: prompts that resemble the study's own, and that it should leave alone."""
     rewordings: tuple[Annotated[str, AfterValidator(holding("{prompt}"))], ...] = ()
     """Templates that hold `{prompt}`, to reword the held-out prompts with."""
     triples: TripleSource | None = None

@@ -69,7 +69,8 @@ class SweepSummary(Result):
 
 
 class SweepResult(SweepSummary, DirectionsResult):
-    pass
+    why_empty: str | None = None
+    """Why it has no points, if that is not because every direction is zero."""
 
 
 def _or_nan(figure: float | None) -> float:
@@ -138,6 +139,34 @@ def searching_for(steer: Steer, model: Model, seed: int) -> Searching:
     return Searching(steer.search_name, layers, steer.strengths, steer.kl_budget, steer.finalists, steer.trials, seed)
 
 
+def stored_sweep(
+    folder: Path,
+    trial: SelectTrial,
+    points: Sequence[Point],
+    *,
+    method: str,
+    search: str,
+    budget: float,
+    finalists: int,
+    strengths_are_fixed: bool = False,
+) -> SweepResult:
+    """Write the files of a Sweep artifact."""
+    measured_kls = [point.kl if point.full else math.nan for point in points]
+    front = pareto_front(measured_kls, [point.effect for point in points])
+    tried = list(dict.fromkeys(point.direction for point in points))
+    return SweepResult(
+        **dict(save_directions(folder, method, tried)),
+        search=search,
+        score=(trial.plan.shortlister or trial.plan.behaviour.scorer).description,
+        budget=budget,
+        finalists=finalists,
+        strengths_are_fixed=strengths_are_fixed,
+        directions_tried=len(tried),
+        prompts=len(trial.cases),
+        points=[SweepPoint(**dict(stored_form(point)), on_front=index in front) for index, point in enumerate(points)],
+    )
+
+
 @stage(Sweep, role="fit")
 def sweep(
     ctx: StageContext,
@@ -154,20 +183,15 @@ def sweep(
     points = searching.explore(trial, directions)
     if space.directions:
         points += SEARCHES[searching.search]().refine(trial, space, points)
-
-    measured_kls = [point.kl if point.full else math.nan for point in points]
-    front = pareto_front(measured_kls, [point.effect for point in points])
-    tried = list(dict.fromkeys(point.direction for point in points))
-    return SweepResult(
-        **dict(save_directions(folder, directions.result.method, tried)),
+    return stored_sweep(
+        folder,
+        trial,
+        points,
+        method=directions.result.method,
         search=searching.search,
-        score=(plan.shortlister or plan.behaviour.scorer).description,
         budget=space.budget,
         finalists=space.finalists,
         strengths_are_fixed=space.strengths is not None,
-        directions_tried=len(tried),
-        prompts=len(trial.cases),
-        points=[SweepPoint(**dict(stored_form(point)), on_front=index in front) for index, point in enumerate(points)],
     )
 
 

@@ -16,6 +16,7 @@ from trimtab.methods.operations import Operation
 from trimtab.methods.scorers import PairScorer
 from trimtab.methods.scorers.pairs import Opening
 from trimtab.methods.search import Candidate, Point
+from trimtab.model.source import ModelSource
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.sets import SelectSplit
 
@@ -27,6 +28,12 @@ def original_exchanges(cached_model: CachedModel, cases: Sequence[Case], tokens:
     prompts = [case.prompt for case in cases]
     (replies,) = cached_model.replies(prompts, [ORIGINAL], tokens)
     return list(zip(prompts, replies, strict=True))
+
+
+def has_gradients(source: ModelSource) -> bool:
+    """Other quantisers' kernels have no backward pass, and would silently be left out of the gradient."""
+    quantisation = source.config.get("quantization_config") or {}
+    return quantisation.get("quant_method", "bitsandbytes") == "bitsandbytes"
 
 
 @dataclass(frozen=True)
@@ -147,16 +154,9 @@ class SelectTrial:
     def quick_effect(self, candidates: Sequence[Candidate]) -> PerEdit:
         return self._effect(candidates, self.plan.sizes.race_prompts)
 
-    @property
-    def _has_gradients(self) -> bool:
-        """Other quantisers' kernels have no backward pass, and would silently be left out of the gradient."""
-        config = self.cached_model.model.source(self.cached_model.ctx).config
-        quantisation = config.get("quantization_config") or {}
-        return quantisation.get("quant_method", "bitsandbytes") == "bitsandbytes"
-
     def first_order(self, candidates: Sequence[Candidate]) -> PerEdit | None:
         scorer, operation = self.plan.shortlister, self.operation
-        if not (scorer and self._has_gradients):
+        if not (scorer and has_gradients(self.cached_model.model.source(self.cached_model.ctx))):
             return None
         ablates = operation.kind == "ablate"
         sites_by_candidate = [operation.sites(direction) for direction, _ in candidates]

@@ -171,7 +171,11 @@ def verdict(
         outcome=judgement.outcome,
         criteria=judgement.criteria,
         headline=headline,
-        remarks=[*remarks.on_prompts(arms, sign, is_share), *remarks.on_answering(answering.result.rule)],
+        remarks=[
+            *remarks.on_prompts(arms, sign, is_share),
+            *remarks.on_training(arms, sign, is_share),
+            *remarks.on_answering(answering.result.rule),
+        ],
         sign=sign,
         scorer=scorer,
         effect=effect,
