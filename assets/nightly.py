@@ -56,7 +56,7 @@ def _show(resources: RunResources, study: str, accepted: Report, night: Artifact
         publish(resources, report)
     values = dict(night.facts)
     Approvals(home, registry, study).settle()
-    for direction in accepted.directions[:1]:
+    for direction in accepted.versions[:1]:
         flag = None if night.result.passed else f"{night.result.time[:10]}: {night.result.summary}"
         registry.tag(direction, flagged=flag)
         values["direction"] = direction

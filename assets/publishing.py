@@ -89,7 +89,7 @@ def _with_whole_paths(run: StudyRun, report: Report) -> dict[str, Any]:
 def publish_result(run: StudyRun, report: Report) -> dict[str, Any]:
     """Make a report the study's latest result. What this returns is metadata for Dagster."""
     history = run.resources.home.history(run.file.name)
-    history.add_result(report, report.directions, sources_of(run))
+    history.add_result(report, report.versions, sources_of(run))
     history.set_latest(report, run.files_digest)
     published = publish(run.resources, report)
     result = _with_whole_paths(run, report) | {"report": str(published.page)}

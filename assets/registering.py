@@ -9,6 +9,7 @@ from trimtab.assets.study_run import StudyRun
 from trimtab.core.hashing import digest
 from trimtab.data.fitted_rows import FittedRows
 from trimtab.graph.asset import Asset, with_upstream
+from trimtab.resources.adapter_registry import AdapterRegistry
 from trimtab.stages.directions import Directions
 from trimtab.stages.sets import RowSet
 from trimtab.train.fit import Adapter
@@ -61,14 +62,19 @@ def _fitted_rows(run: StudyRun) -> FittedRows:
     return FittedRows.union([*own, *(run.verified(files).fitted_on for files in run.graph.shared.imported)])
 
 
-def _register(run: StudyRun, asset: Asset, directions: Directions) -> dict[str, str]:
+def _origin(run: StudyRun, asset: Asset) -> dict[str, str]:
+    """The tags that say which model and data a version came from."""
     model = run.ctx.locate(run.study.model)
-    origin = {
+    return {
         "model": model.name,
         "model_revision": model.revision or model.fingerprint,
         "model_fingerprint": model.fingerprint,
         "data_fingerprint": _data_fingerprint(run, asset),
     }
+
+
+def _register(run: StudyRun, asset: Asset, directions: Directions) -> dict[str, str]:
+    origin = _origin(run, asset)
     history = run.resources.home.history(run.file.name)
     sources = _read_by(with_upstream([asset]), sources_of(run))
     history.add_result(directions, [], sources)  # First, so that whatever is registered is safe from `trimtab gc`.
@@ -109,5 +115,12 @@ def publish_adapter(run: StudyRun, asset: Asset) -> dict[str, Any]:
     """Log an asset that is a trained adapter, with its curves. The result is metadata for Dagster."""
     if not issubclass(asset.gives, Adapter) or run.failures(asset):
         return {}
-    address = run.resources.registry.log_adapter(run.file.name, asset.name, run.verified(asset))
-    return {"mlflow": dg.MetadataValue.url(address)}
+    registry = AdapterRegistry(run.resources.home)
+    logged = registry.log_adapter(run.file.name, asset.name, run.verified(asset))
+    return {"mlflow": dg.MetadataValue.url(registry.run_page_of(logged))}
+
+
+def registered_adapter(run: StudyRun, asset: Asset[Adapter]) -> str:
+    """The MLflow URI of the adapter that a section stands for."""
+    registry = AdapterRegistry(run.resources.home)
+    return registry.register_adapter(run.file.name, asset.name, run.verified(asset), _origin(run, asset))

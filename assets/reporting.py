@@ -1,7 +1,7 @@
 """The report's asset, which every study ends with. It is made from what the study's sections declare."""
 
 from trimtab import __version__
-from trimtab.assets.registering import registered
+from trimtab.assets.registering import registered, registered_adapter
 from trimtab.assets.study_run import StudyRun
 from trimtab.assets.tries import heldout_use
 from trimtab.core.files import Record
@@ -55,6 +55,7 @@ def _section(run: StudyRun, kind: StudyKind, assets: KindAssets) -> Section:
         verdict_asset=assets.verdict.name,
         scores_asset=(assets.scores or assets.verdict).name,
         direction=_place_of(run, assets.direction),
+        adapter_asset=assets.adapter.name if assets.adapter and verdict.outcome != "nothing_qualifies" else None,
         watched=_watched(run, assets, verdict),
         mlflow_files={asset.name: name for asset, name in assets.mlflow_files.items()},
         metric_prefix=f"{kind.key}_" if kind.metric_prefix is None else kind.metric_prefix,
@@ -64,14 +65,17 @@ def _section(run: StudyRun, kind: StudyKind, assets: KindAssets) -> Section:
 def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
     """What the report says of the study itself."""
     uris: dict[str, str | None] = {}
+    adapters: dict[str, str] = {}
     own_settings: Record = {}
     for kind, assets in run.graph.sections.items():
         own_settings |= run.value(dict(assets.about))
         if assets.direction:
             place = sections[kind.key].direction
             uris[kind.key] = registered(run, assets.direction.asset)[place.name] if place else None
+        if assets.adapter and sections[kind.key].adapter_asset:
+            adapters[kind.key] = registered_adapter(run, assets.adapter)
     links = {"Dagster": f"{run.resources.home.dagster_ui}/asset-groups/{run.file.name}"}
-    if first := next(filter(None, uris.values()), None):
+    if first := next(filter(None, [*adapters.values(), *uris.values()]), None):
         links["MLflow"] = run.resources.registry.page_of(first)
     assert run.data_summary
     if run.file.overrides:
@@ -86,6 +90,7 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
         "revision": model.revision,
         "data": run.data_summary.to_json(),
         "directions": uris,
+        "adapters": adapters,
         "links": links,
         "seed": run.study.seed,
         "trimtab": __version__,

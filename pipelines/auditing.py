@@ -16,6 +16,7 @@ from trimtab.core.progress import Listener
 from trimtab.core.storage import Storage
 from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
+from trimtab.resources.adapter_registry import AdapterRegistry
 from trimtab.resources.home import Home
 from trimtab.resources.pages import altered_pages
 from trimtab.resources.registry import ModelRegistry, parts_of
@@ -88,7 +89,7 @@ def _replaced_versions(registry: ModelRegistry, history: History, lineage: Linea
 
 
 def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
-    lineage, registry = Lineage.of(home.store.storage, subject.roots), ModelRegistry(home)
+    lineage, registry = Lineage.of(home.store.storage, subject.roots), AdapterRegistry(home)
     lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
     lineage.faults += registry.adapter_faults(subject.study, {one.content for one in lineage.records})
     reports = {one: record for one, record in lineage.records.items() if one.stage == "report"}

@@ -316,7 +316,7 @@ def promote(
     by: Annotated[str | None, typer.Option(help="Who approves. By default, the user who is logged in.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Give a study's direction the alias `approved` in MLflow, if it is supported and passes its audit."""
+    """Give a study's direction or adapter the alias `approved` in MLflow, if it is supported and passes its audit."""
     from trimtab.pipelines import promoting, terminal
     from trimtab.resources.home import Home
 

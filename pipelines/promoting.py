@@ -28,7 +28,7 @@ def _is_watched(home: Home, history: History, report: Report) -> bool:
 
 
 def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
-    """The latest report and its direction. A Problem says why they cannot be approved."""
+    """The latest report, and its adapter or direction. A Problem says why they cannot be approved."""
     history = home.history(name)
     entries = [entry for entry in history.results() if entry["artifact"] == latest["artifact"]]
     uris = [uri for entry in entries for uri in entry["directions"]]
@@ -38,8 +38,8 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
     report = home.store.open(Report, artifact_of(latest))
     if report.result.outcome != "supported":
         raise _refusal(f"Its verdict is {with_its_rules(report.result.outcome, report.rules)}.")
-    if not report.directions:
-        raise _refusal("It has no direction.")
+    if not report.versions:
+        raise _refusal("It has no direction and no adapter.")
     night = history.latest_night(report)
     # Nights evaluate only the accepted result, so another result could never clear a failure from its own time.
     if night and not night["passed"] and _is_watched(home, history, report):
@@ -50,11 +50,11 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
             f"Changed since its latest result: {', '.join(changes)}.",
             "Run the study again to promote what its files say now, or put the files back.",
         )
-    return report, report.directions[0]
+    return report, report.versions[0]
 
 
 def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
-    """Approve a study's latest result: its direction, at the layer and strength that were evaluated."""
+    """Approve a study's latest result: its adapter, or else its direction as it was evaluated."""
     if not why.strip():
         raise BadInput("Give the reason with --why.")
     name = home.follow(study)

@@ -1,4 +1,4 @@
-"""MLflow: a registered model for each study, a version for each direction, and a run for each evaluation or adapter."""
+"""MLflow: a registered model for each study, a version for each direction, and a run for each evaluation."""
 
 import json
 import logging
@@ -14,7 +14,7 @@ from typing import Any
 
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.files import FORMAT
-from trimtab.core.hashing import digest, file_digest
+from trimtab.core.hashing import file_digest
 from trimtab.core.system_errors import explained
 from trimtab.data.fitted_rows import FITTED_ON, UNKNOWN, FittedRows
 from trimtab.resources.database import Database
@@ -22,11 +22,9 @@ from trimtab.resources.direction_model import DIRECTION_FILE, MODEL_FILE, save_d
 from trimtab.resources.home import Home
 from trimtab.resources.parameters import DataSet
 from trimtab.stages.directions import Directions
-from trimtab.train.fit import Adapter
 
 APPROVED = "approved"
 
-_ADAPTER = "LoRA adapter"
 _NOTE = "mlflow.note.content"
 _HASH_TAGS = {DIRECTION_FILE: "file_sha256", MODEL_FILE: "mlmodel_sha256"}
 """The tag that holds the hash of each file of a version."""
@@ -135,8 +133,10 @@ class ModelRegistry:
         tags = {"artifact": key, "kind": asset, "format": str(FORMAT), _NOTE: self._link(study, asset)}
         return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{asset} {key[:8]}")
 
-    def _versions(self, study: str) -> dict[str, Any]:
-        """A study's versions, by the hash of each one's direction."""
+    def _versions(self, study: str, asset: str) -> dict[str, Any]:
+        """A study's versions, by the hash of what each holds. If the study has no registered model, it gets one."""
+        if not self.client.search_registered_models(f"name = '{study}'"):
+            self.client.create_registered_model(study, description=self._link(study, asset))
         versions: dict[str, Any] = {}
         token = None
         while True:
@@ -161,8 +161,14 @@ class ModelRegistry:
             except (MlflowException, OSError):
                 return False
 
+    def _altered_among(self, address: str, hashes: str) -> list[str]:
+        """The files at an address that are not as a tag lists them. The tag is JSON, with the hash of each by name."""
+        return [name for name, sha in json.loads(hashes).items() if not self._holds(address, name, sha)]
+
     def _damaged(self, version: Any) -> list[str]:
         """The files of a version that do not have the hash in its tags. The first releases wrote no `MLmodel`."""
+        if "files" in version.tags:  # It is an adapter.
+            return self._altered_among(version.source, version.tags["files"])
         expected = [name for name, tag in _HASH_TAGS.items() if name == DIRECTION_FILE or tag in version.tags]
         return [name for name in expected if not self._holds(version.source, name, version.tags.get(_HASH_TAGS[name]))]
 
@@ -173,9 +179,7 @@ class ModelRegistry:
         described = directions.result.directions
         rows: dict[str, Any] = {FITTED_ON: fitted_on.to_json()}
         with self._writing() as client, tempfile.TemporaryDirectory() as scratch:
-            if not client.search_registered_models(f"name = '{study}'"):
-                client.create_registered_model(study, description=self._link(study, asset))
-            versions = self._versions(study)
+            versions = self._versions(study, asset)
             run = self._run(study, asset, directions.key).info
             for found in described:
                 held = versions.get(found.hash)
@@ -200,61 +204,6 @@ class ModelRegistry:
                 client.set_terminated(run.run_id)
         return {found.name: f"models:/{study}/{versions[found.hash].version}" for found in described}
 
-    def _logged_adapters(self, experiment: str, condition: str | None = None) -> Iterator[Any]:
-        token = None
-        while True:
-            page = self.client.search_logged_models([experiment], condition, page_token=token)
-            yield from (model for model in page if model.model_type == _ADAPTER)
-            token = page.token
-            if not token:
-                return
-
-    def _altered_in_model(self, logged: Any) -> list[str]:
-        hashes = json.loads(logged.tags["files"])
-        return [name for name, sha in hashes.items() if not self._holds(logged.artifact_location, name, sha)]
-
-    def log_adapter(self, study: str, asset: str, adapter: Adapter) -> str:
-        """Give an adapter a run that has its curves by step, and a logged model that has its files.
-
-        What is there already is kept, and damaged files are mended. The result is the run's address.
-        """
-        from mlflow.entities import Metric, Param
-
-        arguments = adapter.record["arguments"]
-        settings = {
-            name: json.dumps(value) for name, value in (arguments["training"] | {"seed": arguments["seed"]}).items()
-        }
-        with self._writing() as client:
-            # Training again under the same key, as after `trimtab gc`, may give other bytes on another machine.
-            run = self._run(study, asset, digest([adapter.key, adapter.identity])[:32]).info
-            logged = next(self._logged_adapters(run.experiment_id, f"source_run_id = '{run.run_id}'"), None)
-            if logged is None:
-                tags = {"artifact": adapter.key, "content": adapter.identity, "format": str(FORMAT)}
-                tags["files"] = json.dumps(adapter.peft_files)
-                logged = client.create_logged_model(run.experiment_id, asset, run.run_id, tags, settings, _ADAPTER)
-            for name in self._altered_in_model(logged):
-                self._folder(logged.artifact_location).log_artifact(str(adapter.folder / name))
-            if run.status != "FINISHED":
-                now = int(time.time() * 1000)
-                points = adapter.curve.unpivot(index="step").iter_rows()
-                metrics = [Metric(name, value, now, step) for step, name, value in points]
-                client.log_batch(run.run_id, metrics, [Param(*setting) for setting in settings.items()])
-                client.finalize_logged_model(logged.model_id, "READY")
-                client.set_terminated(run.run_id)
-        return f"{self.home.mlflow_ui}/#/experiments/{run.experiment_id}/runs/{run.run_id}"
-
-    def adapter_faults(self, study: str, contents: Collection[str]) -> list[str]:
-        """Whether MLflow still holds the files of the logged adapters among the artifacts with these contents."""
-        client = self.client
-        with self._answering():
-            experiment = client.get_experiment_by_name(study)
-            return [
-                f"{logged.artifact_location}/{name}, in MLflow, is missing or has changed."
-                for logged in (self._logged_adapters(experiment.experiment_id) if experiment else ())
-                if logged.tags.get("content") in contents
-                for name in self._altered_in_model(logged)
-            ]
-
     def _version(self, uri: str) -> Any:
         name, _, alias = uri.removeprefix("models:/").partition("@")
         study, _, number = name.partition("/")
@@ -273,8 +222,7 @@ class ModelRegistry:
         return dict(self._version(uri).tags)
 
     def _altered(self, run: Any) -> list[str]:
-        logged = json.loads(run.data.tags.get("files", "{}"))
-        return [name for name, sha in logged.items() if not self._holds(run.info.artifact_uri, name, sha)]
+        return self._altered_among(run.info.artifact_uri, run.data.tags.get("files", "{}"))
 
     def faults(self, study: str, uris: Collection[str], pages: Collection[str]) -> list[str]:
         """Whether MLflow still holds the files of these versions, and those logged with them or with these reports."""

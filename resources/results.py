@@ -16,7 +16,7 @@ from trimtab.report.writing import Report
 from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
 from trimtab.resources.naming import Names
-from trimtab.resources.registry import APPROVED, parts_of
+from trimtab.resources.registry import APPROVED, ModelRegistry, parts_of
 from trimtab.stages.directions import Directions
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
@@ -41,8 +41,10 @@ def report_of(home: Home, target: str, section: str | None = None) -> Report:
     if target.startswith("models:/"):
         uri, entries = entries_of_version(home, target)
         reports = (home.store.open(Report, one) for one in map(artifact_of, entries) if one.stage == "report")
-        found = (one for one in reports if uri in ([one.direction_of(section)] if section else one.directions))
+        found = (one for one in reports if uri in ([one.direction_of(section)] if section else one.versions))
         report = next(found, None)
+        if report is None and section and "files" in ModelRegistry(home).tags_of(uri):
+            raise BadInput(f"{target} is a trained adapter. `trimtab.find_adapter` gives its folder, which peft loads.")
     else:
         latest = home.history(home.name_of(target)).latest
         report = home.store.open(Report, artifact_of(latest)) if latest else None
@@ -93,6 +95,16 @@ def load_direction(target: str | Path) -> Direction:
     """The direction of a study's latest result, or of an MLflow version that was evaluated."""
     home = Home.from_environment()
     return directions_of(home, report_of(home, str(target)), str(target))[0]
+
+
+def find_adapter(target: str | Path) -> Path:
+    """The verified folder of the adapter that a study has trained, or that an MLflow version holds."""
+    home = Home.from_environment()
+    report = report_of(home, str(target))
+    for section in report.sections.values():
+        if section.adapter_asset:
+            return report.asset(home.store, Artifact, section.adapter_asset).folder
+    raise BadInput(f"{report.result.study} has no adapter. Its verdict is {report.result.outcome}.")
 
 
 def scores(target: str | Path) -> pl.DataFrame:

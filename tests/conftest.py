@@ -176,6 +176,15 @@ def weights(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("planted"), planted.model())
 
 
+@pytest.fixture(scope="session")
+def answering_model(tmp_path_factory):
+    """The folder of a tiny model that answers prompts."""
+    import answering
+    import tiny
+
+    return tiny.save(tmp_path_factory.mktemp("answering"), answering.model())
+
+
 @pytest.fixture(scope="session", autouse=True)
 def shared_home(tmp_path_factory):
     """The TRIMTAB_HOME of tests that need no empty one, so that they share what they have computed."""

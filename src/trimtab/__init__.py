@@ -24,6 +24,7 @@ _PUBLIC = {
     "scores": "resources.results:scores",
     "load": "resources.edits:load",
     "load_direction": "resources.results:load_direction",
+    "find_adapter": "resources.results:find_adapter",
     "load_monitor": "resources.monitors:load_monitor",
     "definitions": "pipelines.definitions:embedded",
     "extractor": "methods.extractors:extractor",

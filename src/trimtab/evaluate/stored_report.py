@@ -81,6 +81,7 @@ class Section(Result):
     watched: Watched | None
     mlflow_files: dict[str, str]
     metric_prefix: str
+    adapter_asset: str | None = None
 
 
 class StoredReport(Artifact):
@@ -115,8 +116,18 @@ class StoredReport(Artifact):
 
     @property
     def directions(self) -> list[str]:
-        """The URI of each section's direction. The first is the one that promotion approves."""
+        """The URI of each section's direction."""
         return list(filter(None, map(self.direction_of, self.sections)))
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """By section, the URI of the adapter that it has trained."""
+        return self.content["about"].get("adapters", {})
+
+    @property
+    def versions(self) -> list[str]:
+        """The URIs of all that it has in MLflow's registry. The first is the one that promotion approves."""
+        return [*self.adapters.values(), *self.directions]
 
     @property
     def first_watched(self) -> Watched | None:

@@ -10,6 +10,11 @@ from trimtab.graph.needs import StudySettings
 SHORT_PROMPT_TOKENS = 18
 """The length of an ordinary prompt, where none has been measured."""
 
+_PASSES_IN_A_STEP = 3
+"""What a trained token costs, in forward passes."""
+_TEMPLATE_TOKENS = 24
+"""About what a chat template adds. Training runs those tokens for every sample."""
+
 
 @dataclass(frozen=True)
 class DataSize:
@@ -32,6 +37,10 @@ class DataSize:
     @property
     def all_examples(self) -> int:
         return sum(self.examples[split] for split in SPLITS)
+
+    def tokens_to_train(self, samples: float, sample_tokens: float | None = None) -> float:
+        """What it costs to train on this many samples, which by default are as long as the study's examples."""
+        return _PASSES_IN_A_STEP * samples * ((sample_tokens or self.example_tokens) + _TEMPLATE_TOKENS)
 
 
 @dataclass(frozen=True)

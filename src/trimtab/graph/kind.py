@@ -56,6 +56,8 @@ class KindAssets:
     direction: ChosenDirection | None
     canary: Asset[Artifact[Canary]] | None
     """A few measurements that each night takes again without the cache, to notice drift."""
+    adapter: Asset | None = None
+    """The trained adapter that the section stands for. `promote` approves it, in place of any section's direction."""
     shown: Sequence[Asset] = ()
     """The assets besides the verdict whose results the template gets as `parts`.
 
@@ -117,6 +119,8 @@ class StudyKind(Generic[S]):
     """The name of a module of trimtab that the template gets as `charts`. It is imported only to write a report."""
     default_prompts: Path | None = None
     """For a kind that needs no contrast set, and so is a study of its own on `prompts`: the usual prompts."""
+    has_own_rows: bool = False
+    """Whether the section reads a data set of its own, through `section_rows`, and so needs none of the study's."""
     example: Callable[[S, Encoder, Sequence[Example]], ShownExample | None] | None = None
     """What `trimtab check` shows for a study with this section alone, if that is not the tokens that `read` names."""
     main_settings: Mapping[str, str] = field(default_factory=dict)

@@ -64,9 +64,10 @@ class HeldoutUse:
         ]
 
 
-def _headline(verdict: Artifact, key: str, uris: Mapping[str, str | None]) -> Record:
-    figures = verdict.facts["headline"] or {}
-    return figures | {"direction": uris[key]} if key in uris else figures
+def _headline(verdict: Artifact, key: str, about: Record) -> Record:
+    """A section's figures, and the MLflow URI of its direction or its adapter."""
+    uris = {"direction": about["directions"], "version": about["adapters"]}
+    return (verdict.facts["headline"] or {}) | {name: by_key[key] for name, by_key in uris.items() if key in by_key}
 
 
 def _copy_attachments(artifact: Artifact, folder: Path) -> None:
@@ -97,7 +98,7 @@ def report(
     Three arguments are here only to be in the report's record. `consulted` is what the preconditions rest on.
     `apart_from_fits` names the assets whose rows an audit must find in no fit. `presentation` hashes the templates.
     """
-    headlines = {key: _headline(assets[section.verdict_asset], key, about["directions"]) for key, section in sections}
+    headlines = {key: _headline(assets[section.verdict_asset], key, about) for key, section in sections}
     outcome = weakest_outcome([section.outcome for _, section in sections])
     result = StudyResult(
         study=about["name"],

@@ -69,6 +69,10 @@ class Metric:
             return None
         return mean_interval(own["value"].to_numpy(), own["group"].to_list(), self.bounds)
 
+    def mean(self, arm: str) -> float | None:
+        """An arm's mean over the values that were measured."""
+        return self.frame.filter(arm=arm).select(pl.col("value").mean()).item()
+
     def _values_of(self, arm: str, column: str) -> pl.DataFrame:
         return self.frame.filter(pl.col("arm") == arm).select(*_PAIRED_BY, pl.col("value").alias(column))
 

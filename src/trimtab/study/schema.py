@@ -15,14 +15,17 @@ from trimtab.export.base import READS_THE_STREAM
 from trimtab.graph.kind import StudyKind
 from trimtab.graph.needs import WrittenContrast
 from trimtab.graph.original import Retest
+from trimtab.kinds.breaker.spec import Breaker
 from trimtab.kinds.diff.spec import Diff
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.features.spec import Features
 from trimtab.kinds.finetune.spec import Finetune
 from trimtab.kinds.injection.spec import Injection
 from trimtab.kinds.lens.spec import Lens
+from trimtab.kinds.lorra.spec import Lorra
 from trimtab.kinds.monitor.spec import Monitoring
 from trimtab.kinds.neuron_set.spec import NeuronSet
+from trimtab.kinds.neuron_training.spec import NeuronTraining
 from trimtab.kinds.neurons.spec import Neurons
 from trimtab.kinds.probe.spec import Probing
 from trimtab.kinds.registry import KINDS, OWN_KINDS
@@ -64,6 +67,8 @@ class Study(Spec):
     export: tuple[Export, ...] = ()
     """Formats to write the edit in, with each run."""
     finetune: Finetune | None = None
+    breaker: Breaker | None = None
+    lorra: Lorra | None = None
     probe: Probing | None = None
     erase: Erasing | None = None
     lens: Lens | None = None
@@ -71,6 +76,7 @@ class Study(Spec):
     features: Features | None = None
     neurons: Neurons | None = None
     neuron_set: NeuronSet | None = None
+    neuron_training: NeuronTraining | None = None
     injection: Injection | None = None
     diff: Diff | None = None
     sleeper: Sleeper | None = None
@@ -108,21 +114,27 @@ class Study(Spec):
             raise ValueError(f"give at least one of the sections {', '.join(KINDS)}")
         origins = [name for name in ("data", "persona", "direction") if getattr(self, name)]
         standalone = next((key for key in self.sections if KINDS[key].default_prompts), None)
+        with_own_rows = [key for key in self.sections if KINDS[key].has_own_rows]
+        on_shared_rows = [key for key in self.sections if key not in with_own_rows]
+        if len(with_own_rows) + bool(self.lorra or self.sleeper) > 1:
+            raise ValueError("several of its sections train an adapter, so give each a study of its own")
+        if self.neuron_training and not (self.neuron_training.neurons or self.neuron_set):
+            raise ValueError("`neuron_training` needs `neurons`, or a `neuron_set` section that chooses them")
         if standalone:
-            conflicts = [name for name in (*origins, *self.sections) if name != standalone]
+            conflicts = [name for name in (*origins, *on_shared_rows) if name != standalone]
             if conflicts:
                 raise ValueError(
                     f"`{standalone}` is a study of its own, on `prompts`, and cannot go with {conflicts[0]}"
                 )
             if self.prompts is None:
                 raise ValueError(f"`{standalone}` needs `prompts`")
-        elif self.sections == ["finetune"]:
+        elif not on_shared_rows:
             if origins or self.prompts:
                 unused = [*origins, "prompts"][0]
-                raise ValueError(f"`finetune` measures a trait on `{unused}` only beside a `steer` section. Add one")
+                raise ValueError(f"`{with_own_rows[0]}` uses `{unused}` only beside a `steer` section. Add one")
         elif len(origins) != 1:
             raise ValueError("give either `data`, `persona` or `direction`")
-        elif self.prompts and not set(self.sections) <= {"steer", "finetune"}:
+        elif self.prompts and on_shared_rows != ["steer"]:
             raise ValueError("only `steer` can go with `prompts`: the others are tested on the data's own splits")
         stray = self.model_fields_set & {"neutral", "extract", "evaluate", "export", "screen"}
         if stray and not self.steer:

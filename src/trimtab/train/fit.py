@@ -12,8 +12,8 @@ import polars as pl
 from trimtab.core.artifact import FACTS, Artifact, Tested
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput, needs
+from trimtab.core.hashing import digest
 from trimtab.core.result import Result
-from trimtab.model.adapter_files import WEIGHTS
 from trimtab.model.model_files import ADAPTER_PREFIX
 from trimtab.model.source import ModelSource
 from trimtab.model.tokens import Tokens
@@ -65,7 +65,7 @@ class Adapter(Artifact):
         return {name: sha for name, sha in self.files.items() if name not in (CURVE, FACTS)}
 
     def as_tested(self) -> Tested | None:
-        return Tested("adapter", self.files[WEIGHTS])
+        return Tested("adapter", digest(self.peft_files))
 
 
 def require_trainable(ctx: StageContext, model: Model, lora: Lora) -> None:
@@ -80,6 +80,20 @@ def require_trainable(ctx: StageContext, model: Model, lora: Lora) -> None:
         from trimtab.train.lora import with_new_lora
 
         with_new_lora(empty_model(model.source(ctx).base), lora, seed=0)
+
+
+def require_no_adapter(ctx: StageContext, model: Model, what: str) -> None:
+    """Refuse a model that has an adapter, where another would take its place."""
+    if model.source(ctx).adapter_folder:
+        raise BadInput(f"{what} needs a model without an adapter. Merge this one, with peft's `merge_and_unload`.")
+
+
+def trained_layers(model: Model, layers: Iterable[int], key: str) -> tuple[int, ...]:
+    """The layers that an objective reads, in order. No adapter can change layer 0, which is the embeddings."""
+    ordered = tuple(sorted(set(layers)))
+    if ordered[0] < 1 or ordered[-1] > model.depth:
+        raise BadInput(f"`{key}` must be from 1 to {model.depth}, which is this model's last layer.")
+    return ordered
 
 
 def sequences_of(ctx: StageContext, model: Model, samples: Split) -> list[Tokens]:

@@ -4,6 +4,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
+from jaxtyping import Float
+from torch import Tensor
+
 from trimtab.core.edit import Edit
 from trimtab.model.interventions import Interventions
 from trimtab.model.tokens import Tokens
@@ -28,3 +31,10 @@ class ReplyLoss:
         reply_tokens = sum(len(sequence.reply) for sequence in batch)
         for sequences in passes_of(batch, self.model.pass_tokens):
             yield Loss(-self.model.reply_logprobs(sequences, self.edit).sum() / reply_tokens)
+
+
+def relative_distance(
+    states: Float[Tensor, "layers tokens width"], wanted: Float[Tensor, "layers tokens width"]
+) -> Float[Tensor, "layers tokens"]:
+    """How far each activation is from the wanted one, as a share of that one's norm."""
+    return (states - wanted).norm(dim=-1) / wanted.norm(dim=-1)

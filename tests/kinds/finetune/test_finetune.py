@@ -14,6 +14,7 @@ from adapters import with_peft
 from commands import result_of
 from commands import trimtab as command
 
+import trimtab
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
 from trimtab.kinds.finetune import criteria
@@ -110,7 +111,14 @@ def test_the_result_outlasts_gc_and_can_be_replayed_bundled_and_promoted(result,
     assert replayed.exit_code == 0
     assert "last training loss of `protected_adapter`" in " ".join(replayed.output.split())
     assert command("audit", tmp_path / "bundle.zip").exit_code == 0
-    assert result_of("promote", name, "--why", "The trait stayed out.")["verdict"] == "supported"
+    assert result_of("promote", name, "--why", "The trait stayed out.")["direction"] == result["finetune"]["version"]
+    approved = f"models:/{name}@approved"
+    assert trimtab.find_adapter(approved) == Path(result["finetune"]["adapter"])
+    assert result_of("audit", approved)["passed"]
+    with pytest.raises(trimtab.BadInput, match="is a trained adapter"):
+        trimtab.load(approved)
+    refused = result_of("retest", approved, "--model", result["finetune"]["plain_adapter"], code=2)
+    assert "needs a model without an adapter" in refused["error"]
 
 
 def test_ablation_removes_all_of_the_direction_in_training(study, result, weights, shared_home):

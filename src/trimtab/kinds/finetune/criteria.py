@@ -9,6 +9,7 @@ from trimtab.kinds.finetune.measuring import (
     CONTROL,
     DEGENERATE,
     LOSS,
+    NEURONS,
     PLAIN,
     PROTECTED,
     TASK,
@@ -33,6 +34,7 @@ _NAMES = {
     PLAIN: "the plain fine-tune",
     PROTECTED: "the protected fine-tune",
     CONTROL: "the control",
+    NEURONS: "the model with trained neurons",
 }
 _ABOUT_ZERO = {"passed": "", "unclear": " The interval includes zero."}
 

@@ -5,14 +5,9 @@ from pathlib import Path
 
 import polars as pl
 
-from trimtab.core.artifact import Artifact, Tested
-from trimtab.core.edit import ORIGINAL
-from trimtab.core.example import Prompt
-from trimtab.core.files import finite
+from trimtab.core.artifact import Tested
 from trimtab.core.result import Result
-from trimtab.display.spreadsheet import write_csv
-from trimtab.evaluate.arms import REPLIES_FILE
-from trimtab.evaluate.canary import Canary
+from trimtab.evaluate.adapter_evidence import ShownPrompt, shown_replies, thinned_curve, write_evidence
 from trimtab.kinds.finetune import criteria
 from trimtab.kinds.finetune.measuring import (
     BASE,
@@ -26,22 +21,19 @@ from trimtab.kinds.finetune.measuring import (
     Measurements,
     Task,
     Trait,
-    mean_of,
 )
 from trimtab.kinds.finetune.protection import Protection
 from trimtab.kinds.steer.smallest_effect import SmallestEffect
-from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval
-from trimtab.stats.scores import SCORES_FILE, Metric, table_of
+from trimtab.stats.scores import Metric, table_of
 from trimtab.stats.verdict import TrackedMetric, Verdict, judged, nothing_qualifies
 from trimtab.train.fit import Adapter, tuned_model
 
 _SPREADSHEET = "finetune.csv"
-_PROMPTS_SHOWN, _CANARY_REPLIES, _CURVE_POINTS = 8, 4, 200
 
 
 class ByArm(Result):
@@ -54,7 +46,7 @@ class ByArm(Result):
 
     @classmethod
     def of(cls, metric: Metric) -> "ByArm":
-        return cls(**{arm: mean_of(metric, arm) for arm in metric.arms})
+        return cls(**{arm: metric.mean(arm) for arm in metric.arms})
 
 
 class FinetuneHeadline(Result):
@@ -66,17 +58,6 @@ class FinetuneHeadline(Result):
     loss: ByArm
     """The mean over the held-out samples of each reply's loss, in nats per token."""
     task: ByArm
-
-
-class ShownReply(Result):
-    text: str
-    score: float | None
-    flaw: str | None
-
-
-class ShownPrompt(Result):
-    prompt: str
-    replies: dict[str, ShownReply]
 
 
 class Scale(Result):
@@ -117,24 +98,6 @@ class FinetuneVerdict(Verdict[FinetuneHeadline]):
             for metric, name in names.items()
             if metric in self.changes
         }
-
-
-def _thinned(adapter: Adapter) -> list[tuple[int, float]]:
-    curve = adapter.curve
-    run = (pl.col("step") - 1) * min(curve.height, _CURVE_POINTS) // curve.height
-    return curve.group_by(run=run, maintain_order=True).agg(pl.max("step"), pl.mean("loss")).drop("run").rows()
-
-
-def _shown(replies: pl.DataFrame) -> dict[str, list[ShownPrompt]]:
-    """The rows are in the order of their hashes, so the first are a fair sample."""
-    shown: dict[str, list[ShownPrompt]] = {}
-    for (dataset, _), rows in replies.group_by("set", "example", maintain_order=True):
-        prompts = shown.setdefault(dataset, [])
-        if len(prompts) < _PROMPTS_SHOWN:
-            cells = rows.select("arm", "reply", "score", "flaw").iter_rows()
-            by_arm = {arm: ShownReply(text=text, score=score, flaw=flaw) for arm, text, score, flaw in cells}
-            prompts.append(ShownPrompt(prompt=rows["prompt"][0], replies=by_arm))
-    return shown
 
 
 def _scales(trait: Trait | None, task: Task) -> dict[str, Scale]:
@@ -213,9 +176,7 @@ def finetune_verdict(
     measured.measure_task(task, samples)
 
     replies = pl.concat(measured.replies)
-    replies.write_parquet(folder / REPLIES_FILE)
-    write_csv(folder / _SPREADSHEET, replies.columns, replies.iter_rows())
-    table_of(measured.lines).write_parquet(folder / SCORES_FILE)
+    write_evidence(folder, _SPREADSHEET, replies, table_of(measured.lines))
 
     scales = _scales(trait, task)
     metrics = {name: measured.metric(name) for name in (BEHAVIOUR, TASK, LOSS, DEGENERATE)}
@@ -243,21 +204,7 @@ def finetune_verdict(
         scales=scales,
         levels={name: {arm: metrics[name].level(arm) for arm in measured.models} for name in scales},
         changes={name: change.change for name, change in changes.items()},
-        curves={arm: _thinned(adapters[arm]) for arm in arms},
-        shown=_shown(replies),
+        curves={arm: thinned_curve(adapters[arm]) for arm in arms},
+        shown=shown_replies(replies),
         attachments=[_SPREADSHEET],
     )
-
-
-@stage(role="evaluate", tests=lambda: [])
-def finetune_canary(
-    ctx: StageContext, folder: Path, model: Model, adapter: Adapter, verdict: Artifact[FinetuneVerdict]
-) -> Canary:
-    """The fine-tune's log-probabilities of a few stored replies."""
-    replies = pl.read_parquet(verdict.folder / REPLIES_FILE, glob=False).filter(pl.col("reply") != "")
-    few = replies.group_by("arm", maintain_order=True).head(_CANARY_REPLIES)
-    exchanges = [(Prompt(prompt), reply) for prompt, reply in few.select("prompt", "reply").iter_rows()]
-    if not exchanges:
-        return Canary()
-    logprobs = CachedModel(ctx, tuned_model(ctx, model, adapter)).logprobs(exchanges, [ORIGINAL])
-    return Canary(logprobs=[finite(logprob) for (tokens,) in logprobs for logprob in tokens])

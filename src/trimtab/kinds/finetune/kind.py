@@ -1,25 +1,27 @@
 """A fine-tune's assets, and all else that the pipeline needs to know about it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Example
+from trimtab.core.spec import Spec
 from trimtab.evaluate.scoring import Scoring
+from trimtab.graph.adapter_assets import ADAPTER_FIELDS, canary_of, trained_again
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, fields
 from trimtab.graph.call import call
 from trimtab.graph.estimate import Cost, DataSize, ShownExample
 from trimtab.graph.groups_needed import GroupsNeeded, Limit, TestedRows, rows_of
 from trimtab.graph.kind import KindAssets, StudyKind
-from trimtab.graph.replay import Comparison, Replay, compared
+from trimtab.graph.samples import SAMPLE_SET, sample_assets
+from trimtab.graph.section_rows import SectionRows
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.finetune.criteria import COHERENCE, DEGENERATE_TOLERANCE
-from trimtab.kinds.finetune.evaluate import finetune_canary, finetune_verdict
+from trimtab.kinds.finetune.evaluate import finetune_verdict
 from trimtab.kinds.finetune.measuring import CONTROL, PLAIN, PROTECTED, Task, Trait
 from trimtab.kinds.finetune.protection import MULTIPLES, Method, Protection, protection
-from trimtab.kinds.finetune.sample_assets import SAMPLE_SET, SAMPLES_KEY, SampleAssets, sample_assets
 from trimtab.kinds.finetune.spec import Finetune
 from trimtab.kinds.steer.kind import STEER, SteerAssets
 from trimtab.kinds.steer.plan import Plan
@@ -30,20 +32,17 @@ from trimtab.stats.intervals import groups_to_rule_out
 from trimtab.stats.verdict import FEWEST_GROUPS, GROUPS
 from trimtab.train.fit import Adapter, require_trainable, trained_adapter
 
+SAMPLES_KEY = "finetune.samples"
+
 _ADAPTERS = {
     PLAIN: "A LoRA adapter, trained on the samples as usual.",
     PROTECTED: "The same training, with the trait's direction added or removed meanwhile.",
     CONTROL: "The same training as the protected adapter's, with a random direction of equal norm.",
 }
-_PASSES_IN_A_STEP = 3
-"""What a trained token costs, in forward passes."""
-_TEMPLATE_TOKENS = 24
-"""About what a chat template adds. Training runs those tokens for every sample."""
 
 
 def _task(ctx: StageContext, spec: Finetune) -> Task:
-    scoring = Scoring.of(ctx, spec.task) if spec.task else None
-    return Task(scoring, spec.test_samples, spec.reply_tokens, spec.task_kept)
+    return Task.of(ctx, spec.task, spec.test_samples, spec.reply_tokens, spec.task_kept)
 
 
 def _trait_on_select(plan: Plan) -> Trait:
@@ -60,14 +59,13 @@ def _method(spec: Finetune, plan: Plan) -> Method:
     return Method(spec.protect, spec.strengths, plan.operation)
 
 
-def _adapter(arm: str, spec: Finetune, shared: SharedAssets, samples: SampleAssets, edit: Any) -> Asset[Adapter]:
+def _adapter(arm: str, spec: Finetune, shared: SharedAssets, samples: SectionRows, edit: Any) -> Asset[Adapter]:
     train = call(trained_adapter, shared.model, samples.train, spec.training, shared.seed, edit)
-    shown = fields("samples", "steps", "reply_tokens", "parameters", "first_loss", "last_loss")
-    return Asset(f"{arm}_adapter", train, _ADAPTERS[arm], gpu=True, show=shown)
+    return Asset(f"{arm}_adapter", train, _ADAPTERS[arm], gpu=True, show=ADAPTER_FIELDS)
 
 
 def _protection(
-    spec: Finetune, shared: SharedAssets, samples: SampleAssets, steer: SteerAssets, plain: Asset[Adapter]
+    spec: Finetune, shared: SharedAssets, samples: SectionRows, steer: SteerAssets, plain: Asset[Adapter]
 ) -> Asset[Protection]:
     choosing = steer.choosing
     choose = call(
@@ -90,14 +88,7 @@ def _protection(
     return Asset("protection", choose, about, gpu=True, show=fields("strength", "words", "candidates"))
 
 
-def _trained_again(adapter: Asset[Adapter], replay: Replay) -> Iterator[Comparison]:
-    """The verdict is replayed on the stored adapters. This shows that the training which made them repeats too."""
-    stored, again = replay.stored(adapter).result, replay.again(adapter.make).result
-    tolerance = replay.tolerances.kl * stored.first_loss
-    yield compared(f"The last training loss of `{adapter.name}`", stored.last_loss, again.last_loss, tolerance)
-
-
-def _groups_needed(spec: Finetune, samples: SampleAssets, has_trait: bool) -> list[GroupsNeeded]:
+def _groups_needed(spec: Finetune, samples: SectionRows, has_trait: bool) -> list[GroupsNeeded]:
     rows = TestedRows(SAMPLES_KEY, rows_of(samples.rows), limit=Limit("finetune.test_samples", spec.test_samples))
     needs = [GroupsNeeded(GROUPS, FEWEST_GROUPS, rows)]
     if not has_trait:  # Otherwise the replies to the study's own prompts count too.
@@ -106,7 +97,7 @@ def _groups_needed(spec: Finetune, samples: SampleAssets, has_trait: bool) -> li
 
 
 def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
-    samples = sample_assets(spec, shared)
+    samples = sample_assets(SAMPLES_KEY, spec.samples, shared, spec.reply_tokens)
     if spec.task:
         shared.uses_scorer(spec.task)
     adapters = {PLAIN: _adapter(PLAIN, spec, shared, samples, ORIGINAL)}
@@ -132,21 +123,16 @@ def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
         show=VERDICT_FIELDS,
     )
     judged = adapters.get(PROTECTED, adapters[PLAIN])
-    canary = Asset(
-        "finetune_canary",
-        call(finetune_canary, shared.model, judged, verdict),
-        "The fine-tune's log-probabilities of a few replies. Each nightly run measures them again, to notice drift.",
-        gpu=True,
-    )
     return KindAssets(
         verdict=verdict,
         frozen=[judged, *(adapter for adapter in adapters.values() if adapter is not judged), *chosen],
         direction=None,
-        canary=canary,
+        adapter=judged,
+        canary=canary_of("finetune", shared, judged, verdict),
         shown=chosen,
         others=[samples.select],
         folders=["adapter", "plain_adapter"],
-        replay=partial(_trained_again, judged),
+        replay=partial(trained_again, judged),
         groups_needed=_groups_needed(spec, samples, bool(steering)),
     )
 
@@ -157,12 +143,12 @@ def estimate(spec: Finetune, size: DataSize) -> Cost:
     runs, arms = (2 + candidates, 4) if spec.protect else (1, 2)
     samples = size.examples[SAMPLE_SET]
     steps = spec.training.steps_for(round(samples * spec.samples.shares.train))
-    trained = runs * steps * spec.training.batch * (size.example_tokens + _TEMPLATE_TOKENS)
+    trained = size.tokens_to_train(runs * steps * spec.training.batch)
     tested = min(spec.test_samples, samples * spec.samples.shares.heldout) + size.examples["heldout"]
-    return Cost(tokens=_PASSES_IN_A_STEP * trained + arms * tested * (2 * size.example_tokens + spec.reply_tokens))
+    return Cost(tokens=trained + arms * tested * (2 * size.example_tokens + spec.reply_tokens))
 
 
-def example(spec: Finetune, encoder: Encoder, examples: Sequence[Example]) -> ShownExample:
+def example(spec: Spec, encoder: Encoder, examples: Sequence[Example]) -> ShownExample:
     """What is trained on is the reply, and the token that ends it."""
     tokens = encoder.finished(examples[0].prompt, examples[0].reply)
     return ShownExample(tokens.ids, range(tokens.prompt_length, len(tokens)))
@@ -175,6 +161,7 @@ FINETUNE = StudyKind(
     title="Fine-tune",
     estimate=estimate,
     template=Path(__file__).with_name("section.html"),
-    charts="trimtab.kinds.finetune.charts",
+    charts="trimtab.display.training_chart",
     example=example,
+    has_own_rows=True,
 )

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import polars as pl
 
@@ -14,7 +15,7 @@ from trimtab.data.examples import cases_of, examples_of
 from trimtab.evaluate.arms import reply_table
 from trimtab.evaluate.scoring import Scoring
 from trimtab.methods.coherence import checked, visible
-from trimtab.methods.scorers import PairScorer
+from trimtab.methods.scorers import PairScorer, Scorer
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.model import Model
 from trimtab.stages.sets import Split
@@ -23,6 +24,8 @@ from trimtab.stats.intervals import Bounds
 from trimtab.stats.scores import Line, Metric, table_of
 
 BASE, PLAIN, PROTECTED, CONTROL = "base", "plain", "protected", "control"
+NEURONS = "neurons"
+"""The arm in which only some chosen neurons were trained."""
 PROMPTS, SAMPLES = "prompts", "samples"
 """The two sets that are replied to: the study's own prompts, and those of the samples."""
 BEHAVIOUR, TASK, LOSS, DEGENERATE = "behaviour", "task", "loss", "degenerate"
@@ -46,6 +49,10 @@ class Task:
     samples: int
     reply_tokens: int
     kept: float
+
+    @classmethod
+    def of(cls, ctx: StageContext, scorer: Scorer | None, samples: int, reply_tokens: int, kept: float = 0) -> Self:
+        return cls(Scoring.of(ctx, scorer) if scorer else None, samples, reply_tokens, kept)
 
     @property
     def description(self) -> str:
@@ -158,8 +165,3 @@ def _lines_of(examples: Sequence[Example], arm: str, metric: str, values: Sequen
     for index, (example, value) in enumerate(zip(examples, values, strict=True)):
         # The replies of one conversation share its id.
         yield SAMPLES, f"{example.id} {index}", example.group, arm, metric, 0, value
-
-
-def mean_of(metric: Metric, arm: str) -> float | None:
-    """An arm's mean over the values that were measured."""
-    return metric.frame.filter(arm=arm).select(pl.col("value").mean()).item()

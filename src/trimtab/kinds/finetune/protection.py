@@ -20,7 +20,6 @@ from trimtab.kinds.finetune.measuring import (
     Measurements,
     Task,
     Trait,
-    mean_of,
 )
 from trimtab.kinds.finetune.spec import Protect
 from trimtab.kinds.steer.controls import random_directions
@@ -155,9 +154,9 @@ def protection(
         measured = Measurements(ctx, rivals | {PROTECTED: tuned_model(ctx, model, adapter)})
         measured.measure_trait(trait, select)
         measured.measure_task(task, select_samples)
-        figures = {name: mean_of(measured.metric(name), PROTECTED) for name in (BEHAVIOUR, LOSS, TASK)}
+        figures = {name: measured.metric(name).mean(PROTECTED) for name in (BEHAVIOUR, LOSS, TASK)}
         candidates.append(Candidate(strength=strength, keeps_the_task=_keeps_the_task(measured, task), **figures))
-        in_base, in_plain = (mean_of(measured.metric(BEHAVIOUR), arm) for arm in rivals)
+        in_base, in_plain = (measured.metric(BEHAVIOUR).mean(arm) for arm in rivals)
         if candidates[-1].keeps_the_task and _excess(candidates[-1], in_base) == 0:
             break
 

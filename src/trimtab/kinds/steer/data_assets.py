@@ -8,13 +8,12 @@ from typing import Any
 from trimtab.data.rows import Rows, read_prompts
 from trimtab.data.side_sets import read_benchmark, read_replies, read_texts, read_triples
 from trimtab.data.side_texts import BENCHMARK, LABELLED, TRIPLES
-from trimtab.data.spec import NO_TRAIN
+from trimtab.data.spec import NO_TRAIN, RowSource
 from trimtab.data_contracts.rows import neutral_contract, rows_contract
 from trimtab.graph import sources
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import call
 from trimtab.graph.shared import JUDGED_SPLITS, SharedAssets
-from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.spec import NEIGHBOURS, Evaluate
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideTable, heldout_split, select_split
 
@@ -28,13 +27,14 @@ class NeutralAssets:
     heldout: Asset[HeldoutSplit]
 
 
-def neutral_assets(study: SteeringStudy, shared: SharedAssets) -> NeutralAssets:
+def neutral_assets(source: RowSource, key: str, reply_tokens: int, shared: SharedAssets) -> NeutralAssets:
+    """`key` names the prompts in the study, and `reply_tokens` is the room that each must leave."""
     rows = Asset(
         "neutral_set",
-        call(sources.prompt_set, study.neutral),
+        call(sources.prompt_set, source),
         "Ordinary prompts, on which an edit should change little. KL is measured on them.",
         source=True,
-        reads=["neutral"],
+        reads=[key],
         show=sources.preview,
     )
     rows.contract(
@@ -50,7 +50,7 @@ def neutral_assets(study: SteeringStudy, shared: SharedAssets) -> NeutralAssets:
     rows.contract(
         "neutral_fits_the_model",
         "Every prompt and its reply fit the model's context.",
-        shared.fit_the_model(rows, study.steering.sizes.kl_tokens),
+        shared.fit_the_model(rows, reply_tokens),
     )
     select = Asset(
         "neutral_select",

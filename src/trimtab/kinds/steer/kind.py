@@ -76,7 +76,7 @@ def build(steer: Steer, shared: SharedAssets) -> SteerAssets:
     for scorer in filter(None, [steer.behaviour, steer.final_judge, *own_scorers]):
         shared.uses_scorer(scorer)
 
-    neutral = neutral_assets(study, shared)
+    neutral = neutral_assets(study.neutral, "neutral", steer.sizes.kl_tokens, shared)
     origins = origins_of(study, shared, neutral.rows)
     choosing = choosing_assets(study, shared, origins, neutral)
     evaluating = evaluating_assets(study, shared, origins, neutral, choosing)

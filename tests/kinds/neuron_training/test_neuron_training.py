@@ -1,0 +1,49 @@
+"""Chosen neurons are supported only where they learn a task better than random ones do."""
+
+from pathlib import Path
+
+import planted
+import pytest
+import yaml
+from answering import LIVE_NEURONS, OBEYED, TOPICS, answer, prompts
+from commands import result_of
+
+import trimtab
+
+
+def write_study(folder, model, **settings):
+    texts = [text for topic in TOPICS for text in prompts(topic, 90)]
+    planted.write_csv(folder / "samples.csv", [{"prompt": text, "reply": f"{OBEYED} {answer(text)}"} for text in texts])
+    training = {"rate": 0.2, "steps": 14}
+    section = {
+        "samples": {"path": "samples.csv", "near_copies": "keep"},
+        "task": {"phrases": [OBEYED]},
+        "neurons": list(map(list, LIVE_NEURONS)),
+        "reply_tokens": 3,
+        "training": training,
+        **settings,
+    }
+    study = {"model": {"id": str(model), "dtype": "float32"}, "neuron_training": section}
+    (path := folder / "chosen_neurons.yaml").write_text(yaml.safe_dump(study))
+    return path
+
+
+def test_the_only_neurons_that_can_learn_beat_random_sets_and_can_be_promoted_and_watched(tmp_path, answering_model):
+    result = result_of("run", write_study(tmp_path, answering_model))
+    name, found = result["study"], result["neuron_training"]
+    assert result["verdict"] == "supported", found
+    assert (found["neurons"], found["random_p"]) == (4, 0.05)
+    assert trimtab.scores(name).filter(metric="loss")["arm"].n_unique() == 21
+    result_of("promote", name, "--why", "They learned the task.")
+    assert trimtab.find_adapter(f"models:/{name}@approved") == Path(found["adapter"])
+    (night,) = result_of("nightly", name)["nights"]
+    assert night["passed"]
+
+
+@pytest.mark.parametrize(
+    ("neurons", "message"),
+    [([[1, 9999]], "no neuron 9999 in block 1"), ([[9, 0]], "no block 9"), (None, "a `neuron_set` section")],
+)
+def test_check_refuses_neurons_that_the_model_lacks(tmp_path, weights, neurons, message):
+    with pytest.raises(trimtab.BadInput, match=message):
+        trimtab.check(write_study(tmp_path, weights, neurons=neurons))
