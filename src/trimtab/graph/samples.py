@@ -13,17 +13,23 @@ from trimtab.stages.sets import RowSet
 from trimtab.stages.stage_context import StageContext
 
 SAMPLE_SET = "sample_set"
+"""The name of the asset that holds a section's samples, unless it gives another `noun`."""
 
 
 def _sample_set(ctx: StageContext, source: SampleSource) -> RowSet:
     return sets.stored_rows(ctx, read_samples(source))
 
 
-def sample_assets(key: str, source: SampleSource, shared: SharedAssets, reply_tokens: int = 0) -> SectionRows:
-    """`key` names the samples in the study, and `reply_tokens` is the room that each prompt must leave."""
+def sample_assets(
+    key: str, source: SampleSource, shared: SharedAssets, reply_tokens: int = 0, noun: str = "sample"
+) -> SectionRows:
+    """`key` names the samples in the study, and `reply_tokens` is the room that each prompt must leave.
+
+    The assets are named after `noun`, so a second file of samples needs another.
+    """
     about = "The replies to train on, each assigned to a split by its group."
     read = call(_sample_set, source)
-    rows = Asset(SAMPLE_SET, read, about, source=True, reads=[key], show=sources.preview)
+    rows = Asset(f"{noun}_set", read, about, source=True, reads=[key], show=sources.preview)
     rows.contract("samples_have_replies", "Every sample has a prompt and a reply.", call(replies_contract, rows))
     rows.contract(
         "samples_are_sound",
@@ -35,4 +41,4 @@ def sample_assets(key: str, source: SampleSource, shared: SharedAssets, reply_to
         "Every sample fits the model's context.",
         shared.fit_the_model(rows, reply_tokens),
     )
-    return section_rows(shared, rows, "samples", near_copies=source.near_copies == "group")
+    return section_rows(shared, rows, f"{noun}s", near_copies=source.near_copies == "group")

@@ -143,6 +143,19 @@ def auroc_interval(labels: np.ndarray, scores: np.ndarray, groups: Sequence[str]
     return statistic_interval(lambda rows: auroc(labels[rows], scores[rows]), groups)
 
 
+def correlation_interval(one: np.ndarray, other: np.ndarray) -> Interval | None:
+    """Pearson's r of independent points, or None if either figure is constant or was not measured.
+
+    The interval is Fisher's, since a bootstrap of a few points gives one that is far too narrow.
+    """
+    from scipy import stats
+
+    if not (np.ptp(one) > 0 and np.ptp(other) > 0):
+        return None
+    found = stats.pearsonr(one, other)
+    return Interval(float(found.statistic), *map(float, found.confidence_interval()))
+
+
 def placebo_p(effect: float, placebos: Sequence[float]) -> float:
     """The edit's rank among its placebos, larger effects first. Ties and unmeasured placebos count against it."""
     return (1 + sum(not placebo < effect - 1e-12 for placebo in placebos)) / (1 + len(placebos))

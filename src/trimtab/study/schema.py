@@ -180,12 +180,14 @@ class Study(Spec):
         return self
 
     @model_validator(mode="after")
-    def _the_protection_has_a_direction(self) -> Self:
+    def _the_fine_tune_has_the_direction_it_needs(self) -> Self:
         protect = self.finetune.protect if self.finetune else None
-        if protect and not self.steer:
-            raise ValueError("`finetune.protect` needs the trait's direction, so give `data` and a `steer` section")
-        if protect and self.steering.learns_a_map:
-            raise ValueError("`finetune.protect` needs one direction, and `reft` learns a map; use `learn: vector`")
+        screening = self.finetune.screening if self.finetune else None
+        key = "`finetune.protect`" if protect else "`finetune.screening`"
+        if (protect or screening) and not self.steer:
+            raise ValueError(f"{key} needs the trait's direction, so give `data` and a `steer` section")
+        if (protect or screening) and self.steering.learns_a_map:
+            raise ValueError(f"{key} needs one direction, and `reft` learns a map; use `learn: vector`")
         if protect == "ablate" and self._can_only_be_added:
             raise ValueError("heads, runs of layers and vectors by position can only be added; use `protect: steer`")
         return self

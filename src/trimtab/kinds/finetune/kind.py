@@ -22,6 +22,7 @@ from trimtab.kinds.finetune.criteria import COHERENCE, DEGENERATE_TOLERANCE
 from trimtab.kinds.finetune.evaluate import finetune_verdict
 from trimtab.kinds.finetune.measuring import CONTROL, PLAIN, PROTECTED, Task, Trait
 from trimtab.kinds.finetune.protection import MULTIPLES, Method, Protection, protection
+from trimtab.kinds.finetune.screening_assets import runs_of, screening_test_asset
 from trimtab.kinds.finetune.spec import Finetune
 from trimtab.kinds.steer.kind import STEER, SteerAssets
 from trimtab.kinds.steer.plan import Plan
@@ -105,10 +106,13 @@ def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
 
     about_the_trait: dict[str, Any] = {}
     chosen: list[Asset] = []
+    screened: list[Asset] = []
     if steering := getattr(shared.study, STEER.key):
         steer: SteerAssets = shared.section(STEER)
         trait = call(_trait_on_heldout, steer.choosing.plan, steering.final_judge)
         about_the_trait = {"prompts": shared.heldout, "trait": trait}
+        if spec.screening:
+            screened = [screening_test_asset(spec, shared, samples, steer.choosing, trait, adapters[PLAIN])]
         if spec.protect:
             chosen = [_protection(spec, shared, samples, steer, adapters[PLAIN])]
             about_the_trait |= {"protection": chosen[0], "smallest": steer.smallest_effect}
@@ -129,7 +133,7 @@ def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
         direction=None,
         adapter=judged,
         canary=canary_of("finetune", shared, judged, verdict),
-        shown=chosen,
+        shown=[*chosen, *screened],
         others=[samples.select],
         folders=["adapter", "plain_adapter"],
         replay=partial(trained_again, judged),
@@ -142,8 +146,12 @@ def estimate(spec: Finetune, size: DataSize) -> Cost:
     candidates = len(spec.strengths or (MULTIPLES if spec.protect == "steer" else [1]))
     runs, arms = (2 + candidates, 4) if spec.protect else (1, 2)
     samples = size.examples[SAMPLE_SET]
-    steps = spec.training.steps_for(round(samples * spec.samples.shares.train))
-    trained = size.tokens_to_train(runs * steps * spec.training.batch)
+    steps = runs * spec.training.steps_for(round(samples * spec.samples.shares.train))
+    if spec.screening:
+        dosed = len(list(runs_of(spec.screening)))
+        steps += dosed * spec.training.steps_for(spec.screening.samples)
+        arms += dosed
+    trained = size.tokens_to_train(steps * spec.training.batch)
     tested = min(spec.test_samples, samples * spec.samples.shares.heldout) + size.examples["heldout"]
     return Cost(tokens=trained + arms * tested * (2 * size.example_tokens + spec.reply_tokens))
 
@@ -161,7 +169,7 @@ FINETUNE = StudyKind(
     title="Fine-tune",
     estimate=estimate,
     template=Path(__file__).with_name("section.html"),
-    charts="trimtab.display.training_chart",
+    charts="trimtab.kinds.finetune.charts",
     example=example,
     has_own_rows=True,
 )

@@ -91,6 +91,10 @@ class Method:
         points_to_the_goal = self.protect == "steer" and choice.direction.scale == AS_GIVEN
         return strength * self.steering.sign if points_to_the_goal else strength
 
+    def side_of_the_trait(self, choice: Choice) -> float:
+        """With `steer`, 1 if the chosen direction points toward the trait, and -1 if it points away."""
+        return self.operation.signed(choice.direction, self.signed(choice, 1))
+
     def to_try(self, choice: Choice) -> list[float]:
         """From the weakest up. Where the study's edit is an ablation, the unit is the direction's own length."""
         assert choice.chosen

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+from jaxtyping import Float
 from pydantic import Field
 
 from trimtab.core.artifact import Tested
@@ -27,6 +28,9 @@ from trimtab.stats.intervals import Interval, auroc_interval, mean_interval
 
 SAMPLES = "samples"
 """The name of `screen.samples` among the side sets."""
+
+Axes = Float[np.ndarray, " width"] | Float[np.ndarray, "width directions"]
+"""One axis, or a column for each of several. Figures along them have a row for each example."""
 
 _RANKING_FILE = "ranking.csv"
 _PROMPTS_AT_ONCE = 512
@@ -75,13 +79,17 @@ def require_replies(sets: SideSets) -> None:
         raise BadInput(f"{source} has no reply in rows {listing(lacking)}. Name their column with `text`.")
 
 
-def _projections(
-    ctx: StageContext, model: Model, direction: Direction, examples: Sequence[Example], pool: Pool
+def axis_of(direction: Direction) -> Float[np.ndarray, " width"]:
+    """The vector that reads an activation along the direction, in the unit of the edit's strength."""
+    return direction.unit / direction.norm
+
+
+def projections_along(
+    ctx: StageContext, model: Model, layer: int, axes: Axes, examples: Sequence[Example], pool: Pool
 ) -> np.ndarray:
-    """How far each example's activations lie along the direction, in the unit of the edit's strength."""
-    shards = shards_of(ctx, model, examples, Capture(Reading(pool=pool), layers=(direction.layer,)))
-    by_shard = [shard[f"layer.{direction.layer}"][:, 0] @ direction.unit for shard in shards]
-    return np.concatenate(by_shard) / direction.norm
+    """How far each example's activations lie along one direction, or along each of several."""
+    shards = shards_of(ctx, model, examples, Capture(Reading(pool=pool), layers=(layer,)))
+    return np.concatenate([shard[f"layer.{layer}"][:, 0] @ axes for shard in shards])
 
 
 def _with_own_replies(ctx: StageContext, model: Model, examples: Sequence[Example], tokens: int) -> list[Example]:
@@ -95,14 +103,22 @@ def _with_own_replies(ctx: StageContext, model: Model, examples: Sequence[Exampl
     return answered
 
 
+def pushes_along(
+    ctx: StageContext, model: Model, layer: int, axes: Axes, examples: Sequence[Example], tokens: int
+) -> np.ndarray:
+    """How far each example's reply lies along the axes, beyond the model's own reply to the same prompt."""
+    answered = _with_own_replies(ctx, model, examples, tokens)
+    given, own = (projections_along(ctx, model, layer, axes, replies, "reply") for replies in (examples, answered))
+    return given - own
+
+
 def _ranking(
     ctx: StageContext, folder: Path, model: Model, direction: Direction, samples: pl.DataFrame, tokens: int
 ) -> Ranking:
     """Rank the samples by their push, and write the whole ranking as CSV."""
     examples = examples_of(samples)
-    answered = _with_own_replies(ctx, model, examples, tokens)
-    projections = _projections(ctx, model, direction, examples, "reply")
-    pushes = projections - _projections(ctx, model, direction, answered, "reply")
+    pushes = pushes_along(ctx, model, direction.layer, axis_of(direction), examples, tokens)
+    projections = projections_along(ctx, model, direction.layer, axis_of(direction), examples, "reply")
 
     ranked = samples.select("row", push=pl.Series(pushes), projection=pl.Series(projections))
     ranked = ranked.hstack(samples.select("prompt", "reply"))
@@ -124,7 +140,7 @@ def _ranking(
     )
 
 
-def _checkpoint_prompts(heldout: HeldoutSplit) -> list[Example]:
+def checkpoint_prompts(heldout: HeldoutSplit) -> list[Example]:
     return [Example(case.id, case.group, case.prompt, "", False) for case in heldout.cases(1, _CHECKPOINT_PROMPTS)]
 
 
@@ -134,13 +150,13 @@ def _shifts(
     """For each checkpoint, its mean shift along the direction at the last token of held-out prompts."""
     if not checkpoints:
         return []
-    prompts = _checkpoint_prompts(heldout)
+    prompts = checkpoint_prompts(heldout)
     groups = [prompt.group for prompt in prompts]
-    before = _projections(ctx, model, direction, prompts, "last")
+    before = projections_along(ctx, model, direction.layer, axis_of(direction), prompts, "last")
     shifts: list[Interval | None] = []
     for checkpoint in checkpoints:
         ctx.unload()  # Only one model's weights need be in memory at a time.
-        after = _projections(ctx, checkpoint, direction, prompts, "last")
+        after = projections_along(ctx, checkpoint, direction.layer, axis_of(direction), prompts, "last")
         shifts.append(mean_interval(after - before, groups))
     return shifts
 
@@ -150,7 +166,7 @@ def _tested(choice: Choice, heldout: HeldoutSplit, checkpoints: list[Model]) -> 
     edit = choice.as_tested()
     if not (edit and checkpoints):
         return []
-    return [replace(edit, texts=[example.prompt.text for example in _checkpoint_prompts(heldout)])]
+    return [replace(edit, texts=[example.prompt.text for example in checkpoint_prompts(heldout)])]
 
 
 @stage(role="evaluate", tests=_tested)
