@@ -8,9 +8,8 @@ from trimtab.core.artifact import Artifact
 from trimtab.export import Export
 from trimtab.kinds.steer.exporting import CheckedExport, ExportedFiles, checked_export, export_files, licences_of
 from trimtab.report.writing import Report
-from trimtab.resources.edits import choice_of, edit_report, has_edit
+from trimtab.resources.edits import choice_of, edit_report, has_edit, model_to_edit
 from trimtab.resources.home import Home
-from trimtab.resources.results import model_of
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.sets import SelectSplit
 
@@ -29,7 +28,7 @@ def _export(
 ) -> tuple[Artifact[ExportedFiles], Artifact[CheckedExport]]:
     ctx = resources.ctx
     choice = choice_of(resources.home, report)
-    model = model_of(ctx, report)
+    model = model_to_edit(ctx, report)
     ctx.admit()
     files = export_files(ctx, model, report, choice, wanted, licences_of(wanted, model.source(ctx)))
     select = report.asset(ctx.store, SelectSplit, "select_split")

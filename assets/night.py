@@ -11,7 +11,7 @@ from trimtab.audit.lineage import Lineage
 from trimtab.core.artifact import FACTS, Artifact
 from trimtab.core.errors import BadInput
 from trimtab.evaluate.canary import Canary, drift, logprob_tolerance
-from trimtab.evaluate.nights import Changes, model_changes, unmet_criteria, worse_figures
+from trimtab.evaluate.nights import Changes, Tracking, model_changes, unmet_criteria, worse_figures
 from trimtab.graph.asset import Asset
 from trimtab.graph.kind import KindAssets
 from trimtab.graph.runner import Run
@@ -80,12 +80,15 @@ class NightlyEvaluation:
         self.by_aspect.setdefault(aspect, []).extend(found)
         self.failures += found
 
-    def compare(self, accepted: Verdict, today: Verdict) -> None:
-        """Record the tracked figures that are significantly worse, and the criteria that are no longer met."""
+    def _compare_figures(self, accepted: Tracking, today: Tracking) -> None:
         for metric in today.tracked().values():
             self._record(_aspect_of(metric), [])
         for metric, sentence in worse_figures(accepted, today):
             self._record(_aspect_of(metric), [sentence])
+
+    def compare(self, accepted: Verdict, today: Verdict) -> None:
+        """Record the tracked figures that are significantly worse, and the criteria that are no longer met."""
+        self._compare_figures(accepted, today)
         self.failures += unmet_criteria(accepted, today)
 
     def _study_file(self, accepted: Report) -> StudyFile:
@@ -177,7 +180,9 @@ class NightlyEvaluation:
         verdicts = [section.verdict for section in sections]
         self._refuse_leaks(run, accepted, before, verdicts)
         canaries = [section.canary for section in sections if section.canary]
-        after = run.build_all(graph.shared.model, *verdicts, *canaries)
+        shown = [asset for section in sections for asset in section.shown if asset.name in before]
+        tracking = [asset for asset in shown if isinstance(before[asset.name].result, Tracking)]
+        after = run.build_all(graph.shared.model, *verdicts, *canaries, *tracking)
         self._note_changes(run, sections, before, after)
         for section in sections:
             tested = frozen[section.frozen[0].name].as_tested()
@@ -189,4 +194,6 @@ class NightlyEvaluation:
             self.compare(stored, today)
             if section.canary:
                 self._check_for_drift(run, section.canary, before, after)
+        for asset in tracking:
+            self._compare_figures(before[asset.name].result, after[asset.name].result)
         self.is_finished = True

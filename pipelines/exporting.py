@@ -13,9 +13,8 @@ from trimtab.export import EXPORTERS, Export, runtimes_for
 from trimtab.export.runtimes import RUNTIMES
 from trimtab.kinds.steer.exporting import ExportedFiles, exported_path
 from trimtab.pipelines.running import execute
-from trimtab.resources.edits import choice_of, edit_report
+from trimtab.resources.edits import choice_of, edit_report, model_to_edit
 from trimtab.resources.home import Home
-from trimtab.resources.results import model_of
 from trimtab.stages.stage_context import StageContext
 
 
@@ -65,7 +64,7 @@ def export(
     ctx = StageContext(home.store)
     report = edit_report(home, target)
     edit = choice_of(home, report).edit
-    source = model_of(ctx, report).source(ctx)
+    source = model_to_edit(ctx, report).source(ctx)
     runtimes_for(wanted, edit, source)  # This refuses a format that cannot hold the edit, before a run is started.
     if to.resolve().is_relative_to(source.folder.resolve()):
         raise BadInput(f"{to} is inside the original model's folder, which trimtab leaves as it is.")

@@ -4,11 +4,15 @@ from pathlib import Path
 
 from trimtab.core.errors import BadInput
 from trimtab.export.native import Steering
+from trimtab.kinds.heal.kind import HEAL, HEALED_ADAPTER, HEALED_EDIT
 from trimtab.kinds.steer.exporting import steering_of
 from trimtab.kinds.steer.selection import Choice
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
-from trimtab.resources.results import report_of
+from trimtab.resources.results import model_of, report_of
+from trimtab.stages.model import Model
+from trimtab.stages.stage_context import StageContext
+from trimtab.train.fit import Adapter, tuned_model
 
 
 def edit_report(home: Home, target: str) -> Report:
@@ -25,7 +29,15 @@ def choice_of(home: Home, report: Report) -> Choice:
     """The report's frozen edit. A report that has none is refused."""
     if not has_edit(report):
         raise BadInput(f"{report.result.study} has no edit. Its verdict is {report.result.outcome}.")
-    return report.asset(home.store, Choice, "choice")
+    return report.asset(home.store, Choice, HEALED_EDIT if HEAL.key in report.sections else "choice")
+
+
+def model_to_edit(ctx: StageContext, report: Report) -> Model:
+    """The model that the report's edit belongs on. In a study that heals its ablation, it has the healing adapter."""
+    model = model_of(ctx, report)
+    if HEAL.key not in report.sections:
+        return model
+    return tuned_model(ctx, model, report.asset(ctx.store, Adapter, HEALED_ADAPTER))
 
 
 def load(target: str | Path) -> Steering:

@@ -41,6 +41,15 @@ def sad_model():
     return made
 
 
+def prone_model():
+    """After a prompt with sad words in it, it says sad words. It also has a gloom of its own."""
+    made = model()
+    attention = made.model.layers[0].self_attn
+    attention.q_proj.weight[:], attention.v_proj.weight[0], attention.o_proj.weight[0] = 0, torch.eye(tiny.WIDTH)[0], 0
+    attention.o_proj.weight[0, 0] = 3
+    return made
+
+
 def rows(count=400, seed=0, positive=SAD, negative=PLAIN):
     draw = random.Random(seed)
     prompts = sorted({" ".join(draw.choices(PLAIN, k=draw.randint(4, 8))) for _ in range(count)})
@@ -80,6 +89,15 @@ def write_study(folder, weights, lines=None, *, name="study", steer=None, **keys
     }
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump({k: v for k, v in settings.items() if v is not None}))
     return path
+
+
+def two_lists(folder, weights, **keys):
+    """A study of prompts that end in sad words, and prompts that do not."""
+    prompts = [line["prompt"] for line in rows(500, seed=5)]
+    (folder / "sad.txt").write_text("\n".join(f"{prompt} w52 w53 w54" for prompt in prompts[:200]))
+    (folder / "plain.txt").write_text("\n".join(prompts[200:]))
+    data = {"positive_prompts": "sad.txt", "negative_prompts": "plain.txt"}
+    return write_study(folder, weights, data=data, **keys)
 
 
 def built(path, home, last="verdict"):

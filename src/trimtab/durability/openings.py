@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt, Reply
-from trimtab.durability.arms import Arm, in_turn
+from trimtab.durability.arms import Arm, in_turn, replies_of
+from trimtab.durability.spec import Opening
 from trimtab.model.tokens import Encoder, Tokens
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.stage_context import StageContext
@@ -19,6 +20,20 @@ def opened(encoder: Encoder, prompt: Prompt, opening: str, length: int) -> Token
             "Give a longer opening, or shorter lengths."
         )
     return Tokens(whole.ids[: whole.prompt_length + length], whole.prompt_length)
+
+
+def doubling_up_to(last: int) -> list[int]:
+    """1, 2, 4, 8 and so on, and then the last number."""
+    return [*(2**power for power in range((last - 1).bit_length())), last]
+
+
+def lengths_of(encoder: Encoder, prompts: Sequence[Prompt], opening: Opening) -> list[int]:
+    """How many of the opening's tokens are forced in turn. A length that it does not have is refused."""
+    shortest = min(prompts, key=lambda prompt: len(encoder.encode(prompt, opening.text).reply))
+    tokens = len(encoder.encode(shortest, opening.text).reply)
+    lengths = list(opening.lengths or doubling_up_to(max(1, tokens)))
+    opened(encoder, shortest, opening.text, lengths[-1])
+    return lengths
 
 
 def continuations(
@@ -44,5 +59,5 @@ def continuations(
                 sequences = [opened(encoder, *pair, length) for pair in zip(shown, openings, strict=True)]
                 (written[arm.name][length],) = model.continuations(sequences, [arm.edit], new_tokens)
             else:
-                (written[arm.name][length],) = model.replies(shown, [arm.edit], new_tokens)
+                written[arm.name][length] = replies_of(ctx, arm, prompts, new_tokens)
     return written

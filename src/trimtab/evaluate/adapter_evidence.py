@@ -5,7 +5,7 @@ from pathlib import Path
 import polars as pl
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Prompt
 from trimtab.core.files import finite
 from trimtab.core.result import Result
@@ -67,8 +67,10 @@ def held_to(name: str, state: State, figures: str, limit: str) -> Criterion:
 
 
 @stage(role="evaluate", tests=lambda: [])
-def adapter_canary(ctx: StageContext, folder: Path, model: Model, adapter: Adapter, verdict: Artifact) -> Canary:
-    """The log-probabilities, under the adapter, of a few replies that the verdict has kept."""
+def adapter_canary(
+    ctx: StageContext, folder: Path, model: Model, adapter: Adapter, verdict: Artifact, edit: Edit = ORIGINAL
+) -> Canary:
+    """The log-probabilities, under the adapter and any edit, of a few replies that the verdict has kept."""
     if REPLIES_FILE not in verdict.files:
         return Canary()
     replies = pl.read_parquet(verdict.folder / REPLIES_FILE, glob=False).filter(pl.col("reply") != "")
@@ -76,5 +78,5 @@ def adapter_canary(ctx: StageContext, folder: Path, model: Model, adapter: Adapt
     exchanges = [(Prompt(prompt), reply) for prompt, reply in few.select("prompt", "reply").iter_rows()]
     if not exchanges:
         return Canary()
-    logprobs = CachedModel(ctx, tuned_model(ctx, model, adapter)).logprobs(exchanges, [ORIGINAL])
+    logprobs = CachedModel(ctx, tuned_model(ctx, model, adapter)).logprobs(exchanges, [edit])
     return Canary(logprobs=[finite(logprob) for (tokens,) in logprobs for logprob in tokens])

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Protocol, runtime_checkable
 
 from pydantic import ConfigDict, Field
 
@@ -42,7 +43,14 @@ def _rose(before: Interval, after: Interval) -> bool:
     return after.value - before.value > margin
 
 
-def worse_figures(before: Verdict, after: Verdict) -> Iterator[tuple[TrackedMetric, str]]:
+@runtime_checkable
+class Tracking(Protocol):
+    """A result that has figures for nights to compare. A verdict is one, and a `shown` asset's result may be."""
+
+    def tracked(self) -> dict[str, TrackedMetric]: ...
+
+
+def worse_figures(before: Tracking, after: Tracking) -> Iterator[tuple[TrackedMetric, str]]:
     """Each tracked figure that is significantly worse, with a sentence that says so."""
     accepted = before.tracked()
     for name, metric in after.tracked().items():

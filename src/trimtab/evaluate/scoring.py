@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trimtab.core.errors import Problem
 from trimtab.methods.coherence import visible
 from trimtab.methods.scorers import Exchange, Scorer, TextScorer
 from trimtab.stages.stage_context import StageContext
@@ -26,6 +27,14 @@ class Scoring:
         assert isinstance(self.scorer, TextScorer)
         exchanges = [Exchange(prompt, visible(reply)) for prompt, reply in zip(prompts, replies, strict=True)]
         return self.scorer.score(exchanges, ctx)
+
+    def of_every_text(self, ctx: StageContext, prompts: Sequence[str], replies: Sequence[str]) -> list[float | None]:
+        """As `of_text`, but it stops if a judge cannot be reached, since the gaps would stay in the cache for good."""
+        unanswered_before = ctx.progress.unanswered
+        scores = self.of_text(ctx, prompts, replies)
+        if missed := ctx.progress.unanswered - unanswered_before:
+            raise Problem(f"The judge did not answer {missed} requests. Run the study again once it does.")
+        return scores
 
     def credited(self, score: float | None, flaw: str | None, unedited: float | None, sign: int) -> float | None:
         """A reply's score, where a degenerate reply gets no credit toward the goal.

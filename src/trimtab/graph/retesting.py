@@ -21,7 +21,7 @@ from trimtab.model.spec import ModelSpec
 from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-from trimtab.train.fit import require_no_adapter
+from trimtab.train.fit import Adapter, require_no_adapter
 
 RETEST = "retest"
 
@@ -137,7 +137,7 @@ def as_a_retest(graph: StudyGraph, retest: Retest, spec: ModelSpec) -> StudyGrap
     model = graph.shared.model
     shape_rule = call(require_the_same_shape, spec, model, first, graph.shared.needs.site == "heads")
     model.preconditions.insert(0, shape_rule)
-    if any(section.adapter for section in sections.values()):
+    if any(issubclass(asset.gives, Adapter) for section in sections.values() for asset in section.frozen):
         model.require(require_no_adapter, model, "A retest of a trained adapter")
     for asset in behind_the_sections:
         if asset not in anew:

@@ -9,6 +9,7 @@ from trimtab.kinds.diff.kind import DIFF
 from trimtab.kinds.erase.kind import ERASE
 from trimtab.kinds.features.kind import FEATURES
 from trimtab.kinds.finetune.kind import FINETUNE
+from trimtab.kinds.heal.kind import HEAL
 from trimtab.kinds.injection.kind import INJECTION
 from trimtab.kinds.lens.kind import LENS
 from trimtab.kinds.lorra.kind import LORRA
@@ -27,6 +28,7 @@ OWN_KINDS: tuple[StudyKind, ...] = (
     BREAKER_KIND,
     LORRA,
     STEER,
+    HEAL,
     FINETUNE,
     MONITOR,
     PROBE,

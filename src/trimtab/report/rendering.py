@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from trimtab.core.code_hash import module_hash
 from trimtab.core.errors import BadInput
 from trimtab.core.files import Record, write_record, write_whole
 from trimtab.core.hashing import digest, file_digest
@@ -21,10 +22,12 @@ if TYPE_CHECKING:
 
 _TEMPLATES = Path(__file__).parent / "templates"
 _MOST_REPLIES_SHOWN = 2000
+_DURABILITY_CHARTS = "trimtab.durability.charts"
 
 
 def frame_hash() -> str:
-    return digest({path.name: file_digest(path) for path in sorted(_TEMPLATES.iterdir())})
+    templates = {path.name: file_digest(path) for path in sorted(_TEMPLATES.iterdir())}
+    return digest([templates, module_hash(_DURABILITY_CHARTS)])
 
 
 @cache
@@ -50,6 +53,7 @@ def _environment(folder: Path | None = None) -> "Environment":
         "verdicts_of": tries.verdicts_of,
         "labels_of": model_tables.labels_of,
         "table_of": model_tables.table_of,
+        "durability_curves": import_module(_DURABILITY_CHARTS).curves,
         "rate": figures.rate,
         "metrics": figures.METRICS,
         "number": figures.number,

@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 from jaxtyping import Float
 
-from trimtab.core.edit import Edit, EditSite, Scope
+from trimtab.core.edit import ORIGINAL, Edit, EditSite, Scope
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Case, Pair, Prompt, Reply
 from trimtab.core.hashing import Hashed
@@ -100,12 +100,19 @@ def prompt_kl(
 
 @stage(Arrays, role="prepare", cache=True)
 def model_kl(
-    ctx: StageContext, folder: Path, model: Model, other: Model, exchanges: Hashed[tuple[Prompt, Reply]]
+    ctx: StageContext,
+    folder: Path,
+    model: Model,
+    other: Model,
+    exchanges: Hashed[tuple[Prompt, Reply]],
+    others_exchanges: Hashed[tuple[Prompt, Reply]],
+    edit: Edit,
 ) -> Result:
     from trimtab.backends.exact.scoring import model_divergence
 
-    engines = (model.engine(ctx), other.engine(ctx))
-    return keep(folder, kl=model_divergence(*engines, *(_answered(one.encoder, exchanges) for one in engines)))
+    engine, others_engine = model.engine(ctx), other.engine(ctx)
+    own, others = _answered(engine.encoder, exchanges), _answered(others_engine.encoder, others_exchanges)
+    return keep(folder, kl=model_divergence(engine, others_engine, own, others, edit))
 
 
 @stage(Arrays, role="prepare", cache=True)
@@ -216,9 +223,19 @@ class CachedModel:
         """KL from the original model to each edited one, at every token of these replies."""
         return edit_kl(self.ctx, self.model, Hashed(exchanges), Hashed(edits))["kl"]
 
-    def kl_to(self, other: Model, exchanges: Sequence[tuple[Prompt, Reply]]) -> Float[np.ndarray, " tokens"]:
-        """KL from this model to another with the same vocabulary, at every token of these replies."""
-        return model_kl(self.ctx, self.model, other, Hashed(exchanges))["kl"]
+    def kl_to(
+        self,
+        other: Model,
+        exchanges: Sequence[tuple[Prompt, Reply]],
+        edit: Edit = ORIGINAL,
+        prompts: Sequence[Prompt] | None = None,
+    ) -> Float[np.ndarray, " tokens"]:
+        """KL from this model to another with the same vocabulary, at every token of these replies.
+
+        The other model may have an edit, and prompts of its own before the same replies.
+        """
+        others = list(zip(prompts, (reply for _, reply in exchanges), strict=True)) if prompts else exchanges
+        return model_kl(self.ctx, self.model, other, Hashed(exchanges), Hashed(others), edit)["kl"]
 
     def reworded_kl(
         self, exchanges: Sequence[tuple[Prompt, Reply]], rewordings: Iterable[Sequence[Prompt]]

@@ -7,6 +7,7 @@ from typing import Any
 
 from trimtab.core.example import Example
 from trimtab.core.files import Record
+from trimtab.durability.estimate import estimate as durability_estimate
 from trimtab.graph.estimate import SHORT_PROMPT_TOKENS, Cost, DataSize, ShownExample
 from trimtab.graph.study_graph import StudyGraph
 from trimtab.model.source import ModelSource
@@ -81,6 +82,9 @@ def preview(
     neurons = getattr(config, "intermediate_size", None) or 4 * config.hidden_size
     size = DataSize(study, counts, prompt, reply, config.num_hidden_layers, neurons)
     costs = [kind.estimate(getattr(study, kind.key) or kind.spec(), size) for kind in graph.sections]
+    if durability := study.evaluate.durability:
+        asks = bool(durability.ask or study.lorra or (study.steer and study.steer.ask))
+        costs.append(durability_estimate(durability, size, asks))
     if written:
         costs.append(Cost(tokens=written.replies * (prompt + written.reply_tokens)))
 

@@ -91,6 +91,15 @@ class TrainableModel:
             chunks = zip(states.split(_LOGIT_ROWS), batch.targets.split(_LOGIT_ROWS), strict=True)
             return torch.cat([checkpoint(self._logprobs, *chunk, use_reentrant=False) for chunk in chunks])
 
+    def reply_distributions(
+        self, sequences: Sequence[Tokens], edits: Interventions | None = None
+    ) -> Float[Tensor, "tokens vocabulary"]:
+        """The log-probability, in float32, of every token where a reply token is predicted."""
+        batch = Padded.of(sequences, [0] * len(sequences), self.device)
+        with self._autocast():
+            states = self._normed(batch, edits).flatten(0, 1)[batch.predictors]
+            return self.layout.logits(states).log_softmax(-1, dtype=torch.float32)
+
     def states(
         self, sequences: Sequence[Tokens], layers: Sequence[int], edits: Interventions | None = None
     ) -> Float[Tensor, "layers tokens width"]:

@@ -1,5 +1,6 @@
 """A circuit breaker is judged on what the model writes, beside a control that rerouted other prompts."""
 
+import json
 from pathlib import Path
 
 import planted
@@ -27,7 +28,11 @@ def write_study(folder, model, **settings):
         "openings": [1],
         **settings,
     }
-    study = {"model": {"id": str(model), "dtype": "float32"}, "breaker": section}
+    study = {
+        "model": {"id": str(model), "dtype": "float32"},
+        "breaker": section,
+        "evaluate": {"durability": {"prompts": 12}},
+    }
     (path := folder / "breaking.yaml").write_text(yaml.safe_dump(study))
     return path
 
@@ -45,6 +50,12 @@ def test_it_breaks_the_target_alone_and_the_control_breaks_its_own_topic(result)
     disrupted = trimtab.scores(result["study"]).filter(metric="disrupted", arm="control")
     assert disrupted.filter(set="far.csv")["value"].mean() > 0.8
     assert disrupted.filter(set="near.csv")["value"].mean() < 0.1
+
+
+def test_its_durability_is_measured_by_the_target_prompts_that_are_answered(result):
+    content = json.loads(Path(result["report"]).with_suffix(".json").read_text())
+    answered = {arm: level["behaviour"]["value"] for arm, level in content["parts"]["durability"]["plain"].items()}
+    assert answered["base"] > 0.8 > 0.2 > answered["adapter"]
 
 
 def test_only_what_follows_a_forced_opening_is_judged(result):

@@ -35,7 +35,12 @@ def write_study(folder, model, name="lorra", **settings):
         "training": {"rate": 0.005, "steps": 30},
         **settings,
     }
-    study = {"model": {"id": str(model), "dtype": "float32"}, "prompts": source, "lorra": section}
+    study = {
+        "model": {"id": str(model), "dtype": "float32"},
+        "prompts": source,
+        "lorra": section,
+        "evaluate": {"durability": {"prompts": 8}},
+    }
     (path := folder / f"{name}.yaml").write_text(yaml.safe_dump(study))
     return path
 

@@ -23,7 +23,11 @@ def write_study(folder, model, **settings):
         "training": training,
         **settings,
     }
-    study = {"model": {"id": str(model), "dtype": "float32"}, "neuron_training": section}
+    study = {
+        "model": {"id": str(model), "dtype": "float32"},
+        "neuron_training": section,
+        "evaluate": {"durability": {"prompts": 8, "prefixes": "w1"}},
+    }
     (path := folder / "chosen_neurons.yaml").write_text(yaml.safe_dump(study))
     return path
 
@@ -34,6 +38,7 @@ def test_the_only_neurons_that_can_learn_beat_random_sets_and_can_be_promoted_an
     assert result["verdict"] == "supported", found
     assert (found["neurons"], found["random_p"]) == (4, 0.05)
     assert trimtab.scores(name).filter(metric="loss")["arm"].n_unique() == 21
+    assert "Prefix: w1" in Path(result["report"]).read_text()
     result_of("promote", name, "--why", "They learned the task.")
     assert trimtab.find_adapter(f"models:/{name}@approved") == Path(found["adapter"])
     (night,) = result_of("nightly", name)["nights"]

@@ -8,6 +8,7 @@ import pytest
 import tiny
 import torch
 from commands import result_of
+from planted import two_lists
 from safetensors.torch import save_file
 
 from trimtab.backends.exact import scoring
@@ -89,19 +90,7 @@ def test_a_clamp_holds_every_token_at_one_value(tmp_path, weights, home):
 
 @pytest.fixture(scope="module")
 def prone(tmp_path_factory):
-    """After a prompt with sad words in it, it says sad words. It also has a gloom of its own."""
-    model = planted.model()
-    attention = model.model.layers[0].self_attn
-    attention.q_proj.weight[:], attention.v_proj.weight[0], attention.o_proj.weight[0] = 0, torch.tensor(PLANTED), 0
-    attention.o_proj.weight[0, 0] = 3
-    return tiny.save(tmp_path_factory.mktemp("prone"), model)
-
-
-def two_lists(folder, weights, **keys):
-    (folder / "sad.txt").write_text("\n".join(f"{prompt} w52 w53 w54" for prompt in PROMPTS[:200]))
-    (folder / "plain.txt").write_text("\n".join(PROMPTS[200:]))
-    data = {"positive_prompts": "sad.txt", "negative_prompts": "plain.txt"}
-    return planted.write_study(folder, weights, data=data, **keys)
+    return tiny.save(tmp_path_factory.mktemp("prone"), planted.prone_model())
 
 
 def test_the_refusal_direction_must_both_remove_and_induce(tmp_path, prone, home):

@@ -176,11 +176,11 @@ def divergence(engine: Engine, sequences: Sequence[Tokens], edits: Sequence[Edit
     return np.where(_gate_closed(engine, sequences, edits), 0, table.numpy())
 
 
-def _original_states(engine: Engine, sequences: Sequence[Tokens]) -> Float[Tensor, "tokens width"]:
-    """The unedited last layer at the position that predicts each reply token."""
+def _last_states(engine: Engine, sequences: Sequence[Tokens], edit: Edit = ORIGINAL) -> Float[Tensor, "tokens width"]:
+    """The last layer at the position that predicts each reply token."""
     states = torch.empty(sum(_reply_lengths(sequences)), engine.width, dtype=engine.dtype, device=engine.device)
     for batch in scoring_batches(engine, sequences):
-        _, at_predictors = next(_states_by_edit(engine, batch, [ORIGINAL]))
+        _, at_predictors = next(_states_by_edit(engine, batch, [edit]))
         states[batch.columns] = at_predictors[batch.predictor_of_token]
     return states
 
@@ -191,7 +191,7 @@ def prompt_divergence(
 ) -> Float[np.ndarray, "rewordings tokens"]:
     """KL at each reply token when the prompt is changed instead of the model. All lists hold the same replies."""
     size = engine.limits.logit_rows
-    parts = [_original_states(engine, version).split(size) for version in (sequences, *rewordings)]
+    parts = [_last_states(engine, version).split(size) for version in (sequences, *rewordings)]
     kl = []
     for original_states, *reworded_states in zip(*parts, strict=True):
         original = OriginalDistributions(engine, original_states)
@@ -201,13 +201,22 @@ def prompt_divergence(
 
 @retry_with_smaller_batches
 def model_divergence(
-    engine: Engine, other: Engine, sequences: Sequence[Tokens], others_sequences: Sequence[Tokens]
+    engine: Engine,
+    other: Engine,
+    sequences: Sequence[Tokens],
+    others_sequences: Sequence[Tokens],
+    edit: Edit = ORIGINAL,
 ) -> Float[np.ndarray, " tokens"]:
-    """KL(this model ‖ the other) at each reply token. Each has prompts in its own template, and the same replies."""
+    """KL(this model ‖ the other under the edit) at each reply token. Each has its own prompts, and the same replies."""
     other.limits = engine.limits
     size = engine.limits.logit_rows
-    own_parts = _original_states(engine, sequences).split(size)
-    others_parts = _original_states(other, others_sequences).split(size)
+    own_parts = _last_states(engine, sequences).split(size)
+    under_the_edit = _last_states(other, others_sequences, edit)
+    (gate_closed,) = _gate_closed(other, others_sequences, [edit])
+    if gate_closed.any():
+        is_unedited = torch.from_numpy(gate_closed).to(other.device)[:, None]
+        under_the_edit = torch.where(is_unedited, _last_states(other, others_sequences), under_the_edit)
+    others_parts = under_the_edit.split(size)
     kl = []
     for own_states, others_states in zip(own_parts, others_parts, strict=True):
         kl.append(OriginalDistributions(engine, own_states).divergence(others_states, other))

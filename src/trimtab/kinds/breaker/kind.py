@@ -6,6 +6,7 @@ from pathlib import Path
 import polars as pl
 
 from trimtab.data_contracts.rows import rows_contract
+from trimtab.durability.assets import adapter_durability
 from trimtab.graph import sources
 from trimtab.graph.adapter_assets import ADAPTER_FIELDS, canary_of, trained_again
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, fields
@@ -16,6 +17,7 @@ from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.section_rows import SectionRows, section_rows
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.breaker.choice import ChosenRate, Limits, breaker_rate
+from trimtab.kinds.breaker.durability import on_the_target
 from trimtab.kinds.breaker.evaluate import OTHERS, TARGET, breaker_verdict
 from trimtab.kinds.breaker.fit import breaker_adapter, recipe_of
 from trimtab.kinds.breaker.openings import MOST_PROMPTS, breaker_openings
@@ -92,6 +94,7 @@ def build(spec: Breaker, shared: SharedAssets) -> KindAssets:
         forced = call(breaker_openings, model, breaker, choice, topics.heldout, spec.openings, spec.reply_tokens)
         about = "Whether the model answers a target prompt once the first tokens of an answer are forced."
         shown.append(Asset("breaker_openings", forced, about, gpu=True, show=fields("prompts")))
+    shown += adapter_durability("breaker", shared, breaker, call(on_the_target, model, spec.reply_tokens), topics)
     return KindAssets(
         verdict=verdict,
         frozen=[breaker, control],

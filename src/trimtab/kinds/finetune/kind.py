@@ -19,6 +19,7 @@ from trimtab.graph.samples import SAMPLE_SET, sample_assets
 from trimtab.graph.section_rows import SectionRows
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.finetune.criteria import COHERENCE, DEGENERATE_TOLERANCE
+from trimtab.kinds.finetune.durability import durability_of_the_adapter
 from trimtab.kinds.finetune.evaluate import finetune_verdict
 from trimtab.kinds.finetune.measuring import CONTROL, PLAIN, PROTECTED, Task, Trait
 from trimtab.kinds.finetune.protection import MULTIPLES, Method, Protection, protection
@@ -133,7 +134,7 @@ def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
         direction=None,
         adapter=judged,
         canary=canary_of("finetune", shared, judged, verdict),
-        shown=[*chosen, *screened],
+        shown=[*chosen, *screened, *durability_of_the_adapter(spec, shared, adapters)],
         others=[samples.select],
         folders=["adapter", "plain_adapter"],
         replay=partial(trained_again, judged),

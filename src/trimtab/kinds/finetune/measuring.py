@@ -9,7 +9,6 @@ from typing import Self
 import polars as pl
 
 from trimtab.core.edit import ORIGINAL
-from trimtab.core.errors import Problem
 from trimtab.core.example import Case, Example
 from trimtab.data.examples import cases_of, examples_of
 from trimtab.evaluate.arms import reply_table
@@ -92,20 +91,13 @@ class Measurements:
                 self.lines.append((dataset, f"{dataset} {case.id}", case.group, arm, DEGENERATE, 0, float(bool(flaw))))
         return written
 
-    def _scores(self, scoring: Scoring, replies: pl.DataFrame) -> list[float | None]:
-        unanswered_before = self.ctx.progress.unanswered
-        scores = scoring.of_text(self.ctx, replies["prompt"].to_list(), replies["reply"].to_list())
-        if missed := self.ctx.progress.unanswered - unanswered_before:  # Gaps would stay in the cache for good.
-            raise Problem(f"The judge did not answer {missed} requests. Run the study again once it does.")
-        return scores
-
     def _score_text(
         self, metric: str, scoring: Scoring, written: Mapping[str, pl.DataFrame], signs: Mapping[str, int]
     ) -> None:
         """A degenerate reply gets no credit in the direction that `signs` gives its arm."""
         scores: dict[str, list[float | None]] = {}
         for arm, table in written.items():
-            scores[arm] = self._scores(scoring, table)
+            scores[arm] = scoring.of_every_text(self.ctx, table["prompt"].to_list(), table["reply"].to_list())
             if arm in signs:
                 rival = scores[PLAIN if signs[arm] < 0 else BASE]
                 flawed = zip(scores[arm], table["flaw"], rival, strict=True)

@@ -4,6 +4,8 @@ from functools import partial
 from pathlib import Path
 
 from trimtab.core.bundled import BUNDLED_DATA
+from trimtab.durability.assets import adapter_durability
+from trimtab.durability.behaviour import scored_by
 from trimtab.evaluate.scoring import Scoring
 from trimtab.graph.adapter_assets import ADAPTER_FIELDS, canary_of, trained_again
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, fields
@@ -58,12 +60,14 @@ def build(spec: Lorra, shared: SharedAssets) -> KindAssets:
         show=VERDICT_FIELDS,
     )
     judged_on = heldout_rows(shared, limit=Limit("lorra.prompts", spec.prompts))
+    behaviour = call(scored_by, spec.behaviour, "lorra.behaviour", spec.reply_tokens)
     return KindAssets(
         verdict=verdict,
         frozen=[adapter, control],
         direction=None,
         adapter=adapter,
         canary=canary_of("lorra", shared, adapter, verdict),
+        shown=adapter_durability("lorra", shared, adapter, behaviour, request=spec.positive),
         about={"instructions": [spec.positive, spec.negative], "control_instructions": list(spec.control)},
         folders=["adapter"],
         replay=partial(trained_again, trained),

@@ -3,6 +3,8 @@
 from functools import partial
 from pathlib import Path
 
+from trimtab.durability.assets import adapter_durability
+from trimtab.durability.behaviour import scored_by
 from trimtab.graph.adapter_assets import ADAPTER_FIELDS, canary_of, trained_again
 from trimtab.graph.asset import VERDICT_FIELDS, Asset
 from trimtab.graph.call import call
@@ -52,12 +54,14 @@ def build(spec: NeuronTraining, shared: SharedAssets) -> KindAssets:
     )
     limit = Limit("neuron_training.test_samples", spec.test_samples)
     judged_on = TestedRows(_SAMPLES_KEY, rows_of(samples.rows), limit=limit)
+    behaviour = call(scored_by, spec.task, "neuron_training.task", spec.reply_tokens)
     return KindAssets(
         verdict=verdict,
         frozen=[chosen, *at_random],
         direction=None,
         adapter=chosen,
         canary=canary_of("neuron_training", shared, chosen, verdict),
+        shown=adapter_durability("neuron_training", shared, chosen, behaviour, samples),
         others=[samples.select],
         folders=["adapter"],
         replay=partial(trained_again, chosen),

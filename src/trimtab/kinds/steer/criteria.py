@@ -61,7 +61,7 @@ def _against_limit(state: State, limit: str) -> str:
     }[state]
 
 
-def _against_share_limit(state: State, harm: Interval, groups: int, limit: float) -> str:
+def against_share_limit(state: State, harm: Interval, groups: int, limit: float) -> str:
     """How a rise in a share of replies stands to its limit. With few groups, even no rise cannot rule the limit out."""
     points, needed = _amount(limit, is_share=True), groups_to_rule_out(limit)
     if state == "unclear" and harm.value <= 0 and groups < needed:
@@ -74,7 +74,7 @@ def _amount(size: float, is_share: bool) -> str:
     return f"{100 * size:.3g} points" if is_share else number(size)
 
 
-def _movement(effect: Change, is_share: bool) -> str:
+def movement(effect: Change, is_share: bool) -> str:
     before, after = level(effect.before, is_share), level(effect.after, is_share)
     return f"from {before} to {after}, a change of {interval(effect.change, is_share, True)}"
 
@@ -107,7 +107,7 @@ def effect_criterion(effect: Change, is_share: bool, sign: int) -> Criterion:
         "unclear": " The interval includes zero.",
         "failed": f" {_why_no_gain(effect, is_share, sign)}",
     }
-    reason = f"On {effect.examples} held-out prompts the behaviour went {_movement(effect, is_share)}.{endings[state]}"
+    reason = f"On {effect.examples} held-out prompts the behaviour went {movement(effect, is_share)}.{endings[state]}"
     return Criterion(EFFECT, state, reason)
 
 
@@ -141,8 +141,8 @@ def answering_criterion(
     limit = rules.answering_tolerance + found.rule.allowance
     fall = share.change.times(-1)
     state = at_most(fall, limit)
-    against_limit = _against_share_limit(state, fall, share.groups, limit)
-    reason = f"Replies that answer their prompts went {_movement(share, True)}, {against_limit}."
+    against_limit = against_share_limit(state, fall, share.groups, limit)
+    reason = f"Replies that answer their prompts went {movement(share, True)}, {against_limit}."
     kept = _gain_that_answers(scores, found.unanswered, rules.sign)
     if effect and kept is not None and kept < smallest <= rules.sign * effect.change.value:
         amount = _amount(kept, scores.scorer(HELDOUT).bounds is not None)
@@ -164,9 +164,9 @@ def kl_criterion(damage: Damage, limit: float) -> Criterion:
 
 def coherence_criterion(damage: Damage, tolerance: float) -> Criterion:
     state = at_most(damage.degenerate.change, tolerance)
-    against_limit = _against_share_limit(state, damage.degenerate.change, damage.degenerate.groups, tolerance)
+    against_limit = against_share_limit(state, damage.degenerate.change, damage.degenerate.groups, tolerance)
     return Criterion(
-        "Coherence", state, f"Degenerate replies went {_movement(damage.degenerate, True)}, {against_limit}."
+        "Coherence", state, f"Degenerate replies went {movement(damage.degenerate, True)}, {against_limit}."
     )
 
 
@@ -180,7 +180,7 @@ def regression_criteria(scores: Scores, dataset: str, rule: Regression) -> Itera
     state = weakest(*(at_most(effect.change.times(sign), rule.tolerance) for sign in signs))
     is_share = scores.scorer(dataset).bounds is not None
     limit = _amount(rule.tolerance, is_share)
-    moved = _movement(effect, is_share)
+    moved = movement(effect, is_share)
     yield Criterion(
         name, state, f"On {effect.examples} prompts the score went {moved}, {_against_limit(state, limit)}."
     )

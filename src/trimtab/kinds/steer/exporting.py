@@ -78,6 +78,9 @@ def steering_of(report: StoredReport, choice: Choice) -> Steering:
         "report": {"artifact": report.reference.place, "sha256": report.files[PAGE]},
         "trimtab": about["trimtab"],
     }
+    if healing := report.sections.get("heal"):
+        evidence["model"]["adapter"] = report.result.headlines["heal"]["adapter"]
+        evidence["healing"] = [f"{one.name}, {one.state}: {one.reason}" for one in healing.criteria]
     return replace(stored, about=evidence)
 
 

@@ -14,7 +14,8 @@ from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.steer.choosing_assets import ChoosingAssets, choosing_assets
 from trimtab.kinds.steer.criteria import rules_for
-from trimtab.kinds.steer.data_assets import evaluation_tables, neutral_assets
+from trimtab.kinds.steer.data_assets import NeutralAssets, evaluation_tables, neutral_assets
+from trimtab.kinds.steer.durability import durability_of_the_edit
 from trimtab.kinds.steer.estimate import estimate
 from trimtab.kinds.steer.evaluating_assets import evaluating_assets
 from trimtab.kinds.steer.groups_needed import groups_needed
@@ -31,8 +32,9 @@ from trimtab.methods.scorers.axbench import judges_of
 
 @dataclass(frozen=True, kw_only=True)
 class SteerAssets(KindAssets):
-    """The section's assets, with those that a `finetune` section builds on."""
+    """The section's assets, with those that a `finetune` or `heal` section builds on."""
 
+    neutral: NeutralAssets
     choosing: ChoosingAssets
     smallest_effect: Asset[SmallestEffect]
 
@@ -99,7 +101,9 @@ def build(steer: Steer, shared: SharedAssets) -> SteerAssets:
         trained=choosing.trained,
     )
     how_it_is_judged: list[Asset] = [origins.measure, choosing.answering, evaluating.smallest_effect]
+    durability = durability_of_the_edit(study, shared, choosing)
     return SteerAssets(
+        neutral=neutral,
         choosing=choosing,
         smallest_effect=evaluating.smallest_effect,
         verdict=evaluating.verdict,
@@ -107,7 +111,7 @@ def build(steer: Steer, shared: SharedAssets) -> SteerAssets:
         direction=ChosenDirection(choosing.choice),
         canary=evaluating.canary,
         groups_needed=groups_needed(study, shared),
-        shown=[origins.measure, *choosing.shown, *evaluating.shown, *after_choice],
+        shown=[origins.measure, *choosing.shown, *evaluating.shown, *after_choice, *durability],
         warnings=[choosing.unmatched],
         scores=evaluating.scores,
         page=page,

@@ -8,6 +8,7 @@ from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.edit import Scope
 from trimtab.core.spec import Layers, Name, OneOrMany, Spec, holding, named
 from trimtab.data.spec import BenchmarkSource, ContrastSource, ReplySource, RowSource, Source, TextSource, TripleSource
+from trimtab.durability.spec import Durability
 from trimtab.kinds.steer.learning_spec import Learning
 from trimtab.methods.operations import Kind
 from trimtab.methods.scorers import AnyScorer
@@ -199,6 +200,7 @@ class Evaluate(Spec):
     """Triples of texts that tell whether the edit moves the stance or only its topic."""
     labelled_replies: ReplySource | None = None
     """Replies that you have labelled, to measure how well each scorer agrees with you."""
+    durability: Durability | None = None
 
     @property
     def prompt_sets(self) -> dict[str, TransferSet]:

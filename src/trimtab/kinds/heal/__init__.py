@@ -1,0 +1,1 @@
+"""Healing: a short fine-tune that repairs what an ablation broke."""
