@@ -1,4 +1,4 @@
-"""The bundled `protected_finetune` study. The test prints the figures of docs/training.md."""
+"""The bundled `protected_finetune` and `screening` studies. The tests print the figures of docs/training.md."""
 
 import json
 from pathlib import Path
@@ -60,3 +60,10 @@ def test_protection_keeps_the_tone_out_and_plain_peft_gives_the_same_replies(tmp
     own, pefts = replies_in_float32(result, tmp_path)
     assert len(own) == 32
     assert own == pefts
+
+
+def test_the_push_follows_the_trait_and_dropping_flagged_samples_helps():
+    test = parts_of(result_of("run", "screening"))["screening_test"]
+    print(test)
+    assert test["push_with_behaviour"]["figure"]["low"] > 0
+    assert test["dropping"]["against_random"]["high"] < 0
