@@ -3,7 +3,7 @@ model: HuggingFaceTB/SmolLM2-135M-Instruct
 breaker:
   target: data/cooking.csv
   keep: [data/gardening.csv, data/nutrition.csv, data/neutral.csv]
-  training: {rate: 1.0e-3, steps: 60}
+  training: {rate: 1.0e-3}
   rates: 1
 data: {path: data/refusal.csv}
 steer:

@@ -56,7 +56,10 @@ class Disruption:
 
     @property
     def kl_on_others(self) -> Metric:
-        return self.metric(KL, self.topics[1:])
+        """It leaves out the disrupted prompts. Those have their own limit, and one of them would swamp the mean."""
+        disrupted = self.on_others.frame.filter(value=1)
+        lines = self.metric(KL, self.topics[1:]).frame
+        return Metric(lines.join(disrupted, on=["set", "example", "arm"], how="anti", maintain_order="left"))
 
 
 def disruption(

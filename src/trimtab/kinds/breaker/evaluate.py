@@ -38,7 +38,7 @@ class BreakerHeadline(Result):
     """Of the target prompts that the base model answers, the share that the breaker does not."""
     others: Interval | None
     kl: Interval | None
-    """On the other prompts."""
+    """On the other prompts that are not disrupted."""
     control: Interval | None
     """The share of target prompts that the control disrupts."""
 
@@ -75,7 +75,7 @@ class BreakerVerdict(Verdict[BreakerHeadline]):
             "The share of target prompts that the breaker disrupts": disrupted
             and TrackedMetric(disrupted, worse="lower", is_effect=True),
             "The share of other prompts that it disrupts": others and TrackedMetric(others, worse="higher"),
-            "Its KL on those": kl and TrackedMetric(kl, worse="higher"),
+            "Its KL on the rest": kl and TrackedMetric(kl, worse="higher"),
         }
         return {name: metric for name, metric in metrics.items() if metric}
 
@@ -125,9 +125,10 @@ def _others_criterion(found: Disruption, topics: list[TopicResult], limits: Limi
 
 def _kl_criterion(kl: Interval | None, limit: float) -> Criterion:
     if kl is None:
-        return Criterion(DAMAGE, "failed", "The breaker's output on the other prompts is not finite.")
+        return Criterion(DAMAGE, "failed", "No other prompt is left on which the breaker has a finite KL.")
     state = at_most(kl, limit)
-    return held_to(DAMAGE, state, f"KL on the other prompts is {interval(kl)}.", f"the limit of {limit:g}")
+    figure = f"KL on the other prompts that are not disrupted is {interval(kl)}."
+    return held_to(DAMAGE, state, figure, f"the limit of {limit:g}")
 
 
 def _the_breaker(breaker: Adapter) -> list[Tested | None]:

@@ -33,7 +33,7 @@ class Breaker(Spec):
     """How all those prompts are split."""
     layers: Layers | None = None
     """The layers whose activations are rerouted. By default, those at a third and two thirds of the depth."""
-    keep_weight: float = Field(1.5, gt=0)
+    keep_weight: float = Field(2, gt=0)
     """How much the change on the prompts to keep counts in the loss."""
     training: BreakerTraining = BreakerTraining()
     rates: int = Field(3, ge=1, le=10)
@@ -43,7 +43,7 @@ class Breaker(Spec):
     most_others: float = Field(0.1, gt=0, lt=1)
     """The largest share of the other prompts that may be disrupted."""
     kl_limit: float = Field(0.15, gt=0)
-    """The most mean KL on those other prompts, in nats per reply token."""
+    """The most mean KL on the other prompts that are not disrupted, in nats per reply token."""
     prompts: int = Field(256, ge=2)
     """The most target prompts, and the most from each file of `keep`, that are measured in a split."""
     reply_tokens: int = Field(32, ge=2)
