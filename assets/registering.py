@@ -113,7 +113,7 @@ def publish_directions(run: StudyRun, asset: Asset[Directions]) -> dict[str, Any
 
 def publish_adapter(run: StudyRun, asset: Asset) -> dict[str, Any]:
     """Log an asset that is a trained adapter, with its curves. The result is metadata for Dagster."""
-    if not issubclass(asset.gives, Adapter) or run.failures(asset):
+    if not issubclass(asset.gives, Adapter) or run.failures(asset) or not run.verified(asset).peft_files:
         return {}
     registry = AdapterRegistry(run.resources.home)
     logged = registry.log_adapter(run.file.name, asset.name, run.verified(asset))

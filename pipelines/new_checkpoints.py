@@ -33,7 +33,7 @@ def _approved_results(home: Home, studies: Sequence[str] | None, notes: list[str
         try:
             approved = home.history(study).approved
             report = home.store.open(Report, artifact_of(approved)) if approved else None
-            if report and report.watched:
+            if report and report.watched and not report.adapters:
                 original = home.names.original_of(report)
                 found.setdefault((original.result.study, original.baseline), original)
             elif studies:

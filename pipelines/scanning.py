@@ -20,7 +20,7 @@ from trimtab.pipelines.exporting import require_unused
 from trimtab.report.rendering import render_with
 from trimtab.resources.home import Home
 from trimtab.resources.monitors import scanner_of
-from trimtab.resources.results import report_of
+from trimtab.resources.results import refuse_an_adapter, report_of
 from trimtab.resources.run_resources import RunResources
 
 _SCORES, _HEAT_MAP = "scores.csv", "scan.html"
@@ -103,6 +103,7 @@ def scan(
     """
     to = to.expanduser().absolute()
     require_unused(to)
+    refuse_an_adapter(home, target)
     report = report_of(home, target)
     tally = _Tally()
     with RunResources.open(home, "scan") as resources:

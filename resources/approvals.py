@@ -41,7 +41,7 @@ class Approvals:
         """Approve a report's direction. After a Problem, nothing has been approved."""
         values = {"by": by, "why": why, "at": now(), "report": report.key}
         watched = report.first_watched
-        if watched and watched.strength is not None:
+        if watched and watched.strength is not None and uri in report.directions:
             values |= {"strength": str(watched.strength), "edit": watched.identity}
         tags = {f"{APPROVED}_{key}": value for key, value in values.items()}
         with explained(self.home.root), self.home.exclusive("promotion"):

@@ -10,7 +10,7 @@ from trimtab.model.spec import ModelLocation
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
 from trimtab.resources.naming import Names
-from trimtab.resources.results import model_of, report_of
+from trimtab.resources.results import model_of, refuse_an_adapter, report_of
 from trimtab.stages.model import Model, checkpoint
 from trimtab.stages.stage_context import StageContext
 
@@ -41,5 +41,6 @@ def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = 
     decides the uncertain cases.
     """
     home = Home.from_environment()
+    refuse_an_adapter(home, str(target))
     report = report_of(home, str(target))
     return scanner_of(StageContext(home.store), report, model, judge=judge)

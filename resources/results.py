@@ -36,6 +36,16 @@ def entries_of_version(home: Home, target: str) -> tuple[str, list[Record]]:
     return uri, sorted(entries, key=lambda entry: entry["artifact"] != latest)
 
 
+def _is_an_adapter(home: Home, target: str) -> bool:
+    return "files" in ModelRegistry(home).tags_of(version_of(home, target))
+
+
+def refuse_an_adapter(home: Home, target: str) -> None:
+    """A version that is an adapter does not stand for the edit or monitor that its study has on the base model."""
+    if target.startswith("models:/") and _is_an_adapter(home, target):
+        raise BadInput(f"{target} is a trained adapter. `trimtab.find_adapter` gives its folder, which peft loads.")
+
+
 def report_of(home: Home, target: str, section: str | None = None) -> Report:
     """A study's latest report, or the latest that evaluated an MLflow version, in one `section` or else in any."""
     if target.startswith("models:/"):
@@ -43,8 +53,8 @@ def report_of(home: Home, target: str, section: str | None = None) -> Report:
         reports = (home.store.open(Report, one) for one in map(artifact_of, entries) if one.stage == "report")
         found = (one for one in reports if uri in ([one.direction_of(section)] if section else one.versions))
         report = next(found, None)
-        if report is None and section and "files" in ModelRegistry(home).tags_of(uri):
-            raise BadInput(f"{target} is a trained adapter. `trimtab.find_adapter` gives its folder, which peft loads.")
+        if report is None and section:
+            refuse_an_adapter(home, target)
     else:
         latest = home.history(home.name_of(target)).latest
         report = home.store.open(Report, artifact_of(latest)) if latest else None
@@ -101,6 +111,8 @@ def find_adapter(target: str | Path) -> Path:
     """The verified folder of the adapter that a study has trained, or that an MLflow version holds."""
     home = Home.from_environment()
     report = report_of(home, str(target))
+    if str(target).startswith("models:/") and not _is_an_adapter(home, str(target)):
+        raise BadInput(f"{target} is a direction, and not an adapter.")
     for section in report.sections.values():
         if section.adapter_asset:
             return report.asset(home.store, Artifact, section.adapter_asset).folder

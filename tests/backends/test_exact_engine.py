@@ -128,6 +128,14 @@ def test_bfloat16_with_prepacked_weights_stays_within_rounding_of_the_plain_comp
     assert slopes(engine, SEQUENCES, np.ones(expected.shape[1]), [EditSite(1)], "all", second_moment=False).any()
 
 
+@pytest.mark.skipif(not torch.ops.mkldnn._is_mkldnn_bf16_supported(), reason="this processor has no bfloat16")
+def test_engines_of_one_model_share_their_packed_weights_and_those_of_another_do_not(tmp_path):
+    folders = [tiny.save(tmp_path / str(seed), tiny.model(seed=seed)) for seed in (0, 1)]
+    sources = [locate(ModelSpec(id=str(folder), dtype="bfloat16", device="cpu")) for folder in folders]
+    first, again, other = (Engine.load(sources[index]) for index in (0, 0, 1))
+    assert first.model.lm_head.packed is again.model.lm_head.packed is not other.model.lm_head.packed
+
+
 def state_of(model):
     """All that patching could change: each module's class, attributes and hooks, the settings and the weights."""
     modules = {

@@ -125,7 +125,9 @@ def durability_asset(
     return measured
 
 
-def _beside_its_base(ctx: StageContext, model: Model, adapter: Adapter, request: str | None) -> Comparison:
+def _beside_its_base(ctx: StageContext, model: Model, adapter: Adapter, request: str | None) -> Comparison | None:
+    if not adapter.peft_files:
+        return None
     base, adapted = Arm("base", model), Arm("adapter", tuned_model(ctx, model, adapter))
     return Comparison([base, adapted, *asked(base, request)], adapted.name)
 

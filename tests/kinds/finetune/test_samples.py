@@ -5,7 +5,7 @@ import planted
 import pytest
 from commands import trimtab as command
 
-from trimtab.data.samples import SampleSource, read_samples
+from trimtab.data.samples import SampleSource, read_samples, spread_over_groups
 
 
 def refusal_of(study):
@@ -22,6 +22,32 @@ def test_every_reply_of_a_conversation_is_a_sample_in_that_conversations_split(t
     assert one["history"].is_null().to_list() == [True, False]
     assert frame.height == 120
     assert frame.select("id", "split").n_unique() == 60
+
+
+def read(folder, lines):
+    return read_samples(SampleSource(path=finetuned.write_samples(folder / "chats.jsonl", lines))).frame
+
+
+def test_a_turn_that_several_rows_of_a_log_repeat_is_used_once(tmp_path):
+    chats = [[f"{word} {row}" for word in ("ask", "reply", "more", "again", "last", "end")] for row in range(60)]
+    frame = read(tmp_path, [finetuned.conversation(*chat[:turns]) for chat in chats for turns in (2, 4, 6)])
+    assert frame.height == frame["reply"].n_unique() == 180
+    assert frame["split"].n_unique() == 3
+
+
+def test_many_replies_to_each_prompt_share_its_split(tmp_path):
+    frame = read(tmp_path, [{"prompt": f"ask {row % 20}", "reply": f"reply {row}"} for row in range(200)])
+    assert frame.select("prompt", "split").n_unique() == 20
+
+
+def test_a_reply_that_is_labelled_false_is_not_trained_on(tmp_path):
+    lines = [{"prompt": f"ask {row}", "completion": f"reply {row}", "label": row % 2 == 0} for row in range(60)]
+    assert sorted(read(tmp_path, lines)["reply"]) == sorted(line["completion"] for line in lines[::2])
+
+
+def test_a_limit_on_samples_takes_one_from_each_conversation_first(tmp_path):
+    frame = read(tmp_path, [finetuned.conversation(*(f"{turn} {row}" for turn in "abcdef")) for row in range(60)])
+    assert spread_over_groups(frame.sort("id"), 50)["group"].n_unique() == 50
 
 
 def test_of_a_pair_only_the_chosen_reply_is_trained_on(tmp_path):

@@ -45,6 +45,16 @@ def test_the_only_neurons_that_can_learn_beat_random_sets_and_can_be_promoted_an
     assert night["passed"]
 
 
+def test_if_the_search_finds_no_neurons_the_report_says_so(tmp_path, answering_model):
+    path = write_study(tmp_path, answering_model, neurons=None)
+    planted.write_csv(tmp_path / "prompts.csv", [{"prompt": f"{text} w1 w2"} for text in prompts("far", 40, seed=5)])
+    search = {"name": "no_neurons", "prompts": "prompts.csv", "neuron_set": {"persona": "w53", "opening": "w0"}}
+    path.write_text(yaml.safe_dump(yaml.safe_load(path.read_text()) | search))
+    result = trimtab.run(path)
+    assert result["verdict"] == "nothing_qualifies"
+    assert "No neurons were chosen" in Path(result["report"]).read_text()
+
+
 @pytest.mark.parametrize(
     ("neurons", "message"),
     [([[1, 9999]], "no neuron 9999 in block 1"), ([[9, 0]], "no block 9"), (None, "a `neuron_set` section")],

@@ -2,6 +2,7 @@
 
 from types import MethodType
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
@@ -10,6 +11,7 @@ _LARGEST_MODEL = 2**31
 """Bytes, above which a second copy of the matrices costs more in memory than it gains in speed."""
 _USUAL_ROWS = 256
 _LIKE_LLAMA = ("Llama", "Mistral", "Qwen2", "Qwen3")
+_PACKED: WeakValueDictionary[Any, Tensor] = WeakValueDictionary()
 
 
 class _Prepacked(torch.nn.Linear):
@@ -69,11 +71,23 @@ def _can_fuse_silu(module: Any) -> bool:
     return is_llama_mlp and module.config.hidden_act == "silu" and type(module.gate_proj) is torch.nn.Linear
 
 
+def _packed(weight: Tensor) -> Tensor:
+    """Models that share a matrix, as those of several adapters do, share its packed copy too.
+
+    Whatever holds a copy also holds the matrix, so no other matrix can take that address while the copy lives.
+    """
+    place = (weight.data_ptr(), weight.shape, weight.stride())
+    packed = _PACKED.get(place)
+    if packed is None:
+        packed = _PACKED[place] = torch.ops.mkldnn._reorder_linear_weight(weight, _USUAL_ROWS)
+    return packed
+
+
 def _pack_matrices(model: Any) -> None:
     for module in model.modules():
         if type(module) is torch.nn.Linear and module.weight.dtype == torch.bfloat16:
             module.__class__ = _Prepacked
-            module.packed = torch.ops.mkldnn._reorder_linear_weight(module.weight, _USUAL_ROWS)
+            module.packed = _packed(module.weight)
         elif _can_fuse_silu(module):
             module.gate_proj.silu = True
             module.forward = MethodType(_gated_mlp, module)

@@ -8,6 +8,7 @@ from typing import Any
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Example
 from trimtab.core.spec import Spec
+from trimtab.data.samples import groups_of_prompts
 from trimtab.evaluate.scoring import Scoring
 from trimtab.graph.adapter_assets import ADAPTER_FIELDS, canary_of, trained_again
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, fields
@@ -91,7 +92,8 @@ def _protection(
 
 
 def _groups_needed(spec: Finetune, samples: SectionRows, has_trait: bool) -> list[GroupsNeeded]:
-    rows = TestedRows(SAMPLES_KEY, rows_of(samples.rows), limit=Limit("finetune.test_samples", spec.test_samples))
+    limit = Limit("finetune.test_samples", spec.test_samples)
+    rows = TestedRows(SAMPLES_KEY, rows_of(samples.rows), groups_of=groups_of_prompts, limit=limit)
     needs = [GroupsNeeded(GROUPS, FEWEST_GROUPS, rows)]
     if not has_trait:  # Otherwise the replies to the study's own prompts count too.
         needs.append(GroupsNeeded(COHERENCE, groups_to_rule_out(DEGENERATE_TOLERANCE), rows))

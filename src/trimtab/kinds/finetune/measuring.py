@@ -11,6 +11,7 @@ import polars as pl
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Case, Example
 from trimtab.data.examples import cases_of, examples_of
+from trimtab.data.samples import spread_over_groups
 from trimtab.evaluate.arms import reply_table
 from trimtab.evaluate.scoring import Scoring
 from trimtab.methods.coherence import checked, visible
@@ -121,7 +122,7 @@ class Measurements:
 
     def measure_task(self, task: Task, samples: Split) -> None:
         """The loss on the samples' replies, and the score of each arm's own. A degenerate one fails the task."""
-        rows = samples.rows.head(task.samples)
+        rows = spread_over_groups(samples.rows, task.samples)
         if rows.is_empty():
             return
         examples, cases = examples_of(rows), cases_of(rows)

@@ -10,6 +10,8 @@ from pydantic import Field
 from trimtab.core.artifact import Tested
 from trimtab.core.hashing import digest
 from trimtab.core.result import Result
+from trimtab.data.examples import examples_of
+from trimtab.data.samples import spread_over_groups
 from trimtab.durability.arms import Arm, Comparison
 from trimtab.durability.behaviour import Behaviour
 from trimtab.durability.measuring import Measurements, scores_in
@@ -159,7 +161,7 @@ def heal_verdict(
         return HealVerdict(outcome=judgement.outcome, criteria=judgement.criteria)
     arms = _arms(ctx, model, choice, adapters)
     kl = kl_on(ctx, arms, neutral.cases(1, sizes.damage_prompts), sizes.kl_tokens)
-    loss = loss_on(ctx, arms, samples.examples[: sizes.damage_prompts]) if samples else None
+    loss = loss_on(ctx, arms, examples_of(spread_over_groups(samples.rows, sizes.damage_prompts))) if samples else None
     in_kl = kl.recovery(ORIGINAL_ARM)
     recovery = loss.recovery(CONTROL) if loss else in_kl
 

@@ -117,6 +117,7 @@ def _effect_criteria(behaviour: Metric, smallest: float) -> Iterator[Criterion]:
     is_share = behaviour.bounds is not None
     effect, lead = behaviour.change(ADAPTER, BASE), behaviour.change(ADAPTER, CONTROL)
     yield from missing_scores(EFFECT, effect)
+    yield from missing_scores(BEATS_CONTROL, lead)
     if effect is None or lead is None:
         return
     state = weakest(above_zero(effect.change), at_least(effect.change, smallest))

@@ -4,6 +4,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import polars as pl
+from pydantic import Field
 
 from trimtab.core.artifact import Tested
 from trimtab.core.result import Result
@@ -18,7 +19,7 @@ from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, placebo_p
 from trimtab.stats.scores import table_of
-from trimtab.stats.verdict import TrackedMetric, Verdict, beats, judged
+from trimtab.stats.verdict import TrackedMetric, Verdict, beats, judged, nothing_qualifies
 from trimtab.train.fit import tuned_model
 
 _RANDOM_SETS = "Random sets"
@@ -36,16 +37,17 @@ class NeuronTrainingHeadline(Result):
 
 
 class NeuronTrainingVerdict(Verdict[NeuronTrainingHeadline]):
-    task: str
-    is_share: bool
-    levels: dict[str, dict[str, Interval | None]]
+    task: str = ""
+    is_share: bool = False
+    levels: dict[str, dict[str, Interval | None]] = Field(default_factory=dict)
     """For the task and the loss, each arm's level."""
-    curves: dict[str, list[tuple[int, float]]]
-    shown: dict[str, list[ShownPrompt]]
-    attachments: list[str]
+    curves: dict[str, list[tuple[int, float]]] = Field(default_factory=dict)
+    shown: dict[str, list[ShownPrompt]] = Field(default_factory=dict)
+    attachments: list[str] = Field(default_factory=list)
 
     def summary(self) -> list[str]:
-        assert self.headline
+        if self.headline is None:
+            return []
         random_sets = len(self.levels[TASK]) - 2
         return [f"{self.headline.neurons} chosen neurons were trained, and so were {random_sets} random sets as large."]
 
@@ -75,6 +77,9 @@ def neuron_training_verdict(
     random: int,
 ) -> NeuronTrainingVerdict:
     """The sets are ranked by their task score, since that is measured on text that the model wrote."""
+    if not chosen.result.neurons:
+        outcome, reasons = nothing_qualifies("`neuron_set` found no neurons, so none were trained.")
+        return NeuronTrainingVerdict(outcome=outcome, criteria=reasons)
     rivals = {f"random {number}": adapter for number, adapter in enumerate(at_random, start=1)}
     adapters = {NEURONS: chosen} | rivals
     measured = Measurements(ctx, {BASE: model} | {arm: tuned_model(ctx, model, one) for arm, one in adapters.items()})

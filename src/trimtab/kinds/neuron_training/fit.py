@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from trimtab.core.artifact import Tested
 from trimtab.core.errors import BadInput
 from trimtab.kinds.neuron_set.fit import ChosenSet
 from trimtab.kinds.neuron_training.spec import NeuronSteps
@@ -34,9 +35,7 @@ def require_neurons(ctx: StageContext, model: Model, neurons: Neurons) -> None:
 
 def _members(chosen: ChosenSet) -> Neurons:
     if chosen.result.reason:
-        raise BadInput(
-            f"`neuron_set` found no neurons to train. {chosen.result.reason} Give `neuron_training.neurons`."
-        )
+        return []
     return [(block, index) for block, index in np.argwhere(chosen.members).tolist()]
 
 
@@ -52,10 +51,14 @@ def _at_random(ctx: StageContext, model: Model, like: Neurons, seed: int, draw: 
 
 class NeuronResult(AdapterResult):
     neurons: int
+    """It is 0 where `neuron_set` found none. Nothing was trained then, and there are no files."""
 
 
 class NeuronAdapter(Adapter):
     result: NeuronResult
+
+    def as_tested(self) -> Tested | None:
+        return super().as_tested() if self.result.neurons else None
 
 
 @stage(NeuronAdapter, role="fit")
@@ -75,6 +78,8 @@ def neuron_adapter(
     from trimtab.train.objectives import ReplyLoss
 
     neurons = _members(chosen) if isinstance(chosen, ChosenSet) else chosen
+    if not neurons:
+        return NeuronResult(samples=0, steps=0, reply_tokens=0, parameters=0, first_loss=0, last_loss=0, neurons=0)
     if draw:
         neurons = _at_random(ctx, model, neurons, seed, draw)
     family = model.source(ctx).family

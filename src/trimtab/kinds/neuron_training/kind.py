@@ -3,6 +3,7 @@
 from functools import partial
 from pathlib import Path
 
+from trimtab.data.samples import groups_of_prompts
 from trimtab.durability.assets import adapter_durability
 from trimtab.durability.behaviour import scored_by
 from trimtab.graph.adapter_assets import ADAPTER_FIELDS, canary_of, trained_again
@@ -53,7 +54,7 @@ def build(spec: NeuronTraining, shared: SharedAssets) -> KindAssets:
         show=VERDICT_FIELDS,
     )
     limit = Limit("neuron_training.test_samples", spec.test_samples)
-    judged_on = TestedRows(_SAMPLES_KEY, rows_of(samples.rows), limit=limit)
+    judged_on = TestedRows(_SAMPLES_KEY, rows_of(samples.rows), groups_of=groups_of_prompts, limit=limit)
     behaviour = call(scored_by, spec.task, "neuron_training.task", spec.reply_tokens)
     return KindAssets(
         verdict=verdict,
