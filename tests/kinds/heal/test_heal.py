@@ -18,7 +18,7 @@ from commands import trimtab as command
 import trimtab
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
-from trimtab.kinds.heal.criteria import behaviour_criteria, recovery_criterion
+from trimtab.kinds.heal.criteria import behaviour_criteria, recovery_criterion, share_criterion
 from trimtab.kinds.heal.damage import TokenMeasure
 from trimtab.model.tokens import Encoder
 from trimtab.stats.scores import Metric, table_of
@@ -129,12 +129,22 @@ def test_half_of_the_damage_must_be_gone_at_the_worse_bound(before, left, state,
     assert (criterion.state, words in criterion.reason) == (state, True)
 
 
+def shares(**counts):
+    """Sixty prompts, of which each arm scores on the first so many."""
+    lines = [("", str(i), str(i), arm, "", 0, float(i < count)) for arm, count in counts.items() for i in range(60)]
+    return Metric(table_of(lines), (0, 1))
+
+
 @pytest.mark.parametrize(("healed", "control", "failed"), [(0, 60, []), (30, 60, ["Effect kept"]), (0, 0, ["Control"])])
 def test_the_effect_must_stay_and_be_the_ablations_own(healed, control, failed):
-    counts = {"original": 60, "edit": 0, "healed": healed, "control": control}
-    lines = [("", str(i), str(i), arm, "", 0, float(i < count)) for arm, count in counts.items() for i in range(60)]
-    found = behaviour_criteria(Metric(table_of(lines), (0, 1)), -1, 0.75, 0.1)
+    found = behaviour_criteria(shares(original=60, edit=0, healed=healed, control=control), -1, 0.75, 0.1)
     assert [criterion.name for criterion in found if criterion.state != "passed"] == failed
+
+
+@pytest.mark.parametrize(("original", "healed", "state"), [(60, 60, "passed"), (60, 30, "failed"), (0, 0, "unclear")])
+def test_the_healed_model_must_still_answer(original, healed, state):
+    change = shares(original=original, healed=healed).change("healed")
+    assert share_criterion("Answering", "replies that answer", change, -1, 0.2).state == state
 
 
 @pytest.mark.parametrize(

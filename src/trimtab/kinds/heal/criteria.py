@@ -94,4 +94,6 @@ def share_criterion(name: str, what: str, change: Change | None, worse: int, lim
     state = at_most(harm, limit)
     against_limit = against_share_limit(state, harm, change.groups, limit)
     reason = f"From the original model to the healed one, {what} went {movement(change, True)}, {against_limit}."
+    if state == "passed" and worse < 0 and max(change.before, change.after) <= limit:
+        return Criterion(name, "unclear", f"{reason} There are so few in either that no fall could have shown.")
     return Criterion(name, state, reason)
