@@ -14,6 +14,7 @@ from commands import result_of
 
 import trimtab
 from trimtab.core.errors import BadInput
+from trimtab.export import Export, runtimes_for
 from trimtab.kinds.steer.learning import neutral_to_train_on, plan_after_training
 from trimtab.kinds.steer.learning_data import given_pairs
 from trimtab.kinds.steer.learning_spec import Learning
@@ -112,12 +113,12 @@ def test_placebos_never_see_the_wanted_replies_and_kl_is_chosen_on_fresh_prompts
     assert {case.group for case in measured}.isdisjoint(case.group for case in trained_on)
 
 
-def test_a_learned_vector_raises_the_behaviour_and_is_a_control_vector(tmp_path, weights, own_home):
+def test_a_learned_vector_raises_the_behaviour_and_fits_a_control_vector(tmp_path, weights, own_home):
     steer = QUICK | {"learn": {"method": "vector", "steps": 8}}
     path = planted.write_study(tmp_path, weights, planted.rows(200), name="vector", steer=steer, export=["gguf"])
     run = planted.built(path, own_home, "choice")
     choice, untrained = run.verified("choice"), run.verified("untrained_choice")
-    assert choice.edit.steps[0].adds
+    assert runtimes_for(Export(format="gguf"), choice.edit, run.verified("model").source(run.ctx)) == ("llama.cpp",)
     assert 0.3 < choice.direction.unit @ untrained.direction.unit < 0.99
     assert choice.chosen.gain > 0.3
     assert choice.chosen.kl < 0.1

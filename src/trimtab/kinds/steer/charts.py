@@ -28,6 +28,7 @@ _ARM_STYLES = {
     ASK_SYSTEM: {"fmt": "v", "color": GREEN, "ms": 7, "alpha": 1},
 }
 """By an arm's role, or for the arms that ask, by its name."""
+_ARM_LABELS: dict[str, str] = {UNTRAINED: "untrained edit", RESCALED: "edit, at a prompt's KL"}
 
 
 def _column(rows: Sequence[Record], name: str) -> list[Any]:
@@ -106,7 +107,7 @@ def arms(axes: Axes, evaluated: Sequence[Record], is_share: bool, kl_limit: floa
         own = [arm for arm in measured if name in _names_of(arm)]
         for index, arm in enumerate(own):
             kl, effect = arm["kl"], arm["effect"]["change"]
-            options: Record = {**style, "label": None if index else name}
+            options: Record = {**style, "label": None if index else _ARM_LABELS.get(name, name)}
             if name not in (PLACEBO, _STOPPED):
                 options |= {"xerr": _error_bar(kl), "yerr": _error_bar(effect), "elinewidth": 1}
             axes.errorbar(kl["value"], effect["value"], **options)
