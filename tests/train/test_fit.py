@@ -53,7 +53,8 @@ def test_an_adapter_is_a_model_that_plain_peft_loads_and_that_can_be_trained_fur
         assert replies(ctx, base, samples) == before
 
 
-def test_training_holds_the_only_copy_of_the_model_and_frees_it(tmp_path, weights, monkeypatch):
+def test_training_holds_the_only_copy_of_the_model_and_frees_it(tmp_path, monkeypatch):
+    weights = tiny.save(tmp_path / "model")  # Another test's engine may still hold a model that tests share.
     ctx, base, samples = prepared(tmp_path, weights)
     held = [weakref.ref(base.engine(ctx)._original)]
     load = adapter_training.load_base
