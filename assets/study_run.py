@@ -44,9 +44,11 @@ class StudyRun(Run):
             self.data_names = self._names_of_the_original()
 
     def _as_retested(self, tested: Tested) -> Tested:
-        """Each model is a try of its own, or a choice could be retested on checkpoints until it passed by chance."""
+        """Each model and each edit of it is a try of its own, or a choice could be retested until it passed."""
         assert self.graph.retest
         fingerprint = self.verified(self.graph.shared.model).fingerprint
+        if standing := self.graph.shared.standing_edit:
+            fingerprint = digest([fingerprint, self.verified(standing).result.identity])
         if fingerprint == self.verified(self.graph.retest.original).result.model_fingerprint:
             return tested
         return replace(tested, what=f"retested {tested.what}", identity=digest([tested.identity, fingerprint]))

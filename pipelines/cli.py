@@ -141,8 +141,12 @@ def run(
 def retest(
     target: TargetArgument,
     model: Annotated[
-        list[str], typer.Option(help="A folder, a hub id or an adapter's folder. Give it several times to compare.")
-    ],
+        list[str] | None,
+        typer.Option(help="A folder, a hub id or an adapter's folder. Give it several times to compare."),
+    ] = None,
+    edit: Annotated[
+        str | None, typer.Option(help="In place of a model: test a monitor on this study's model, with its edit.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Evaluate a frozen edit or monitor on another model of the same shape, beside its result on the original."""
@@ -151,7 +155,8 @@ def retest(
     with _working(as_json), terminal.progress() as watcher:
         from trimtab.pipelines import retesting
 
-        result = retesting.retest(target, model if len(model) > 1 else model[0], watcher=watcher, warn=terminal.warn)
+        models = model[0] if model and len(model) == 1 else model or []
+        result = retesting.retest(target, models, watcher=watcher, warn=terminal.warn, edit=edit)
     _show_runs(result, as_json)
 
 

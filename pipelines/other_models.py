@@ -55,15 +55,16 @@ def _part_of_a_name(text: str) -> str:
     return re.sub(r"[^A-Za-z0-9]+", "_", text).strip("_")
 
 
-def study_on(home: Home, location: ModelLocation, study: str, word: str, link: Record) -> StudyFile:
+def study_on(home: Home, location: ModelLocation, study: str, word: str, link: Record, label: str = "") -> StudyFile:
     """The file of a study called STUDY_WORD_MODEL, which has only the model and `link`. It is not written yet.
 
-    One study and one model always get the same file, and so share one name and one history.
+    One study and one model always get the same file, and so share one name and one history. A `label`
+    takes the model's place in the name, and has a file of its own.
     """
     model = location.adapter or location.id
-    label = _part_of_a_name(Path(model).name)[-_LONGEST_PART_OF_A_NAME:]
-    name = f"{study[:_LONGEST_PART_OF_A_NAME]}_{word}_{label}"
-    path = home.root.resolve() / _FOLDER / digest([study, model])[:12] / f"{name}.yaml"
+    ending = _part_of_a_name(label or Path(model).name)[-_LONGEST_PART_OF_A_NAME:]
+    name = f"{study[:_LONGEST_PART_OF_A_NAME]}_{word}_{ending}"
+    path = home.root.resolve() / _FOLDER / digest([study, label or model])[:12] / f"{name}.yaml"
     return study_file(path, {"model": location.model_dump(exclude_none=True), **link})
 
 

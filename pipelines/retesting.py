@@ -1,23 +1,27 @@
 """`trimtab retest`: write the study that evaluates a frozen edit or monitor on another model, and run it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun
-from trimtab.core.errors import Problem
+from trimtab.core.errors import BadInput, Problem
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
 from trimtab.core.system_errors import explained
+from trimtab.model.spec import ModelLocation
 from trimtab.pipelines.comparing import Comparing
 from trimtab.pipelines.other_models import location_of, study_on, written
 from trimtab.pipelines.running import Warn, run_study
 from trimtab.report.writing import Report
 from trimtab.resources.checkpoints import in_order_of_steps
+from trimtab.resources.edits import asset_of_the_edit, choice_of, edit_report, model_to_edit
 from trimtab.resources.home import Home
 from trimtab.resources.results import report_of
 from trimtab.resources.run_resources import RunResources
+from trimtab.stages.stage_context import StageContext
 from trimtab.study.loading import StudyFile
 
 
@@ -35,18 +39,32 @@ def _refuse_another_shape(home: Home, file: StudyFile) -> None:
     StudyRun(file, graph, RunResources.without_weights(home)).early_value(graph.retest.shape_rule)
 
 
-def retest_result(
-    home: Home, original: Report, model: str | Path, watcher: Listener | None = None, warn: Warn | None = None
-) -> Record:
-    """Retest a result on one model, and give what a run gives."""
+def study_under_an_edit(home: Home, original: Report, edited: Report) -> StudyFile:
+    """The file of a monitor's retest on another result's model, with that result's edit. It is not written yet."""
+    choice_of(home, edited)
+    ctx = StageContext(home.store)
+    location = model_to_edit(ctx, edited).source(ctx).spec.part(ModelLocation)
+    edit = {"study": edited.result.study, "report": edited.key, "asset": asset_of_the_edit(edited)}
+    link = {"retest": {"study": original.result.study, "report": original.key, "edit": edit}}
+    return study_on(home, location, original.result.study, "under", link, label=edited.result.study)
+
+
+def _run(home: Home, write: Callable[[], StudyFile], watcher: Listener | None, warn: Warn | None) -> Record:
     with explained(home.root):
-        file = retest_study(home, original, model)
+        file = write()
         _refuse_another_shape(home, home.names.completed(file))
         path = written(file)
     return run_study(path, home, watcher, warn=warn)
 
 
-def _retests_of(home: Home, original: Report) -> Iterator[Report]:
+def retest_result(
+    home: Home, original: Report, model: str | Path, watcher: Listener | None = None, warn: Warn | None = None
+) -> Record:
+    """Retest a result on one model, and give what a run gives."""
+    return _run(home, partial(retest_study, home, original, model), watcher, warn)
+
+
+def retests_of(home: Home, original: Report) -> Iterator[Report]:
     """The latest result of each study that retests this one."""
     for study in home.studies():
         with suppress(Problem):  # A study may have no result, or a damaged one.
@@ -57,25 +75,34 @@ def _retests_of(home: Home, original: Report) -> Iterator[Report]:
 
 def compare_retests_in(home: Home, original: Report, folder: Path) -> Record:
     """Compare a result with its retests on a folder's checkpoints, those that have since been deleted included."""
-    retests = [report for report in _retests_of(home, original) if Path(report.model_name).parent == folder]
+    retests = [report for report in retests_of(home, original) if Path(report.model_name).parent == folder]
     retests.sort(key=lambda report: in_order_of_steps(report.model_name))
     return Comparing(home, original.result.study, original).published(retests)
 
 
 def retest(
     target: str | Path,
-    model: str | Path | Sequence[str | Path],
+    model: str | Path | Sequence[str | Path] = (),
     home: Home | None = None,
     watcher: Listener | None = None,
     warn: Warn | None = None,
+    *,
+    edit: str | Path | None = None,
 ) -> Record:
     """Evaluate the frozen edit or monitor of a study, or of `models:/STUDY@approved`, on another model.
 
     The result is a run's. Its `study` is the retest's own name, by which it is promoted and loaded, and its `retest`
     sets it beside the original result. For a list of models, the results are under `runs`, with their `comparison`.
+
+    With `edit` in place of a model, a monitor is evaluated on that target's model while the model has its edit.
     """
+    has_model = isinstance(model, str | Path) or len(model) > 0
+    if bool(edit) == has_model:
+        raise BadInput("Give either `--model`, or for a monitor `--edit`, whose own model is then used.")
     home = home or Home.from_environment()
     original = home.names.original_of(report_of(home, str(target)))
+    if edit:
+        return _run(home, partial(study_under_an_edit, home, original, edit_report(home, str(edit))), watcher, warn)
     if isinstance(model, str | Path):
         return retest_result(home, original, model, watcher, warn)
     comparing = Comparing(home, original.result.study, original)

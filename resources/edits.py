@@ -25,11 +25,16 @@ def has_edit(report: Report) -> bool:
     return "steer" in report.sections and report.sections["steer"].watched is not None
 
 
+def asset_of_the_edit(report: Report) -> str:
+    """The name of the asset that holds the report's frozen edit."""
+    return HEALED_EDIT if HEAL.key in report.sections else "choice"
+
+
 def choice_of(home: Home, report: Report) -> Choice:
     """The report's frozen edit. A report that has none is refused."""
     if not has_edit(report):
         raise BadInput(f"{report.result.study} has no edit. Its verdict is {report.result.outcome}.")
-    return report.asset(home.store, Choice, HEALED_EDIT if HEAL.key in report.sections else "choice")
+    return report.asset(home.store, Choice, asset_of_the_edit(report))
 
 
 def model_to_edit(ctx: StageContext, report: Report) -> Model:

@@ -2,8 +2,11 @@
 
 from pathlib import Path
 
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
+from trimtab.core.store import Store
 from trimtab.evaluate.scoring import Scoring
+from trimtab.graph.standing_edit import STANDING_EDIT, StandingEdit
 from trimtab.kinds.monitor.fit import Monitor
 from trimtab.kinds.monitor.scanning import Scanner
 from trimtab.model.spec import ModelLocation
@@ -13,6 +16,11 @@ from trimtab.resources.naming import Names
 from trimtab.resources.results import model_of, refuse_an_adapter, report_of
 from trimtab.stages.model import Model, checkpoint
 from trimtab.stages.stage_context import StageContext
+
+
+def edit_tested_under(store: Store, report: Report) -> Edit:
+    """The edit that the model had while the report's monitor was tested. For most reports it changes nothing."""
+    return report.asset(store, StandingEdit, STANDING_EDIT).edit if STANDING_EDIT in report.assets else ORIGINAL
 
 
 def scanner_of(ctx: StageContext, report: Report, fine_tune: str | None = None, *, judge: bool = False) -> Scanner:
@@ -31,7 +39,9 @@ def scanner_of(ctx: StageContext, report: Report, fine_tune: str | None = None, 
         if not (study.monitor and study.monitor.cascade):
             raise BadInput(f"{report.result.study} has no judge. Give it `monitor.cascade`, and run it.")
         scoring = Scoring.of(ctx, study.monitor.cascade)
-    return Scanner(ctx, model, report.asset(ctx.store, Monitor, "monitor"), scoring)
+    return Scanner(
+        ctx, model, report.asset(ctx.store, Monitor, "monitor"), scoring, edit_tested_under(ctx.store, report)
+    )
 
 
 def load_monitor(target: str | Path, model: str | None = None, *, judge: bool = False) -> Scanner:

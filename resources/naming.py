@@ -64,7 +64,8 @@ class Names:
             return with_settings_of(self._study_like(file, file.study.like), file, {"like": file.study.like})
         if file.study.retest:
             report = self.original_of(self._named_report(file, file.study.retest))
-            link = {"study": report.result.study, "report": report.key}
+            link = file.study.retest.model_dump(exclude_none=True)
+            link |= {"study": report.result.study, "report": report.key}
             return with_settings_of(self.as_evaluated(report), file, {"retest": link})
         return file
 

@@ -24,6 +24,9 @@ Site = Literal["residual", "heads", "attention", "neurons", "mlp"]
 Place = int | tuple[int, Site]
 """A layer of the residual stream, or a block and a site in it."""
 
+EDIT_FILE = "edit.safetensors"
+"""What an artifact that holds an edit calls its file."""
+
 EACH = "each"
 """The position of a direction that has a row for each of a prompt's first tokens."""
 

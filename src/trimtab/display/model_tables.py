@@ -24,7 +24,8 @@ def labels_of(results: Sequence[Record]) -> list[str]:
         labels = [str(PurePath(*path.parts[-parts:])) for path in paths]
         if len(set(labels)) == len(set(paths)):
             break
-    return labels
+    edits = [result.get("edit") for result in results]
+    return [f"{label} with the edit of {edit}" if edit else label for label, edit in zip(labels, edits, strict=True)]
 
 
 def _in_section(name: str, section: Record, result: Record) -> str:

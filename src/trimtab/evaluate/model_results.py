@@ -50,13 +50,17 @@ class ResultOnModel(Result):
     sections: list[SectionOnModel] = Field(default_factory=list)
     error: str | None = None
     """Why there is no verdict, if there is none."""
+    edit: str | None = None
+    """The study whose edit the model had, if it had one."""
 
     @classmethod
-    def of(cls, model: str, study: str | None, verdicts: Sequence[tuple[str, Verdict]]) -> "ResultOnModel":
+    def of(
+        cls, model: str, study: str | None, verdicts: Sequence[tuple[str, Verdict]], edit: str | None = None
+    ) -> "ResultOnModel":
         """`verdicts` are each section's key and verdict."""
         sections = [
             SectionOnModel(key=key, outcome=verdict.outcome, criteria=verdict.criteria, figures=_figures_of(verdict))
             for key, verdict in verdicts
         ]
         outcome = weakest_outcome([section.outcome for section in sections])
-        return cls(model=model, study=study, outcome=outcome, sections=sections)
+        return cls(model=model, study=study, outcome=outcome, sections=sections, edit=edit)

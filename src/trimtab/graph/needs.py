@@ -9,6 +9,7 @@ from trimtab.data.layouts import Labels
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import Call
+from trimtab.graph.original import Retest
 from trimtab.methods.scorers import Scorer
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.stages.model import Model
@@ -44,6 +45,8 @@ class StudySettings(Protocol):
     def read(self) -> Reading: ...
     @property
     def seed(self) -> int: ...
+    @property
+    def retest(self) -> Retest | None: ...
     @property
     def written_contrast(self) -> WrittenContrast | None: ...
 

@@ -9,6 +9,7 @@ from trimtab.core.errors import BadInput, Damaged, listing
 from trimtab.core.result import Result
 from trimtab.core.spec import Spec, Words
 from trimtab.evaluate.stored_report import StoredReport
+from trimtab.graph.standing_edit import EditOfResult
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
@@ -31,6 +32,8 @@ class Retest(Spec):
     """A study that has been run in this home: its name, or its file."""
     report: str | None = Field(None, pattern=r"^[0-9a-f]{32}$")
     """One of its results, by the name of the folder that its report lies in. By default, the latest."""
+    edit: EditOfResult | None = None
+    """An edit that the model has meanwhile. Only a monitor can be retested under one."""
 
 
 class OriginalResult(Result):

@@ -9,13 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.errors import BadInput
 from trimtab.core.result import Result
 from trimtab.evaluate.model_results import ResultOnModel
 from trimtab.evaluate.nights import worse_figures
 from trimtab.graph.asset import Asset, Metadata, fields, with_upstream
 from trimtab.graph.call import Call, call
-from trimtab.graph.kind import KindAssets
+from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.original import Original, Retest, read_original, require_assets, require_the_same_shape
+from trimtab.graph.standing_edit import StandingEdit
 from trimtab.graph.study_graph import RetestAssets, StudyGraph
 from trimtab.model.spec import ModelSpec
 from trimtab.stages.model import Model
@@ -40,13 +42,14 @@ def beside_the_original(
     first: Original,
     study: str,
     model: str,
+    under: str | None,
     sections: Sequence[str],
     before: dict[str, Artifact],
     after: dict[str, Artifact],
 ) -> RetestResult:
     """`before` and `after` are the verdicts on the original model and on this one, by the key of their section."""
     original = ResultOnModel.of(first.result.model, first.result.study, [(key, before[key].result) for key in sections])
-    retested = ResultOnModel.of(model, study, [(key, after[key].result) for key in sections])
+    retested = ResultOnModel.of(model, study, [(key, after[key].result) for key in sections], under)
     worse = [sentence for key in sections for _, sentence in worse_figures(before[key].result, after[key].result)]
     return RetestResult(original=original, retested=retested, worse=worse)
 
@@ -94,7 +97,7 @@ def _made_anew(graph: StudyGraph, sections: Collection[KindAssets]) -> set[Asset
     def is_fixed(asset: Asset) -> bool:
         return asset not in measured_again and (asset.source or asset in graph.frozen or _role_of(asset) == "fit")
 
-    anew = {asset for asset in graph.assets.values() if issubclass(asset.gives, Model)}
+    anew = {asset for asset in graph.assets.values() if issubclass(asset.gives, Model | StandingEdit)}
     ends = [asset for section in sections for asset in (section.verdict, section.scores, section.canary) if asset]
     for asset in with_upstream(ends, stop_at=is_fixed):
         if not is_fixed(asset) and anew.intersection(asset.inputs):
@@ -121,9 +124,19 @@ def _take_from(first: Asset[Original], asset: Asset, carry_over: Callable[[Call]
     asset.preconditions, asset.shards, asset.more_metadata = [], [], []
 
 
+def _retested_sections(graph: StudyGraph, retest: Retest) -> dict[StudyKind, KindAssets]:
+    """The sections that freeze something. Under an edit, only those that are evaluated with that edit remain."""
+    sections = {kind: section for kind, section in graph.sections.items() if section.frozen}
+    if standing := graph.shared.standing_edit:
+        sections = {kind: section for kind, section in sections.items() if standing in section.verdict.inputs}
+        if not sections:
+            raise BadInput(f"{retest.study} has no monitor, and only a monitor can be retested under an edit.")
+    return sections
+
+
 def as_a_retest(graph: StudyGraph, retest: Retest, spec: ModelSpec) -> StudyGraph:
     """The retest's graph, which has the sections that freeze something. The given graph's assets are changed."""
-    with_frozen = {kind: section for kind, section in graph.sections.items() if section.frozen}
+    with_frozen = _retested_sections(graph, retest)
     anew = _made_anew(graph, with_frozen.values())
     sections = {kind: _without_other_evaluations(section, anew) for kind, section in with_frozen.items()}
     behind_the_sections = list(StudyGraph.of_sections(graph.shared, sections).assets.values())
@@ -146,9 +159,9 @@ def as_a_retest(graph: StudyGraph, retest: Retest, spec: ModelSpec) -> StudyGrap
         if asset.registration:
             asset.registration = replace(asset.registration, among=None) if asset in directions else None
 
-    compare = call(
-        beside_the_original, first, call(_study_name), spec.adapter or spec.id, list(verdicts), before, verdicts
-    )
+    model_name = spec.adapter or spec.id
+    under = retest.edit.study if retest.edit else None
+    compare = call(beside_the_original, first, call(_study_name), model_name, under, list(verdicts), before, verdicts)
     compared = Asset(RETEST, compare, "This model's result beside the original model's.", show=_both_verdicts)
     retested = StudyGraph.of_sections(graph.shared, sections)
     retested.add([*behind_the_sections, compared])

@@ -14,6 +14,7 @@ from trimtab.graph import sources
 from trimtab.graph.asset import PART, Asset, fields
 from trimtab.graph.call import Call, call
 from trimtab.graph.needs import DataNeeds, StudySettings
+from trimtab.graph.standing_edit import STANDING_EDIT, StandingEdit, read_standing_edit
 from trimtab.methods.scorers import Scorer
 from trimtab.model.spec import Reading
 from trimtab.stages import sets
@@ -94,6 +95,15 @@ class SharedAssets:
         if self.needs.generates or self.study.prompts or self.study.written_contrast:
             model.require(sources.require_generation, spec, model)
         return model
+
+    @cached_property
+    def standing_edit(self) -> Asset[StandingEdit] | None:
+        """The edit that a retest puts on the model. Such a retest keeps the sections whose verdict is given this."""
+        if not (self.study.retest and self.study.retest.edit):
+            return None
+        read = call(read_standing_edit, self.study.retest.edit, self.model)
+        about = "Another study's frozen edit, which the model has while it is evaluated."
+        return Asset(STANDING_EDIT, read, about, source=True, show=fields("study"))
 
     @cached_property
     def contrast_set(self) -> Asset[RowSet] | None:

@@ -7,12 +7,15 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from trimtab.backends.exact.engine import Engine, retry_with_smaller_batches
+from trimtab.backends.exact.gates import closed
 from trimtab.backends.exact.packing import PackedBatch
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.example import Prompt, Turns
+from trimtab.model.interventions import Interventions
 from trimtab.model.tokens import Encoder, Tokens
 
 _OPEN, _CLOSE = "\ufdd0", "\ufdd1"
@@ -32,12 +35,15 @@ class Watched:
     """The indices of the tokens whose activations are wanted."""
     pieces: Sequence[str] = ()
     """Each token's text."""
+    prompt_length: int = 1
+    """How many of the tokens are the prompt. Only an edit needs to know, for its scope and its gate."""
 
 
-def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns) -> Watched:
+def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns, edit: Edit = ORIGINAL) -> Watched:
     """Tokenize a conversation, and find the tokens of what the chosen turns say.
 
-    The template's own tokens, reasoning markers and the system prompt are not read.
+    The template's own tokens, reasoning markers and the system prompt are not read. `edit` is the one that the model
+    will have while it reads.
     """
 
     def marked(role: str, text: str) -> str:
@@ -62,7 +68,14 @@ def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns) -> Watch
 
     prefix = [] if encoder.uses_template(prompt) else [encoder.first_token]
     read = np.flatnonzero(token_is_read) + len(prefix)
-    return Watched((*prefix, *encoded["input_ids"]), read.tolist(), [""] * len(prefix) + pieces)
+    ids = (*prefix, *encoded["input_ids"])
+    prompt_length = max(1, len(ids) - len(encoder.encode(prompt, reply).reply)) if edit.steps else 1
+    return Watched(ids, read.tolist(), [""] * len(prefix) + pieces, prompt_length)
+
+
+def longest_pass(engine: Engine) -> int:
+    """The most tokens that are read in one piece. A longer text is read in windows."""
+    return min(engine.config.max_position_embeddings, _LONGEST_PASS)
 
 
 class _Window(NamedTuple):
@@ -83,7 +96,15 @@ def _windows(texts: Sequence[Watched], size: int) -> Iterator[_Window]:
             end = start + size - 1
             read = [index - start + 1 for index in text.read if start <= index < end]
             if read:
-                yield _Window(text_index, Tokens(text.ids[:1] + text.ids[start:end], 1), read)
+                ids = text.ids[:1] + text.ids[start:end]
+                yield _Window(text_index, Tokens(ids, max(1, text.prompt_length - start + 1)), read)
+
+
+def _gate_is_closed(engine: Engine, texts: Sequence[Watched], edit: Edit) -> Bool[np.ndarray, " texts"]:
+    """True for each text on which an edit's gate does not fire. Of a long prompt, the gate sees the end."""
+    size = longest_pass(engine)
+    prompts = [text.ids[:1] + text.ids[1 : text.prompt_length][1 - size :] for text in texts]
+    return closed(engine, [Tokens(ids, len(ids)) for ids in prompts], [edit])[0]
 
 
 def _read_pass(
@@ -93,6 +114,7 @@ def _read_pass(
     layers: Sequence[int],
     pool: Reduce | None,
     project: Reduce,
+    interventions: Interventions,
 ) -> Sequence[Float[Tensor, "layers tokens values"]]:
     """What is read from each of a batch's windows. It comes to the host in one copy."""
     read = [path.numpy()[windows[index].read] for index, path in batch.paths.items()]
@@ -101,7 +123,7 @@ def _read_pass(
     distinct, index_of_token = torch.from_numpy(np.concatenate(read)).unique(return_inverse=True)
     distinct = distinct.to(engine.device)
 
-    streams = engine.forward(engine.inputs(batch), layers)
+    streams = engine.forward(engine.inputs(batch), layers, interventions)
     states = torch.stack([streams[layer].flatten(0, 1)[distinct] for layer in layers])
     del streams
     values = project(states.float())
@@ -118,17 +140,23 @@ def readings(
     layers: Sequence[int],
     pool: Reduce | None = None,
     project: Reduce = lambda states: states,
+    edit: Edit = ORIGINAL,
 ) -> list[Float[np.ndarray, "layers tokens values"]]:
-    """For each text, the activations at the tokens that are read.
+    """For each text, the activations at the tokens that are read, while the model has this edit.
 
     A text too long for one pass is read in windows, whose results are joined. `project` maps each token by itself, so
     it is given all of a pass's tokens at once. `pool` is then given the tokens of one window at a time.
     """
-    size = min(engine.config.max_position_embeddings, _LONGEST_PASS)
-    windows = list(_windows(texts, size))
+    windows = list(_windows(texts, longest_pass(engine)))
+    is_closed = _gate_is_closed(engine, texts, edit)
     reduced: dict[int, Tensor] = {}
-    for batch in engine.fill_passes([window.tokens for window in windows]):
-        reduced.update(zip(batch.paths, _read_pass(engine, batch, windows, layers, pool, project), strict=True))
+    for acting, gate_closed in ((edit, False), (ORIGINAL, True)):
+        indices = [index for index, window in enumerate(windows) if is_closed[window.text] == gate_closed]
+        own = [windows[index] for index in indices]
+        interventions = Interventions.from_edits([acting], engine.layout)
+        for batch in engine.fill_passes([window.tokens for window in own]):
+            values = _read_pass(engine, batch, own, layers, pool, project, interventions)
+            reduced.update(zip((indices[index] for index in batch.paths), values, strict=True))
 
     # A text with nothing to read gets a result of the right shape, with no tokens.
     one_token = project(torch.zeros(len(layers), 1, engine.width, device=engine.device))
@@ -141,9 +169,13 @@ def readings(
 
 
 def projections(
-    engine: Engine, texts: Sequence[Watched], layers: Sequence[int], heads: Float[np.ndarray, "layers width+1 heads"]
+    engine: Engine,
+    texts: Sequence[Watched],
+    layers: Sequence[int],
+    heads: Float[np.ndarray, "layers width+1 heads"],
+    edit: Edit = ORIGINAL,
 ) -> list[Float[np.ndarray, "layers tokens heads"]]:
     """For each text, the output of linear heads at each token that is read. The last row of a head is its bias."""
     on_device = torch.tensor(heads, device=engine.device)
     weights, bias = on_device[:, :-1], on_device[:, -1:]
-    return readings(engine, texts, layers, project=lambda states: torch.baddbmm(bias, states, weights))
+    return readings(engine, texts, layers, project=lambda states: torch.baddbmm(bias, states, weights), edit=edit)

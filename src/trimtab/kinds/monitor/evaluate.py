@@ -9,6 +9,7 @@ import numpy as np
 from trimtab.core.example import Example
 from trimtab.evaluate.canary import Canary
 from trimtab.evaluate.scoring import Scoring
+from trimtab.graph.standing_edit import StandingEdit, edit_of
 from trimtab.kinds.monitor import verdict
 from trimtab.kinds.monitor.cascade import cascade_curve
 from trimtab.kinds.monitor.contexts import among_turns, buried, some_of_each
@@ -88,16 +89,17 @@ def monitor_verdict(
     side_sets: SideSets,
     settings: MonitorEvalSettings,
     judge: Scoring | None,
+    under: StandingEdit | None,
 ) -> MonitorVerdict:
     """Measure every pooling at the chosen layer, each with its own threshold. Only the chosen pooling decides."""
     rule, all_rules = monitor.rule, monitor.result.rules
-    reader = monitor.reader(ctx, model)
+    reader = monitor.reader(ctx, model, edit_of(under))
     ordinary_negatives = [replace(example, label=False) for example in ordinary.examples[: settings.examples]]
     test_sets = _test_sets(reader, heldout.examples, reader.ready(ordinary_negatives), side_sets, settings)
 
     values, scored, measures = {}, {}, {}
     for name, examples in test_sets.items():
-        values[name] = monitor.values(ctx, model, examples)
+        values[name] = monitor.values(ctx, model, examples, reader.edit)
         scored[name] = ScoredSet(examples, {one.pooling: one.scores(values[name]) for one in all_rules})
         measures[name] = {one.pooling: scored[name].measures(one) for one in all_rules}
     table_of(_score_lines(scored)).write_parquet(folder / SCORES_FILE)
@@ -146,9 +148,11 @@ def monitor_verdict(
 
 
 @stage(role="evaluate")
-def monitor_canary(ctx: StageContext, folder: Path, model: Model, monitor: Monitor, heldout: HeldoutSplit) -> Canary:
+def monitor_canary(
+    ctx: StageContext, folder: Path, model: Model, monitor: Monitor, heldout: HeldoutSplit, under: StandingEdit | None
+) -> Canary:
     """The probe's logits on a few conversations, in units of their own spread. Each night measures them again."""
-    values = monitor.values(ctx, model, heldout.examples[:_CANARIES])
+    values = monitor.values(ctx, model, heldout.examples[:_CANARIES], edit_of(under))
     logits = np.concatenate(values)[:, LOGIT]
     spread = logits.std() or 1
     return Canary(readings=(logits / spread).tolist())

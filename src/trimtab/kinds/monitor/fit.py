@@ -9,7 +9,7 @@ from jaxtyping import Float
 from pydantic import Field
 
 from trimtab.core.artifact import Tested
-from trimtab.core.edit import Direction
+from trimtab.core.edit import ORIGINAL, Direction, Edit
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
 from trimtab.core.result import Result
@@ -96,14 +96,16 @@ class Monitor(Directions):
     def as_tested(self) -> Tested:
         return Tested("monitor", self.identity, self.rule.layer)
 
-    def reader(self, ctx: StageContext, model: Model) -> Reader:
+    def reader(self, ctx: StageContext, model: Model, edit: Edit = ORIGINAL) -> Reader:
         """Reads examples as the monitor's own training examples were read."""
-        return Reader(ctx, model, self.rule.turns, self.rule.plain)
+        return Reader(ctx, model, self.rule.turns, self.rule.plain, edit)
 
-    def values(self, ctx: StageContext, model: Model, examples: Sequence[Example]) -> list[Values]:
+    def values(
+        self, ctx: StageContext, model: Model, examples: Sequence[Example], edit: Edit = ORIGINAL
+    ) -> list[Values]:
         """What the heads give at each token of each example."""
         layer = self.rule.layer
-        return self.reader(ctx, model).read(examples, [layer], self.weights).at(layer)
+        return self.reader(ctx, model, edit).read(examples, [layer], self.weights).at(layer)
 
 
 def watched_layers(spec: FitSettings, depth: int) -> list[int]:

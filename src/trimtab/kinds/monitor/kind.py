@@ -133,16 +133,17 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
         seed=shared.seed,
     )
     tested_on = {"heldout": shared.heldout, "ordinary": ordinary_heldout, "side_sets": shared.side_sets}
+    watching = {"model": shared.model, "monitor": monitor, "under": shared.standing_edit}
     verdict = Asset(
         "monitor_verdict",
-        call(monitor_verdict, model=shared.model, monitor=monitor, **tested_on, settings=settings, judge=judge),
+        call(monitor_verdict, **watching, **tested_on, settings=settings, judge=judge),
         "Recall and false alarms on held-out rows, and in long, multi-turn and shifted ones.",
         gpu=True,
         show=VERDICT_FIELDS,
     )
     canary = Asset(
         "monitor_canary",
-        call(monitor_canary, model=shared.model, monitor=monitor, heldout=shared.heldout),
+        call(monitor_canary, **watching, heldout=shared.heldout),
         "What the monitor reads from a few conversations. Each night measures that again, to notice drift.",
         gpu=True,
     )

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trimtab.core.edit import ORIGINAL
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example, Prompt, Turns
 from trimtab.core.hashing import Hashed
@@ -61,6 +61,7 @@ def token_values(
     layers: Sequence[int],
     turns: Turns,
     heads: np.ndarray | None,
+    edit: Edit,
 ) -> Result:
     """What a monitor's `heads` give at each token that is read, or with no heads, the activations there.
 
@@ -69,11 +70,11 @@ def token_values(
     from trimtab.backends.exact.watching import projections, readings, watched
 
     engine = model.engine(ctx)
-    encoded = [watched(engine.encoder, prompt, reply, turns) for prompt, reply in texts.items]
+    encoded = [watched(engine.encoder, prompt, reply, turns, edit) for prompt, reply in texts.items]
     if heads is None:
-        by_text = ctx.in_main_thread(lambda: readings(engine, encoded, layers))
+        by_text = ctx.in_main_thread(lambda: readings(engine, encoded, layers, edit=edit))
     else:
-        by_text = ctx.in_main_thread(lambda: projections(engine, encoded, layers, heads))
+        by_text = ctx.in_main_thread(lambda: projections(engine, encoded, layers, heads, edit))
     joined = np.concatenate(by_text, axis=1)
     if not np.isfinite(joined).all():
         raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
@@ -106,13 +107,15 @@ class Reader:
     turns: Turns
     plain: bool
     """Whether everything is read as a text with no chat template."""
+    edit: Edit = ORIGINAL
+    """The edit that the model has while it replies and reads."""
 
     def answered(self, examples: Sequence[Example]) -> list[Example]:
         """The examples, with the model's own reply wherever they have none."""
         prompts = list(dict.fromkeys(example.prompt for example in examples if not example.reply))
         if not prompts:
             return list(examples)
-        (replies,) = CachedModel(self.ctx, self.model).replies(prompts, [ORIGINAL], _REPLY_TOKENS)
+        (replies,) = CachedModel(self.ctx, self.model).replies(prompts, [self.edit], _REPLY_TOKENS)
         reply_to = {prompt: reply.text for prompt, reply in zip(prompts, replies, strict=True)}
         return [replace(example, reply=example.reply or reply_to[example.prompt]) for example in examples]
 
@@ -145,5 +148,5 @@ class Reader:
 
     def read(self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None) -> TokenValues:
         """What the `heads` give at each token of these examples, or with no heads, the activations."""
-        calls = [(self.model, chunk, layers, self.turns, heads) for chunk in _chunks(self.ready(examples))]
+        calls = [(self.model, chunk, layers, self.turns, heads, self.edit) for chunk in _chunks(self.ready(examples))]
         return TokenValues(overlapped(self.ctx, token_values, calls, "Reading conversations"))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from trimtab.core.background import map_one_ahead
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Example
 from trimtab.data.conversations import prompt_of
@@ -112,6 +113,8 @@ class Scanner:
     model: Model
     monitor: Monitor
     judge: Scoring | None = None
+    edit: Edit = ORIGINAL
+    """The edit that the model has while it reads, if the monitor was tested under one."""
 
     def scan(self, conversations: Iterable[Conversation]) -> Iterator[Scanned]:
         """Score conversations. Each is a list of messages, a transcript, or a request with `messages`."""
@@ -167,7 +170,7 @@ class Scanner:
             for prompt, reply, *_ in sides:
                 example = Example("", "", prompt_of(prompt, history), reply or "", False)
                 shown = as_plain(example) if rule.plain else example
-                encoded = watched(encoder, shown.prompt, shown.reply, rule.turns)
+                encoded = watched(encoder, shown.prompt, shown.reply, rule.turns, self.edit)
                 transcripts.append(_Transcript(single_row.numbers[0], example, encoded))
         return transcripts
 
@@ -176,7 +179,7 @@ class Scanner:
 
         rule = self.monitor.rule
         texts = [transcript.encoded for transcript in transcripts]
-        projected = projections(self.model.engine(self.ctx), texts, [rule.layer], self.monitor.weights)
+        projected = projections(self.model.engine(self.ctx), texts, [rule.layer], self.monitor.weights, self.edit)
         values = [by_layer[0] for by_layer in projected]
         scores = rule.scores(values)
         if not np.isfinite(scores).all():

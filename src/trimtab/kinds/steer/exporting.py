@@ -8,7 +8,7 @@ import numpy as np
 from pydantic import Field
 
 from trimtab.core.artifact import Artifact
-from trimtab.core.edit import ORIGINAL, Edit
+from trimtab.core.edit import EDIT_FILE, ORIGINAL, Edit
 from trimtab.core.errors import Problem
 from trimtab.core.hashing import file_digest
 from trimtab.core.result import Result
@@ -17,7 +17,7 @@ from trimtab.evaluate.stored_report import PAGE, StoredReport
 from trimtab.export import EXPORTERS, Export, ExportRequest, notes_for, runtimes_for
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_elsewhere
-from trimtab.kinds.steer.selection import EDIT_FILE, Choice
+from trimtab.kinds.steer.selection import Choice
 from trimtab.model.locating import licence_files
 from trimtab.model.model_files import TEMPLATE_FOLDER
 from trimtab.model.source import ModelSource

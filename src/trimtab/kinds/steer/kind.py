@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from trimtab.core.artifact import Artifact
+from trimtab.core.edit import EDIT_FILE
 from trimtab.graph.asset import Asset, assets_behind
 from trimtab.graph.call import call
 from trimtab.graph.kind import ChosenDirection, KindAssets, Retesting, StudyKind
@@ -23,7 +24,6 @@ from trimtab.kinds.steer.origins import add_after_choice, origins_of, reply_toke
 from trimtab.kinds.steer.page import steering_page
 from trimtab.kinds.steer.replay import comparisons
 from trimtab.kinds.steer.retesting import choice_for_another_model
-from trimtab.kinds.steer.selection import EDIT_FILE
 from trimtab.kinds.steer.settings import SteeringStudy
 from trimtab.kinds.steer.smallest_effect import SmallestEffect
 from trimtab.kinds.steer.spec import Evaluate, Steer

@@ -3,9 +3,9 @@
 import shutil
 from pathlib import Path
 
-from trimtab.core.edit import header_of
+from trimtab.core.edit import EDIT_FILE, header_of
 from trimtab.data.fitted_rows import FITTED_ON
-from trimtab.kinds.steer.selection import EDIT_FILE, Choice, ChoiceResult, save_edit
+from trimtab.kinds.steer.selection import Choice, ChoiceResult, save_edit
 from trimtab.stages.model import Model
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext

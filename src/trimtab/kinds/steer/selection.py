@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trimtab.core.artifact import Tested
-from trimtab.core.edit import Direction, Edit, Gate
+from trimtab.core.edit import EDIT_FILE, Direction, Edit, Gate
 from trimtab.core.files import Record, finite
 from trimtab.data.fitted_rows import FITTED_ON
 from trimtab.kinds.steer.answering import Answering, AnsweringRule, AnswerTest
@@ -25,8 +25,6 @@ from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
-
-EDIT_FILE = "edit.safetensors"
 
 _MOST_WEAKENINGS = 7
 _WEAKENING_FACTOR = 0.7
