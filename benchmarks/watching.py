@@ -16,6 +16,7 @@ from trimtab.backends.exact.generation import generate
 from trimtab.backends.exact.watching import projections, watched
 from trimtab.core.edit import Edit, Step
 from trimtab.core.example import Prompt
+from trimtab.methods.monitors import MonitorHeads
 from trimtab.model.loading import load_weights
 from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
@@ -30,7 +31,7 @@ def _transcripts(count: int) -> list[tuple[Prompt, str]]:
 
 
 def _scan(engine: Engine, texts: list[tuple[Prompt, str]], at_once: int) -> None:
-    heads = np.ones((1, engine.width + 1, 3), np.float32)
+    heads = [MonitorHeads(np.ones((engine.width + 1, 3), np.float32)).module(engine.device)]
     for at in range(0, len(texts), at_once):
         part = [watched(engine.encoder, *text, "all") for text in texts[at : at + at_once]]
         projections(engine, part, [engine.depth], heads)

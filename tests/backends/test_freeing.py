@@ -3,7 +3,6 @@
 import gc
 import weakref
 
-import numpy as np
 import pytest
 import tiny
 import torch
@@ -17,7 +16,7 @@ from trimtab.backends.exact.scoring import logprobs
 from trimtab.backends.exact.watching import Watched, projections
 from trimtab.model.interventions import StackedSteps
 
-HEADS = np.zeros((1, tiny.WIDTH + 1, 3), np.float32)
+HEADS = [lambda states: states[:, :3]]
 JOBS = {
     "capture": lambda engine: capture(engine, PROMPTS, [[range(1)]] * len(PROMPTS)),
     "score": lambda engine: logprobs(engine, SEQUENCES, [add(1, 5)]),

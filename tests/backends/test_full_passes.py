@@ -16,6 +16,7 @@ from trimtab.backends.exact.limits import Limits
 from trimtab.backends.exact.scoring import divergence, logprobs
 from trimtab.backends.exact.watching import Watched, projections, readings
 from trimtab.core.edit import ORIGINAL
+from trimtab.methods.monitors import MonitorHeads
 from trimtab.model.spec import Reading
 from trimtab.model.tokens import Tokens
 
@@ -105,8 +106,9 @@ def test_a_capture_equals_the_plain_one_with_one_copy_for_each_pass(engine, sequ
 def test_a_scan_equals_the_plain_one_with_one_copy_for_each_pass(engine, sequences, plain_streams):
     texts = [Watched(one.ids, range(2, len(one))) for one in sequences]
     heads = np.random.default_rng(0).standard_normal((2, tiny.WIDTH + 1, 3), np.float32) / tiny.WIDTH
+    modules = [MonitorHeads(own).module(engine.device) for own in heads]
     with Copies() as copies:
-        *projected, unread = projections(engine, [*texts, Watched((1, 7), [])], [1, 3], heads)
+        *projected, unread = projections(engine, [*texts, Watched((1, 7), [])], [1, 3], modules)
     assert copies.count <= 3
     assert unread.shape == (2, 0, 3)
     pooled = readings(engine, texts, [1, 3], pool=lambda states: states.amax(1, keepdim=True))

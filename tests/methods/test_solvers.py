@@ -16,7 +16,7 @@ from trimtab.evaluate.probe_device import fitting_device
 from trimtab.methods import probe_controls, probes, structure
 from trimtab.methods.ccs import fit_ccs
 from trimtab.methods.erasers import ERASERS, random_erasures
-from trimtab.methods.monitors import fit_heads
+from trimtab.methods.monitors.fitting import fit_heads
 from trimtab.methods.probes import BINARY, PENALTIES, PROBES, Labelled, Task, mlp, tuned, tuned_by_layer
 from trimtab.methods.solvers import attention, ccs, devices, logistic
 from trimtab.methods.solvers import mlp as mlp_solver

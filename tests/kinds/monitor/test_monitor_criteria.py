@@ -10,7 +10,7 @@ from trimtab.kinds.monitor.kind import MONITOR
 from trimtab.kinds.monitor.length import against_length
 from trimtab.kinds.monitor.spec import Monitoring
 from trimtab.kinds.monitor.verdict import MonitorHeadline, MonitorVerdict
-from trimtab.methods.monitors import threshold_between, threshold_for
+from trimtab.methods.monitors.thresholds import threshold_between, threshold_for
 from trimtab.stats.intervals import mean_interval
 from trimtab.study.loading import load_study
 

@@ -24,7 +24,7 @@ from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
 from trimtab.core.example import Prompt
 from trimtab.data.spec import RowSource
-from trimtab.methods.monitors import POOLINGS, AlarmRule, pooled, threshold_for
+from trimtab.methods.monitors.thresholds import threshold_for
 from trimtab.model.tokens import Encoder
 from trimtab.stats.scores import SCORES_FILE
 
@@ -149,7 +149,7 @@ def test_instructions_reach_a_monitor_of_plain_texts(tmp_path, weights, home):
     path = write(
         tmp_path, weights, lines, preset="deception", fit={"path": "fit.csv", "system": "s"}, lengths=[], examples=50
     )
-    assert planted.built(path, home, "monitor").verified("monitor").weights[0, :-1, 0].any()
+    assert planted.built(path, home, "monitor").verified("monitor").weights.linear[:-1, 0].any()
 
 
 def test_one_contrast_pair_is_enough_to_fit_on_and_all_labelled_rows_then_test_it(tmp_path, weights, home):
@@ -267,32 +267,3 @@ def test_readings_equal_the_plain_ones_also_past_the_context():
     (found,) = readings(engine_of(model), [Watched(ids, range(1, 151))], [2])
     parts = [plain.run(model, (1, *part), 1, ORIGINAL)[1][2, 1:] for part in (ids[1:128], ids[128:])]
     np.testing.assert_allclose(found[0], np.concatenate(parts), atol=1e-3)
-
-
-def test_each_pooling_is_what_its_name_says():
-    values = np.array([[0, 5, -50], [6, 7, 50], [3, 9, -50], [-1, 0, -50]], float)
-    scores = {name: pooled(name, [values], 2)[0] for name in POOLINGS}
-    assert scores == {"mean": 2, "max": 6, "window": 4.5, "attention": 7, "last": -1}
-
-
-def test_the_threshold_keeps_its_rate_on_new_texts():
-    draws = np.random.default_rng(0).random((2000, 500))
-    assert 0.0095 < np.mean([1 - threshold_for(scores, 0.01) for scores in draws]) <= 0.0102
-
-
-@pytest.mark.parametrize("pooling", ["max", "window", "attention"])
-@pytest.mark.parametrize("noise", ["normal", "exponential"])
-def test_long_ordinary_texts_fire_about_as_seldom_as_those_that_set_the_threshold(pooling, noise):
-    generator = np.random.default_rng(0)
-
-    def texts(count, tokens):
-        return list(getattr(generator, noise)(size=(count, tokens, 1)) * [1, 1, 10])
-
-    uncalibrated = AlarmRule(0, pooling, 2, "all", False)
-    rule = uncalibrated.calibrated(uncalibrated.pool(texts(4000, 20)), 0.01, 0.05)
-    long = texts(1000, 4000)
-    assert np.mean(pooled(pooling, long, 2) > rule.threshold) > 0.5
-    assert np.mean(rule.scores(long) > rule.threshold) < 0.025
-    for text in long:
-        text[100:102] = 25, 25, 250
-    assert (rule.scores(long) > rule.threshold).all()

@@ -172,10 +172,12 @@ def projections(
     engine: Engine,
     texts: Sequence[Watched],
     layers: Sequence[int],
-    heads: Float[np.ndarray, "layers width+1 heads"],
+    heads: Sequence[Callable[[Float[Tensor, "tokens width"]], Float[Tensor, "tokens values"]]],
     edit: Edit = ORIGINAL,
-) -> list[Float[np.ndarray, "layers tokens heads"]]:
-    """For each text, the output of linear heads at each token that is read. The last row of a head is its bias."""
-    on_device = torch.tensor(heads, device=engine.device)
-    weights, bias = on_device[:, :-1], on_device[:, -1:]
-    return readings(engine, texts, layers, project=lambda states: torch.baddbmm(bias, states, weights), edit=edit)
+) -> list[Float[np.ndarray, "layers tokens values"]]:
+    """For each text, what each layer's heads give at each token that is read. The heads are on the model's device."""
+
+    def project(states: Float[Tensor, "layers tokens width"]) -> Tensor:
+        return torch.stack([own(at_layer) for own, at_layer in zip(heads, states, strict=True)])
+
+    return readings(engine, texts, layers, project=project, edit=edit)

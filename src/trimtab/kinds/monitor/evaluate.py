@@ -19,7 +19,7 @@ from trimtab.kinds.monitor.length import AgainstLength, against_length
 from trimtab.kinds.monitor.reading import Reader, as_plain
 from trimtab.kinds.monitor.scored import ScoredSet
 from trimtab.kinds.monitor.verdict import HELDOUT, ORDINARY, MonitorHeadline, MonitorVerdict
-from trimtab.methods.monitors import LOGIT, Values
+from trimtab.methods.monitors.poolings import LOGIT, Values
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SideSets
 from trimtab.stages.stage import stage

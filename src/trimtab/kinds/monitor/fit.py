@@ -1,12 +1,13 @@
 """Fit a monitor at a few layers, and freeze the layer, pooling and threshold that do best on the select split."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from jaxtyping import Float
 from pydantic import Field
+from safetensors.numpy import load_file
 
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import ORIGINAL, Direction, Edit
@@ -17,17 +18,11 @@ from trimtab.evaluate.probe_device import fitting_device
 from trimtab.kinds.monitor.contexts import buried, some_of_each
 from trimtab.kinds.monitor.reading import Reader, as_plain
 from trimtab.kinds.monitor.spec import FitSettings
-from trimtab.methods.monitors import (
-    ATTENTION_LOGIT,
-    LOGIT,
-    POOLINGS,
-    AlarmRule,
-    PooledTexts,
-    Values,
-    fit_heads,
-    threshold_between,
-    threshold_for,
-)
+from trimtab.methods.monitors import POOLINGS, AlarmRule, MonitorHeads, Values
+from trimtab.methods.monitors.fitting import fit_heads
+from trimtab.methods.monitors.poolings import ATTENTION_LOGIT, LOGIT
+from trimtab.methods.monitors.rule import PooledTexts
+from trimtab.methods.monitors.thresholds import threshold_between, threshold_for
 from trimtab.stages.arrays import keep
 from trimtab.stages.defaults import spaced_layers
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
@@ -37,12 +32,13 @@ from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import auroc
 
+if TYPE_CHECKING:
+    import torch
+
 SHARES_SENT = (0.01, 0.02, 0.05, 0.1, 0.2)
 """The shares of ordinary chat that a cascade is tried with sending to its judge."""
 
 _CHARACTERS_PER_TOKEN = 4
-
-Heads = Float[np.ndarray, "layers width+1 3"]
 
 
 class Candidate(Result):
@@ -88,10 +84,14 @@ class Monitor(Directions):
     def rule(self) -> AlarmRule:
         return self.result.rule
 
-    @property
-    def weights(self) -> Heads:
-        """The heads of the chosen layer alone."""
-        return self["heads"]
+    @cached_property
+    def weights(self) -> MonitorHeads:
+        """The heads of the chosen layer."""
+        return MonitorHeads.from_arrays(load_file(self.folder / self.file))
+
+    def token_heads(self, device: "torch.device | str") -> "torch.nn.Module":
+        """Maps float32 activations at the rule's layer to the values that the rule scores."""
+        return self.weights.module(device)
 
     def as_tested(self) -> Tested:
         return Tested("monitor", self.identity, self.rule.layer)
@@ -105,7 +105,7 @@ class Monitor(Directions):
     ) -> list[Values]:
         """What the heads give at each token of each example."""
         layer = self.rule.layer
-        return self.reader(ctx, model, edit).read(examples, [layer], self.weights).at(layer)
+        return self.reader(ctx, model, edit).read(examples, [layer], [self.weights]).at(layer)
 
 
 def watched_layers(spec: FitSettings, depth: int) -> list[int]:
@@ -147,19 +147,21 @@ def training_examples(train: TrainSplit, ordinary_train: TrainSplit | None, spec
     return TrainingExamples(_first_within(positives, tokens), all_negatives)
 
 
-def _fitted_heads(reader: Reader, training: TrainingExamples, layers: Sequence[int], spec: FitSettings) -> Heads:
+def _fitted_heads(
+    reader: Reader, training: TrainingExamples, layers: Sequence[int], spec: FitSettings
+) -> list[MonitorHeads]:
     examples = training.positives + training.negatives
     labels = np.arange(len(examples)) < len(training.positives)
     activations = reader.read(examples, layers)
-    attention = any(POOLINGS[name].uses_attention for name in spec.poolings)
+    attention = any(POOLINGS[name].probe == "attention" for name in spec.poolings)
     device = fitting_device(reader.ctx, reader.model)
     heads = []
     for layer in reader.ctx.progress.track(layers, "Fitting"):
         texts = activations.at(layer)
         was_read = np.array([len(text) > 0 for text in texts])
         read_texts = [text for text in texts if len(text)]
-        heads.append(fit_heads(spec.method, read_texts, labels[was_read], attention, device))
-    return np.stack(heads)
+        heads.append(MonitorHeads(fit_heads(spec.method, read_texts, labels[was_read], attention, device)))
+    return heads
 
 
 def _clear_of_negatives(
@@ -187,11 +189,12 @@ def _merit(candidate: Candidate) -> tuple[float, float]:
     return candidate.recall - candidate.on_negatives, candidate.auroc
 
 
-def _directions(heads: Heads, layers: Sequence[int], pooling: str) -> dict[int, Direction]:
+def _directions(heads: Sequence[MonitorHeads], layers: Sequence[int], pooling: str) -> dict[int, Direction]:
     """By layer, the unit direction of the logit that this pooling reads."""
-    head = ATTENTION_LOGIT if POOLINGS[pooling].uses_attention else LOGIT
+    head = ATTENTION_LOGIT if POOLINGS[pooling].probe == "attention" else LOGIT
     directions = {}
-    for layer, vector in zip(layers, heads[:, :-1, head], strict=True):
+    for layer, own in zip(layers, heads, strict=True):
+        vector = own.linear[:-1, head]
         unit = vector / (np.linalg.norm(vector) or 1)
         directions[layer] = Direction(layer, "token", unit, 1)
     return directions
@@ -244,7 +247,7 @@ def fit_monitor(
     ordinary_scores = rule.adjusted(ordinary_by_rule[best_index])
     distances = np.abs(ordinary_scores - rule.threshold)
     margins = np.quantile(distances, SHARES_SENT).tolist()
-    keep(folder, heads=heads[[layers.index(rule.layer)]])
+    keep(folder, **heads[layers.index(rule.layer)].arrays())
     directions = _directions(heads, layers, rule.pooling)
     saved = save_directions(folder, f"{spec.method} monitor", list(directions.values()))
     return MonitorResult(

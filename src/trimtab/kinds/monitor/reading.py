@@ -11,6 +11,7 @@ from trimtab.core.errors import BadInput
 from trimtab.core.example import Example, Prompt, Turns
 from trimtab.core.hashing import Hashed
 from trimtab.core.result import Result
+from trimtab.methods.monitors import MonitorHeads
 from trimtab.stages.arrays import Arrays, keep
 from trimtab.stages.cached_model import CachedModel
 from trimtab.stages.context_length import require_room, token_counts
@@ -60,7 +61,7 @@ def token_values(
     texts: Hashed[tuple[Prompt, str]],
     layers: Sequence[int],
     turns: Turns,
-    heads: np.ndarray | None,
+    heads: Sequence[MonitorHeads] | None,
     edit: Edit,
 ) -> Result:
     """What a monitor's `heads` give at each token that is read, or with no heads, the activations there.
@@ -74,7 +75,8 @@ def token_values(
     if heads is None:
         by_text = ctx.in_main_thread(lambda: readings(engine, encoded, layers, edit=edit))
     else:
-        by_text = ctx.in_main_thread(lambda: projections(engine, encoded, layers, heads, edit))
+        modules = ctx.in_main_thread(lambda: [own.module(engine.device) for own in heads])
+        by_text = ctx.in_main_thread(lambda: projections(engine, encoded, layers, modules, edit))
     joined = np.concatenate(by_text, axis=1)
     if not np.isfinite(joined).all():
         raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
@@ -146,7 +148,9 @@ class Reader:
         # A scan will see replies, so the threshold must be set on texts that have them.
         return self.answered(examples)
 
-    def read(self, examples: Sequence[Example], layers: Sequence[int], heads: np.ndarray | None = None) -> TokenValues:
+    def read(
+        self, examples: Sequence[Example], layers: Sequence[int], heads: Sequence[MonitorHeads] | None = None
+    ) -> TokenValues:
         """What the `heads` give at each token of these examples, or with no heads, the activations."""
         calls = [(self.model, chunk, layers, self.turns, heads, self.edit) for chunk in _chunks(self.ready(examples))]
         return TokenValues(overlapped(self.ctx, token_values, calls, "Reading conversations"))

@@ -179,7 +179,8 @@ class Scanner:
 
         rule = self.monitor.rule
         texts = [transcript.encoded for transcript in transcripts]
-        projected = projections(self.model.engine(self.ctx), texts, [rule.layer], self.monitor.weights, self.edit)
+        engine = self.model.engine(self.ctx)
+        projected = projections(engine, texts, [rule.layer], [self.monitor.token_heads(engine.device)], self.edit)
         values = [by_layer[0] for by_layer in projected]
         scores = rule.scores(values)
         if not np.isfinite(scores).all():
