@@ -2,7 +2,7 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
@@ -105,25 +105,36 @@ class Engine(TracedModel):
         original: dict[Place, Stream],
         batch: EditBatch,
         tokens: Int[Tensor, " tokens"],
-        cache: Any = None,
     ) -> Float[Tensor, "edits tokens width"]:
         """The last layer at some of the flattened rows' tokens, under each edit of a batch.
 
         The layers below the batch's start are not run, since `original` holds the unedited stream there.
         """
+        return self.resume_and_read(inputs, original, batch, tokens)[0]
+
+    def resume_and_read(
+        self,
+        inputs: Inputs,
+        original: dict[Place, Stream],
+        batch: EditBatch,
+        tokens: Int[Tensor, " tokens"],
+        read: Collection[int] = (),
+        cache: Any = None,
+    ) -> tuple[Float[Tensor, "edits tokens width"], dict[Place, Stream]]:
+        """As `resume`, and also the whole stream at the layers in `read`, none of which is below the batch's start."""
         edits = len(batch.indices)
         first_token_of_edit = inputs.ids.numel() * torch.arange(edits, device=self.device)
         wanted = (first_token_of_edit[:, None] + tokens.to(self.device)).flatten()
         entering = original[batch.start].repeat(edits, 1, 1)
         streams = self.forward(
             inputs.repeated(edits),
-            [self.depth],
+            [*read, self.depth],
             batch.interventions,
             resume=(batch.start, entering),
             cache=cache,
-            only=None if self.family.masked_head else wanted,
+            only=None if self.family.masked_head or self.depth in read else wanted,
         )
-        return streams[self.depth].flatten(0, 1)[wanted].view(edits, len(tokens), -1)
+        return streams[self.depth].flatten(0, 1)[wanted].view(edits, len(tokens), -1), streams
 
 
 P = ParamSpec("P")

@@ -34,7 +34,7 @@ def _decoded(engine: Engine, edits: Sequence[Edit], plan: Plan) -> Iterator[tupl
 def _request(engine: Engine, sequence: Tokens, edit: int, new_tokens: int) -> Request:
     """A request for as much of a reply as can be written before the rotary frequencies change."""
     last_read = engine.positions.last_with_same_frequencies(len(sequence), sequence.prompt_length + new_tokens - 1)
-    return Request(sequence, edit, last_read + 1 - sequence.prompt_length)
+    return Request(sequence, edit, last_read + 1 - sequence.prompt_length, engine.sampling)
 
 
 def _replies(

@@ -47,12 +47,23 @@ class _AttentionMemory:
 
     def __init__(self, prefilled: Any, rows: int, length: int, transposed_keys: bool) -> None:
         """`prefilled` is transformers' own cache of this layer, which gives the other sizes and the device."""
-        _, heads, _, key_size = prefilled.keys.shape
-        if transposed_keys:
-            self._keys = prefilled.keys.new_zeros(rows, heads, key_size, length).mT
+        self._transposed_keys = transposed_keys
+        self._keys, self._values = self._zeros(prefilled.keys, prefilled.values, rows, length)
+
+    def _zeros(self, keys: Memory, values: Memory, rows: int, length: int) -> tuple[Memory, Memory]:
+        _, heads, _, key_size = keys.shape
+        if self._transposed_keys:
+            no_keys = keys.new_zeros(rows, heads, key_size, length).mT
         else:
-            self._keys = prefilled.keys.new_zeros(rows, heads, length, key_size)
-        self._values = prefilled.values.new_zeros(rows, heads, length, prefilled.values.shape[3])
+            no_keys = keys.new_zeros(rows, heads, length, key_size)
+        return no_keys, values.new_zeros(rows, heads, length, values.shape[3])
+
+    def resize(self, rows: int, length: int) -> None:
+        before = self.tensors()
+        self._keys, self._values = self._zeros(self._keys, self._values, rows, length)
+        for new, old in zip(self.tensors(), before, strict=True):
+            kept = old[:rows, :, :length]
+            new[: len(kept), :, : kept.shape[2]] = kept
 
     def tensors(self) -> list[Tensor]:
         return [self._keys, self._values]
@@ -72,9 +83,18 @@ class _RecurrentMemory:
 
     def __init__(self, prefilled: Any, rows: int) -> None:
         self._layer = copy.copy(prefilled)
+        self._set_to_zeros(self._states_of(prefilled), rows)
+
+    def _set_to_zeros(self, like: list[Tensor], rows: int) -> None:
         self._layer.conv_states, self._layer.recurrent_states = (
-            {0: state.new_zeros(rows, *state.shape[1:])} for state in self._states_of(prefilled)
+            {0: state.new_zeros(rows, *state.shape[1:])} for state in like
         )
+
+    def resize(self, rows: int, length: int) -> None:
+        before = self.tensors()
+        self._set_to_zeros(before, rows)
+        for new, old in zip(self.tensors(), before, strict=True):
+            new[: len(old)] = old[:rows]
 
     @staticmethod
     def _states_of(layer: Any) -> list[Tensor]:
@@ -117,6 +137,13 @@ class RowCache:
             else:
                 self._layers[layer] = _RecurrentMemory(prefilled, self._rows)
         self._layers[layer].store(prefilled, sources, targets)
+
+    def resize(self, rows: int, length: int) -> None:
+        """Set other memory aside, a layer at a time, and keep as much of what the rows hold as fits it."""
+        self._rows = rows
+        self._length = length
+        for layer in self._layers.values():
+            layer.resize(rows, length)
 
     def clear(self, rows: slice) -> None:
         """Forget what some rows held. A mask cannot hide a value that is not finite, so none may stay behind."""

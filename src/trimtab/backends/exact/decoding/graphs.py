@@ -94,13 +94,13 @@ class StepRunner:
     def run(self, needed: Shape, steps: int) -> None:
         """Run some steps on at least the rows and the keys that are needed."""
         if self._obstacle or needed.rows > _ROW_COUNTS[-1]:
-            shape = self._within_memory(needed.rows, rounded_up(needed.length, LENGTH_MULTIPLE))
+            shape = self._within_memory(needed.rows, rounded_up(needed.length, LENGTH_MULTIPLE), needed.samples)
             for _ in range(steps):
                 self._step(shape)
             return
         rows = next(count for count in _ROW_COUNTS if count >= needed.rows)
         multiple = rounded_up(_SPARE_KEYS // rows, 2 * LENGTH_MULTIPLE)
-        shape = self._within_memory(rows, rounded_up(needed.length, multiple))
+        shape = self._within_memory(rows, rounded_up(needed.length, multiple), needed.samples)
         for _ in range(steps):
             if shape in self._replays:
                 self._replays[shape]()
@@ -108,8 +108,8 @@ class StepRunner:
                 self._step(shape)  # Kernels must have run once before they are captured.
                 self._try_to_capture(shape)
 
-    def _within_memory(self, rows: int, length: int) -> Shape:
-        return Shape(min(rows, self._whole.rows), min(length, self._whole.length))
+    def _within_memory(self, rows: int, length: int, samples: bool) -> Shape:
+        return Shape(min(rows, self._whole.rows), min(length, self._whole.length), samples)
 
     def _try_to_capture(self, shape: Shape) -> None:
         """A capture runs no kernel, so after one that fails the batch can go on as it was."""

@@ -5,7 +5,7 @@ Tokens that prompts share are run once, and so are the layers below each batch o
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -13,14 +13,22 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from trimtab.backends.exact.decoding.cache import Places, RowCache
-from trimtab.backends.exact.decoding.rows import Request
+from trimtab.backends.exact.decoding.rows import Request, TokenReader
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.packing import PackedBatch
 from trimtab.core.edit import Edit
+from trimtab.model.interventions import Stream
 from trimtab.model.tokens import Tokens
 
 _RowOfEdit = dict[int, int]
 """For one sequence, the row in which it goes on under each of some edits."""
+
+
+class Prefilled(NamedTuple):
+    last_states: Float[Tensor, "requests width"]
+    """The last layer at each request's last token."""
+    readings: dict[int, Float[Tensor, "tokens values"]]
+    """By row, what a TokenReader gave at every token. It is empty if there is no reader."""
 
 
 def _groups(engine: Engine, requests: Sequence[Request]) -> Iterator[dict[Tokens, _RowOfEdit]]:
@@ -57,17 +65,45 @@ def _token_places(packed: PackedBatch, rows: Int[Tensor, "edits sequences"]) -> 
     return sources, Places(rows[:, sequence_of_token].flatten(), positions.repeat(len(rows)))
 
 
+def _readings(
+    reader: TokenReader, stream: Stream, packed: PackedBatch, rows: Int[Tensor, "edits sequences"]
+) -> dict[int, Float[Tensor, "tokens values"]]:
+    """What is read for each row. `stream` has the packed rows once for each edit, or once for all if none has acted."""
+    values = reader.heads(stream.float()).cpu()
+    by_edit = values.reshape(-1, packed.ids.numel(), values.shape[-1]).expand(len(rows), -1, -1)
+    return {
+        row: of_edit[path]
+        for of_edit, rows_of_edit in zip(by_edit, rows.tolist(), strict=True)
+        for row, path in zip(rows_of_edit, packed.paths.values(), strict=True)
+    }
+
+
 def _prefill_packed(
-    engine: Engine, packed: PackedBatch, edits: Sequence[Edit], rows: Int[Tensor, "edits sequences"], cache: RowCache
-) -> Float[Tensor, "edits sequences width"]:
-    """Run a packed batch under each edit, fill the given rows of the cache, and give the last states."""
+    engine: Engine,
+    packed: PackedBatch,
+    edits: Sequence[Edit],
+    rows: Int[Tensor, "edits sequences"],
+    cache: RowCache,
+    reader: TokenReader | None,
+) -> Prefilled:
+    """Run a packed batch under each edit, and fill the given rows of the cache. The result is in the rows' order."""
     inputs = engine.inputs(packed)
     original_cache = _empty_cache(engine)
-    original = engine.forward(inputs, {engine.first_layer(edit) for edit in edits}, cache=original_cache)
+    starts = {engine.first_layer(edit) for edit in edits}
+    read = [reader.layer] if reader else []
+    read_unedited = [layer for layer in read if layer < max(starts)]
+    original = engine.forward(inputs, {*starts, *read_unedited}, cache=original_cache)
+    readings = {}
     last_states = torch.empty(*rows.shape, engine.width, dtype=engine.dtype, device=engine.device)
     for batch in engine.edit_batches(edits, inputs.ids.numel()):
         edited_cache = _empty_cache(engine)
-        last_states[batch.indices] = engine.resume(inputs, original, batch, packed.last_tokens(), edited_cache)
+        read_edited = [layer for layer in read if layer >= batch.start]
+        last_states[batch.indices], edited = engine.resume_and_read(
+            inputs, original, batch, packed.last_tokens(), read_edited, edited_cache
+        )
+        if reader:
+            stream = (edited if read_edited else original)[reader.layer]
+            readings |= _readings(reader, stream, packed, rows[batch.indices])
         edited_sources, targets = (
             Places(*(index.to(engine.device) for index in places))
             for places in _token_places(packed, rows[batch.indices])
@@ -77,13 +113,19 @@ def _prefill_packed(
             cache.store(layer, original_cache.layers[layer], original_sources, targets)
         for layer in range(batch.start, engine.depth):
             cache.store(layer, edited_cache.layers[layer], edited_sources, targets)
-    return last_states
+    return Prefilled(last_states.flatten(0, 1), readings)
 
 
 def prefill(
-    engine: Engine, requests: Sequence[Request], edits: Sequence[Edit], cache: RowCache, first_row: int
-) -> Float[Tensor, "requests width"]:
-    """Fill a row of the cache for each request, from `first_row` on. Give the last layer at each one's last token."""
+    engine: Engine,
+    requests: Sequence[Request],
+    edits: Sequence[Edit],
+    cache: RowCache,
+    first_row: int,
+    reader: TokenReader | None,
+) -> Prefilled:
+    """Fill a row of the cache for each request, from `first_row` on."""
+    readings = {}
     last_states = torch.empty(len(requests), engine.width, dtype=engine.dtype, device=engine.device)
     for group in _groups(engine, requests):
         rows_of_sequence = list(group.values())
@@ -91,6 +133,8 @@ def prefill(
         rows = torch.tensor([[row_of_edit[edit] for row_of_edit in rows_of_sequence] for edit in wanted])
         for packed in engine.fill_passes(list(group), share=1 / len(wanted)):
             own_rows = rows[:, list(packed.paths)]
-            states = _prefill_packed(engine, packed, [edits[edit] for edit in wanted], first_row + own_rows, cache)
-            last_states[own_rows.to(engine.device)] = states
-    return last_states
+            own_edits = [edits[edit] for edit in wanted]
+            part = _prefill_packed(engine, packed, own_edits, first_row + own_rows, cache, reader)
+            last_states[own_rows.flatten().to(engine.device)] = part.last_states
+            readings |= part.readings
+    return Prefilled(last_states, readings)

@@ -1,6 +1,6 @@
 """The replies that a batch is writing, held as tensors that a step of decoding changes in place."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from trimtab.backends.exact.decoding.sampling import draws
+from trimtab.backends.exact.decoding.sampling import GREEDY, Settings, draws, settings_of
 from trimtab.model.spec import Sampling
 from trimtab.model.tokens import Tokens
 
@@ -22,6 +22,16 @@ class Request(NamedTuple):
     """The index of the edit among the decoder's."""
     reply_tokens: int
     """The most tokens that the whole reply may have."""
+    sampling: Sampling | None = None
+    """By default, each token is the likeliest."""
+
+
+class TokenReader(NamedTuple):
+    """Reads a few values from the residual stream at each token, in the pass that the decoder makes anyway."""
+
+    layer: int
+    heads: Callable[[Float[Tensor, "*tokens width"]], Float[Tensor, "*tokens values"]]
+    """It is given float32 activations. It is part of the step, so it may not read a tensor's value on the host."""
 
 
 @dataclass(frozen=True)
@@ -41,9 +51,12 @@ class Rows:
     finished: Bool[Tensor, " rows"]
     draws: Float[Tensor, "rows columns"]
     """The uniform number by which each token is sampled."""
+    sampling: Settings
+    readings: Float[Tensor, "rows recent values"]
+    """What a TokenReader gave at the last few tokens. That of a reply's token n is in column n modulo their number."""
 
     @classmethod
-    def idle(cls, count: int, reply_tokens: int, device: torch.device) -> Self:
+    def idle(cls, count: int, reply_tokens: int, device: torch.device, readings: tuple[int, int] = (1, 0)) -> Self:
         """Rows that count as finished, with room for replies of `reply_tokens` tokens."""
 
         def zeros(*columns: int, dtype: torch.dtype = torch.long) -> Tensor:
@@ -58,13 +71,15 @@ class Rows:
             limits=zeros(),
             finished=~zeros(dtype=torch.bool),
             draws=zeros(reply_tokens + 1, dtype=torch.float32),
+            sampling=settings_of([GREEDY] * count).to(device),
+            readings=zeros(*readings, dtype=torch.float32),
         )
 
     def __getitem__(self, rows: slice) -> Self:
         """Some neighbouring rows, which share their memory with these."""
         return type(self)(*(tensor[rows] for tensor in vars(self).values()))
 
-    def start(self, requests: Sequence[Request], sampling: Sampling | None) -> None:
+    def start(self, requests: Sequence[Request]) -> None:
         """Give each row a request, whose last token the model has just read."""
         columns = self.replies.shape[1]
         written = [request.sequence.reply for request in requests]
@@ -76,9 +91,16 @@ class Rows:
         for row, reply in enumerate(written):
             if reply:
                 self.replies[row, : len(reply)] = torch.tensor(reply)
-        if sampling:
+        samplings = [request.sampling or GREEDY for request in requests]
+        self.sampling.copy_(settings_of(samplings))
+        if any(request.sampling for request in requests):
             prompts = [request.sequence.answered(()) for request in requests]
-            self.draws.copy_(draws(prompts, columns, sampling.seed))
+            self.draws.copy_(draws(prompts, samplings, columns))
+
+    def record(self, values: Float[Tensor, "rows values"]) -> None:
+        """Keep what was read at the token that each row has just been run on, which is the last of its reply."""
+        columns = (self.lengths - 1) % self.readings.shape[1]
+        self.readings[torch.arange(len(columns), device=columns.device), columns] = values
 
     def append(self, tokens: Int[Tensor, " rows"], stop_tokens: Int[Tensor, " stops"]) -> None:
         """Add a token to the reply of each row that has not finished."""

@@ -11,6 +11,12 @@ from torch import Tensor
 from trimtab.model.spec import Sampling
 from trimtab.model.tokens import Tokens
 
+GREEDY = Sampling(top_k=1)
+"""How a row that does not sample is treated, in a batch where others do."""
+
+Settings = Float[Tensor, "rows 4"]
+"""Each row's temperature, top_p, top_k and frequency penalty."""
+
 
 def likeliest(logits: Float[Tensor, "rows vocabulary"]) -> Int[Tensor, " rows"]:
     """The argmax of each row. A maximum is much quicker to find than its index, so only the best chunk is searched."""
@@ -21,11 +27,16 @@ def likeliest(logits: Float[Tensor, "rows vocabulary"]) -> Int[Tensor, " rows"]:
     return best_chunk * size + chunks[rows, best_chunk].argmax(-1)
 
 
-def draws(prompts: Sequence[Tokens], new_tokens: int, seed: int) -> Float[Tensor, "prompts tokens"]:
-    """Uniform numbers that follow from the seed and each prompt. All edits share them, which pairs comparisons."""
-    distinct = {prompt.ids for prompt in prompts}
-    numbers = {ids: np.random.default_rng([seed, *ids]).random(new_tokens, np.float32) for ids in distinct}
-    return torch.from_numpy(np.stack([numbers[prompt.ids] for prompt in prompts]))
+def draws(prompts: Sequence[Tokens], samplings: Sequence[Sampling], new_tokens: int) -> Float[Tensor, "prompts tokens"]:
+    """Uniform numbers that follow from each prompt and its seed. All edits share them, which pairs comparisons."""
+    seeds = [(sampling.seed, *prompt.ids) for prompt, sampling in zip(prompts, samplings, strict=True)]
+    numbers = {seed: np.random.default_rng(seed).random(new_tokens, np.float32) for seed in set(seeds)}
+    return torch.from_numpy(np.stack([numbers[seed] for seed in seeds]))
+
+
+def settings_of(samplings: Sequence[Sampling]) -> Settings:
+    rows = [[one.temperature, one.top_p, one.top_k, one.frequency_penalty] for one in samplings]
+    return torch.tensor(rows, dtype=torch.float32)
 
 
 def sampled(
@@ -33,16 +44,18 @@ def sampled(
     replies: Int[Tensor, "rows columns"],
     lengths: Int[Tensor, " rows"],
     draw: Float[Tensor, " rows"],
-    sampling: Sampling,
+    settings: Settings,
+    greatest_top_k: int,
 ) -> Int[Tensor, " rows"]:
     """Pick each row's token from its nucleus, by a uniform `draw`. A row's reply so far has `lengths` tokens."""
-    logits = logits.float() / sampling.temperature
-    if sampling.frequency_penalty:
-        is_written = torch.arange(replies.shape[1], device=replies.device) < lengths[:, None]
-        logits = logits.scatter_add(1, replies, is_written.float() * -sampling.frequency_penalty)
-    probabilities, tokens = logits.softmax(-1).topk(min(sampling.top_k, logits.shape[1]))
+    temperature, top_p, top_k, frequency_penalty = settings.split(1, dim=1)
+    is_written = torch.arange(replies.shape[1], device=replies.device) < lengths[:, None]
+    logits = (logits.float() / temperature).scatter_add(1, replies, is_written * -frequency_penalty)
+    probabilities, tokens = logits.softmax(-1).topk(min(greatest_top_k, logits.shape[1]))
     cumulative = probabilities.cumsum(1)
-    in_nucleus = cumulative - probabilities < sampling.top_p
+    ranks = torch.arange(tokens.shape[1], device=tokens.device)
+    in_nucleus = (cumulative - probabilities < top_p) & (ranks < top_k)
     nucleus_mass = (probabilities * in_nucleus).sum(1)
     rank = (cumulative < (draw * nucleus_mass)[:, None]).sum(1, keepdim=True)
-    return tokens.gather(1, rank.clamp(max=tokens.shape[1] - 1))[:, 0]
+    drawn = tokens.gather(1, rank.clamp(max=tokens.shape[1] - 1))[:, 0]
+    return torch.where(top_k[:, 0] == 1, likeliest(logits), drawn)

@@ -15,12 +15,14 @@ from torch import Tensor
 
 from trimtab.backends.exact.decoding.cache import RowCache
 from trimtab.backends.exact.decoding.masks import step_masks
-from trimtab.backends.exact.decoding.rows import Rows
+from trimtab.backends.exact.decoding.rows import Rows, TokenReader
 from trimtab.backends.exact.decoding.sampling import likeliest, sampled
 from trimtab.backends.exact.engine import Engine
 from trimtab.core.edit import Edit
 from trimtab.model.hooks import edited_value, register_hook
 from trimtab.model.interventions import BatchIndex, Interventions
+from trimtab.model.layout import activations_of
+from trimtab.model.spec import Sampling
 
 
 class Shape(NamedTuple):
@@ -29,6 +31,13 @@ class Shape(NamedTuple):
     rows: int
     length: int
     """How many keys of each row attention reads."""
+    samples: bool = False
+    """Whether any row draws its tokens at random, which takes longer than picking the likeliest."""
+
+
+def greatest_top_k(engine: Engine) -> int:
+    """The most tokens that any row may draw from. It fixes a shape, so it cannot differ between rows."""
+    return (engine.sampling or Sampling()).top_k
 
 
 def stop_tokens_of(engine: Engine) -> list[int]:
@@ -50,8 +59,11 @@ def _scale_queries(
 class DecodeStep:
     """Runs the model on each row's last token, under that row's edit, and appends the token that it picks."""
 
-    def __init__(self, engine: Engine, edits: Sequence[Edit], rows: Rows, cache: RowCache) -> None:
+    def __init__(
+        self, engine: Engine, edits: Sequence[Edit], rows: Rows, cache: RowCache, reader: TokenReader | None = None
+    ) -> None:
         self._engine = engine
+        self._reader = reader
         self._rows = rows
         self._cache = cache
         self._interventions = Interventions.from_edits(edits, engine.layout)
@@ -65,12 +77,19 @@ class DecodeStep:
                 block.self_attn for block in engine.layout.blocks if not block.self_attn.use_rope
             ]
 
+    def _record(self, reader: TokenReader, rows: Rows, value: Any) -> None:
+        states = activations_of(value)[:, 0].to(self._engine.device, torch.float32)
+        rows.record(reader.heads(states))
+
     @contextmanager
-    def _hooked(self, batch: BatchIndex) -> Iterator[None]:
+    def _hooked(self, batch: BatchIndex, rows: Rows) -> Iterator[None]:
         with ExitStack() as hooks:
             for point in self._edited_points:
                 edit = partial(edited_value, self._interventions, point.place, batch)
                 hooks.enter_context(register_hook(self._engine.layout, point, edit))
+            if reader := self._reader:  # Hooks run in the order in which they were added, so it sees any edit.
+                (point,) = (point for point in self._engine.layout.hook_points if point.place == reader.layer)
+                hooks.enter_context(register_hook(self._engine.layout, point, partial(self._record, reader, rows)))
             for attention in self._scaling_attentions:
                 scale = partial(_scale_queries, attention, batch.positions)
                 hooks.enter_context(attention.q_proj.register_forward_hook(scale))
@@ -82,7 +101,7 @@ class DecodeStep:
         rows = self._rows[: shape.rows]
         positions = rows.positions[:, None]
         in_reply = torch.ones_like(positions, dtype=torch.bool)
-        with self._hooked(BatchIndex(positions, in_reply, rows.edits)):
+        with self._hooked(BatchIndex(positions, in_reply, rows.edits), rows):
             output = engine.layout.decoder(
                 input_ids=rows.tokens[:, None],
                 position_ids=positions,
@@ -90,18 +109,18 @@ class DecodeStep:
                 cache=self._cache.for_step(rows.positions, shape.length),
                 use_cache=True,
             )
-        self.write(rows, output.last_hidden_state[:, 0].to(engine.device))
+        self.write(rows, output.last_hidden_state[:, 0].to(engine.device), shape.samples)
 
-    def write(self, rows: Rows, normed_states: Float[Tensor, "rows width"]) -> None:
+    def write(self, rows: Rows, normed_states: Float[Tensor, "rows width"], samples: bool) -> None:
         """Pick each row's next token from the final norm's output. Logits are computed for a few rows at a time."""
         size = self._engine.limits.logit_rows
         parts = [slice(start, start + size) for start in range(0, len(normed_states), size)]
-        tokens = torch.cat([self._picked(rows[part], normed_states[part]) for part in parts])
+        tokens = torch.cat([self._picked(rows[part], normed_states[part], samples) for part in parts])
         rows.append(tokens, self._stop_tokens)
 
-    def _picked(self, rows: Rows, normed_states: Float[Tensor, "rows width"]) -> Int[Tensor, " rows"]:
+    def _picked(self, rows: Rows, normed_states: Float[Tensor, "rows width"], samples: bool) -> Int[Tensor, " rows"]:
         logits = self._engine.layout.logits(normed_states)
-        if self._engine.sampling is None:
+        if not samples:
             return likeliest(logits)
         draw = rows.draws.gather(1, rows.lengths[:, None])[:, 0]
-        return sampled(logits, rows.replies, rows.lengths, draw, self._engine.sampling)
+        return sampled(logits, rows.replies, rows.lengths, draw, rows.sampling, greatest_top_k(self._engine))
