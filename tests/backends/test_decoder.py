@@ -156,7 +156,7 @@ def test_the_host_looks_at_the_rows_only_every_eighth_step_and_shapes_recur(monk
         monkeypatch.setattr(owner, name, lambda self, *shape, f=original: (events.append(shape), f(self, *shape))[1])
     generate(engine, PROMPTS[:1], [add(1, 1), add(1, 2)], 20)
     assert [len(event) for event in events] == [*[1] * 8, 0, *[1] * 8, 0, *[1] * 3, 0]
-    assert {event[0] for event in events if event} == {(2, 16), (2, 32)}
+    assert {event[0][:2] for event in events if event} == {(2, 16), (2, 32)}
 
 
 def test_rows_join_a_running_batch_and_each_gets_the_reply_that_it_would_get_alone(replays):
@@ -174,7 +174,7 @@ def test_rows_join_a_running_batch_and_each_gets_the_reply_that_it_would_get_alo
         replies |= decoder.advance()
     while decoder.rows_in_use:
         replies |= decoder.advance()
-    for name, (prompt, edit, tokens) in (arrivals[0] | arrivals[1] | arrivals[2]).items():
+    for name, (prompt, edit, tokens, _) in (arrivals[0] | arrivals[1] | arrivals[2]).items():
         assert replies[name] == plain.greedy(model, prompt, edits[edit], tokens)
     with pytest.raises(ValueError, match="do not fit"):
         decoder.join({"long": Request(PROMPTS[3], 0, 13)})
