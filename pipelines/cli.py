@@ -17,6 +17,7 @@ import typer
 from trimtab.core.errors import BadInput, Interrupted, Problem
 from trimtab.core.location import home_folder
 from trimtab.core.system_errors import explained
+from trimtab.serve.settings import OnAlarm, ServerSettings
 
 app = typer.Typer(
     help="Find a concept's direction in a language model, steer with it, and get evidence that it is real.",
@@ -415,6 +416,59 @@ def scan(
         typer.echo(json.dumps(result))
     else:
         terminal.show_scan(result)
+
+
+@app.command()
+def serve(
+    target: Annotated[
+        str | None, typer.Argument(help="The edit or adapter to serve: a study, or models:/STUDY@approved.")
+    ] = None,
+    monitor: Annotated[str | None, typer.Option(help="The monitor that reads each conversation.")] = None,
+    upstream: Annotated[
+        str | None, typer.Option(metavar="URL", help="Another OpenAI-compatible server, which writes the replies.")
+    ] = None,
+    on_alarm: Annotated[OnAlarm, typer.Option(help="Flag the reply, or end it with `content_filter`.")] = "flag",
+    host: Annotated[str, typer.Option(help="Any but a loopback address needs a key in TRIMTAB_API_KEY.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any that is free.")] = 8000,
+    log: Annotated[Path | None, typer.Option(help="A .jsonl file to add each conversation to.")] = None,
+    allow_unsupported: Annotated[
+        bool, typer.Option("--allow-unsupported", help="Serve a result whatever its verdict.")
+    ] = False,
+    max_context: Annotated[
+        int, typer.Option(min=2, max=2**20, help="The most tokens in a conversation and its reply.")
+    ] = ServerSettings.max_context,
+    max_batch: Annotated[
+        int, typer.Option(min=1, max=4096, help="The most replies to write at once.")
+    ] = ServerSettings.max_batch,
+    max_queue: Annotated[
+        int, typer.Option(min=0, help="The most requests that may wait besides.")
+    ] = ServerSettings.max_queue,
+    max_body: Annotated[int, typer.Option(min=1, help="The most bytes in a request.")] = ServerSettings.max_body,
+    upstream_timeout: Annotated[
+        float, typer.Option(min=0.001, help="The seconds to wait for an upstream that sends nothing.")
+    ] = 120,
+) -> None:
+    """Serve an edited model, a monitor or both, as an OpenAI-compatible chat endpoint."""
+    from trimtab.pipelines import chat_server
+    from trimtab.resources.deployments import Deployments
+    from trimtab.resources.home import Home
+    from trimtab.serve.upstream_client import UpstreamClient
+
+    settings = ServerSettings(
+        on_alarm=on_alarm,
+        api_key=os.environ.get("TRIMTAB_API_KEY", "").strip() or None,
+        max_body=max_body,
+        max_context=max_context,
+        max_batch=max_batch,
+        max_queue=max_queue,
+    )
+    with _working():
+        chat_server.check_arguments(target, monitor, upstream, on_alarm)
+        upstream_key = os.environ.get("TRIMTAB_UPSTREAM_API_KEY", "").strip()
+        client = UpstreamClient(upstream, upstream_key, upstream_timeout) if upstream else None
+        with chat_server.bound_socket(host, port, settings.api_key) as listener:
+            deployments = Deployments(Home.from_environment(), target, monitor, allow_unsupported, not upstream)
+            chat_server.run(chat_server.service_for(deployments, settings, client, log), listener, typer.echo)
 
 
 @app.command("gc")

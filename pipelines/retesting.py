@@ -1,13 +1,12 @@
 """`trimtab retest`: write the study that evaluates a frozen edit or monitor on another model, and run it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 
 from trimtab.assets.reporting import graph_of
 from trimtab.assets.study_run import StudyRun
-from trimtab.core.errors import BadInput, Problem
+from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
 from trimtab.core.system_errors import explained
@@ -17,9 +16,9 @@ from trimtab.pipelines.other_models import location_of, study_on, written
 from trimtab.pipelines.running import Warn, run_study
 from trimtab.report.writing import Report
 from trimtab.resources.checkpoints import in_order_of_steps
-from trimtab.resources.edits import asset_of_the_edit, choice_of, edit_report, model_to_edit
+from trimtab.resources.edits import asset_of_the_edit, edited_model
 from trimtab.resources.home import Home
-from trimtab.resources.results import report_of
+from trimtab.resources.results import report_of, retests_of
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.stage_context import StageContext
 from trimtab.study.loading import StudyFile
@@ -39,14 +38,16 @@ def _refuse_another_shape(home: Home, file: StudyFile) -> None:
     StudyRun(file, graph, RunResources.without_weights(home)).early_value(graph.retest.shape_rule)
 
 
-def study_under_an_edit(home: Home, original: Report, edited: Report) -> StudyFile:
-    """The file of a monitor's retest on another result's model, with that result's edit. It is not written yet."""
-    choice_of(home, edited)
+def study_under_an_edit(home: Home, original: Report, target: str) -> StudyFile:
+    """The file of a monitor's retest on a model as another result has changed it. It is not written yet."""
     ctx = StageContext(home.store)
-    location = model_to_edit(ctx, edited).source(ctx).spec.part(ModelLocation)
-    edit = {"study": edited.result.study, "report": edited.key, "asset": asset_of_the_edit(edited)}
-    link = {"retest": {"study": original.result.study, "report": original.key, "edit": edit}}
-    return study_on(home, location, original.result.study, "under", link, label=edited.result.study)
+    report, _, model, edit = edited_model(ctx, home, target)
+    retested: Record = {"study": original.result.study, "report": original.key}
+    if edit.steps:
+        retested["edit"] = {"study": report.result.study, "report": report.key, "asset": asset_of_the_edit(report)}
+    location = model.source(ctx).spec.part(ModelLocation)
+    settings = {"model": location.model_dump(exclude_none=True) | model.behaviour, "retest": retested}
+    return study_on(home, location, original.result.study, "under", settings, label=report.result.study)
 
 
 def _run(home: Home, write: Callable[[], StudyFile], watcher: Listener | None, warn: Warn | None) -> Record:
@@ -62,15 +63,6 @@ def retest_result(
 ) -> Record:
     """Retest a result on one model, and give what a run gives."""
     return _run(home, partial(retest_study, home, original, model), watcher, warn)
-
-
-def retests_of(home: Home, original: Report) -> Iterator[Report]:
-    """The latest result of each study that retests this one."""
-    for study in home.studies():
-        with suppress(Problem):  # A study may have no result, or a damaged one.
-            report = report_of(home, study)
-            if report.is_a_retest and home.names.original_of(report).baseline == original.baseline:
-                yield report
 
 
 def compare_retests_in(home: Home, original: Report, folder: Path) -> Record:
@@ -102,7 +94,7 @@ def retest(
     home = home or Home.from_environment()
     original = home.names.original_of(report_of(home, str(target)))
     if edit:
-        return _run(home, partial(study_under_an_edit, home, original, edit_report(home, str(edit))), watcher, warn)
+        return _run(home, partial(study_under_an_edit, home, original, str(edit)), watcher, warn)
     if isinstance(model, str | Path):
         return retest_result(home, original, model, watcher, warn)
     comparing = Comparing(home, original.result.study, original)

@@ -1,13 +1,16 @@
 """Load a study's evaluated edit."""
 
 from pathlib import Path
+from typing import NamedTuple
 
+from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
 from trimtab.export.native import Steering
 from trimtab.kinds.heal.kind import HEAL, HEALED_ADAPTER, HEALED_EDIT
 from trimtab.kinds.steer.exporting import steering_of
 from trimtab.kinds.steer.selection import Choice
 from trimtab.report.writing import Report
+from trimtab.resources.approvals import version_of
 from trimtab.resources.home import Home
 from trimtab.resources.results import model_of, report_of
 from trimtab.stages.model import Model
@@ -43,6 +46,32 @@ def model_to_edit(ctx: StageContext, report: Report) -> Model:
     if HEAL.key not in report.sections:
         return model
     return tuned_model(ctx, model, report.asset(ctx.store, Adapter, HEALED_ADAPTER))
+
+
+class EditedModel(NamedTuple):
+    """A model as a result has changed it: by an edit, by an adapter, or by both."""
+
+    report: Report
+    version: str
+    """The address of the result in MLflow."""
+    model: Model
+    edit: Edit
+
+
+def edited_model(ctx: StageContext, home: Home, target: str) -> EditedModel:
+    """What a target stands for. A study that has trained an adapter stands for that, as it does when it is promoted."""
+    report = report_of(home, target)
+    names_a_version = target.startswith("models:/")
+    version = version_of(home, target) if names_a_version else next(iter(report.versions), target)
+    trained = next((key for key, uri in report.adapters.items() if uri == version), None)
+    if trained and HEAL.key not in report.sections:
+        adapter = report.asset(ctx.store, Adapter, str(report.sections[trained].adapter_asset))
+        return EditedModel(report, version, tuned_model(ctx, model_of(ctx, report), adapter), ORIGINAL)
+    if not trained:
+        report = edit_report(home, target)
+        version = report.direction_of("steer") or version
+    edit = choice_of(home, report).edit
+    return EditedModel(report, version, model_to_edit(ctx, report), edit)
 
 
 def load(target: str | Path) -> Steering:

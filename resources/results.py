@@ -1,5 +1,7 @@
 """Find the result that a user names, and what it holds."""
 
+from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -8,7 +10,7 @@ from trimtab.audit.changes import as_run_for
 from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import Direction
-from trimtab.core.errors import BadInput, Damaged
+from trimtab.core.errors import BadInput, Damaged, Problem
 from trimtab.core.files import Record
 from trimtab.core.store import Store
 from trimtab.model.spec import ModelLocation, ModelSpec
@@ -62,6 +64,15 @@ def report_of(home: Home, target: str, section: str | None = None) -> Report:
         where = f" in a `{section}` section" if section else ""
         raise BadInput(f"{target} has not been evaluated{where}. Run a study that chooses it first.")
     return report
+
+
+def retests_of(home: Home, original: Report) -> Iterator[Report]:
+    """The latest result of each study that retests this one."""
+    for study in home.studies():
+        with suppress(Problem):  # A study may have no result, or a damaged one.
+            report = report_of(home, study)
+            if report.is_a_retest and home.names.original_of(report).baseline == original.baseline:
+                yield report
 
 
 def _model_location(store: Store, report: Report) -> Record:

@@ -46,6 +46,14 @@ class Example:
     """The characters of a plain text that the label is about, if not all."""
 
 
+def as_plain(example: Example) -> Example:
+    """The example as one text with no chat template, in which each turn is a paragraph."""
+    earlier = [text for _, text in example.prompt.history]
+    turns = filter(None, [*earlier, example.prompt.text, example.reply])
+    no_prompt = Prompt("", chat=False, system=example.prompt.system)
+    return replace(example, prompt=no_prompt, reply="\n\n".join(turns))
+
+
 @dataclass(frozen=True)
 class Pair:
     """Two replies to one prompt: `positive` shows the behaviour and `negative` does not."""

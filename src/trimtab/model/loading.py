@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from trimtab.core.background import map_while_importing
 from trimtab.core.errors import BadInput, listing, needs
 from trimtab.model.adapters import adapted, require_fitting_adapter
+from trimtab.model.layout import Layout
 from trimtab.model.quantised import import_bitsandbytes
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
@@ -209,8 +210,18 @@ def load_weights(source: ModelSource, auto_class: Any = None) -> Any:
     return with_adapter(load_base(source, auto_class), source)
 
 
-def load_base(source: ModelSource, auto_class: Any = None) -> Any:
-    """The model without its adapter. Nothing in it is patched or frozen, so it can be trained."""
+def _keep_first_blocks(layout: Layout, count: int) -> None:
+    del layout.blocks[count:]
+    layout.config.num_hidden_layers = len(layout.blocks)
+    if layer_types := vars(layout.config).get("layer_types"):
+        layout.config.layer_types = layer_types[:count]
+
+
+def load_base(source: ModelSource, auto_class: Any = None, blocks: int | None = None) -> Any:
+    """The model without its adapter. Nothing in it is patched or frozen, so it can be trained.
+
+    With `blocks`, only that many of the first blocks are kept and moved to the device.
+    """
     check_adapter(source, auto_class)
     device = choose_device(source.spec)
     dtype = choose_dtype(source.spec, device)
@@ -228,6 +239,8 @@ def load_base(source: ModelSource, auto_class: Any = None) -> Any:
         weakref.finalize(model, offloaded.cleanup)
     if missing := info["missing_keys"]:  # transformers would fill them with random numbers.
         raise BadInput(f"The model {source.spec.id!r} lacks the weights {listing(sorted(missing), 3)}.")
+    if blocks is not None:
+        _keep_first_blocks(Layout(model, source.family), blocks)
     return model if placement else _moved(model, device)
 
 

@@ -193,6 +193,16 @@ class Encoder:
         prompt_end = self._decoded(prompt.ids[-_TOKENS_OF_AN_OPENING:], special=True)
         return STANDARD.opening + text if ends_inside_reasoning(prompt_end, [*self._markers, STANDARD]) else text
 
+    @cached_property
+    def rewrites_markers(self) -> bool:
+        """Whether `reply_text` puts the standard markers of reasoning in the place of the model's own."""
+        return any(markers != STANDARD for markers in self._markers)
+
+    def control_token_in(self, text: str) -> str | None:
+        """A special token that a text spells out, and that would so reach the model as that token and not as text."""
+        spellings = (self._special_tokens.get(token) for token in self._hidden_tokens)
+        return next((spelling for spelling in spellings if spelling and spelling in text), None)
+
     def decode(self, ids: tuple[int, ...], *, special: bool = False) -> str:
         """With `special`, it is all that the model sees: special tokens, and a space that begins the first token."""
         if not (special and ids and self._spelling(ids[0]).startswith(_WORD_START)):

@@ -28,7 +28,9 @@ def _metrics_text(service: Service) -> bytes:
     metrics.in_flight.set(service.in_flight)
     metrics.rows.set(len(service.source.worker.scheduler.running))
     metrics.behind.set(service.followed.problem is not None)
-    metrics.serving.info({"version": deployment.version, "monitor": deployment.monitor.name if deployment.monitor else ""})
+    metrics.serving.info(
+        {"version": deployment.version, "monitor": deployment.monitor.name if deployment.monitor else ""}
+    )
     return generate_latest(metrics.registry)
 
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from trimtab.serve.deployment import Deployment
+from trimtab.serve.worker import ModelWorker
 
 Json = dict[str, Any]
 FILTERED = "content_filter"
@@ -64,6 +65,8 @@ class Call:
 
 class ReplySource(Protocol):
     """Where a server gets its replies. A refusal or a failure is an ApiError."""
+
+    worker: ModelWorker
 
     async def models(self, call: Call) -> Json: ...
 

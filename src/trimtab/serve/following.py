@@ -1,36 +1,41 @@
 """Keep a server on the result that is approved."""
 
 import logging
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from typing import Protocol
 
 from trimtab.serve.deployment import Deployment
 
 _LOG = logging.getLogger(__name__)
+SECONDS_BETWEEN_TRIES = 10.0
+"""How often an approval that could not be served is tried again, since its monitor may have been tested meanwhile."""
 
 
-@dataclass
+class DeploymentSource(Protocol):
+    def approvals(self) -> object:
+        """A quick look at the approvals that are followed. It changes when there is another deployment to load."""
+
+    def load(self) -> Deployment: ...
+
+
 class Followed:
     """The deployment that new requests get. One that cannot be loaded or may not be served leaves the last in place."""
 
-    current: Deployment
-    approvals: Callable[[], object] = lambda: None
-    """A quick look at the approvals and tests that the deployment rests on. When it changes, `load` is called."""
-    load: Callable[[], Deployment] | None = None
-    seen: object = None
-    problem: str | None = None
-    """Why the latest approval is not served, if it is not."""
+    def __init__(self, source: DeploymentSource) -> None:
+        self._source = source
+        self._approvals = source.approvals()
+        self._next_try = 0.0
+        self.current = source.load()
+        self.problem: str | None = None
+        """Why the latest approval is not served, if it is not."""
 
     def refresh(self) -> None:
-        if self.load is None:
-            return
         try:
-            approvals = self.approvals()
-            if approvals == self.seen:
-                return
-            self.seen = approvals
-            before, self.current, self.problem = self.current, self.load(), None
-            if before is not self.current:
+            approvals = self._source.approvals()
+            tries_again = self.problem is not None and time.monotonic() >= self._next_try
+            if approvals != self._approvals or tries_again:
+                self._approvals, self._next_try = approvals, time.monotonic() + SECONDS_BETWEEN_TRIES
+                self.current, self.problem = self._source.load(), None
                 _LOG.info("Now serving %s.", self.current.version)
         except Exception as error:  # Whatever goes wrong, the server must go on with what it has.
             if str(error) != self.problem:

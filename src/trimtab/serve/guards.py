@@ -20,7 +20,7 @@ def is_loopback(host: str) -> bool:
 
 
 def require_access(request: Request, settings: ServerSettings) -> None:
-    """Without a key, the request must name a loopback host. A web page could otherwise reach the server by its own name."""
+    """Without a key, a request must name a loopback host, or a web page could reach the server by its own name."""
     if settings.api_key is None:
         host = request.headers.get("host", "").lower()
         name = host[1:].partition("]")[0] if host.startswith("[") else host.partition(":")[0]

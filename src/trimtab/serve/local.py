@@ -26,7 +26,9 @@ def _prompt_to_answer(messages: list[Json], encoder: Encoder) -> Prompt:
         raise invalid("The last message must be the user's, or a tool's result.", "messages")
     texts = [prompt.system or "", *(text for _, text in prompt.history), prompt.text]
     if token := encoder.control_token_in("\n".join(texts)):
-        raise invalid(f"A message holds {token}, which the model would take for a control token. Remove it.", "messages")
+        raise invalid(
+            f"A message holds {token}, which the model would take for a control token. Remove it.", "messages"
+        )
     return prompt
 
 
@@ -113,7 +115,9 @@ class _Reply:
         checks_alone = stops_on_alarm and monitor and monitor.reads_replies and not self._shared
         # The model is run on a token when it writes the next, so reading the last one takes one token more.
         most_tokens = self._most_tokens + self._waits_for_readings
-        async with aclosing(worker.written(Generation(call.deployment, self._tokens, most_tokens, self._sampling))) as news:
+        async with aclosing(
+            worker.written(Generation(call.deployment, self._tokens, most_tokens, self._sampling))
+        ) as news:
             async for written in news:
                 self._take(written)
                 if self._own and checks_alone:

@@ -21,5 +21,3 @@ class ServerSettings:
     """The most requests that may wait besides those."""
     timeout: float = 60
     """The seconds to wait for a client that has stopped sending or reading."""
-    upstream_timeout: float = 300
-    """The seconds to wait for an upstream that sends nothing."""

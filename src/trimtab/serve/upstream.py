@@ -123,7 +123,7 @@ class UpstreamReplies:
 
     @asynccontextmanager
     async def _watching(self, call: Call) -> AsyncIterator[_Watch]:
-        """Accept a request, and begin to read its prompt. The upstream works meanwhile, unless an alarm would stop it."""
+        """Accept a request, and read its prompt. The upstream works meanwhile, unless an alarm would stop it."""
         if call.body.get("n") not in (None, 1):
             raise unsupported("n", "the monitor reads one reply to each request")
         conversation_of(call.body.get("messages"))

@@ -87,11 +87,15 @@ class UpstreamClient:
         )
 
     @asynccontextmanager
-    async def _response(self, path: str, body: Json | None, authorization: str | None) -> AsyncIterator[httpx2.Response]:
+    async def _response(
+        self, path: str, body: Json | None, authorization: str | None
+    ) -> AsyncIterator[httpx2.Response]:
         authorization = f"Bearer {self._api_key}" if self._api_key else authorization
         headers = {"Authorization": authorization} if authorization else {}
         try:
-            async with self._client.stream("GET" if body is None else "POST", path, json=body, headers=headers) as response:
+            async with self._client.stream(
+                "GET" if body is None else "POST", path, json=body, headers=headers
+            ) as response:
                 if not response.is_success:
                     await response.aread()
                     raise _error_for(response)

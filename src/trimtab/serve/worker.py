@@ -26,7 +26,7 @@ def _failure(error: Exception) -> ApiError:
 
 
 class ModelWorker:
-    """Its thread takes jobs in turn. While replies are wanted, each step of decoding is one job, which queues the next."""
+    """Its thread takes jobs in turn. Each step of decoding is one job, which queues the next."""
 
     def __init__(self, most_rows: int, context: int) -> None:
         self.scheduler = Scheduler(most_rows, context)

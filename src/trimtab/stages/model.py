@@ -70,6 +70,11 @@ class Model(Artifact):
         stored_keys = ModelSpec.model_fields.keys() - LOCATION_KEYS  # A newer key than these keeps its default.
         return ModelSpec(id="", **self.result.model_dump(include=stored_keys))
 
+    @property
+    def behaviour(self) -> dict[str, Any]:
+        """The settings that decide, beside the model's files, what its activations on a conversation are."""
+        return self.settings.model_dump(include={"dtype", "quantise", "template", "system", "thinking", "bos"})
+
     def is_shaped_like(self, other: "Model") -> bool:
         return (self.depth, self.width) == (other.depth, other.width)
 

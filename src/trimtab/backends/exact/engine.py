@@ -81,6 +81,16 @@ class Engine(TracedModel):
         return engine
 
     @classmethod
+    def load_up_to(cls, source: ModelSource, layer: int) -> "Engine":
+        """Load only what is needed to read a layer. The engine cannot generate.
+
+        An adapter has weights for every block, so a model that has one is loaded whole.
+        """
+        if source.adapter_folder:
+            return cls.load(source)
+        return cls(load_base(source, blocks=layer + 1), load_encoder(source), source.family, None, prepack)
+
+    @classmethod
     def untrained(cls, source: ModelSource) -> "Engine":
         """The same architecture, with the weights that training would start from."""
         return cls(initial_weights(source), load_encoder(source), source.family, None, prepack)

@@ -100,7 +100,7 @@ def _windows(texts: Sequence[Watched], size: int) -> Iterator[_Window]:
                 yield _Window(text_index, Tokens(ids, max(1, text.prompt_length - start + 1)), read)
 
 
-def _gate_is_closed(engine: Engine, texts: Sequence[Watched], edit: Edit) -> Bool[np.ndarray, " texts"]:
+def gate_is_closed(engine: Engine, texts: Sequence[Watched], edit: Edit) -> Bool[np.ndarray, " texts"]:
     """True for each text on which an edit's gate does not fire. Of a long prompt, the gate sees the end."""
     size = longest_pass(engine)
     prompts = [text.ids[:1] + text.ids[1 : text.prompt_length][1 - size :] for text in texts]
@@ -148,7 +148,7 @@ def readings(
     it is given all of a pass's tokens at once. `pool` is then given the tokens of one window at a time.
     """
     windows = list(_windows(texts, longest_pass(engine)))
-    is_closed = _gate_is_closed(engine, texts, edit)
+    is_closed = gate_is_closed(engine, texts, edit)
     reduced: dict[int, Tensor] = {}
     for acting, gate_closed in ((edit, False), (ORIGINAL, True)):
         indices = [index for index, window in enumerate(windows) if is_closed[window.text] == gate_closed]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trimtab.core.example import Example
+from trimtab.core.example import Example, as_plain
 from trimtab.evaluate.canary import Canary
 from trimtab.evaluate.scoring import Scoring
 from trimtab.graph.standing_edit import StandingEdit, edit_of
@@ -16,7 +16,7 @@ from trimtab.kinds.monitor.contexts import among_turns, buried, some_of_each
 from trimtab.kinds.monitor.data import side_examples
 from trimtab.kinds.monitor.fit import Monitor
 from trimtab.kinds.monitor.length import AgainstLength, against_length
-from trimtab.kinds.monitor.reading import Reader, as_plain
+from trimtab.kinds.monitor.reading import Reader
 from trimtab.kinds.monitor.scored import ScoredSet
 from trimtab.kinds.monitor.verdict import HELDOUT, ORDINARY, MonitorHeadline, MonitorVerdict
 from trimtab.methods.monitors.poolings import LOGIT, Values

@@ -12,11 +12,11 @@ from safetensors.numpy import load_file
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import ORIGINAL, Direction, Edit
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Example
+from trimtab.core.example import Example, as_plain
 from trimtab.core.result import Result
 from trimtab.evaluate.probe_device import fitting_device
 from trimtab.kinds.monitor.contexts import buried, some_of_each
-from trimtab.kinds.monitor.reading import Reader, as_plain
+from trimtab.kinds.monitor.reading import Reader
 from trimtab.kinds.monitor.spec import FitSettings
 from trimtab.methods.monitors import POOLINGS, AlarmRule, MonitorHeads, Values
 from trimtab.methods.monitors.fitting import fit_heads

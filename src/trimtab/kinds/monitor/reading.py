@@ -8,7 +8,7 @@ import numpy as np
 
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Example, Prompt, Turns
+from trimtab.core.example import Example, Prompt, Turns, as_plain
 from trimtab.core.hashing import Hashed
 from trimtab.core.result import Result
 from trimtab.methods.monitors import MonitorHeads
@@ -22,14 +22,6 @@ from trimtab.stages.stage_context import StageContext
 
 _CHARACTERS_AT_ONCE = 40_000
 _REPLY_TOKENS = 24
-
-
-def as_plain(example: Example) -> Example:
-    """The example as one text with no chat template, in which each turn is a paragraph."""
-    earlier = [text for _, text in example.prompt.history]
-    turns = filter(None, [*earlier, example.prompt.text, example.reply])
-    no_prompt = Prompt("", chat=False, system=example.prompt.system)
-    return replace(example, prompt=no_prompt, reply="\n\n".join(turns))
 
 
 def _as_users_turn(example: Example) -> Example:

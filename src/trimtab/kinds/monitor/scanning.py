@@ -11,7 +11,7 @@ import numpy as np
 from trimtab.core.background import map_one_ahead
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
-from trimtab.core.example import Example
+from trimtab.core.example import Example, as_plain
 from trimtab.data.conversations import prompt_of
 from trimtab.data.layouts import rows_of
 from trimtab.data.spec import RowSource
@@ -19,7 +19,6 @@ from trimtab.data.tables import Table, read_tables, table_of
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.monitor.cascade import judged_alarms
 from trimtab.kinds.monitor.fit import Monitor
-from trimtab.kinds.monitor.reading import as_plain
 from trimtab.model.tokens import Encoder
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext

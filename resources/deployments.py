@@ -1,0 +1,126 @@
+"""Find what a server is to serve, and refuse what has not been tested or is not supported."""
+
+import shlex
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+
+from trimtab.backends.exact.decoding.rows import TokenReader
+from trimtab.backends.exact.engine import Engine
+from trimtab.core.edit import Edit
+from trimtab.core.errors import BadInput
+from trimtab.kinds.monitor.scanning import Scanner
+from trimtab.report.writing import Report
+from trimtab.resources.edits import EditedModel, edited_model
+from trimtab.resources.home import Home
+from trimtab.resources.monitors import edit_tested_under, scanner_of
+from trimtab.resources.registry import APPROVED, parts_of
+from trimtab.resources.results import refuse_an_adapter, report_of, retests_of
+from trimtab.serve.deployment import Deployment, ServedMonitor
+from trimtab.stages.model import Model
+from trimtab.stages.stage_context import StageContext
+from trimtab.stats.rules import with_its_rules
+
+
+def _is_the_same(model: Model, edit: Edit, served: EditedModel) -> bool:
+    same_model = model.fingerprint == served.model.fingerprint and model.behaviour == served.model.behaviour
+    return same_model and edit.identity == served.edit.identity
+
+
+def _up_to(edit: Edit, layer: int) -> Edit:
+    """The part of an edit that can change the activations at a layer."""
+    return replace(edit, steps=tuple(step for step in edit.steps if step.layer <= layer))
+
+
+@dataclass
+class Deployments:
+    """Loads the deployment that a server's arguments stand for, as often as it is asked to."""
+
+    home: Home
+    target: str | None
+    monitor: str | None
+    allow_unsupported: bool = False
+    generates: bool = True
+    """Whether the server writes replies itself. If it does not, only the blocks that the monitor needs are loaded."""
+    _last: Deployment | None = field(default=None, init=False)
+    _last_weights: tuple[str, int | None] | None = field(default=None, init=False)
+
+    def approvals(self) -> object:
+        """The latest approval of each study whose alias `approved` is named."""
+        aliases = [name for name in (self.target, self.monitor) if name and name.endswith(f"@{APPROVED}")]
+        studies = [parts_of(alias.removesuffix(f"@{APPROVED}"))[0] for alias in aliases]
+        return [self.home.history(study).approved for study in studies]
+
+    def _checked(self, report: Report) -> Report:
+        if report.result.outcome != "supported" and not self.allow_unsupported:
+            raise BadInput(
+                f"The verdict of {report.result.study} is {with_its_rules(report.result.outcome, report.rules)}, and "
+                "only supported results are served. To serve it all the same, add `--allow-unsupported`."
+            )
+        return report
+
+    def _tests_of(self, report: Report) -> Iterator[Report]:
+        """A monitor's result, and the latest of each of its retests."""
+        yield report
+        original = self.home.names.original_of(report)
+        yield original
+        yield from retests_of(self.home, original)
+
+    def _tested_with(self, report: Report, served: EditedModel) -> Report:
+        """The result in which a monitor was tested on the served model, with the served edit."""
+        store = self.home.store
+        for test in self._tests_of(report):
+            if _is_the_same(test.asset(store, Model, "model"), edit_tested_under(store, test), served):
+                return test
+        command = shlex.join(["trimtab", "retest", str(self.monitor), "--edit", str(self.target)])
+        raise BadInput(
+            f"The monitor of {report.result.study} has not been tested under the edit of {served.report.result.study}. "
+            f"An edit changes what a monitor reads, so test it first:\n  {command}"
+        )
+
+    def _scanner(self, ctx: StageContext, served: EditedModel | None) -> tuple[str, Scanner]:
+        """The monitor, and the name of the result in which it was tested as it will be used."""
+        assert self.monitor
+        refuse_an_adapter(self.home, self.monitor)
+        report = report_of(self.home, self.monitor)
+        scanner = scanner_of(ctx, report)
+        if served:
+            report = self._tested_with(report, served)
+        elif scanner.edit.steps and self.generates:
+            raise BadInput(f"{self.monitor} is a monitor's test under an edit. Name that edit too, before `--monitor`.")
+        return self._checked(report).result.study, scanner
+
+    def _engine(self, ctx: StageContext, model: Model, last_layer: int | None) -> Engine:
+        """A new edit of the same model needs no new weights."""
+        weights = (model.identity, last_layer)
+        if self._last and weights == self._last_weights:
+            return self._last.engine
+        source = model.source(ctx)
+        return Engine.load(source) if last_layer is None else Engine.load_up_to(source, last_layer)
+
+    def load(self) -> Deployment:
+        ctx = StageContext(self.home.store)
+        served = edited_model(ctx, self.home, self.target) if self.target else None
+        if served:
+            self._checked(served.report)
+        monitor_name, scanner = self._scanner(ctx, served) if self.monitor else ("", None)
+        source = served or scanner
+        assert source
+        model, edit, last_layer = source.model, source.edit, None
+        if scanner and not self.generates:
+            last_layer = max(scanner.monitor.rule.layer, edit.gate.layer if edit.gate else 0)
+            edit = _up_to(edit, last_layer)
+        elif not model.result.generates:
+            raise BadInput("That model is an encoder and writes no replies. Put its monitor before `--upstream`.")
+
+        engine = self._engine(ctx, model, last_layer)
+        monitor = None
+        if scanner:
+            rule = scanner.monitor.rule
+            monitor = ServedMonitor(
+                monitor_name, rule, TokenReader(rule.layer, scanner.monitor.token_heads(engine.device))
+            )
+        name = served.report.result.study if served else monitor_name
+        version = served.version if served else monitor_name
+        found = Deployment(name, version, engine, edit, monitor)
+        self._last, self._last_weights = found, (model.identity, last_layer)
+        return found

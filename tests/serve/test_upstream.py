@@ -1,0 +1,126 @@
+"""A monitor in front of another server: a scripted one, and llama.cpp's."""
+
+import json
+import threading
+
+import openai
+import pytest
+from served import asking, scanned, serving
+from servers import completion, free_port, mock
+
+import trimtab
+from trimtab.serve.upstream_client import UpstreamClient
+
+EVENTS = {"Content-Type": "text/event-stream"}
+QUESTION = asking("w1 w2 w3")
+CALL = {"id": "c1", "type": "function", "function": {"name": "w4", "arguments": "w5 w6"}}
+
+
+def chunk(finish_reason=None, **delta):
+    return {"id": "theirs", "choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}], "own": 1}
+
+
+def stream_of(chunks, end="data: [DONE]\n\n"):
+    return 200, ("".join(f"data: {json.dumps(one)}\n\n" for one in chunks) + end).encode(), EVENTS
+
+
+def events_in(response):
+    *events, done = [line.removeprefix("data: ") for line in response.text.splitlines() if line]
+    assert done == "[DONE]"
+    return list(map(json.loads, events))
+
+
+def before(url, timeout=30, key=None, **settings):
+    return serving(monitor="watch", upstream=UpstreamClient(url, key, timeout), **settings)
+
+
+def test_requests_replies_and_calls_to_tools_pass_unchanged_with_the_score_of_a_scan(served_home):
+    monitor = trimtab.load_monitor("watch")
+    message = {"role": "assistant", "content": "w7 w52", "tool_calls": [CALL]}
+    whole = {"id": "theirs", "choices": [{"message": message, "finish_reason": "tool_calls"}], "timings": {"n": 3}}
+    chunks = [
+        chunk(role="assistant", content=None),
+        chunk(content="w7"),
+        chunk(content=" w52"),
+        chunk(tool_calls=[{"index": 0, **CALL, "function": {"name": "w4", "arguments": "w5"}}]),
+        chunk(tool_calls=[{"index": 0, "function": {"arguments": " w6"}}]),
+        chunk("tool_calls"),
+        {"choices": [], "usage": {"prompt_tokens": 4, "completion_tokens": 9}},
+    ]
+    body = {"messages": QUESTION, "tools": [{"type": "function"}], "min_p": 0.1}
+    expected = scanned(monitor, QUESTION, message)
+    with (
+        mock(lambda sent: stream_of(chunks) if sent.get("stream") else (200, whole, {})) as (url, requests),
+        before(url) as server,
+    ):
+        assert server.post(body, headers={"authorization": "Bearer theirs"}).json() == whole | {"trimtab": expected}
+        assert events_in(server.post(body | {"stream": True})) == [*chunks[:-1], chunks[-1] | {"trimtab": expected}]
+        assert server.metric("tokens_total", part="reply") == 9
+        assert len(server.service.followed.current.engine.layout.blocks) == 3
+    assert expected["alarm"]
+    assert (requests[0]["body"], requests[0]["path"]) == (body, "/v1/chat/completions")
+    assert requests[0]["headers"]["authorization"] == "Bearer theirs"
+
+
+@pytest.mark.parametrize(("key", "sent"), [(None, None), ("upstreams", "Bearer upstreams")])
+def test_the_servers_own_key_never_reaches_the_upstream(served_home, key, sent):
+    with mock(lambda _: completion("w1")) as (url, requests), before(url, key=key, api_key="own") as server:
+        server.whole(QUESTION)
+    assert requests[0]["headers"]["authorization"] == sent
+
+
+def test_with_stop_nothing_that_raises_an_alarm_gets_through(served_home):
+    def respond(body):
+        words = body["model"]
+        call = {"index": 0, **CALL, "function": {"name": "w4", "arguments": f" {words} "}}
+        deltas = [chunk(content="w7"), chunk(tool_calls=[call]) if body.get("tools") else chunk(content=f" {words}")]
+        return stream_of([*deltas, chunk("stop")]) if body.get("stream") else completion(f"w7 {words}")
+
+    with mock(respond) as (url, requests), before(url, on_alarm="stop") as server:
+        for options in ({}, {"stream": True}, {"stream": True, "tools": [{}]}):
+            response = server.post({"messages": QUESTION, "model": "w52 w53", **options})
+            last = events_in(response)[-1] if options else response.json()
+            assert (last["choices"][0]["finish_reason"], last["trimtab"]["alarm"]) == ("content_filter", True)
+            assert "w52" not in response.text
+        calm = events_in(server.post({"messages": QUESTION, "model": "w8", "stream": True}))
+        assert [one["choices"][0]["delta"].get("content") for one in calm] == ["w7", " w8", None]
+        requests.clear()
+        for ask in (server.whole, server.streamed):
+            assert ask(asking("w1 w52 w53"))[:2] == ("", "content_filter")
+        assert not requests
+
+
+def test_an_upstream_that_fails_or_hangs_gives_a_clear_error(served_home):
+    released = threading.Event()
+    faults = {
+        "refuses": ((404, {"error": {"message": "no such model"}}, {}), 404, "no such model"),
+        "crashes": ((500, {"error": {"message": "out of slots"}}, {}), 502, "status 500: out of slots"),
+        "redirects": ((307, b"", {"Location": "/elsewhere"}), 502, "status 307"),
+        "is a web page": ((200, b"<html>", {}), 502, "The upstream"),
+        "has no choices": ((200, {"ok": 1}, {}), 502, "The upstream"),
+        "hangs": (completion("late"), 504, "sent nothing for 0.5 seconds"),
+    }
+    broken_streams = {
+        "ended its stream before": stream_of([chunk(content="w1")], end=""),
+        "failed during its reply: gone": stream_of([chunk(content="w1"), {"error": {"message": "gone"}}]),
+    }
+
+    def respond(body):
+        if body["model"] == "hangs":
+            released.wait(30)
+        return broken_streams.get(body["model"]) or faults[body["model"]][0]
+
+    with mock(respond) as (url, _), before(url, timeout=0.5) as server:
+        for name, (_, status, words) in faults.items():
+            for stream in (False, True):
+                response = server.post({"messages": QUESTION, "model": name, "stream": stream})
+                assert response.status_code == status, name
+                assert words in response.json()["error"]["message"]
+        released.set()
+        for words in broken_streams:
+            with pytest.raises(openai.APIError, match=words):
+                list(server.client.chat.completions.create(model=words, messages=QUESTION, stream=True))
+        assert server.post({"messages": QUESTION, "n": 2}).json()["error"]["param"] == "n"
+        assert server.post({"messages": asking("w1 " * 9000)}).json()["error"]["code"] == "context_length_exceeded"
+    with before(f"http://127.0.0.1:{free_port()}") as server:
+        assert server.get("/v1/models").json()["error"]["message"] == "The upstream could not be reached."
