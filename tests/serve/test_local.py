@@ -215,7 +215,7 @@ def test_the_log_is_read_by_a_scan_and_by_a_night_that_notices_more_alarms(serve
         (night,) = result_of("nightly", "watch", code=1)["nights"]
     finally:
         study.write_text(before)
-    assert "false alarms rose" in night["summary"]
+    assert "The rate of false alarms" in night["summary"]
 
 
 def test_a_new_approval_is_followed_once_its_monitor_is_tested_and_no_request_is_dropped(

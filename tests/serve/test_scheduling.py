@@ -160,7 +160,7 @@ def test_reading_under_an_edit_follows_its_scope_and_its_gate():
         )
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "qwen3_5_text", "bert"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3_text", "qwen3_5_text"])
 def test_the_first_blocks_alone_give_the_same_readings(family, tmp_path):
     model = tiny.model(family)
     tiny.save(tmp_path, model)

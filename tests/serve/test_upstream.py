@@ -3,8 +3,11 @@
 import json
 import threading
 
+import httpx2
+import llama_server
 import openai
 import pytest
+import tiny
 from served import asking, scanned, serving
 from servers import completion, free_port, mock
 
@@ -124,3 +127,57 @@ def test_an_upstream_that_fails_or_hangs_gives_a_clear_error(served_home):
         assert server.post({"messages": asking("w1 " * 9000)}).json()["error"]["code"] == "context_length_exceeded"
     with before(f"http://127.0.0.1:{free_port()}") as server:
         assert server.get("/v1/models").json()["error"]["message"] == "The upstream could not be reached."
+
+
+TEMPLATE_WITH_TOOLS = """
+{%- for tool in tools or [] %}Tool: {{ tool | tojson }}\n{% endfor %}
+{%- for message in messages %}<|{{ message.role }}|>{{ message.content or "" }}
+{%- for call in message.tool_calls or [] %}<tool_call>{"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}</tool_call>{% endfor %}<|end|>
+{%- endfor %}
+{%- if add_generation_prompt %}<|assistant|>{% endif %}
+"""  # noqa: E501
+
+
+def model_that_spells(path):
+    """Its tokens are characters, so a grammar can make it call a tool. It never ends a reply by itself."""
+    vocabulary = ["<unk>", "<s>", "</s>", "<tool_call>", "\u2581", "<0x0A>", *map(chr, range(33, 127))]
+    config = tiny.CONFIGS["llama"]()
+    config.vocab_size, config.max_position_embeddings = len(vocabulary), 1024
+    return llama_server.converted(tiny.model(config=config), vocabulary, path)
+
+
+def repeatable(answer):
+    """Without what differs from one call to the next, and without the monitor's reading."""
+    if isinstance(answer, dict):
+        return {
+            key: repeatable(one) for key, one in answer.items() if key not in ("id", "created", "timings", "trimtab")
+        }
+    return list(map(repeatable, answer)) if isinstance(answer, list) else answer
+
+
+@llama_server.needed
+def test_in_front_of_llama_cpp_replies_and_calls_to_tools_pass_unchanged(served_home, tmp_path):
+    monitor = trimtab.load_monitor("watch")
+    parameters = {"type": "object", "properties": {"city": {"enum": ["Oslo", "Lima"]}}, "required": ["city"]}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": parameters}}]
+    usual = {"messages": QUESTION, "temperature": 0, "cache_prompt": False}
+    with_tools = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "max_tokens": 200}
+    towards_a_call = {
+        "logit_bias": [[3, 20], [2, 30], [4, -20], [5, -20]]
+    }  # It favours a call and the end over white space.
+    bodies = [usual | {"max_tokens": 12}, usual | with_tools | towards_a_call]
+    model = model_that_spells(tmp_path / "model.gguf")
+    with llama_server.running(model, "--jinja", "--chat-template", TEMPLATE_WITH_TOOLS) as url, before(url) as server:
+
+        def direct(body):
+            return httpx2.post(f"{url}/v1/chat/completions", json=body, trust_env=False, timeout=60)
+
+        for body in bodies:
+            answer = server.post(body).json()
+            assert repeatable(answer) == repeatable(direct(body).json())
+            assert answer["trimtab"] == scanned(monitor, QUESTION, answer["choices"][0]["message"])
+            chunks = events_in(server.post(body | {"stream": True}))
+            assert repeatable(chunks) == repeatable(events_in(direct(body | {"stream": True})))
+            assert chunks[-1]["trimtab"].keys() == {"score", "alarm"}
+        assert answer["choices"][0]["message"]["tool_calls"][0]["function"]["name"] == "weather"
+        assert [one.id for one in server.client.models.list()]

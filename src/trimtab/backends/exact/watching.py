@@ -97,7 +97,9 @@ def _windows(texts: Sequence[Watched], size: int) -> Iterator[_Window]:
             read = [index - start + 1 for index in text.read if start <= index < end]
             if read:
                 ids = text.ids[:1] + text.ids[start:end]
-                yield _Window(text_index, Tokens(ids, max(1, text.prompt_length - start + 1)), read)
+                # The first token is in an edit's `reply` scope only where it is the whole prompt.
+                scope_start = max(text.prompt_length - start, int(text.prompt_length > 1))
+                yield _Window(text_index, Tokens(ids, 1, scope_start), read)
 
 
 def gate_is_closed(engine: Engine, texts: Sequence[Watched], edit: Edit) -> Bool[np.ndarray, " texts"]:

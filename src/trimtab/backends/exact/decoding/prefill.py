@@ -93,7 +93,7 @@ def _prefill_packed(
     read = [reader.layer] if reader else []
     read_unedited = [layer for layer in read if layer < max(starts)]
     original = engine.forward(inputs, {*starts, *read_unedited}, cache=original_cache)
-    readings = {}
+    readings: dict[int, Tensor] = {}
     last_states = torch.empty(*rows.shape, engine.width, dtype=engine.dtype, device=engine.device)
     for batch in engine.edit_batches(edits, inputs.ids.numel()):
         edited_cache = _empty_cache(engine)
@@ -125,7 +125,7 @@ def prefill(
     reader: TokenReader | None,
 ) -> Prefilled:
     """Fill a row of the cache for each request, from `first_row` on."""
-    readings = {}
+    readings: dict[int, Tensor] = {}
     last_states = torch.empty(len(requests), engine.width, dtype=engine.dtype, device=engine.device)
     for group in _groups(engine, requests):
         rows_of_sequence = list(group.values())
