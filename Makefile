@@ -42,6 +42,7 @@ bench: $(READY) build/steering_vectors/.ready build/heretic/.ready
 	$(BIN)/python benchmarks/search.py
 	$(BIN)/python benchmarks/watching.py
 	$(BIN)/python benchmarks/training.py
+	$(BIN)/python benchmarks/serving.py
 	$(BIN)/python benchmarks/earlier_release.py
 
 bench-gpu: $(READY)

@@ -1,4 +1,4 @@
-"""Time generation, a scan, a neuron sweep and two whole studies at the size of an 8B model, and print one table.
+"""Time generation, a scan, serving, training, a neuron sweep and two studies at the size of an 8B model, in one table.
 
 It needs the small model in the Hugging Face cache, 16 GB of disk, and for the studies TRIMTAB_PUBLIC_DATA. It uses no
 network. Without CUDA it runs the same code at small sizes, where the targets do not apply.
@@ -16,7 +16,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import polars as pl
+import serving
 import torch
+import training
 import transformers
 import watching
 import yaml
@@ -55,13 +57,14 @@ class Sizes:
     """The rollouts that one call of a sweep writes on a GPU."""
     prompts: int = 2000
     reply_tokens: int = 256
+    long_sample: int = 8192
 
 
 def _small_config() -> Any:
     return transformers.LlamaConfig(hidden_size=512, intermediate_size=1024, num_hidden_layers=4, vocab_size=49_152)
 
 
-WITHOUT_A_GPU = Sizes(_small_config, _small_config, Widths(720, 1536, 9, 49_408), (12, 48), 16, 96, 100, 16)
+WITHOUT_A_GPU = Sizes(_small_config, _small_config, Widths(720, 1536, 9, 49_408), (12, 48), 16, 96, 100, 16, 256)
 
 
 class Line(NamedTuple):
@@ -101,7 +104,7 @@ def _rates(engine: Engine, model: Any, rows: int, tokens: int) -> tuple[float, f
     return _our_rate(engine, prompts, rows, tokens), _plain_rate(model, engine.encoder, prompts, rows, tokens)
 
 
-def generation_and_scan(sizes: Sizes, device: torch.device, encoder: Encoder) -> Iterator[Line]:
+def generation_scan_and_serving(sizes: Sizes, device: torch.device, encoder: Encoder) -> Iterator[Line]:
     engine, model = _engine_and_model(sizes.generating(), device, encoder)
     _rates(engine, model, 12, 4)  # The first call of each kernel loads it.
     for rows in sizes.rows:
@@ -115,6 +118,20 @@ def generation_and_scan(sizes: Sizes, device: torch.device, encoder: Encoder) ->
     found = watching.scan_beside_a_plain_pass(engine, model, repeats=3)
     scan, plain_pass = found["scan"].seconds, found["plain"].seconds
     yield Line("A scan", f"{scan:.2f} s", f"{plain_pass:.2f} s in a plain pass", "the baseline", scan <= plain_pass)
+
+    rates = serving.serving_rates(engine, model, repeats=3, tokens=sizes.tokens)
+    figures = (f"{rates.watched:,.0f} tokens/s", f"{rates.usual:,.0f} with hooks behind a lock")
+    yield Line("Serving 16 clients", *figures, "twice the baseline", rates.watched >= 2 * rates.usual)
+    yield Line("The edit's and the monitor's cost", f"{rates.cost:.1%}", "", "10%", rates.cost <= 0.1)
+
+
+def training_step(sizes: Sizes, device: torch.device) -> Iterator[Line]:
+    model = random_model(sizes.generating(), device)
+    cost = training.step_cost(model, sizes.reply_tokens, sizes.long_sample, steps=4, repeats=2)
+    figures = (f"{cost.seconds:.3f} s", f"{cost.plain_seconds:.3f} s in a plain peft loop")
+    yield Line("A step of LoRA training", *figures, "1.1 times the baseline", cost.ratio <= 1.1)
+    work = f"LoRA on samples of up to {sizes.long_sample:,} tokens"
+    yield Line(work, f"{cost.peak / 1e9:.1f} GB", "", "80 GB", cost.peak <= 80e9)
 
 
 def neuron_sweep(sizes: Sizes, device: torch.device, encoder: Encoder) -> Iterator[Line]:
@@ -177,7 +194,8 @@ def main() -> None:
     table = Table("Work", "trimtab", "Baseline", "Target on an H100", "Met", title=title)
     encoder = load_encoder(small)
     parts = (
-        generation_and_scan(sizes, device, encoder),
+        generation_scan_and_serving(sizes, device, encoder),
+        training_step(sizes, device),
         neuron_sweep(sizes, device, encoder),
         whole_studies(sizes, device, small),
     )

@@ -10,12 +10,11 @@ from pathlib import Path
 import uvicorn
 
 from trimtab.core.errors import BadInput, Problem
-from trimtab.resources.deployments import Deployments
 from trimtab.serve.app import create_app
 from trimtab.serve.call import ReplySource
 from trimtab.serve.conversation_log import ConversationLog
 from trimtab.serve.exchange import Service
-from trimtab.serve.following import Followed
+from trimtab.serve.following import DeploymentSource, Followed
 from trimtab.serve.guards import is_loopback
 from trimtab.serve.local import LocalReplies
 from trimtab.serve.metrics import Metrics
@@ -57,7 +56,10 @@ def bound_socket(host: str, port: int, api_key: str | None) -> socket.socket:
 
 
 def service_for(
-    deployments: Deployments, settings: ServerSettings, upstream: UpstreamClient | None = None, log: Path | None = None
+    deployments: DeploymentSource,
+    settings: ServerSettings,
+    upstream: UpstreamClient | None = None,
+    log: Path | None = None,
 ) -> Service:
     """Load what is served."""
     conversations = ConversationLog(log) if log else None
