@@ -16,11 +16,11 @@ from trimtab.stages.sets import SelectSplit
 EXPORT = "export"
 
 
-def _record(home: Home, report: Report, checked: Artifact[CheckedExport]) -> None:
+def record_export(home: Home, report: Report, export: Artifact, directions: list[str]) -> None:
     """Enter an export in the ledger with its report's sources, so that `trimtab audit --dependents` finds it."""
     history = home.history(report.result.study)
     entry = next(entry for entry in history.results() if artifact_of(entry) == report.reference)
-    history.add_result(checked, report.directions[:1], entry["sources"])
+    history.add_result(export, directions, entry["sources"])
 
 
 def _export(
@@ -34,7 +34,7 @@ def _export(
     select = report.asset(ctx.store, SelectSplit, "select_split")
     sign = 1 if report.content["about"]["goal"] == "increase" else -1
     checked = checked_export(ctx, model, choice, select, files, sign)
-    _record(resources.home, report, checked)
+    record_export(resources.home, report, checked, report.directions[:1])
     return files, checked
 
 

@@ -358,14 +358,17 @@ def export(
         str | None,
         typer.Option(help="transformers, vllm or llama.cpp: the one that will load an edit which not all can load."),
     ] = None,
+    monitor: Annotated[
+        bool, typer.Option("--monitor", help="Export the monitor of a study that also has an edit.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Write the evaluated edit for other tools, once a fresh process has shown that it behaves the same."""
+    """Write a monitor as a file, or an edit for other tools once a fresh process has shown that it behaves the same."""
     from trimtab.pipelines import exporting, terminal
     from trimtab.resources.home import Home
 
     with _working(as_json), terminal.progress() as watcher:
-        result = exporting.export(Home.from_environment(), study, name, to, watcher, runtime=runtime)
+        result = exporting.export(Home.from_environment(), study, name, to, watcher, runtime=runtime, monitor=monitor)
     if as_json:
         typer.echo(json.dumps(result))
     else:
@@ -388,13 +391,15 @@ def chat(
 
 @app.command()
 def scan(
-    study: TargetArgument,
+    study: Annotated[str, typer.Argument(help="A study, an MLflow version, or a monitor's exported file.")],
     file: Annotated[Path, typer.Argument(help="Transcripts: `messages`, or prompts with any replies.")],
     to: Annotated[Path, typer.Option(help="A new folder for scores.csv and scan.html.")],
     column: Annotated[
         list[str] | None, typer.Option(help="ROLE=COLUMN, for the roles messages, prompt, text and system.")
     ] = None,
-    model: Annotated[str | None, typer.Option(help="A fine-tune to watch, in place of the study's model.")] = None,
+    model: Annotated[
+        str | None, typer.Option(help="A fine-tune to watch. For an exported monitor, where its own model is.")
+    ] = None,
     judge: Annotated[bool, typer.Option("--judge", help="Let the study's cascade decide the uncertain cases.")] = False,
     encoding: EncodingOption = None,
     sheet: SheetOption = None,
@@ -403,7 +408,6 @@ def scan(
     """Score a file of transcripts with a study's monitor, and draw a heat map of the highest."""
     from trimtab.data.spec import RowSource
     from trimtab.pipelines import scanning, terminal
-    from trimtab.resources.home import Home
     from trimtab.study.loading import validated
 
     with _working(as_json), terminal.progress() as watcher:
@@ -411,7 +415,7 @@ def scan(
         source = validated(
             RowSource, roles | {"path": file.absolute(), "encoding": encoding, "sheet": sheet}, file.absolute()
         )
-        result = scanning.scan(Home.from_environment(), study, source, to, model, judge, watcher)
+        result = scanning.scan(study, source, to, model, judge, watcher)
     if as_json:
         typer.echo(json.dumps(result))
     else:

@@ -4,6 +4,7 @@ import heapq
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
 from importlib.resources import files
 from pathlib import Path
@@ -15,11 +16,11 @@ from trimtab.core.progress import Listener
 from trimtab.data.spec import RowSource
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.monitor.kind import MONITOR
-from trimtab.kinds.monitor.scanning import Scanned
+from trimtab.kinds.monitor.scanning import Scanned, Scanner
 from trimtab.pipelines.exporting import require_unused
 from trimtab.report.rendering import render_with
 from trimtab.resources.home import Home
-from trimtab.resources.monitors import scanner_of
+from trimtab.resources.monitors import is_exported, scanner_of, scanner_of_file
 from trimtab.resources.results import refuse_an_adapter, report_of
 from trimtab.resources.run_resources import RunResources
 
@@ -88,32 +89,32 @@ def _heat_map(tally: _Tally, about: Record) -> str:
     return render_with(MONITOR, template, {**about, **tally.counts, "highest": highest})
 
 
+@contextmanager
+def _scanner(target: str, model: str | None, judge: bool) -> Iterator[Scanner]:
+    """The monitor that a target names. An exported file needs no home, so none is made for it."""
+    if is_exported(target):
+        yield scanner_of_file(target, model, judge=judge)
+        return
+    home = Home.from_environment()
+    refuse_an_adapter(home, target)
+    report = report_of(home, target)
+    with RunResources.open(home, "scan") as resources:
+        yield scanner_of(resources.ctx, report, model, judge=judge)
+
+
 def scan(
-    home: Home,
-    target: str,
-    source: RowSource,
-    to: Path,
-    model: str | None,
-    judge: bool,
-    listener: Listener | None = None,
+    target: str, source: RowSource, to: Path, model: str | None, judge: bool, listener: Listener | None = None
 ) -> Record:
-    """Score a file with the monitor of the study `target`, and write the new folder `to`.
+    """Score a file with the monitor `target`, and write the new folder `to`.
 
     The result is what `trimtab scan --json` prints. The folder appears only once it is complete.
     """
     to = to.expanduser().absolute()
     require_unused(to)
-    refuse_an_adapter(home, target)
-    report = report_of(home, target)
     tally = _Tally()
-    with RunResources.open(home, "scan") as resources:
-        scanner = scanner_of(resources.ctx, report, model, judge=judge)
-        about = {
-            "study": report.result.study,
-            "verdict": report.sections["monitor"].outcome,
-            "rules": report.rules,
-            "false_alarms": scanner.monitor.result.false_alarms,
-        }
+    with _scanner(target, model, judge) as scanner:
+        assert scanner.evidence
+        about = scanner.evidence.model_dump(include={"study", "verdict", "rules", "false_alarms"})
         try:
             to.parent.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryDirectory(dir=to.parent, prefix=".trimtab") as scratch:

@@ -236,6 +236,12 @@ def show_promotion(result: dict[str, Any]) -> None:
 
 
 def show_export(result: dict[str, Any]) -> None:
+    if "monitor" in result:
+        _say(
+            f"Wrote {result['path']}. The monitor's verdict is {_verdict(result)}.",
+            "`trimtab scan` and `trimtab.load_monitor` take that file, and need no home for it.",
+        )
+        return
     _say(
         f"Wrote {result['path']}. The study's verdict is {_verdict(result)}.",
         f"Loaded in a fresh process, its log-probabilities are {result['gap']:.2g} per token from the evaluated "

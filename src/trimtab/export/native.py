@@ -35,6 +35,8 @@ class Steering:
         """Read a file that this format wrote."""
         try:
             about = {key: value for key, value in header_of(path).items() if key not in ("steps", "gate", FITTED_ON)}
+            if "monitor" in about:
+                raise BadInput(f"{path.name} is a monitor, which `trimtab.load_monitor` reads, and not an edit.")
             signature = {name: values for name, values in load_file(path).items() if name.startswith(PREFIX)}
             return cls(Edit.load(path), about, signature)
         except (SafetensorError, KeyError, TypeError, ValueError) as error:

@@ -18,6 +18,8 @@ from trimtab.data.spec import RowSource
 from trimtab.data.tables import Table, read_tables, table_of
 from trimtab.evaluate.scoring import Scoring
 from trimtab.kinds.monitor.cascade import judged_alarms
+from trimtab.kinds.monitor.evidence import MonitorEvidence
+from trimtab.kinds.monitor.exporting import ExportedMonitor
 from trimtab.kinds.monitor.fit import Monitor
 from trimtab.model.tokens import Encoder
 from trimtab.stages.model import Model
@@ -110,10 +112,12 @@ class Scanner:
 
     ctx: StageContext
     model: Model
-    monitor: Monitor
+    monitor: Monitor | ExportedMonitor
     judge: Scoring | None = None
     edit: Edit = ORIGINAL
     """The edit that the model has while it reads, if the monitor was tested under one."""
+    evidence: MonitorEvidence | None = None
+    """The monitor's verdict and figures. It is None only for a monitor that has not been tested yet."""
 
     def scan(self, conversations: Iterable[Conversation]) -> Iterator[Scanned]:
         """Score conversations. Each is a list of messages, a transcript, or a request with `messages`."""
