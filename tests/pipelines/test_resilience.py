@@ -190,3 +190,16 @@ def test_the_storage_that_a_user_names_in_dagster_yaml_is_used(home, tmp_path):
         instance.report_runless_asset_event(dg.AssetMaterialization("made"))
     with dg.DagsterInstance.local_temp(str(tmp_path / "elsewhere")) as elsewhere:
         assert elsewhere.get_asset_keys() == [dg.AssetKey("made")]
+
+
+def test_an_open_instance_sees_what_others_write_after_a_query_that_it_read_only_in_part(home):
+    with open_instance(home) as ours, open_instance(home) as theirs:
+        for name in ("a", "b", "c"):
+            ours.report_runless_asset_event(dg.AssetMaterialization(name))
+        with ours.event_log_storage.index_connection() as connection:
+            unfinished = connection.exec_driver_sql("SELECT id FROM event_logs")
+            assert unfinished.fetchone()
+        theirs.report_runless_asset_event(dg.AssetMaterialization("theirs"))
+        assert dg.AssetKey("theirs") in ours.get_asset_keys()
+        ours.report_runless_asset_event(dg.AssetMaterialization("ours"))
+        assert dg.AssetKey("ours") in theirs.get_asset_keys()
