@@ -59,19 +59,19 @@ def main() -> None:
     common = {"model": str(source.folder), "dtype": str(engine.dtype).removeprefix("torch."), "tokens": TOKENS}
 
     def extraction() -> np.ndarray:
-        sequences = [encoder.encode(prompt, reply) for prompt, *replies in rows for reply in replies]
+        sequences = [encoder.encode_anew(prompt, reply) for prompt, *replies in rows for reply in replies]
         pooled = capture(engine, sequences, [[range(len(one) - 1, len(one))] for one in sequences]).pooled[:, :, 0]
         return (pooled[:, 0::2] - pooled[:, 1::2]).mean(axis=1)
 
     def generation() -> None:
         edits = [Edit((Step.along(vectors[LAYER], LAYER, beta=multiplier),)) for multiplier in multipliers]
-        generate(engine, list(map(encoder.encode, asked)), edits, TOKENS)
+        generate(engine, list(map(encoder.encode_anew, asked)), edits, TOKENS)
 
     def trials() -> None:
         """Replies and first-token KL, as Heretic measures. trimtab's own search ranks trials without generating."""
         units = np.random.default_rng(0).standard_normal((TRIALS, engine.width))
         edits = [Operation("ablate", "all", -1, engine.depth).edit(Direction(LAYER, "", u, 1), 1) for u in units]
-        prompts = [encoder.encode(Prompt(prompt.text, system=SYSTEM)) for prompt in asked]
+        prompts = [encoder.encode_anew(Prompt(prompt.text, system=SYSTEM)) for prompt in asked]
         generate(engine, prompts, edits, TOKENS)
         divergence(engine, [prompt.answered((0,)) for prompt in prompts], edits)
 

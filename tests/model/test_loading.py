@@ -8,10 +8,12 @@ import torch
 import transformers
 
 from trimtab.backends.exact.engine import Engine
+from trimtab.core.example import Prompt
 from trimtab.model import loading
 from trimtab.model.loading import initial_weights, load_config, load_weights
 from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
+from trimtab.model.tokenizer_loading import load_encoder
 from trimtab.model.tokens import Encoder
 
 
@@ -63,3 +65,19 @@ def test_a_large_model_is_wholly_on_its_device_when_loading_ends(source, monkeyp
     monkeypatch.setattr(loading, "_BYTES_SLOW_TO_MOVE", 0)
     monkeypatch.setattr(loading, "choose_device", lambda spec: torch.device("meta"))
     assert {weight.device.type for weight in load_weights(source).parameters()} == {"meta"}
+
+
+def test_an_encoder_is_shared_only_while_the_files_and_settings_are_the_same(tmp_path):
+    def encoder(**settings):
+        return load_encoder(locate(ModelSpec(id=str(tmp_path), **settings)))
+
+    def text_seen(**settings):
+        loaded = encoder(**settings)
+        return loaded.decode(loaded.encode(Prompt("w1"), "w2").ids, special=True)
+
+    tiny.save(tmp_path)
+    assert encoder() is encoder(device="cpu", dtype="float32")
+    assert text_seen() == "<s> <user> w1 <assistant> w2"
+    assert text_seen(system="w3") == "<s> <system> w3 <user> w1 <assistant> w2"
+    tiny.tokenizer(tiny.TEMPLATE.replace("{{ bos_token }}", "w4")).save_pretrained(tmp_path)
+    assert text_seen() == "w4 <user> w1 <assistant> w2"

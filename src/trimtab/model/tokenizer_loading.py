@@ -1,11 +1,14 @@
 """Load a model's tokenizer and chat template from its folder."""
 
 import json
+from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import transformers
 
 from trimtab.core.errors import BadInput
+from trimtab.core.hashing import digest
 from trimtab.model.chat_template import ChatTemplate
 from trimtab.model.loading import loading_options
 from trimtab.model.source import ModelSource
@@ -13,6 +16,7 @@ from trimtab.model.tokens import Encoder
 
 _PROCESSOR_FILES = ("chat_template.json", "processor_config.json")
 """Where a vision-language model's processor may keep the template. The tokenizer does not look there."""
+_ENCODERS_KEPT = 4
 
 
 def load_tokenizer(source: ModelSource) -> Any:
@@ -24,8 +28,28 @@ def load_tokenizer(source: ModelSource) -> Any:
     return tokenizer
 
 
+@dataclass(frozen=True)
+class _EncoderRequest:
+    """A model whose encoder is wanted. Two requests are equal if they would give the same encoder."""
+
+    key: str
+    source: ModelSource = field(compare=False)
+
+
 def load_encoder(source: ModelSource) -> Encoder:
-    """The encoder that turns prompts and replies into this model's tokens, as the study asks."""
+    """The encoder that turns prompts and replies into this model's tokens, as the study asks.
+
+    A run asks for it several times, and a real tokenizer is slow to load. So callers share it, and must not change it.
+    """
+    # The device and the precision are left out, since a run asks both before and after it has chosen them.
+    settings = source.spec.model_dump(mode="json", exclude={"device", "dtype"})
+    key = digest([str(source.folder), str(source.tokenizer_folder), source.files, settings])
+    return _encoder(_EncoderRequest(key, source))
+
+
+@lru_cache(_ENCODERS_KEPT)
+def _encoder(request: _EncoderRequest) -> Encoder:
+    source = request.source
     spec = source.spec
     tokenizer = load_tokenizer(source)
     if spec.template and tokenizer.chat_template is None:

@@ -18,6 +18,9 @@ _WORD_START = "\u2581"
 _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 _TOKENS_OF_AN_OPENING = 64
 """Enough of a prompt's last tokens to hold an opening marker, even one that is spelled byte by byte."""
+_CONVERSATIONS_REMEMBERED = 8192
+_MOST_CHARACTERS_REMEMBERED = 500
+"""The tokens of a longer conversation are not remembered, which bounds the memory that they take."""
 
 
 def _shared_length(first: tuple[int, ...], second: tuple[int, ...]) -> int:
@@ -118,6 +121,18 @@ class Encoder:
 
     def encode(self, prompt: Prompt, reply: str = "") -> Tokens:
         """The tokens of the whole conversation, which is tokenized as one text."""
+        characters = len(prompt.system or "") + len(prompt.text) + len(reply)
+        if prompt.history or characters > _MOST_CHARACTERS_REMEMBERED:
+            return self.encode_anew(prompt, reply)
+        return self._remembered(prompt, reply)
+
+    @cached_property
+    def _remembered(self) -> Callable[[Prompt, str], Tokens]:
+        """A study encodes each row several times: to check its length, to read activations and to try edits."""
+        return lru_cache(_CONVERSATIONS_REMEMBERED)(self.encode_anew)
+
+    def encode_anew(self, prompt: Prompt, reply: str = "") -> Tokens:
+        """As `encode`, but never from memory, so that a benchmark times the tokenizer too."""
         rendered, templated = self._rendered(prompt, reply), self.uses_template(prompt)
         ids, prompt_length = self._tokenized(rendered.text, rendered.prompt, templated)
         if self.bidirectional and not templated:
