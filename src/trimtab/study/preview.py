@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 from trimtab.core.example import Example
@@ -22,6 +23,7 @@ _START_SECONDS, _LIBRARY_BYTES, _REPORT_BYTES = 20, 2.8e9, 2e7
 _QUANTISED_BYTES = {"4bit": 0.6, "8bit": 1.1}
 
 
+@cache
 def _operations_per_second(device: Any, dtype: Any) -> float:
     """The best rate of four matrix products."""
     import torch

@@ -35,11 +35,11 @@ class _Generator(GenerateJsonSchema):
         return found
 
 
-def _loosened(node: Any) -> Any:
+def _loosened(node: Any, specs: dict[str, type[Spec]]) -> Any:
     """With the short forms that a study file may use."""
     if not isinstance(node, dict):
-        return list(map(_loosened, node)) if isinstance(node, list) else node
-    node, specs = {key: _loosened(value) for key, value in node.items()}, _specs()
+        return [_loosened(item, specs) for item in node] if isinstance(node, list) else node
+    node = {key: _loosened(value, specs) for key, value in node.items()}
     if node.get("title") == "Scorer":
         bare = [name for name, kind in SCORERS.items() if not kind.model_fields[name].is_required()]
         return {
@@ -59,7 +59,7 @@ def json_schema() -> Schema:
     """It knows the plug-ins that are loaded. Rules between keys are left to `trimtab check`."""
     load_plugins()
     models: Any = [(one, "validation") for one in (study_class(), *SCORERS.values())]
-    parts = _loosened(models_json_schema(models, schema_generator=_Generator)[1]["$defs"])
+    parts = _loosened(models_json_schema(models, schema_generator=_Generator)[1]["$defs"], _specs())
     for part in parts.values():  # YAML reads an unquoted label or sheet as a number or a Boolean.
         for key in {"positive_label", "sheet"}.intersection(part.get("properties", ())):
             part["properties"][key] = {"description": part["properties"][key]["description"]}
