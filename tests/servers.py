@@ -9,27 +9,36 @@ from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 128  # A client that finds the queue full waits a second before it tries again.
+
+
 @contextmanager
 def mock(respond):
     """Yields its URL and the requests so far. `respond(body)` gives a status, a payload and headers."""
     requests = []
 
     class Handler(BaseHTTPRequestHandler):
+        protocol_version = "HTTP/1.1"  # A connection then serves many requests.
+        disable_nagle_algorithm = True
+
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
             requests.append({"body": body, "path": self.path, "headers": self.headers, "time": time.monotonic()})
             status, payload, headers = respond(body)
+            content = payload if isinstance(payload, bytes) else json.dumps(payload).encode()
+            headers = {"Content-Type": "application/json", "Content-Length": len(content), **headers}
             with suppress(ConnectionError):  # A client that timed out is gone.
                 self.send_response(status)
-                for header in {"Content-Type": "application/json", **headers}.items():
+                for header in headers.items():
                     self.send_header(*header)
                 self.end_headers()
-                self.wfile.write(payload if isinstance(payload, bytes) else json.dumps(payload).encode())
+                self.wfile.write(content)
 
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with _Server(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", requests
