@@ -10,10 +10,12 @@ import json
 import os
 import shutil
 import sqlite3
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from call_stack import call_with_room
 from startup import sitecustomize
 
 import trimtab  # noqa: F401  It turns off the telemetry of libraries, so it must be imported before them.
@@ -21,6 +23,13 @@ import trimtab  # noqa: F401  It turns off the telemetry of libraries, so it mus
 STARTUP = str(Path(sitecustomize.__file__).parent)
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [STARTUP, os.environ.get("PYTHONPATH")]))
 SIMULATED = os.environ.get("TRIMTAB_TEST_DEVICE") == "simulated"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_cmdline_main(config):
+    """Run the whole session with room for deep calls."""
+    without_this_file = config.pluginmanager.subset_hook_caller("pytest_cmdline_main", [sys.modules[__name__]])
+    return call_with_room(without_this_file, config=config)
 
 
 def pytest_configure(config):

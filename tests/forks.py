@@ -1,11 +1,10 @@
-"""Runs trimtab's commands in a new process without paying again for the third-party imports, which take seconds.
+"""Runs trimtab's commands in a new process without paying again for the imports, which take seconds.
 
-The process is forked from a server that has imported those libraries, and nothing of trimtab. That server has a
-random hash seed of its own. A test about imports or the installed `trimtab` program needs a new interpreter, which
-`commands.started` gives.
+The process is forked from a server that has imported `startup/preloaded.py`. That server has a random hash seed of
+its own. A test about imports or the installed `trimtab` program needs a new interpreter, which `commands.started`
+gives.
 """
 
-import gc
 import multiprocessing
 import os
 import sys
@@ -14,31 +13,21 @@ from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-LIBRARIES = [
-    "dagster",
-    "great_expectations",
-    "matplotlib.figure",
-    "mlflow",
-    "mlflow.store.tracking.sqlalchemy_store",
-    "scipy.stats",
-    "sklearn.linear_model",
-    "torch",
-    "transformers.models.auto.tokenization_auto",
-    "transformers.models.llama.modeling_llama",
-]
+from call_stack import call_with_room
+
 TIMEOUT_SECONDS = 1500
 
 
 def _context():
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(LIBRARIES)
+    context.set_forkserver_preload(["preloaded"])
     return context
 
 
 def result_of(function, *arguments):
     """Call a function in a new process."""
-    with ProcessPoolExecutor(1, _context(), initializer=gc.freeze) as executor:
-        return executor.submit(function, *arguments).result(TIMEOUT_SECONDS)
+    with ProcessPoolExecutor(1, _context()) as executor:
+        return executor.submit(call_with_room, function, *arguments).result(TIMEOUT_SECONDS)
 
 
 @contextmanager
@@ -54,7 +43,7 @@ def started(*commands, environment=(), source=None, cwd=None):
         stdout = Path(folder, "stdout")
         stderr = Path(folder, "stderr")
         job = (arguments, variables, source, cwd or Path.cwd(), stdout, stderr)
-        process = _context().Process(target=_run, args=job)
+        process = _context().Process(target=call_with_room, args=(_run, *job))
 
         def output():
             process.join(TIMEOUT_SECONDS)
@@ -75,9 +64,12 @@ def output_of(*commands, **options):
         return output()
 
 
+def _trimtabs_modules():
+    return [name for name in sys.modules if name.split(".")[0] == "trimtab"]
+
+
 def _run(commands, variables, source, cwd, stdout, stderr):
     """What the new process does."""
-    gc.freeze()
     for descriptor, path in ((1, stdout), (2, stderr)):
         with path.open("w") as file:
             os.dup2(file.fileno(), descriptor)
@@ -85,6 +77,8 @@ def _run(commands, variables, source, cwd, stdout, stderr):
     os.environ.update(variables)
     os.chdir(cwd)
     if source:
+        for name in _trimtabs_modules():
+            del sys.modules[name]
         # The editable install's finder would supply from the checkout whatever the source lacks.
         sys.meta_path[:] = [finder for finder in sys.meta_path if not finder.__module__.startswith("__editable__")]
         sys.path.insert(0, str(source))
@@ -96,5 +90,5 @@ def _run(commands, variables, source, cwd, stdout, stderr):
         exit_code = app(command, standalone_mode=False)
         assert not exit_code, command
     if source:
-        files = [module.__file__ for name, module in sys.modules.items() if name.split(".")[0] == "trimtab"]
+        files = [sys.modules[name].__file__ for name in _trimtabs_modules()]
         assert all(Path(file).is_relative_to(source) for file in files if file), files
