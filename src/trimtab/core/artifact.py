@@ -145,12 +145,12 @@ class Artifact(Generic[R]):
     def key(self) -> str:
         return self.folder.name
 
-    @property
+    @cached_property
     def identity(self) -> str:
         """The hash of the content."""
         return digest(self.files)
 
-    @property
+    @cached_property
     def reference(self) -> Reference:
         return Reference.to(self.record)
 
@@ -186,6 +186,6 @@ class Recipe:
         arguments = json.loads(canonical(dict(self.arguments)))
         return {"stage": self.stage, "version": self.version, "cache": self.cache, "arguments": arguments}
 
-    @property
+    @cached_property
     def place(self) -> str:
         return f"{self.stage}/{key_of(self.description)}"

@@ -15,11 +15,13 @@ T = TypeVar("T")
 _FEWEST_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 2**18, 2**24
 _PARTS = 64
 """After each part, a thread that hashes waits behind any that runs Python code. So a large file has large parts."""
+_ABSENT = object()
 
 
 def _plain(value: Any) -> Any:
-    if hasattr(value, "identity"):
-        return value.identity
+    identity = getattr(value, "identity", _ABSENT)  # `hasattr` would compute a property a second time.
+    if identity is not _ABSENT:
+        return identity
     if isinstance(value, BaseModel):
         return value.model_dump(mode="json")
     if isinstance(value, np.ndarray):

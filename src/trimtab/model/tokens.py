@@ -192,12 +192,18 @@ class Encoder:
 
     def spanned(self, text: str, span: tuple[int, int]) -> tuple[Tokens, range]:
         """A plain text, and the tokens that overlap some of its characters."""
-        found = self.tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        found = self._with_offsets(text)
         inside = [i + 1 for i, (start, end) in enumerate(found["offset_mapping"]) if start < span[1] and end > span[0]]
         if not inside:
             raise BadInput(f"The tokenizer has no token for {text[slice(*span)]!r} in {text[:60]!r}.")
         last = [self.tokenizer.sep_token_id] * self.bidirectional
         return Tokens((self.first_token, *found["input_ids"], *last), 1), range(inside[0], inside[-1] + 1)
+
+    @cached_property
+    def _with_offsets(self) -> Callable[[str], Any]:
+        """The spans of a text follow one another, so the last few texts are remembered."""
+        tokenize = partial(self.tokenizer, add_special_tokens=False, return_offsets_mapping=True, verbose=False)
+        return lru_cache(maxsize=4)(tokenize)
 
     def reply_text(self, prompt: Tokens, ids: tuple[int, ...]) -> str:
         """A generated reply. Its reasoning stands between `<think>` and `</think>`, however the model marks it."""
