@@ -9,6 +9,7 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -466,13 +467,14 @@ def serve(
         max_batch=max_batch,
         max_queue=max_queue,
     )
+    tell = partial(typer.echo, file=sys.stdout)
     with _working():
         chat_server.check_arguments(target, monitor, upstream, on_alarm)
         upstream_key = os.environ.get("TRIMTAB_UPSTREAM_API_KEY", "").strip()
         client = UpstreamClient(upstream, upstream_key, upstream_timeout) if upstream else None
         with chat_server.bound_socket(host, port, settings.api_key) as listener:
             deployments = Deployments(Home.from_environment(), target, monitor, allow_unsupported, not upstream)
-            chat_server.run(chat_server.service_for(deployments, settings, client, log), listener, typer.echo)
+            chat_server.run(chat_server.service_for(deployments, settings, client, log), listener, tell)
 
 
 @app.command("gc")
