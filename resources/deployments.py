@@ -120,7 +120,7 @@ class Deployments:
                 monitor_name, rule, TokenReader(rule.layer, scanner.monitor.token_heads(engine.device))
             )
         name = served.report.result.study if served else monitor_name
-        version = served.version if served else monitor_name
+        version = f"{served.version}#{served.report.key[:8]}" if served else monitor_name
         found = Deployment(name, version, engine, edit, monitor)
         self._last, self._last_weights = found, (model.identity, last_layer)
         return found

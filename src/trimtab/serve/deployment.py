@@ -26,7 +26,7 @@ class Deployment:
     name: str
     """The study's name, which clients see as the model's."""
     version: str
-    """The result that is served: its address in MLflow, or its file."""
+    """The edit's address in MLflow and the start of its report's key. With no edit, it is the monitor's name."""
     engine: Engine
     edit: Edit
     monitor: ServedMonitor | None
