@@ -12,13 +12,14 @@ from trimtab.kinds.monitor.scanning import Scanner
 from trimtab.report.writing import Report
 from trimtab.resources.edits import EditedModel, edited_model
 from trimtab.resources.home import Home
-from trimtab.resources.monitors import edit_tested_under, scanner_of
+from trimtab.resources.monitors import edit_tested_under, is_exported, monitor_of, scanner_of, scanner_of_file
 from trimtab.resources.registry import APPROVED, parts_of
 from trimtab.resources.results import refuse_an_adapter, report_of, retests_of
 from trimtab.serve.deployment import Deployment, ServedMonitor
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.rules import with_its_rules
+from trimtab.stats.verdict import Outcome
 
 
 def _is_the_same(model: Model, edit: Edit, served: EditedModel) -> bool:
@@ -50,44 +51,48 @@ class Deployments:
         studies = [parts_of(alias.removesuffix(f"@{APPROVED}"))[0] for alias in aliases]
         return [self.home.history(study).approved for study in studies]
 
-    def _checked(self, report: Report) -> Report:
-        if report.result.outcome != "supported" and not self.allow_unsupported:
+    def _require_supported(self, study: str, outcome: Outcome, rules: str) -> None:
+        if outcome != "supported" and not self.allow_unsupported:
             raise BadInput(
-                f"The verdict of {report.result.study} is {with_its_rules(report.result.outcome, report.rules)}, and "
-                "only supported results are served. To serve it all the same, add `--allow-unsupported`."
+                f"The verdict of {study} is {with_its_rules(outcome, rules)}, and only supported results are served. "
+                "To serve it all the same, add `--allow-unsupported`."
             )
-        return report
 
     def _tests_of(self, report: Report) -> Iterator[Report]:
-        """A monitor's result, and the latest of each of its retests."""
+        """A monitor's result, and all its retests. Testing an edit's successor leaves the edit's own test valid."""
         yield report
         original = self.home.names.original_of(report)
         yield original
-        yield from retests_of(self.home, original)
+        yield from retests_of(self.home, original, only_latest=False)
 
-    def _tested_with(self, report: Report, served: EditedModel) -> Report:
-        """The result in which a monitor was tested on the served model, with the served edit."""
-        store = self.home.store
+    def _tested_with(self, ctx: StageContext, report: Report, served: EditedModel) -> Scanner:
+        """A monitor as it was tested on the served model, with the served edit."""
         for test in self._tests_of(report):
-            if _is_the_same(test.asset(store, Model, "model"), edit_tested_under(store, test), served):
-                return test
+            if _is_the_same(test.asset(ctx.store, Model, "model"), edit_tested_under(ctx.store, test), served):
+                return scanner_of(ctx, test)
         command = shlex.join(["trimtab", "retest", str(self.monitor), "--edit", str(self.target)])
         raise BadInput(
             f"The monitor of {report.result.study} has not been tested under the edit of {served.report.result.study}. "
             f"An edit changes what a monitor reads, so test it first:\n  {command}"
         )
 
-    def _scanner(self, ctx: StageContext, served: EditedModel | None) -> tuple[str, Scanner]:
-        """The monitor, and the name of the result in which it was tested as it will be used."""
-        assert self.monitor
-        refuse_an_adapter(self.home, self.monitor)
-        report = report_of(self.home, self.monitor)
-        scanner = scanner_of(ctx, report)
-        if served:
-            report = self._tested_with(report, served)
-        elif scanner.edit.steps and self.generates:
-            raise BadInput(f"{self.monitor} is a monitor's test under an edit. Name that edit too, before `--monitor`.")
-        return self._checked(report).result.study, scanner
+    def _scanner(self, ctx: StageContext, monitor: str, served: EditedModel | None) -> Scanner:
+        """The monitor, with the evidence from its test as it will be used."""
+        if is_exported(monitor):
+            scanner = scanner_of_file(monitor)
+            if served and not _is_the_same(scanner.model, scanner.edit, served):
+                raise BadInput(
+                    f"The monitor in {monitor} has not been tested under the edit of {served.report.result.study}. "
+                    f"Run `trimtab retest MONITOR --edit {self.target}` and name its study, not the file."
+                )
+        else:
+            refuse_an_adapter(self.home, monitor)
+            report = report_of(self.home, monitor)
+            monitor_of(ctx.store, report)
+            scanner = self._tested_with(ctx, report, served) if served else scanner_of(ctx, report)
+        if scanner.edit.steps and self.generates and not served:
+            raise BadInput(f"{monitor} is a monitor's test under an edit. Name that edit too, before `--monitor`.")
+        return scanner
 
     def _engine(self, ctx: StageContext, model: Model, last_layer: int | None) -> Engine:
         """A new edit of the same model needs no new weights."""
@@ -97,15 +102,28 @@ class Deployments:
         source = model.source(ctx)
         return Engine.load(source) if last_layer is None else Engine.load_up_to(source, last_layer)
 
+    def _supported_name(self, scanner: Scanner) -> str:
+        """The name of the result in which a monitor was tested, if its verdict lets it be served."""
+        assert scanner.evidence
+        self._require_supported(scanner.evidence.study, scanner.evidence.verdict, scanner.evidence.rules)
+        return scanner.evidence.study
+
     def load(self) -> Deployment:
         ctx = StageContext(self.home.store)
         served = edited_model(ctx, self.home, self.target) if self.target else None
         if served:
-            self._checked(served.report)
-        monitor_name, scanner = self._scanner(ctx, served) if self.monitor else ("", None)
-        source = served or scanner
-        assert source
-        model, edit, last_layer = source.model, source.edit, None
+            self._require_supported(served.report.result.study, served.report.result.outcome, served.report.rules)
+        scanner = self._scanner(ctx, self.monitor, served) if self.monitor else None
+        monitor_name = self._supported_name(scanner) if scanner else ""
+
+        if served:
+            model, edit = served.model, served.edit
+            name, version = served.report.result.study, f"{served.version}#{served.report.key[:8]}"
+        else:
+            assert scanner
+            ctx, model, edit = scanner.ctx, scanner.model, scanner.edit
+            name = version = monitor_name
+        last_layer = None
         if scanner and not self.generates:
             last_layer = max(scanner.monitor.rule.layer, edit.gate.layer if edit.gate else 0)
             edit = _up_to(edit, last_layer)
@@ -115,12 +133,8 @@ class Deployments:
         engine = self._engine(ctx, model, last_layer)
         monitor = None
         if scanner:
-            rule = scanner.monitor.rule
-            monitor = ServedMonitor(
-                monitor_name, rule, TokenReader(rule.layer, scanner.monitor.token_heads(engine.device))
-            )
-        name = served.report.result.study if served else monitor_name
-        version = f"{served.version}#{served.report.key[:8]}" if served else monitor_name
-        found = Deployment(name, version, engine, edit, monitor)
-        self._last, self._last_weights = found, (model.identity, last_layer)
-        return found
+            reader = TokenReader(scanner.monitor.rule.layer, scanner.monitor.token_heads(engine.device))
+            monitor = ServedMonitor(monitor_name, scanner.monitor.rule, reader)
+        self._last = Deployment(name, version, engine, edit, monitor)
+        self._last_weights = (model.identity, last_layer)
+        return self._last

@@ -66,13 +66,18 @@ def report_of(home: Home, target: str, section: str | None = None) -> Report:
     return report
 
 
-def retests_of(home: Home, original: Report) -> Iterator[Report]:
-    """The latest result of each study that retests this one."""
+def retests_of(home: Home, original: Report, *, only_latest: bool = True) -> Iterator[Report]:
+    """The latest result of each study that retests this one, and unless `only_latest`, the results before it."""
     for study in home.studies():
-        with suppress(Problem):  # A study may have no result, or a damaged one.
-            report = report_of(home, study)
-            if report.is_a_retest and home.names.original_of(report).baseline == original.baseline:
-                yield report
+        history = home.history(study)
+        entries = [history.latest, *([] if only_latest else reversed(history.results()))]
+        for reference in (artifact_of(entry) for entry in entries if entry):
+            with suppress(Problem):  # A result may be damaged.
+                if reference.stage != "report":
+                    continue
+                report = home.store.open(Report, reference)
+                if report.is_a_retest and home.names.original_of(report).baseline == original.baseline:
+                    yield report
 
 
 def _model_location(store: Store, report: Report) -> Record:

@@ -27,6 +27,7 @@ import trimtab
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
 from trimtab.model.tokens import Encoder
+from trimtab.resources.deployments import Deployments
 from trimtab.serve import app, batching, following
 
 QUESTIONS = [served.said(random.Random(seed)) for seed in range(16)]
@@ -91,6 +92,18 @@ def test_earlier_turns_stop_texts_usage_and_sampling(served_home):
         assert text != drawn[0] == drawn[1] != drawn[2]
         assert server.whole(messages, max_tokens=8, temperature=0)[0] == text
         assert server.whole(messages)[1] == "length"
+
+
+def test_an_exported_monitor_is_served_without_a_home_and_only_as_it_was_tested(served_home, tmp_path, monkeypatch):
+    file = tmp_path / "watch.safetensors"
+    result_of("export", "watch", "--format", "safetensors", "--to", file)
+    assert "has not been tested under the edit" in command("serve", "late", "--monitor", file, "--port", 0).output
+    monitor = trimtab.load_monitor("watch")
+    monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
+    with serving(monitor=str(file)) as server:
+        text, _, reading = server.streamed(asking("w1 w2"), max_tokens=4)
+    assert reading == scanned(monitor, asking("w1 w2"), text)
+    assert not (tmp_path / "home").exists()
 
 
 def test_an_alarm_stops_a_reply_before_the_token_that_raised_it(served_home):
@@ -239,6 +252,7 @@ def test_a_new_approval_is_followed_once_its_monitor_is_tested_and_no_request_is
         assert f"trimtab retest watch --edit {alias}" in followed.problem
         assert followed.current is first
         result_of("retest", "watch", "--edit", alias)
+        assert Deployments(served_home, first.version.partition("#")[0], "watch").load().monitor
         with held_steps(monkeypatch):
             old = pool.submit(server.streamed, asking(question), max_tokens=12)
             wait_for(lambda: server.metric("rows_in_use"), 20, 0.01)

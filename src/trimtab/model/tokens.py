@@ -132,7 +132,7 @@ class Encoder:
         return lru_cache(_CONVERSATIONS_REMEMBERED)(self.encode_anew)
 
     def encode_anew(self, prompt: Prompt, reply: str = "") -> Tokens:
-        """As `encode`, but never from memory, so that a benchmark times the tokenizer too."""
+        """As `encode`, but nothing is remembered, as a server or a benchmark needs."""
         rendered, templated = self._rendered(prompt, reply), self.uses_template(prompt)
         ids, prompt_length = self._tokenized(rendered.text, rendered.prompt, templated)
         if self.bidirectional and not templated:

@@ -145,7 +145,7 @@ class LocalReplies:
         engine = call.deployment.engine
         prompt = _prompt_to_answer(call.body["messages"], engine.encoder)
         try:
-            ids = (await asyncio.to_thread(engine.encoder.encode, prompt)).ids
+            ids = (await asyncio.to_thread(engine.encoder.encode_anew, prompt)).ids
         except BadInput as error:
             raise invalid(str(error), "messages") from None
         if not ids:

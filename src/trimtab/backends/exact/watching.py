@@ -69,7 +69,7 @@ def watched(encoder: Encoder, prompt: Prompt, reply: str, turns: Turns, edit: Ed
     prefix = [] if encoder.uses_template(prompt) else [encoder.first_token]
     read = np.flatnonzero(token_is_read) + len(prefix)
     ids = (*prefix, *encoded["input_ids"])
-    prompt_length = max(1, len(ids) - len(encoder.encode(prompt, reply).reply)) if edit.steps else 1
+    prompt_length = max(1, len(ids) - len(encoder.encode_anew(prompt, reply).reply)) if edit.steps else 1
     return Watched(ids, read.tolist(), [""] * len(prefix) + pieces, prompt_length)
 
 
