@@ -20,6 +20,7 @@ from trimtab.kinds.neurons.kind import NEURONS
 from trimtab.kinds.probe.kind import PROBE
 from trimtab.kinds.sleeper.kind import SLEEPER_KIND
 from trimtab.kinds.steer.kind import STEER
+from trimtab.kinds.world.kind import WORLD
 
 K = TypeVar("K", bound=StudyKind)
 
@@ -41,6 +42,7 @@ OWN_KINDS: tuple[StudyKind, ...] = (
     INJECTION,
     DIFF,
     SLEEPER_KIND,
+    WORLD,
 )
 """In the order of a report's sections. The first section that has a direction gives the one that is promoted."""
 

@@ -59,11 +59,22 @@ def _hashes(folder: Path, names: list[str], hash_of: HashOf) -> dict[str, str]:
     return dict(zip(names, map_while_importing(hash_of, [folder / name for name in names]), strict=True))
 
 
+def _require_no_weights(spec: ModelSpec) -> None:
+    if spec.adapter or not _is_folder(spec.id) or any(Path(spec.id).glob("*.safetensors")):
+        raise BadInput(
+            f"With `model.untrained`, {spec.id!r} must be a folder with a config.json and a tokenizer, and with no "
+            "weights or adapter. For a model that is trained already, remove that key from the study's file."
+        )
+
+
 def locate(spec: ModelSpec, *, weights: bool = True, hash_of: HashOf = file_digest) -> ModelSource:
     """Find a model's files and hash them. In the result's spec, `id` is always the base model.
 
     Without `weights`, the base model's weights are neither fetched nor hashed, and the fingerprint is not the model's.
     """
+    if spec.untrained:
+        _require_no_weights(spec)
+        weights = False
     patterns = list(model_files.STANDARD_PATTERNS)
     if spec.trust_remote_code:
         patterns += model_files.REMOTE_CODE_PATTERNS

@@ -64,6 +64,8 @@ class ModelSpec(ModelLocation):
     """Begin plain text with the beginning-of-text token, even where the tokenizer does not."""
     sampling: Sampling | None = None
     """By default, generation is greedy."""
+    untrained: bool = False
+    """`id` is a folder with a configuration and a tokenizer but no weights, which a `world` section then trains."""
     trust_remote_code: bool = False
     """Run the model's own Python code, and the hub kernels that its quantised format needs."""
 

@@ -62,21 +62,22 @@ def train(
     progress: Progress | None = None,
     doing: str = "Training",
     key: str = "training",
+    optimiser_of: Callable[..., torch.optim.Optimizer] = torch.optim.AdamW,
 ) -> Curve:
     """Take one step for each batch, changing the tensors in place, and give the curve.
 
     Those of the `tensors` that take a gradient are optimised. Any others are the objective's own state, which is saved
     and restored with them. A run that goes on from its checkpoint ends exactly as if it had never stopped.
 
-    `key` is where the study file holds the settings, for the messages of errors.
+    `key` is where the study file holds the settings, for the messages of errors. `optimiser_of` is called as AdamW is.
     """
     progress = progress or Progress()
     parameters = [tensor for tensor in tensors.values() if tensor.requires_grad]
     device = parameters[0].device
-    adamw = torch.optim.AdamW(parameters, lr=settings.rate, weight_decay=settings.weight_decay)
-    curve = checkpoint.restore(tensors, adamw) if checkpoint else []
+    plain_optimiser = optimiser_of(parameters, lr=settings.rate, weight_decay=settings.weight_decay)
+    curve = checkpoint.restore(tensors, plain_optimiser) if checkpoint else []
     accelerator = Accelerator(device_placement=False)  # The model has been placed, perhaps over several devices.
-    optimiser = accelerator.prepare(adamw)
+    optimiser = accelerator.prepare(plain_optimiser)
 
     for step in range(len(curve), len(batches)):
         progress.tell(doing, step, len(batches))
@@ -94,7 +95,7 @@ def train(
         optimiser.zero_grad()
         curve.append(figures | {"rate": rate})
         if checkpoint and checkpoint.is_due:
-            checkpoint.save(tensors, adamw, curve)
+            checkpoint.save(tensors, plain_optimiser, curve)
     progress.tell(doing, len(batches), len(batches))
     return curve
 

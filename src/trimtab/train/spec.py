@@ -64,3 +64,14 @@ class Lora(Spec):
 
 class Training(Optimisation, Batching, Lora):
     """How a LoRA adapter is trained. If the model has an adapter already, that one is trained further, in its shape."""
+
+
+class Pretraining(Optimisation, Batching):
+    """How a model is trained from random weights. The blocks' matrices take Muon's steps, and the rest AdamW's."""
+
+    rate: float = Field(3e-3, gt=0)
+    """The highest learning rate."""
+    weight_decay: float = Field(0.1, ge=0)
+    """As in AdamW."""
+    batch: int = Field(64, ge=1)
+    """The sequences in one step."""
