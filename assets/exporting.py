@@ -8,12 +8,15 @@ from trimtab.core.artifact import Artifact
 from trimtab.export import Export
 from trimtab.kinds.steer.exporting import CheckedExport, ExportedFiles, checked_export, export_files, licences_of
 from trimtab.report.writing import Report
-from trimtab.resources.edits import choice_of, edit_report, has_edit, model_to_edit
+from trimtab.resources.edits import choice_of, edit_report, has_edit, model_to_edit, section_of_the_edit
 from trimtab.resources.home import Home
 from trimtab.resources.run_resources import RunResources
 from trimtab.stages.sets import SelectSplit
 
 EXPORT = "export"
+
+_SIGN_OF_GOAL = {"increase": 1, "decrease": -1}
+"""An edit that turns a circle has no goal."""
 
 
 def record_export(home: Home, report: Report, export: Artifact, directions: list[str]) -> None:
@@ -30,9 +33,10 @@ def _export(
     choice = choice_of(resources.home, report)
     model = model_to_edit(ctx, report)
     ctx.admit()
-    files = export_files(ctx, model, report, choice, wanted, licences_of(wanted, model.source(ctx)))
+    licences = licences_of(wanted, model.source(ctx))
+    files = export_files(ctx, model, report, choice, wanted, licences, section_of_the_edit(report))
     select = report.asset(ctx.store, SelectSplit, "select_split")
-    sign = 1 if report.content["about"]["goal"] == "increase" else -1
+    sign = _SIGN_OF_GOAL.get(report.content["about"].get("goal"))
     checked = checked_export(ctx, model, choice, select, files, sign)
     record_export(resources.home, report, checked, report.directions[:1])
     return files, checked

@@ -1,11 +1,14 @@
 """Load a study's evaluated edit."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from trimtab.core.edit import ORIGINAL, Edit
 from trimtab.core.errors import BadInput
 from trimtab.export.native import Steering
+from trimtab.kinds.circle.kind import CIRCLE
+from trimtab.kinds.circle.turn import TURN, Turn
 from trimtab.kinds.heal.kind import HEAL, HEALED_ADAPTER, HEALED_EDIT
 from trimtab.kinds.steer.exporting import steering_of
 from trimtab.kinds.steer.selection import Choice
@@ -20,23 +23,41 @@ from trimtab.train.fit import Adapter, tuned_model
 
 def edit_report(home: Home, target: str) -> Report:
     """A study's latest report, or the latest that evaluated an MLflow version as an edit."""
-    return report_of(home, target, "steer")
+    try:
+        return report_of(home, target, "steer")
+    except BadInput:
+        with suppress(BadInput):
+            return report_of(home, target, CIRCLE.key)
+        raise
+
+
+def _has_a_turn(report: Report) -> bool:
+    return CIRCLE.key in report.sections and TURN in report.assets
+
+
+def section_of_the_edit(report: Report) -> str:
+    """The key of the section that made the report's edit."""
+    return CIRCLE.key if _has_a_turn(report) else "steer"
 
 
 def has_edit(report: Report) -> bool:
-    """Whether the report has a `steer` section in which an edit was chosen."""
-    return "steer" in report.sections and report.sections["steer"].watched is not None
+    """Whether the report has a `steer` section in which an edit was chosen, or a circle with a turn."""
+    return _has_a_turn(report) or ("steer" in report.sections and report.sections["steer"].watched is not None)
 
 
 def asset_of_the_edit(report: Report) -> str:
     """The name of the asset that holds the report's frozen edit."""
+    if _has_a_turn(report):
+        return TURN
     return HEALED_EDIT if HEAL.key in report.sections else "choice"
 
 
-def choice_of(home: Home, report: Report) -> Choice:
+def choice_of(home: Home, report: Report) -> Choice | Turn:
     """The report's frozen edit. A report that has none is refused."""
     if not has_edit(report):
         raise BadInput(f"{report.result.study} has no edit. Its verdict is {report.result.outcome}.")
+    if _has_a_turn(report):
+        return report.asset(home.store, Turn, TURN)
     return report.asset(home.store, Choice, asset_of_the_edit(report))
 
 
@@ -69,7 +90,7 @@ def edited_model(ctx: StageContext, home: Home, target: str) -> EditedModel:
         return EditedModel(report, version, tuned_model(ctx, model_of(ctx, report), adapter), ORIGINAL)
     if not trained:
         report = edit_report(home, target)
-        version = report.direction_of("steer") or version
+        version = report.direction_of(section_of_the_edit(report)) or version
     edit = choice_of(home, report).edit
     return EditedModel(report, version, model_to_edit(ctx, report), edit)
 
@@ -83,4 +104,4 @@ def load(target: str | Path) -> Steering:
         return Steering.read(path)
     home = Home.from_environment()
     report = edit_report(home, str(target))
-    return steering_of(report, choice_of(home, report))
+    return steering_of(report, choice_of(home, report), section_of_the_edit(report))

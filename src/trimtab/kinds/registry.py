@@ -5,6 +5,7 @@ from typing import TypeVar
 from trimtab.core.errors import BadInput
 from trimtab.graph.kind import StudyKind
 from trimtab.kinds.breaker.kind import BREAKER_KIND
+from trimtab.kinds.circle.kind import CIRCLE
 from trimtab.kinds.diff.kind import DIFF
 from trimtab.kinds.erase.kind import ERASE
 from trimtab.kinds.features.kind import FEATURES
@@ -35,6 +36,7 @@ OWN_KINDS: tuple[StudyKind, ...] = (
     PROBE,
     ERASE,
     LENS,
+    CIRCLE,
     FEATURES,
     NEURONS,
     NEURON_SET,

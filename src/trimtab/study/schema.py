@@ -17,6 +17,7 @@ from trimtab.graph.kind import StudyKind
 from trimtab.graph.needs import WrittenContrast
 from trimtab.graph.original import Retest
 from trimtab.kinds.breaker.spec import Breaker
+from trimtab.kinds.circle.spec import Circle
 from trimtab.kinds.diff.spec import Diff
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.features.spec import Features
@@ -77,6 +78,7 @@ class Study(Spec):
     probe: Probing | None = None
     erase: Erasing | None = None
     lens: Lens | None = None
+    circle: Circle | None = None
     monitor: Monitoring | None = None
     features: Features | None = None
     neurons: Neurons | None = None

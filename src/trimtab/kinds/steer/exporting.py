@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from pydantic import Field
@@ -10,6 +10,7 @@ from pydantic import Field
 from trimtab.core.artifact import Artifact
 from trimtab.core.edit import EDIT_FILE, ORIGINAL, Edit
 from trimtab.core.errors import Problem
+from trimtab.core.example import Prompt
 from trimtab.core.hashing import file_digest
 from trimtab.core.result import Result
 from trimtab.evaluate.canary import logprob_tolerance
@@ -17,7 +18,6 @@ from trimtab.evaluate.stored_report import PAGE, StoredReport
 from trimtab.export import EXPORTERS, Export, ExportRequest, notes_for, runtimes_for
 from trimtab.export.native import Steering
 from trimtab.export.reloading import logprobs_elsewhere
-from trimtab.kinds.steer.selection import Choice
 from trimtab.model.locating import licence_files
 from trimtab.model.model_files import TEMPLATE_FOLDER
 from trimtab.model.source import ModelSource
@@ -34,6 +34,27 @@ if TYPE_CHECKING:
 _PROMPTS = 16
 _REPLY_TOKENS = 16
 _PROMPTS_TRIED_ON_A_GATE = 256
+
+
+class EditDescription(Protocol):
+    @property
+    def edit(self) -> str:
+        """The edit's hash."""
+
+    @property
+    def words(self) -> str:
+        """What the edit does, as the end of a sentence that begins "The edit"."""
+
+
+class FrozenEdit(Protocol):
+    """An artifact that holds a section's edit, in the file EDIT_FILE."""
+
+    @property
+    def folder(self) -> Path: ...
+    @property
+    def edit(self) -> Edit: ...
+    @property
+    def chosen(self) -> EditDescription | None: ...
 
 
 class ExportedFiles(Result):
@@ -56,7 +77,7 @@ class CheckedExport(ExportedFiles):
     tokens: int
 
 
-def steering_of(report: StoredReport, choice: Choice) -> Steering:
+def steering_of(report: StoredReport, choice: FrozenEdit, section: str = "steer") -> Steering:
     """The frozen edit with its evidence. The evidence names no path and no prompt, so it is safe to share."""
     assert choice.chosen
     about = report.content["about"]
@@ -70,8 +91,8 @@ def steering_of(report: StoredReport, choice: Choice) -> Steering:
         "study": report.result.study,
         "verdict": report.result.outcome,
         "edit": f"It {choice.chosen.words}.",
-        "reasons": [f"{one.name}, {one.state}: {one.reason}" for one in report.sections["steer"].criteria],
-        **report.result.headlines["steer"],
+        "reasons": [f"{one.name}, {one.state}: {one.reason}" for one in report.sections[section].criteria],
+        **report.result.headlines[section],
         "model": stored.about["model"] | location,
         "data": report.result.data.to_json(),
         "edit_hash": choice.chosen.edit,
@@ -112,12 +133,13 @@ def export_files(
     folder: Path,
     model: Model,
     report: StoredReport,
-    choice: Choice,
+    choice: FrozenEdit,
     wanted: Export,
     licences: dict[str, str],
+    section: str,
 ) -> ExportedFiles:
     """Write the edit in the wanted format. `licences` is only for the cache's key: the model's hash leaves them out."""
-    steering = steering_of(report, choice)
+    steering = steering_of(report, choice, section)
     source = model.source(ctx)
     runtimes = runtimes_for(wanted, steering.edit, source)
     notes = notes_for(wanted, steering.edit, source)
@@ -140,14 +162,21 @@ class _Expected(NamedTuple):
     """False if the edit's gate fires on none of the prompts."""
 
 
-def _expected(engine: "Engine", edit: Edit, select: SelectSplit, sign: int) -> _Expected:
+def _prompts(select: SelectSplit, sign: int | None, limit: int) -> list[Prompt]:
+    """An edit with no sign acts on the words of a text, so it gets whole texts, and not only their openings."""
+    if sign is None:
+        return [Prompt(example.reply, chat=False) for example in select.examples[:limit]]
+    return [case.prompt for case in select.cases(sign, limit)]
+
+
+def _expected(engine: "Engine", edit: Edit, select: SelectSplit, sign: int | None) -> _Expected:
     """An edit with a gate is tried both on prompts that the gate fires on, and on prompts that it leaves alone."""
     from trimtab.backends.exact.gates import closed
     from trimtab.backends.exact.generation import generate
     from trimtab.backends.exact.scoring import logprobs
 
-    cases = select.cases(sign, _PROMPTS_TRIED_ON_A_GATE if edit.gate else _PROMPTS)
-    candidates = [engine.encoder.encode(case.prompt) for case in cases]
+    limit = _PROMPTS_TRIED_ON_A_GATE if edit.gate else _PROMPTS
+    candidates = [engine.encoder.encode(prompt) for prompt in _prompts(select, sign, limit)]
     (is_left_alone,) = closed(engine, candidates, [edit])
     acted_on = np.flatnonzero(~is_left_alone)[:_PROMPTS]
     left_alone = np.flatnonzero(is_left_alone)[:_PROMPTS]
@@ -163,10 +192,10 @@ def checked_export(
     ctx: StageContext,
     folder: Path,
     model: Model,
-    choice: Choice,
+    choice: FrozenEdit,
     select: SelectSplit,
     files: Artifact[ExportedFiles],
-    sign: int,
+    sign: int | None,
 ) -> CheckedExport:
     """Load the exported files in a fresh process, and refuse them unless they behave as the evaluated edit does.
 
