@@ -56,7 +56,8 @@ def take(rows: pl.DataFrame, split: str | None, *, balance: bool) -> pl.DataFram
         seen = _openings(rows.select("prompt", "reply", "split").filter(pl.col("split") != "heldout"))
         is_seen = pl.col("opening").str.to_lowercase().is_in(seen.drop_nulls().str.to_lowercase().implode())
         frame = frame.with_columns(opening=pl.when(~is_seen).then("opening"))
-    frame = frame.select(*_CONTENT, "target", "head", "opening", pl.col("^(history|references)$"))
+    optional = pl.col("^(history|references|task|second_start|second_end)$")
+    frame = frame.select(*_CONTENT, "target", "head", "opening", optional)
     if balance and frame["prompt"].str.contains(SECOND_OPTION, literal=True).any():
         frame = pl.concat([frame, _mirrored(frame)])
     if frame["start"].is_not_null().any():  # A text's spans stay together, to share its pass through the model.

@@ -4,7 +4,7 @@ import csv
 import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -195,18 +195,26 @@ def _parquet(source: Source) -> Numbered:
         raise BadInput(f"{source.name} is not valid Parquet: {error}.") from error
 
 
-def _words(source: Source) -> Iterator[dict[str, Any]]:
+def conllu_sentences(source: Source) -> Iterator[list[Any]]:
+    """The words of each sentence of a CoNLL-U file, without its ranges and empty nodes."""
     import conllu
 
     try:
         for sentence in map(conllu.parse_token_and_metadata, conllu.parse_sentences(_text(source))):  # type: ignore[arg-type]
-            words = [word for word in sentence if isinstance(word["id"], int)]  # Not ranges or empty nodes.
+            yield [word for word in sentence if isinstance(word["id"], int)]
+    except (conllu.exceptions.ParseException, KeyError) as error:
+        raise BadInput(f"{source.name} is not valid CoNLL-U: {error}.") from error
+
+
+def _words(source: Source) -> Iterator[dict[str, Any]]:
+    try:
+        for words in conllu_sentences(source):
             text, start = " ".join(word["form"] for word in words), 0
             for word in words:
                 place = {"text": text, "start": start, "end": start + len(word["form"]), "head": word["head"]}
                 yield place | {"label": word["upos"]} | {name: word[name] for name in ("upos", "xpos", "deprel")}
                 start += len(word["form"]) + 1
-    except (conllu.exceptions.ParseException, KeyError) as error:
+    except KeyError as error:
         raise BadInput(f"{source.name} is not valid CoNLL-U: {error}.") from error
 
 
@@ -232,11 +240,11 @@ def _hub(hub: HubSet) -> Numbered:
         raise BadInput(f"The data set {hub.id!r} could not be loaded: {error}") from error
 
 
-def _file_rows(source: Source) -> Numbered:
-    if source.suffix not in _READERS:
-        raise BadInput(f"{source.name} is not a kind of file that trimtab reads: {', '.join(_READERS)}.")
+@contextmanager
+def reading(source: Source) -> Iterator[None]:
+    """Within this block, a file that cannot be opened or decoded is bad input."""
     try:
-        yield from _READERS[source.suffix](source)
+        yield
     except UnicodeError as error:
         raise BadInput(
             f"{source.name} is not {source.encoding or 'UTF-8'} text ({getattr(error, 'reason', error)}). Save it as "
@@ -244,6 +252,13 @@ def _file_rows(source: Source) -> Numbered:
         ) from error
     except OSError as error:
         raise BadInput(f"{source.file} could not be read: {error.strerror}.") from error
+
+
+def _file_rows(source: Source) -> Numbered:
+    if source.suffix not in _READERS:
+        raise BadInput(f"{source.name} is not a kind of file that trimtab reads: {', '.join(_READERS)}.")
+    with reading(source):
+        yield from _READERS[source.suffix](source)
 
 
 def _joined_rows(source: Source, files: list[Path]) -> Numbered:

@@ -38,6 +38,7 @@ from trimtab.kinds.steer.persona_spec import Persona
 from trimtab.kinds.steer.screening_spec import Screening
 from trimtab.kinds.steer.spec import DirectionSource, Evaluate, Steer
 from trimtab.kinds.world.spec import World
+from trimtab.kinds.tasks.spec import Tasks
 from trimtab.methods.forms import Extraction
 from trimtab.methods.scorers import TextScorer
 from trimtab.model.spec import ModelSpec, Reading
@@ -77,6 +78,7 @@ class Study(Spec):
     lorra: Lorra | None = None
     probe: Probing | None = None
     erase: Erasing | None = None
+    tasks: Tasks | None = None
     lens: Lens | None = None
     circle: Circle | None = None
     monitor: Monitoring | None = None
@@ -125,6 +127,8 @@ class Study(Spec):
             raise ValueError("`world` is a study of its own, on its own sequences, so remove other sections and data")
         if self.model.untrained and not self.world:
             raise ValueError("only a `world` section can train a model that is `untrained`")
+        if self.tasks and (len(self.sections) > 1 or origins or self.prompts or self.read != Reading()):
+            raise ValueError("`tasks` names its own files, and goes with no other section, data, `prompts` or `read`")
         standalone = next((key for key in self.sections if KINDS[key].default_prompts), None)
         with_own_rows = [key for key in self.sections if KINDS[key].has_own_rows]
         on_shared_rows = [key for key in self.sections if key not in with_own_rows]
