@@ -113,7 +113,7 @@ def check_study(study: str | Path, home: Home | None = None, *, set: Mapping[str
         "warnings": [*too_few, *_warnings(run)],
         "near_copies": sum(rows.result.near_copies or 0 for rows in (contrast, prompts) if rows),
     }
-    found |= _preview(run) if has_model else {"example": None, "estimate": None}
+    found |= _preview(run) if has_model and not file.study.recording else {"example": None, "estimate": None}
     return found | {"model_problem": str(problems[0])} if problems else found
 
 

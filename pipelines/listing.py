@@ -91,7 +91,7 @@ def _pair(one: _Side, other: _Side) -> Record:
         "same_model": same_model,
         "cosine": _cosine(one.chosen, other.chosen) if same_model else None,
         "cosine_at_one_layer": _cosine(one.chosen, other.at_layer(one.chosen.layer)) if same_model else None,
-        "chance": one.model["width"] ** -0.5,
+        "chance": (one.chosen.vector.shape[-1] if "recorded" in one.model else one.model["width"]) ** -0.5,
     }
 
 

@@ -87,6 +87,7 @@ def replay(home: Home, storage: Storage, result: Reference, watcher: Listener | 
         graph = graph_of(file.study)
         stored = stored_artifacts(source, graph, report)
         data = [asset for asset in graph.assets.values() if asset.source and not issubclass(asset.gives, Model)]
+        data += [asset for asset in graph.assets.values() if not asset.replayed]
         frozen = {asset.name: stored[asset.name] for asset in (*data, *graph.frozen) if asset.name in stored}
         with RunResources.open(home, f"replay-{uuid.uuid4()}") as admitted:
             resources = RunResources.at(Home(Path(scratch)))

@@ -112,7 +112,7 @@ def show_check(result: dict[str, Any]) -> None:
         _say(f"Estimate: about {_duration(cost['seconds'])} on {cost['device']}, {memory} of memory and {disk} of disk")
         if problem := result.get("model_problem"):
             _say(f"Not checked: {problem}")
-    else:
+    elif "model_problem" in result:
         _say(f"Estimate: none. {result['model_problem']}")
     if shown := result["example"]:
         _say("", "One example as the model sees it. What is read stands between ⟦ and ⟧.", "")

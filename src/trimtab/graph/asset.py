@@ -73,6 +73,8 @@ class Asset(Node[A_co], Generic[A_co]):
     """Whether making it may load a model's weights."""
     source: bool = False
     """Whether it only reads the user's files. A source is brought up to date whenever it is needed."""
+    replayed: bool = True
+    """False where making it needs what trimtab does not keep. A replay then takes it as it was stored."""
     reads: Sequence[str] | None = None
     """For a source, the keys of the study that name its files. If they are not given, it counts as reading all."""
     paths: Sequence[Path] = ()

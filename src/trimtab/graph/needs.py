@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from trimtab.core.edit import Site
@@ -39,6 +40,8 @@ class StudySettings(Protocol):
     def model(self) -> ModelSpec: ...
     @property
     def data(self) -> ContrastSource | None: ...
+    @property
+    def recording(self) -> Path | None: ...
     @property
     def prompts(self) -> RowSource | None: ...
     @property

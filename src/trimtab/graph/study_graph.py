@@ -9,6 +9,7 @@ from trimtab.graph.call import Call
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.needs import StudySettings, combined
 from trimtab.graph.original import Original
+from trimtab.graph.recorded import RecordedAssets
 from trimtab.graph.shared import SharedAssets
 
 
@@ -37,7 +38,8 @@ class StudyGraph:
     def of(cls, study: StudySettings, kinds: Sequence[StudyKind]) -> "StudyGraph":
         """The graph of a study, whose sections are among these kinds."""
         specs = {kind: spec for kind in kinds if (spec := getattr(study, kind.key, None))}
-        shared = SharedAssets(study, combined([kind.needs(spec, study) for kind, spec in specs.items()]))
+        shared_assets = RecordedAssets if study.recording else SharedAssets
+        shared = shared_assets(study, combined([kind.needs(spec, study) for kind, spec in specs.items()]))
         for kind in specs:
             shared.section(kind)
         if written := study.written_contrast:

@@ -9,7 +9,7 @@ from typing import Any
 from trimtab.core.background import map_while_importing
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import file_digest
-from trimtab.model import adapter_files, model_files
+from trimtab.model import adapter_files, model_files, network_files
 from trimtab.model.source import ModelSource
 from trimtab.model.spec import ModelSpec
 
@@ -81,6 +81,8 @@ def locate(spec: ModelSpec, *, weights: bool = True, hash_of: HashOf = file_dige
     if weights:
         patterns.append("model*.safetensors")
     folder = Path(spec.id) if _is_folder(spec.id) else _download(spec, [*patterns, model_files.ADAPTER_CONFIG])
+    if network_files.describes_a_network(folder):
+        return ModelSource(spec, folder, None, _hashes(folder, [network_files.DESCRIPTION], hash_of))
     if not adapter_files.is_adapter(folder):
         base = _whole_model(spec, folder, patterns, weights, hash_of)
         return _with_adapter(base, spec.adapter, None, hash_of) if spec.adapter else base

@@ -8,7 +8,7 @@ from pydantic import Field, create_model, model_validator
 
 from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.errors import BadInput
-from trimtab.core.spec import Name, Spec, Words, named
+from trimtab.core.spec import Name, Spec, StudyPath, Words, named
 from trimtab.data.spec import ContrastSource, RowSource
 from trimtab.durability.spec import Durability
 from trimtab.export import Export
@@ -44,6 +44,7 @@ from trimtab.methods.scorers import TextScorer
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.study.contracts import SuiteFile
 from trimtab.study.presets import PRESETS, with_preset
+from trimtab.study.recorded import refuse_keys_for_text
 
 _MOST_CANDIDATES = 100_000
 _WITH_AN_ADAPTER = ("heal", "finetune", "breaker", "lorra", "neuron_training")
@@ -55,6 +56,8 @@ class Study(Spec):
     model: ModelSpec
     data: ContrastSource | None = None
     """What directions are fitted on, and usually chosen and judged on too."""
+    recording: StudyPath | None = None
+    """Activations to probe in place of a language model's. `trimtab.probe_network` writes such a study."""
     persona: Persona | None = None
     """In place of `data`: have the contrast set written, from a trait."""
     direction: DirectionSource | None = None
@@ -116,6 +119,8 @@ class Study(Spec):
 
     @model_validator(mode="after")
     def _sections_agree(self) -> Self:
+        if self.recording:
+            refuse_keys_for_text(self)
         if self.like and self.retest:
             raise ValueError("give either `like`, which fits and chooses anew, or `retest`, which does not")
         if not self.sections and (self.like or self.retest):

@@ -10,9 +10,9 @@ from trimtab.display.figures import METRICS
 from trimtab.kinds.probe.charts import beside_controls
 
 
-def loss_beside_random(random_rises: Sequence[float], rise: float, method: str) -> str:
+def loss_beside_random(random_rises: Sequence[float], rise: float, method: str, unit: str) -> str:
     """The rise in loss under the eraser, beside a histogram of the rises under random subspaces."""
-    return beside_controls(random_rises, rise, "random subspaces", method, "Change in loss (nats per token)")
+    return beside_controls(random_rises, rise, "random subspaces", method, f"Change in loss ({unit})")
 
 
 @chart(2.0)

@@ -4,7 +4,7 @@ This is amnesic probing (Elazar et al. 2021).
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -16,12 +16,11 @@ from trimtab.display.figures import METRICS, interval, number
 from trimtab.evaluate.probe_dataset import ProbeDataset
 from trimtab.evaluate.probe_device import fitting_device
 from trimtab.evaluate.probe_scores import scored
-from trimtab.kinds.erase.controls import matched_controls
+from trimtab.kinds.erase.controls import matched_controls, random_steps
 from trimtab.kinds.erase.fit import SCRUB, EraserFit, Erasers
-from trimtab.kinds.erase.loss import exchanges_of, losses_under, mean_rise_with_norms_held
+from trimtab.kinds.erase.loss import Losses, exchanges_of, losses_under, mean_rise_with_norms_held
 from trimtab.kinds.erase.spec import Erasing
 from trimtab.kinds.probe.fit import Probes
-from trimtab.methods.erasers import random_erasures
 from trimtab.methods.probes import PROBES, Features, linear_method
 from trimtab.stages.activations import Activations, Capture
 from trimtab.stages.model import Model
@@ -41,7 +40,7 @@ class EraserScores(EraserFit):
     fresh: Interval | None
     """The score of a probe that is fitted after erasure."""
     loss: Interval | None
-    """The rise in the model's loss, in nats per token."""
+    """The rise in the model's loss. A language model's is in nats per token."""
 
 
 class EraseHeadline(Result):
@@ -50,7 +49,7 @@ class EraseHeadline(Result):
     layer: int
     method: str
     loss: Interval | None
-    p: float
+    p: float | None
 
 
 class EraseVerdict(Verdict[EraseHeadline]):
@@ -59,10 +58,11 @@ class EraseVerdict(Verdict[EraseHeadline]):
     method: str
     methods: dict[str, EraserScores]
     chance: float
-    loss_before: float
+    loss_before: float | None
+    """None where there are only arrays, and so no loss."""
     random: list[float]
     """The mean rise in loss under each random subspace."""
-    p: float
+    p: float | None
     loss_with_norms_held: Interval | None = None
     """The rise in loss under that eraser, when the model's norms do not feel its change."""
     examples: int
@@ -122,20 +122,47 @@ def _fits(erasers: Erasers) -> dict[str, EraserFit]:
     return fits
 
 
-def _is_erased(method: str, fresh: Interval | None, metric: str, before: float, chance: float) -> Criterion:
-    """A new probe must score no higher than halfway between chance and the probe's score before erasure."""
-    state = at_most(fresh, (chance + before) / 2) if fresh else "unclear"
-    reason = (
-        f"After {method}, a fresh probe's held-out {METRICS[metric]} is {interval(fresh)}. "
-        f"It was {number(before)}, and chance is {number(chance)}."
-    )
-    return Criterion("Erased", state, reason)
+@dataclass(frozen=True)
+class Freshness:
+    """What a fresh probe finds on held-out rows after each eraser, beside what the chosen probe found before."""
+
+    fits: dict[str, EraserFit]
+    scores: dict[str, Interval | None]
+    metric: str
+    before: float
+    chance: float
+
+    @classmethod
+    def of(
+        cls,
+        ctx: StageContext,
+        model: Model,
+        probes: Probes,
+        erasers: Erasers,
+        select: ProbeDataset,
+        heldout: ProbeDataset,
+    ) -> "Freshness":
+        task = probes.task
+        testing = heldout.at(*probes.site)
+        before = task.score(testing.targets, probes.probe(testing.features))
+        scores = _fresh_scores(ctx, model, probes, erasers, select, heldout)
+        return cls(_fits(erasers), scores, task.metric, before, float(task.chance(testing.targets)))
+
+    def criterion(self, method: str) -> Criterion:
+        """A new probe must score no higher than halfway between chance and the probe's score before erasure."""
+        fresh = self.scores[method]
+        state = at_most(fresh, (self.chance + self.before) / 2) if fresh else "unclear"
+        reason = (
+            f"After {method}, a fresh probe's held-out {METRICS[self.metric]} is {interval(fresh)}. "
+            f"It was {number(self.before)}, and chance is {number(self.chance)}."
+        )
+        return Criterion("Erased", state, reason)
 
 
-def _loss_criteria(eraser: EraserScores, p: float, random_subspaces: int) -> Sequence[Criterion]:
+def _loss_criteria(eraser: EraserScores, p: float, random_subspaces: int, unit: str) -> Sequence[Criterion]:
     """The loss must rise, and by more than it does when random subspaces are erased."""
     state = above_zero(eraser.loss) if eraser.loss else "unclear"
-    reason = f"The model's loss changes by {interval(eraser.loss, signed=True)} nats per token."
+    reason = f"The model's loss changes by {interval(eraser.loss, signed=True)} {unit}."
     controls = f"random subspaces of rank {eraser.rank} that remove at least as much"
     return [Criterion("Loss", state, reason), beats("Random subspaces", p, random_subspaces, controls)]
 
@@ -169,13 +196,48 @@ def _conclusion(is_erased: Criterion, loss_rises: Criterion, is_read: Criterion,
     return no_use
 
 
-def _the_deciding_eraser(probes: Probes, erasers: Erasers, spec: Erasing) -> list[Tested]:
+def verdict_of(
+    freshness: Freshness, losses: Losses, held_rise: Interval | None, spec: Erasing, layer: int, unit: str
+) -> EraseVerdict:
+    """Judge the study's eraser. `losses` has the rise under each eraser, and then under each random subspace."""
+    methods = {
+        name: EraserScores(**dict(fit), fresh=freshness.scores[name], loss=losses.mean_rise(index))
+        for index, (name, fit) in enumerate(freshness.fits.items())
+    }
+    deciding = methods[spec.method]
+    random_rises = losses.rises[len(methods) :].mean(axis=1)
+    p = placebo_p(deciding.loss.value, random_rises.tolist()) if deciding.loss else 1.0
+    is_erased = freshness.criterion(spec.method)
+    loss_rises, beats_random = _loss_criteria(deciding, p, spec.random, unit)
+    is_read = _is_read(held_rise, random_rises)
+    criteria = [is_erased, loss_rises, beats_random, is_read]
+    groups = len(set(losses.groups))
+    outcome, criteria = judged(criteria, groups, by_chance=[criterion.name for criterion in criteria])
+    return EraseVerdict(
+        outcome=outcome,
+        criteria=criteria,
+        headline=EraseHeadline(layer=layer, method=spec.method, loss=deciding.loss, p=p),
+        remarks=[_conclusion(is_erased, loss_rises, is_read, outcome)],
+        figure=deciding.loss.value if deciding.loss else None,
+        method=spec.method,
+        methods=methods,
+        chance=freshness.chance,
+        loss_before=float(losses.original.mean()),
+        random=np.minimum(random_rises, _LARGEST_RISE).tolist(),
+        p=p,
+        loss_with_norms_held=held_rise,
+        examples=len(losses.groups),
+        continuations=spec.continuations is not None,
+    )
+
+
+def the_deciding_eraser(probes: Probes, erasers: Erasers, spec: Erasing) -> list[Tested]:
     """One artifact holds every method's eraser, but each method that is given the verdict is a try of its own."""
     identity = digest([spec.method, erasers.edit_hash(spec.method)])
     return [Tested("eraser", identity, probes.chosen.layer)]
 
 
-@stage(role="evaluate", tests=_the_deciding_eraser)
+@stage(role="evaluate", tests=the_deciding_eraser)
 def erase_verdict(
     ctx: StageContext,
     folder: Path,
@@ -195,54 +257,18 @@ def erase_verdict(
 
     The loss must do so with the model's norms held too, since a direction that no weight reads still counts in them.
     """
-    task = probes.task
-    layer, position = probes.site
-    select_rows = ProbeDataset(select.rows, task, select_activations)
-    heldout_rows = ProbeDataset(heldout.rows, task, heldout_activations)
-    fits = _fits(erasers)
-    fresh_scores = _fresh_scores(ctx, model, probes, erasers, select_rows, heldout_rows)
+    select_rows = ProbeDataset(select.rows, probes.task, select_activations)
+    heldout_rows = ProbeDataset(heldout.rows, probes.task, heldout_activations)
+    freshness = Freshness.of(ctx, model, probes, erasers, select_rows, heldout_rows)
 
-    fitting = probes.training(train, activations).at(layer, position)
-    rank = fits[spec.method].rank
-    random_subspaces = random_erasures(fitting, task, rank, spec.random, seed, fitting_device(ctx, model))
-    random_steps = [erasure.step(layer) for erasure in random_subspaces]
+    rank = freshness.fits[spec.method].rank
+    fitted_on = probes.training(train, activations)
+    random = random_steps(fitted_on, probes.site, rank, spec.random, seed, fitting_device(ctx, model))
     sample = replace(heldout_rows, limit=spec.examples)
     exchanges = exchanges_of(sample, spec.continuations)
     (deciding_step,) = erasers.edit(spec.method).steps
-    random_edits = matched_controls(ctx, model, exchanges, deciding_step, random_steps)
-    eraser_edits = [erasers.edit(name) for name in fits]
+    random_edits = matched_controls(ctx, model, exchanges, deciding_step, random)
+    eraser_edits = [erasers.edit(name) for name in freshness.fits]
     losses = losses_under(ctx, model, [*eraser_edits, *random_edits], sample, spec.continuations)
-    methods = {
-        name: EraserScores(**dict(fit), fresh=fresh_scores[name], loss=losses.mean_rise(index))
-        for index, (name, fit) in enumerate(fits.items())
-    }
-    deciding = methods[spec.method]
-    random_rises = losses.rises[len(eraser_edits) :].mean(axis=1)
-    p = placebo_p(deciding.loss.value, random_rises.tolist()) if deciding.loss else 1.0
     held_rise = mean_rise_with_norms_held(ctx, model, exchanges, deciding_step, losses.groups)
-
-    testing = heldout_rows.at(layer, position)
-    score_before = task.score(testing.targets, probes.probe(testing.features))
-    chance = float(task.chance(testing.targets))
-    is_erased = _is_erased(spec.method, deciding.fresh, task.metric, score_before, chance)
-    loss_rises, beats_random = _loss_criteria(deciding, p, spec.random)
-    is_read = _is_read(held_rise, random_rises)
-    criteria = [is_erased, loss_rises, beats_random, is_read]
-    groups = len(set(losses.groups))
-    outcome, criteria = judged(criteria, groups, by_chance=[criterion.name for criterion in criteria])
-    return EraseVerdict(
-        outcome=outcome,
-        criteria=criteria,
-        headline=EraseHeadline(layer=layer, method=spec.method, loss=deciding.loss, p=p),
-        remarks=[_conclusion(is_erased, loss_rises, is_read, outcome)],
-        figure=deciding.loss.value if deciding.loss else None,
-        method=spec.method,
-        methods=methods,
-        chance=chance,
-        loss_before=float(losses.original.mean()),
-        random=np.minimum(random_rises, _LARGEST_RISE).tolist(),
-        p=p,
-        loss_with_norms_held=held_rise,
-        examples=len(losses.groups),
-        continuations=spec.continuations is not None,
-    )
+    return verdict_of(freshness, losses, held_rise, spec, probes.chosen.layer, unit="nats per token")

@@ -10,8 +10,9 @@ from trimtab.graph.call import call
 from trimtab.graph.estimate import Cost, DataSize
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds
+from trimtab.graph.recorded import RecordedAssets
 from trimtab.graph.shared import SharedAssets
-from trimtab.kinds.erase import fit
+from trimtab.kinds.erase import fit, recorded
 from trimtab.kinds.erase.evaluate import erase_verdict
 from trimtab.kinds.erase.loss import require_a_loss
 from trimtab.kinds.erase.spec import Erasing
@@ -20,6 +21,37 @@ from trimtab.methods.erasers import ERASERS
 
 _PASSES_BESIDE_CONTROLS = 5
 """One half pass sizes the controls, and two whole ones measure the loss with the norms held."""
+_ABOUT_THE_VERDICT = "Whether the concept is gone, and whether the model's loss rises more than under random subspaces."
+
+
+def _on_a_recording(
+    spec: Erasing, shared: RecordedAssets, probe: ProbeAssets, erasers: Asset[fit.Erasers]
+) -> KindAssets:
+    tested = {
+        "model": shared.model,
+        "probes": probe.probes,
+        "erasers": erasers,
+        "heldout": shared.heldout,
+        "heldout_activations": shared.heldout_activations,
+        "spec": spec,
+    }
+    losses = Asset(
+        "network_losses",
+        call(recorded.network_losses, **tested, train=shared.train, activations=shared.activations, seed=shared.seed),
+        "The network's loss under each eraser and each random subspace. Arrays alone have none.",
+        gpu=True,
+        replayed=False,
+    )
+    losses.require(recorded.require_a_loss, shared.model, shared.recording)
+    select = {"select": shared.select, "select_activations": shared.select_activations}
+    testing = call(recorded.recorded_erase_verdict, **tested, **select, losses=losses)
+    return KindAssets(
+        verdict=Asset("erase_verdict", testing, _ABOUT_THE_VERDICT, gpu=True, show=VERDICT_FIELDS),
+        frozen=[],
+        direction=None,
+        canary=None,
+        replay=lambda replay: recorded.eraser_fitted_again(replay, erasers, spec.method),
+    )
 
 
 def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
@@ -35,11 +67,15 @@ def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
     }
     erasers = Asset(
         "erasers",
-        call(fit.erasers, **fitted_on, methods=list(ERASERS), scrub=spec.scrub),
+        call(
+            fit.erasers, **fitted_on, methods=list(ERASERS), scrub=spec.scrub and not isinstance(shared, RecordedAssets)
+        ),
         "Each way to remove the concept at the probe's layer, and a scrub of every layer.",
         gpu=True,
         show=fields("methods"),
     )
+    if isinstance(shared, RecordedAssets):
+        return _on_a_recording(spec, shared, probe, erasers)
     testing = call(
         erase_verdict,
         **fitted_on,
@@ -49,8 +85,7 @@ def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
         spec=spec,
         seed=shared.seed,
     )
-    about = "Whether the concept is gone, and whether the model's loss rises more than under random subspaces."
-    verdict = Asset("erase_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
+    verdict = Asset("erase_verdict", testing, _ABOUT_THE_VERDICT, gpu=True, show=VERDICT_FIELDS)
     verdict.require(require_a_loss, shared.model, probe.task, shared.heldout, spec)
     return KindAssets(verdict=verdict, frozen=[], direction=None, canary=None)
 

@@ -27,7 +27,7 @@ from trimtab.stats.intervals import Interval, mean_interval
 
 @dataclass(frozen=True)
 class Losses:
-    """The model's loss in nats per token, on those examples that have a token to predict."""
+    """The model's loss on each example. A language model's is in nats per token, where there is one to predict."""
 
     original: Float[np.ndarray, " examples"]
     rises: Float[np.ndarray, "edits examples"]

@@ -25,7 +25,7 @@ class Erasing(Spec):
     examples: int = Field(64, ge=2)
     """The number of held-out examples that the loss is measured on."""
     scrub: bool = True
-    """Whether to erase at every layer in turn as well."""
+    """Whether to erase at every layer in turn as well. Recorded activations get no scrub."""
 
     @field_validator("continuations", mode="before")
     @classmethod

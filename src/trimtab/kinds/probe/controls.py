@@ -1,7 +1,8 @@
 """The controls that tell what a probe found in the model from what the probe could learn by itself."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,6 +17,7 @@ from trimtab.model.spec import Reading
 from trimtab.stages.activations import Capture
 from trimtab.stages.model import Model
 from trimtab.stages.stage_context import StageContext
+from trimtab.stats.intervals import Interval
 
 TEXT = "the text alone"
 EMBEDDINGS = "the mean embedding"
@@ -51,6 +53,26 @@ class Controls:
     seed: int
     device: str
 
+    @cached_property
+    def fitting(self) -> Labelled:
+        """The train split's activations, where the chosen probe reads."""
+        return self.train.at(*self.probes.site)
+
+    @cached_property
+    def testing(self) -> Labelled:
+        """The held-out split's activations, where the chosen probe reads."""
+        return self.heldout.at(*self.probes.site)
+
+    @cached_property
+    def outputs(self) -> Outputs:
+        """The chosen probe's outputs on the held-out split."""
+        return self.probes.probe(self.testing.features)
+
+    @cached_property
+    def score(self) -> Interval | None:
+        """The chosen probe's held-out score."""
+        return scored(self.heldout, self.outputs)
+
     def permuted_scores(self, fitting: Labelled, testing: Labelled, count: int) -> list[float]:
         """The scores of `count` probes that were fitted to permuted labels."""
         method, task = self.probes.result.probe_method, self.probes.task
@@ -59,18 +81,19 @@ class Controls:
 
     def baselines(self, ctx: StageContext, model: Model, reading: Reading, outputs: Outputs) -> list[Baseline]:
         """Fit the same sort of probe on simpler features, and compare each with the chosen probe's `outputs`."""
-        found = []
-        for name, (fitting, choosing, testing) in self._baseline_features(ctx, model, reading):
-            fit = tuned(self.probes.result.probe_method, self.probes.task, fitting, choosing, self.device)
-            baseline_outputs = fit.probe(testing.features)
-            baseline = Baseline(
-                name=name,
-                score=scored(self.heldout, baseline_outputs),
-                gain=scored(self.heldout, outputs, less=baseline_outputs),
-                compression=self.compression(fitting, fit.penalty),
-            )
-            found.append(baseline)
-        return found
+        return [self.baseline(name, splits, outputs) for name, splits in self._baseline_features(ctx, model, reading)]
+
+    def baseline(self, name: str, splits: Sequence[Labelled], outputs: Outputs) -> Baseline:
+        """One baseline, from its features for the train, select and held-out splits."""
+        fitting, choosing, testing = splits
+        fit = tuned(self.probes.result.probe_method, self.probes.task, fitting, choosing, self.device)
+        baseline_outputs = fit.probe(testing.features)
+        return Baseline(
+            name=name,
+            score=scored(self.heldout, baseline_outputs),
+            gain=scored(self.heldout, outputs, less=baseline_outputs),
+            compression=self.compression(fitting, fit.penalty),
+        )
 
     def _baseline_features(
         self, ctx: StageContext, model: Model, reading: Reading
@@ -96,9 +119,12 @@ class Controls:
         """
         if not self.train.examples[0].span:
             return []
+        return self.selectivity_over([*self.train.texts, *self.heldout.texts], fitting, testing)
+
+    def selectivity_over(self, types: Sequence[str], fitting: Labelled, testing: Labelled) -> list[Selectivity]:
+        """The same for any types, which are those of the train examples and then of the held-out ones."""
         task = self.probes.task
-        word_types = [*self.train.texts, *self.heldout.texts]
-        control_targets = probe_controls.control_targets(word_types, fitting.targets)
+        control_targets = probe_controls.control_targets(types, fitting.targets)
         train_control, heldout_control = np.split(control_targets, [len(fitting.targets)])
 
         def linear_outputs(targets: np.ndarray) -> Outputs:

@@ -1,6 +1,7 @@
 """Fit a probe at every layer and position, and choose the one that does best on the select split."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -157,7 +158,9 @@ def probes(
     sites = [(layer, position) for layer in layers for position in activations.positions]
     device = fitting_device(ctx, model)
     features = ((train.at(*site), select.at(*site)) for site in ctx.progress.track(sites, "Fitting"))
-    fits = dict(zip(sites, tuned_by_layer(method, task, features, device), strict=True))
+    of_one_width = groupby(features, key=lambda splits: splits[0].features.shape[1])
+    tuned = [fit for _, alike in of_one_width for fit in tuned_by_layer(method, task, alike, device)]
+    fits = dict(zip(sites, tuned, strict=True))
 
     curve = [
         ProbeScore(layer=layer, position=position, penalty=fit.penalty, score=fit.score)

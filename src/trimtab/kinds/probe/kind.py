@@ -18,10 +18,12 @@ from trimtab.graph.call import Call, call
 from trimtab.graph.estimate import Cost, DataSize
 from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds, StudySettings
+from trimtab.graph.recorded import RecordedAssets
 from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.probe import consistency, fit, syntax, transfer
 from trimtab.kinds.probe.evaluate import probe_verdict
 from trimtab.kinds.probe.fit import Probes
+from trimtab.kinds.probe.recorded import recorded_probe_verdict
 from trimtab.kinds.probe.spec import Consistency, Probing, Structure
 from trimtab.methods.probes import Task, linear_method
 from trimtab.stages.defaults import checked_layers
@@ -114,6 +116,34 @@ def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes], task: C
     return Asset("probe_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
 
 
+def _recorded_verdict(spec: Probing, shared: RecordedAssets, probes: Asset[Probes]) -> Asset:
+    testing = call(
+        recorded_probe_verdict,
+        model=shared.model,
+        probes=probes,
+        train=shared.train,
+        activations=shared.activations,
+        select=shared.select,
+        select_activations=shared.select_activations,
+        heldout=shared.heldout,
+        heldout_activations=shared.heldout_activations,
+        permutations=spec.permutations,
+        seed=shared.seed,
+    )
+    about = "The chosen probe on held-out rows, against permuted labels, the input alone and shuffled weights."
+    return Asset("probe_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
+
+
+def _in_words(shared: SharedAssets, probes: Asset[Probes]) -> Asset:
+    return Asset(
+        "probe_readout",
+        call(_read_out, shared.model, probes),
+        "The tokens that the probe's direction promotes, and the neurons that align best with it.",
+        gpu=True,
+        show=fields("rows"),
+    )
+
+
 def _transfer(
     sources: Mapping[str, ContrastSource], shared: SharedAssets, probes: Asset[Probes], task: Call[Task]
 ) -> Asset:
@@ -189,15 +219,12 @@ def build(spec: Probing, shared: SharedAssets) -> ProbeAssets:
     task = call(_task, shared.train, data.targets if data else None)
     layers = call(_layers, spec.layers, shared.model)
     probes = _probes(spec, shared, task, layers)
-    verdict = _verdict(spec, shared, probes, task)
-    in_words = Asset(
-        "probe_readout",
-        call(_read_out, shared.model, probes),
-        "The tokens that the probe's direction promotes, and the neurons that align best with it.",
-        gpu=True,
-        show=fields("rows"),
-    )
-    shown: list[Asset] = [probes, in_words]
+    shown: list[Asset] = [probes]
+    if isinstance(shared, RecordedAssets):
+        verdict = _recorded_verdict(spec, shared, probes)
+    else:
+        verdict = _verdict(spec, shared, probes, task)
+        shown.append(_in_words(shared, probes))
     if spec.transfer:
         shown.append(_transfer(spec.transfer, shared, probes, task))
     if spec.ccs:

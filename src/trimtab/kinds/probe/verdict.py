@@ -52,6 +52,8 @@ class SelectScore(Result):
     """The select score of the probe at one layer and position."""
 
     layer: int
+    name: str | None = None
+    """The module or array that the layer was recorded from. A language model's layers have no names."""
     position: str
     score: float
 
@@ -63,6 +65,7 @@ class ProbeHeadline(Result):
     """
 
     layer: int
+    name: str | None = None
     metric: str
     score: Interval | None
     p: float
@@ -73,7 +76,10 @@ class ProbeHeadline(Result):
         plain = serialize(self)
         for point in plain["layers"]:
             point[f"select_{self.metric}"] = point.pop("score")
-        return {"layer": self.layer, self.metric: plain["score"], "p": self.p, "layers": plain["layers"]}
+            if point["name"] is None:
+                del point["name"]
+        name = {} if self.name is None else {"name": self.name}
+        return {"layer": self.layer, **name, self.metric: plain["score"], "p": self.p, "layers": plain["layers"]}
 
     @model_validator(mode="before")
     @classmethod
@@ -81,11 +87,9 @@ class ProbeHeadline(Result):
         if not isinstance(given, dict) or "metric" in given:
             return given
         metric = next(name for name in _METRICS if name in given)
-        layers = [
-            SelectScore(layer=point["layer"], position=point["position"], score=point[f"select_{metric}"])
-            for point in given["layers"]
-        ]
-        return {"layer": given["layer"], "metric": metric, "score": given[metric], "p": given["p"], "layers": layers}
+        layers = [SelectScore.from_json(point | {"score": point[f"select_{metric}"]}) for point in given["layers"]]
+        named = {"layer": given["layer"], "name": given.get("name")}
+        return named | {"metric": metric, "score": given[metric], "p": given["p"], "layers": layers}
 
 
 class ProbeVerdict(Verdict[ProbeHeadline]):
@@ -105,4 +109,5 @@ class ProbeVerdict(Verdict[ProbeHeadline]):
 
     def summary(self) -> list[str]:
         assert self.headline
-        return [f"The probe reads layer {self.headline.layer}."]
+        name = "" if self.headline.name is None else f", {self.headline.name!r}"
+        return [f"The probe reads layer {self.headline.layer}{name}."]
