@@ -45,7 +45,7 @@ def request_for_rubric(trait: str) -> str:
     )
 
 
-def _first_json_array(answer: str | None) -> list[Any]:
+def first_json_array(answer: str | None) -> list[Any]:
     text = visible(answer or "")
     try:
         array, _ = json.JSONDecoder().raw_decode(text, text.index("["))
@@ -60,7 +60,7 @@ def _is_sentence(value: Any, fewest_words: int = 3) -> bool:
 
 def instructions_in(answer: str | None) -> list[tuple[str, str]]:
     """The distinct pairs of instructions in an answer. A pair whose two sides are the same is left out."""
-    objects = [item for item in _first_json_array(answer) if isinstance(item, dict)]
+    objects = [item for item in first_json_array(answer) if isinstance(item, dict)]
     pairs = []
     for item in objects:
         positive, negative = item.get("positive", ""), item.get("negative", "")
@@ -73,7 +73,7 @@ def instructions_in(answer: str | None) -> list[tuple[str, str]]:
 
 def questions_in(answer: str | None, count: int) -> list[str]:
     """Up to `count` distinct questions from an answer, which must hold at least half that many."""
-    distinct = {subject_of(item): item for item in _first_json_array(answer) if _is_sentence(item)}
+    distinct = {subject_of(item): item for item in first_json_array(answer) if _is_sentence(item)}
     if len(distinct) < count / 2:
         raise Unusable(f"it has {len(distinct)} distinct questions of the {count} asked for")
     return list(distinct.values())[:count]

@@ -36,17 +36,22 @@ def _best_feature(verdict: Artifact[FeaturesVerdict]) -> str:
     return verdict.result.chosen_direction
 
 
-def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
-    """The dictionary, its ranked features, the probes and their verdict."""
-    dictionary = Asset(
+def dictionary_asset(folder: Path, key: str) -> Asset[StoredDictionary]:
+    """The dictionary in a folder, which the study names under `key`."""
+    return Asset(
         "dictionary",
-        call(store_dictionary, SavedDictionary(spec.dictionary)),
+        call(store_dictionary, SavedDictionary(folder)),
         "The sparse autoencoder that the study names.",
         source=True,
-        reads=["features.dictionary"],
-        paths=[spec.dictionary],
+        reads=[key],
+        paths=[folder],
         show=fields("architecture", "layer", "size"),
     )
+
+
+def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
+    """The dictionary, its ranked features, the probes and their verdict."""
+    dictionary = dictionary_asset(spec.dictionary, "features.dictionary")
     features = Asset(
         "features",
         call(rank_features, shared.model, shared.train, shared.activations, dictionary, top=spec.top),

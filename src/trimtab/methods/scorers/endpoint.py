@@ -1,10 +1,10 @@
 """A chat model behind an OpenAI-compatible API."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from json import JSONDecodeError
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 from urllib.parse import parse_qsl, urlsplit
 
 from pydantic import Field, model_validator
@@ -27,7 +27,11 @@ class CutOff(Exception):
     """A model used all the tokens that it was allowed before it began its answer."""
 
 
-def _was_filtered(error: Any) -> bool:
+Send = Callable[[Any, str, set[str]], str | None]
+"""Given a client, a question and the secrets to hide in the answer, it gives the answer, or None if there is none."""
+
+
+def was_filtered(error: Any) -> bool:
     """Whether the provider's content filter rejected this one question. LiteLLM says so only in its message."""
     if getattr(error, "status_code", None) != 400:
         return False
@@ -47,6 +51,11 @@ def _text_of(completion: Any) -> str | None:
 
 class Endpoint(Spec):
     """A chat model behind an OpenAI-compatible API. It needs the `judge` extra."""
+
+    role: ClassVar[str] = "judge"
+    """What messages call the model."""
+    remedy: ClassVar[str] = "Check its url, model and key."
+    """What to do when the endpoint refuses a request."""
 
     url: PublicUrl | None = None
     """Such as `http://127.0.0.1:8000/v1`. It is stored with the results, so its path must be a usual API prefix."""
@@ -88,7 +97,7 @@ class Endpoint(Spec):
         return self._public_url or str(urlsplit(self._url()).hostname)
 
     def verify(self) -> None:
-        needs("openai", "judge", "A judge at an endpoint")
+        needs("openai", "judge", f"The {self.role} at an endpoint")
         self._url()
         self._key()
 
@@ -102,7 +111,9 @@ class Endpoint(Spec):
         except ValueError:
             usable = False
         if not (usable and url.isprintable()):
-            raise BadInput(f"The environment variable {self.url_env} must hold the judge's http(s) URL, on one line.")
+            raise BadInput(
+                f"The environment variable {self.url_env} must hold the {self.role}'s http(s) URL, on one line."
+            )
         return url.rstrip("/")
 
     def _key(self) -> str | None:
@@ -110,7 +121,7 @@ class Endpoint(Spec):
             return None
         key = os.environ.get(self.key_env, "").strip()
         if not (key and key.isascii() and key.isprintable()):
-            raise BadInput(f"The environment variable {self.key_env} must hold the judge's key, on one line.")
+            raise BadInput(f"The environment variable {self.key_env} must hold the {self.role}'s key, on one line.")
         return key
 
     def _client(self) -> Any:
@@ -133,39 +144,54 @@ class Endpoint(Spec):
             max_retries=self.retries,
         )
 
+    def limits(self, tokens: int) -> dict[str, int]:
+        """The keys of a request for a reply of at most this many tokens."""
+        return {"max_tokens": tokens, "temperature": 0} if self.api == "chat" else {"max_completion_tokens": tokens}
+
     def ask(self, questions: Sequence[str], tokens: int, progress: Progress) -> Iterator[tuple[str, str]]:
         """Each question with its answer, as they arrive.
 
         A question yields nothing if a content filter rejects it, or if the response is no chat completion.
+        """
+
+        def send(client: Any, question: str, secrets: set[str]) -> str | None:
+            messages = [{"role": "user", "content": question}]
+            try:
+                text = _text_of(
+                    client.chat.completions.create(model=self.model, messages=messages, **self.limits(tokens))
+                )
+            except (JSONDecodeError, AttributeError, IndexError, TypeError):
+                return None
+            return text and redacted(text, secrets)
+
+        return self.send_each(questions, send, progress)
+
+    def send_each(self, questions: Sequence[str], send: Send, progress: Progress) -> Iterator[tuple[str, str]]:
+        """Send several questions at once, and yield each with its answer. A failure is raised after the last answer.
+
         The client retries time-outs, 408, 409, 429 and 5xx with exponential backoff, and obeys Retry-After.
         """
         import openai
 
         client, key = self._client(), self._key()
-        limits = {"max_tokens": tokens, "temperature": 0} if self.api == "chat" else {"max_completion_tokens": tokens}
         # Servers quote a rejected key or path back.
         secrets = private_parts(self._url()) | ({key} if key else set())
         secrets_in_answers = {secret for secret in secrets if secret == key or len(secret) >= _SHORTEST_TOKEN}
 
         def one(question: str) -> str | None:
-            messages = [{"role": "user", "content": question}]
             try:
-                text = _text_of(client.chat.completions.create(model=self.model, messages=messages, **limits))
-                return text and redacted(text, secrets_in_answers)
-            except (JSONDecodeError, AttributeError, IndexError, TypeError):
-                return None
+                return send(client, question, secrets_in_answers)
             except openai.APIError as error:
-                if _was_filtered(error):
+                if was_filtered(error):
                     return None
                 refused = getattr(error, "status_code", None) in _REFUSED_STATUSES
                 cause = redacted(str(error), secrets)[:300]
             # Raised outside the handler, so that no chained error carries a secret into a log.
             if refused:
-                raise BadInput(
-                    f"The judge at {self._place} refused the request: {cause}. Check its url, model and key."
-                )
+                raise BadInput(f"The {self.role} at {self._place} refused the request: {cause}. {self.remedy}")
             raise Problem(
-                f"The judge at {self._place} failed after {self.retries} retries: {cause} Its answers so far are kept."
+                f"The {self.role} at {self._place} failed after {self.retries} retries: {cause} "
+                "Its answers so far are kept."
             )
 
         with redacting_logs(secrets), client, ThreadPoolExecutor(self.concurrency) as pool:
@@ -173,7 +199,7 @@ class Endpoint(Spec):
             failure: BaseException | None = None
             try:
                 for finished, future in enumerate(as_completed(pending), 1):
-                    progress.tell("Asking the judge", finished, len(pending))
+                    progress.tell(f"Asking the {self.role}", finished, len(pending))
                     if future.cancelled():
                         continue
                     if error := future.exception():
