@@ -22,8 +22,8 @@ from trimtab.kinds.neurons.kind import NEURONS
 from trimtab.kinds.probe.kind import PROBE
 from trimtab.kinds.sleeper.kind import SLEEPER_KIND
 from trimtab.kinds.steer.kind import STEER
-from trimtab.kinds.world.kind import WORLD
 from trimtab.kinds.tasks.kind import TASKS
+from trimtab.kinds.world.kind import WORLD
 
 K = TypeVar("K", bound=StudyKind)
 

@@ -38,8 +38,8 @@ from trimtab.kinds.steer.persona_assets import contrast_written_by
 from trimtab.kinds.steer.persona_spec import Persona
 from trimtab.kinds.steer.screening_spec import Screening
 from trimtab.kinds.steer.spec import DirectionSource, Evaluate, Steer
-from trimtab.kinds.world.spec import World
 from trimtab.kinds.tasks.spec import Tasks
+from trimtab.kinds.world.spec import World
 from trimtab.methods.forms import Extraction
 from trimtab.methods.scorers import TextScorer
 from trimtab.model.spec import ModelSpec, Reading
