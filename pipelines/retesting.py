@@ -1,5 +1,6 @@
 """`trimtab retest`: write the study that evaluates a frozen edit or monitor on another model, and run it."""
 
+import shlex
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -50,6 +51,19 @@ def study_under_an_edit(home: Home, original: Report, target: str) -> StudyFile:
     return study_on(home, location, original.result.study, "under", settings, label=report.result.study)
 
 
+def _refuse_to_drop_an_edit(report: Report) -> None:
+    """A retest starts from the original result, which has no edit. The edit needs a test of its own on a new model."""
+    link = report.study_file.study.retest if report.is_a_retest else None
+    if link and link.edit:
+        of_the_edit = shlex.join(["trimtab", "retest", link.edit.study, "--model", "MODEL"])
+        of_the_monitor = shlex.join(["trimtab", "retest", link.study, "--edit", "THAT_RETEST"])
+        raise BadInput(
+            f"{report.result.study} tests a monitor under the edit of {link.edit.study}, and that edit belongs to its "
+            f"own model. Retest the edit on the new model, and then the monitor under that retest:\n"
+            f"  {of_the_edit}\n  {of_the_monitor}"
+        )
+
+
 def _run(home: Home, write: Callable[[], StudyFile], watcher: Listener | None, warn: Warn | None) -> Record:
     with explained(home.root):
         file = write()
@@ -92,9 +106,11 @@ def retest(
     if bool(edit) == has_model:
         raise BadInput("Give either `--model`, or for a monitor `--edit`, whose own model is then used.")
     home = home or Home.from_environment()
-    original = home.names.original_of(report_of(home, str(target)))
+    report = report_of(home, str(target))
+    original = home.names.original_of(report)
     if edit:
         return _run(home, partial(study_under_an_edit, home, original, str(edit)), watcher, warn)
+    _refuse_to_drop_an_edit(report)
     if isinstance(model, str | Path):
         return retest_result(home, original, model, watcher, warn)
     comparing = Comparing(home, original.result.study, original)

@@ -47,6 +47,7 @@ def test_its_audit_leads_back_to_the_edit_and_it_passes_a_night(results, served_
         (["sad", "--edit", "sad"], "only a monitor can be retested under an edit"),
         (["watch", "--edit", "watch"], "watch has no edit"),
         (["watch", "--edit", "sad", "--model", "other"], "Give either"),
+        (["watch_under_sad", "--model", "other"], "sad --model MODEL\n  trimtab retest watch --edit"),
         (["watch"], "Give either"),
     ],
 )
