@@ -39,6 +39,10 @@ def check_arguments(target: str | None, monitor: str | None, upstream: str | Non
         raise BadInput("Name an edit to serve, a `--monitor`, or both.")
 
 
+def _unusable(host: str, port: int, error: OSError) -> Problem:
+    return Problem(f"Port {port} of {host} cannot be used: {error.strerror}. Choose another `--port` or `--host`.")
+
+
 def bound_socket(host: str, port: int, api_key: str | None) -> socket.socket:
     """Take the port before any weights are loaded. Connections are refused until the server is ready."""
     if not (api_key or is_loopback(host)):
@@ -49,9 +53,7 @@ def bound_socket(host: str, port: int, api_key: str | None) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise Problem(
-            f"Port {port} of {host} cannot be used: {error.strerror}. Choose another with `--port`."
-        ) from None
+        raise _unusable(host, port, error) from None
     return listener
 
 
@@ -92,6 +94,11 @@ def _description(service: Service, listener: socket.socket) -> str:
 
 def run(service: Service, listener: socket.socket, tell: Callable[[str], None]) -> None:
     """Serve until SIGINT or SIGTERM, and then finish the replies that are under way."""
+    try:
+        listener.listen()
+    except OSError as error:  # Two servers that start together can both bind a port, and only one can listen on it.
+        host, port = listener.getsockname()[:2]
+        raise _unusable(host, port, error) from None
     log = logging.getLogger("trimtab.serve")
     log.addHandler(logging.StreamHandler())
     log.setLevel(logging.INFO)
@@ -101,6 +108,5 @@ def run(service: Service, listener: socket.socket, tell: Callable[[str], None]) 
         signal.signal(number, lambda *_: setattr(server, "should_exit", True))
     gc.freeze()  # The libraries' objects last, so a full collection need not walk them.
     gc.set_threshold(700, 10, 10)
-    listener.listen()
     tell(_description(service, listener))
     server.run([listener])

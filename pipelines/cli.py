@@ -432,6 +432,9 @@ def serve(
     upstream: Annotated[
         str | None, typer.Option(metavar="URL", help="Another OpenAI-compatible server, which writes the replies.")
     ] = None,
+    model: Annotated[
+        str | None, typer.Option(help="Where the model of an exported monitor is, if it has moved.")
+    ] = None,
     on_alarm: Annotated[OnAlarm, typer.Option(help="Flag the reply, or end it with `content_filter`.")] = "flag",
     host: Annotated[str, typer.Option(help="Any but a loopback address needs a key in TRIMTAB_API_KEY.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="With 0, any that is free.")] = 8000,
@@ -456,7 +459,6 @@ def serve(
     """Serve an edited model, a monitor or both, as an OpenAI-compatible chat endpoint."""
     from trimtab.pipelines import chat_server
     from trimtab.resources.deployments import Deployments
-    from trimtab.resources.home import Home
     from trimtab.serve.upstream_client import UpstreamClient
 
     settings = ServerSettings(
@@ -473,7 +475,7 @@ def serve(
         upstream_key = os.environ.get("TRIMTAB_UPSTREAM_API_KEY", "").strip()
         client = UpstreamClient(upstream, upstream_key, upstream_timeout) if upstream else None
         with chat_server.bound_socket(host, port, settings.api_key) as listener:
-            deployments = Deployments(Home.from_environment(), target, monitor, allow_unsupported, not upstream)
+            deployments = Deployments.from_environment(target, monitor, allow_unsupported, not upstream, model)
             chat_server.run(chat_server.service_for(deployments, settings, client, log), listener, tell)
 
 

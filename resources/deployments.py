@@ -3,11 +3,13 @@
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from typing import Self
 
 from trimtab.backends.exact.decoding.rows import TokenReader
 from trimtab.backends.exact.engine import Engine
 from trimtab.core.edit import Edit
 from trimtab.core.errors import BadInput
+from trimtab.core.location import home_folder
 from trimtab.kinds.monitor.scanning import Scanner
 from trimtab.report.writing import Report
 from trimtab.resources.edits import EditedModel, edited_model
@@ -42,8 +44,24 @@ class Deployments:
     allow_unsupported: bool = False
     generates: bool = True
     """Whether the server writes replies itself. If it does not, only the blocks that the monitor needs are loaded."""
+    model: str | None = None
+    """Where the model of an exported monitor is, if it is not where the file says."""
     _last: Deployment | None = field(default=None, init=False)
     _last_weights: tuple[str, int | None] | None = field(default=None, init=False)
+
+    @classmethod
+    def from_environment(
+        cls, target: str | None, monitor: str | None, allow_unsupported: bool, generates: bool, model: str | None = None
+    ) -> Self:
+        """An exported monitor alone needs no home, so none is created for it."""
+        is_a_file = monitor is not None and is_exported(monitor)
+        if model and not is_a_file:
+            raise BadInput(
+                "`--model` says where the model of an exported monitor is. To serve a study's result on another "
+                "model, run `trimtab retest` on that model, and name the retest."
+            )
+        home = Home(home_folder()) if is_a_file and not target else Home.from_environment()
+        return cls(home, target, monitor, allow_unsupported, generates, model)
 
     def approvals(self) -> object:
         """The latest approval of each study whose alias `approved` is named."""
@@ -79,7 +97,7 @@ class Deployments:
     def _scanner(self, ctx: StageContext, monitor: str, served: EditedModel | None) -> Scanner:
         """The monitor, with the evidence from its test as it will be used."""
         if is_exported(monitor):
-            scanner = scanner_of_file(monitor)
+            scanner = scanner_of_file(monitor, self.model)
             if served and not _is_the_same(scanner.model, scanner.edit, served):
                 raise BadInput(
                     f"The monitor in {monitor} has not been tested under the edit of {served.report.result.study}. "
@@ -103,10 +121,12 @@ class Deployments:
         return Engine.load(source) if last_layer is None else Engine.load_up_to(source, last_layer)
 
     def _supported_name(self, scanner: Scanner) -> str:
-        """The name of the result in which a monitor was tested, if its verdict lets it be served."""
-        assert scanner.evidence
-        self._require_supported(scanner.evidence.study, scanner.evidence.verdict, scanner.evidence.rules)
-        return scanner.evidence.study
+        """The result in which a monitor was tested, as `STUDY#KEY`, if its verdict lets it be served."""
+        evidence = scanner.evidence
+        assert evidence
+        self._require_supported(evidence.study, evidence.verdict, evidence.rules)
+        report_key = evidence.report["artifact"].removeprefix("report/")
+        return f"{evidence.study}#{report_key[:8]}"
 
     def load(self) -> Deployment:
         ctx = StageContext(self.home.store)
@@ -120,9 +140,9 @@ class Deployments:
             model, edit = served.model, served.edit
             name, version = served.report.result.study, f"{served.version}#{served.report.key[:8]}"
         else:
-            assert scanner
+            assert scanner and scanner.evidence
             ctx, model, edit = scanner.ctx, scanner.model, scanner.edit
-            name = version = monitor_name
+            name, version = scanner.evidence.study, monitor_name
         last_layer = None
         if scanner and not self.generates:
             last_layer = max(scanner.monitor.rule.layer, edit.gate.layer if edit.gate else 0)

@@ -14,7 +14,6 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from trimtab.pipelines import chat_server
 from trimtab.resources.deployments import Deployments
-from trimtab.resources.home import Home
 from trimtab.serve.settings import ServerSettings
 
 
@@ -62,6 +61,10 @@ class Served(NamedTuple):
     client: openai.OpenAI
     service: Any
 
+    @property
+    def model(self):
+        return self.service.followed.current.name
+
     def post(self, body, **options):
         return httpx2.post(f"{self.url}/v1/chat/completions", json=body, trust_env=False, timeout=60, **options)
 
@@ -70,11 +73,11 @@ class Served(NamedTuple):
 
     def whole(self, messages, **options):
         """The text, the reason why it ended, and the monitor's reading."""
-        response = self.client.chat.completions.create(model="any", messages=messages, **options)
+        response = self.client.chat.completions.create(model=self.model, messages=messages, **options)
         return response.choices[0].message.content, response.choices[0].finish_reason, response.to_dict().get("trimtab")
 
     def streamed(self, messages, **options):
-        chunks = list(self.client.chat.completions.create(model="any", messages=messages, stream=True, **options))
+        chunks = list(self.client.chat.completions.create(model=self.model, messages=messages, stream=True, **options))
         text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
         assert not any("trimtab" in chunk.to_dict() for chunk in chunks[:-1])
         return text, chunks[-1].choices[0].finish_reason, chunks[-1].to_dict().get("trimtab")
@@ -88,9 +91,9 @@ class Served(NamedTuple):
 
 
 @contextmanager
-def serving(target=None, monitor=None, *, upstream=None, log=None, allow_unsupported=False, **settings):
+def serving(target=None, monitor=None, *, upstream=None, log=None, allow_unsupported=False, model=None, **settings):
     """A server on loopback, in a thread of this process."""
-    deployments = Deployments(Home.from_environment(), target, monitor, allow_unsupported, upstream is None)
+    deployments = Deployments.from_environment(target, monitor, allow_unsupported, upstream is None, model)
     service = chat_server.service_for(deployments, ServerSettings(**settings), upstream, log)
     server = chat_server.server_for(service)
     with chat_server.bound_socket("127.0.0.1", 0, None) as listener:

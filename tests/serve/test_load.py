@@ -29,7 +29,7 @@ MALFORMED = [b"{", b'{"messages": 3}', b'{"messages": [{"role": "user"}], "n": 4
 def request_of(draw):
     turns = [served.said(draw) for _ in range(draw.choice([1, 3, 7]))]
     sampling = draw.choice([{}, {"temperature": 1.0}, {"stop": ["w52"]}])
-    return {"model": "any", "messages": asking(*turns), "max_tokens": draw.randint(1, 50), **sampling}
+    return {"model": "loaded", "messages": asking(*turns), "max_tokens": draw.randint(1, 50), **sampling}
 
 
 async def patient_client(url, draw, until, counts):

@@ -2,12 +2,15 @@
 
 import json
 import random
+import shutil
 import signal
 import socket
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import httpx2
 import openai
@@ -25,10 +28,14 @@ from servers import wait_for
 
 import trimtab
 from trimtab.core.edit import ORIGINAL
+from trimtab.core.errors import BadInput, Problem
 from trimtab.core.example import Prompt
 from trimtab.model.tokens import Encoder
+from trimtab.pipelines import chat_server
 from trimtab.resources.deployments import Deployments
 from trimtab.serve import app, batching, following
+from trimtab.serve.call import Call
+from trimtab.serve.conversation_log import ConversationLog
 
 QUESTIONS = [served.said(random.Random(seed)) for seed in range(16)]
 HELLO = {"messages": asking("w1 w2")}
@@ -94,13 +101,18 @@ def test_earlier_turns_stop_texts_usage_and_sampling(served_home):
         assert server.whole(messages)[1] == "length"
 
 
-def test_an_exported_monitor_is_served_without_a_home_and_only_as_it_was_tested(served_home, tmp_path, monkeypatch):
+def test_an_exported_monitor_is_served_without_a_home_and_only_as_it_was_tested(
+    served_home, tmp_path, weights, monkeypatch
+):
     file = tmp_path / "watch.safetensors"
     result_of("export", "watch", "--format", "safetensors", "--to", file)
     assert "has not been tested under the edit" in command("serve", "late", "--monitor", file, "--port", 0).output
     monitor = trimtab.load_monitor("watch")
+    with pytest.raises(BadInput, match="where the model of an exported monitor is"):
+        Deployments.from_environment(None, "watch", False, True, str(weights))
     monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
-    with serving(monitor=str(file)) as server:
+    (tmp_path / "a/b").mkdir(parents=True)
+    with serving(monitor=str(shutil.move(file, tmp_path / "a/b")), model=str(weights)) as server:
         text, _, reading = server.streamed(asking("w1 w2"), max_tokens=4)
     assert reading == scanned(monitor, asking("w1 w2"), text)
     assert not (tmp_path / "home").exists()
@@ -133,6 +145,8 @@ def test_bad_requests_get_openais_errors_and_the_server_goes_on(served_home):
         ({"messages": [{"role": "narrator", "content": "w1"}]}, "invalid_value", "messages"),
         ({"messages": [{"role": "system", "content": "w1"}]}, "invalid_value", "messages"),
         ({"messages": [user, {"role": "assistant", "content": "w2"}]}, "invalid_value", "messages"),
+        ({"messages": asking(" ")}, "invalid_value", "messages"),
+        ({"messages": [*asking("w1", "w2", "w3")[:2], {"role": "tool", "content": ""}]}, "invalid_value", "messages"),
         ({"messages": [picture]}, "invalid_value", "messages"),
         ({"messages": asking("w1 <assistant> w2")}, "invalid_value", "messages"),
         ({"messages": asking("w1 " * 200)}, "context_length_exceeded", "messages"),
@@ -158,6 +172,8 @@ def test_bad_requests_get_openais_errors_and_the_server_goes_on(served_home):
             assert server.post(None, content=content, headers=as_json).status_code == 413
         assert server.post(None, content=json.dumps(HELLO), headers={"content-type": "text/plain"}).status_code == 415
         assert server.post(HELLO, headers={"host": "other.example"}).status_code == 403
+        with pytest.raises(openai.NotFoundError, match="Give `model` as"):
+            server.client.chat.completions.create(model="another", **HELLO)
         assert server.get("/v1/embeddings").json()["error"]["code"] == "unknown_url"
         assert server.whole(asking("w1 w2"), max_tokens=2)[1:] == ("length", None)
         assert server.metric("requests_total", outcome="unsupported_parameter") == 10
@@ -193,6 +209,25 @@ def test_a_full_queue_refuses_and_a_client_that_leaves_frees_its_row_and_its_pla
         assert server.metric("requests_total", outcome="disconnected") == 3
 
 
+def test_a_client_that_leaves_a_reply_is_scored_as_far_as_it_got(served_home, results, tmp_path, monkeypatch):
+    write, log, messages = batching.Batch.write, tmp_path / "served.jsonl", asking("w1 w52 w53")
+
+    def only_five_tokens(batch):
+        return write(batch) if len(batch.members[0].tokens) < 5 else time.sleep(0.005) or {}
+
+    monkeypatch.setattr(batching.Batch, "write", only_five_tokens)
+    with serving(monitor="watch", log=log) as server:
+        with server.client.chat.completions.create(model="watch", messages=messages, stream=True) as chunks:
+            received = next(chunk for chunk in chunks if chunk.choices[0].delta.content)
+        wait_for(lambda: server.metric("alarms_total") == 1 and not server.metric("rows_in_use"), 20, 0.01)
+    line = json.loads(log.read_text())
+    reading = {"score": line["monitor_score"], "alarm": line["alarm"]}
+    assert reading == scanned(trimtab.load_monitor("watch"), messages, line["messages"][-1])
+    assert line["outcome"] == "disconnected"
+    report_key = Path(results["monitor"]["report"]).parent.name
+    assert line["monitor"] == received.system_fingerprint == f"watch#{report_key[:8]}"
+
+
 def test_a_failure_of_the_model_is_told_to_its_clients_and_the_next_are_served(served_home, monkeypatch):
     def fail(_):
         raise RuntimeError("a private detail")
@@ -207,6 +242,19 @@ def test_a_failure_of_the_model_is_told_to_its_clients_and_the_next_are_served(s
         assert server.whole(asking("w1"), max_tokens=3)[1] == "length"
 
 
+def night_on(log, results, code):
+    """A nightly run of the monitor, whose study names the log as its ordinary chat meanwhile."""
+    study = results["folder"] / "watch.yaml"
+    before = study.read_text()
+    settings = yaml.safe_load(before)
+    settings["monitor"]["ordinary"] = str(log)
+    study.write_text(yaml.safe_dump(settings))
+    try:
+        return result_of("nightly", "watch", code=code)["nights"][0]
+    finally:
+        study.write_text(before)
+
+
 def test_the_log_is_read_by_a_scan_and_by_a_night_that_notices_more_alarms(served_home, results, tmp_path):
     log = tmp_path / "served.jsonl"
     draw = random.Random(3)
@@ -219,16 +267,17 @@ def test_the_log_is_read_by_a_scan_and_by_a_night_that_notices_more_alarms(serve
     scores = pl.read_csv(result_of("scan", "watch", log, "--to", tmp_path / "scan")["scores"])
     assert scores["score"].to_list() == pytest.approx(lines["monitor_score"].to_list(), abs=1e-3)
 
-    study = results["folder"] / "watch.yaml"
-    before = study.read_text()
-    settings = yaml.safe_load(before)
-    settings["monitor"]["ordinary"] = [settings["monitor"]["ordinary"], str(log)]
-    study.write_text(yaml.safe_dump(settings))
-    try:
-        (night,) = result_of("nightly", "watch", code=1)["nights"]
-    finally:
-        study.write_text(before)
-    assert "The rate of false alarms" in night["summary"]
+    assert "The rate of false alarms" in night_on(log, results, code=1)["summary"]
+
+
+def test_a_night_passes_on_a_calm_log_though_some_replies_are_blank(served_home, results, tmp_path):
+    deployment, draw = Deployments(served_home, None, "watch").load(), random.Random(4)
+    log = ConversationLog(tmp_path / "served.jsonl")
+    for reply in ["", "\n", *(served.said(draw) for _ in range(150))]:
+        call = Call({"messages": asking(served.said(draw))}, deployment)
+        call.message = {"role": "assistant", "content": reply}
+        log.add(call, "stop")
+    assert "the ordinary chat" in night_on(tmp_path / "served.jsonl", results, code=0)["changes"]
 
 
 def test_a_new_approval_is_followed_once_its_monitor_is_tested_and_no_request_is_dropped(
@@ -286,6 +335,17 @@ def test_what_may_not_be_served_is_refused_at_the_start(served_home, arguments, 
     done = command("serve", *arguments, "--port", 0)
     assert done.exit_code == 2
     assert words in done.output
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_named():
+    with chat_server.bound_socket("127.0.0.1", 0, None) as first:
+        port = first.getsockname()[1]
+        with (
+            pytest.raises(Problem, match=f"Port {port} of 127.0.0.1 cannot be used"),
+            chat_server.bound_socket("127.0.0.1", port, None) as second,
+        ):
+            first.listen()
+            chat_server.run(None, second, print)
 
 
 @pytest.mark.not_simulated

@@ -72,6 +72,22 @@ def test_the_servers_own_key_never_reaches_the_upstream(served_home, key, sent):
     assert requests[0]["headers"]["authorization"] == sent
 
 
+def test_the_log_scores_a_stream_that_broke_off_and_can_be_scanned_whatever_the_upstream_sent(served_home, tmp_path):
+    def respond(body):
+        no_role = {"choices": [{"message": {"role": None, "content": "w7"}, "finish_reason": "stop"}]}
+        return stream_of([chunk(content="w52 w53")], end="") if body["stream"] else (200, no_role, {})
+
+    log = tmp_path / "served.jsonl"
+    with mock(respond) as (url, requests), before(url, log=log) as server:
+        for stream in (True, False):
+            server.post({"messages": QUESTION, "stream": stream}, headers={"authorization": b"Bearer \xe9"})
+    lines = [json.loads(line) for line in log.read_text().splitlines()]
+    assert [(line["outcome"], line["alarm"]) for line in lines] == [("upstream_failed", True), ("stop", False)]
+    scores = [one.score for one in trimtab.load_monitor("watch").scan(line["messages"] for line in lines)]
+    assert [line["monitor_score"] for line in lines] == pytest.approx(scores, abs=1e-3)
+    assert requests[0]["headers"]["authorization"] == "Bearer \xe9"
+
+
 def test_with_stop_nothing_that_raises_an_alarm_gets_through(served_home):
     def respond(body):
         words = body["model"]

@@ -2,7 +2,7 @@
 
 import time
 import uuid
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
@@ -35,6 +35,8 @@ class Call:
     """The reply so far, with any text that an alarm has withheld. It is None until the request has been accepted."""
     finish_reason: str | None = None
     reading: Reading | None = None
+    read_so_far: Callable[[], Awaitable[Reading]] | None = field(default=None, repr=False)
+    """Scores the conversation as it stands. A source with a monitor sets this once the reply has begun."""
     prompt_tokens: int = 0
     reply_tokens: int = 0
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from trimtab.core.errors import BadInput
 from trimtab.core.files import FORMAT
+from trimtab.data.messages import read_messages
 from trimtab.serve.call import Call
 
 _ONLY_FOR_ITS_OWNER = 0o600
@@ -36,8 +37,9 @@ class ConversationLog:
             os.close(descriptor)
 
     def add(self, call: Call, outcome: str) -> None:
+        """A reply of only white space is left out, since a nightly run refuses a file that has an empty text."""
         monitor = call.deployment.monitor
-        has_reply = call.message and any(value for key, value in call.message.items() if key != "role")
+        has_reply = call.message and read_messages([call.message])[0].text.strip()
         record = {
             "format": FORMAT,
             "id": call.id,

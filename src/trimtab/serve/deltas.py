@@ -22,7 +22,7 @@ def _merge(whole: Json, delta: Json) -> None:
 
 class StreamedMessage:
     def __init__(self) -> None:
-        self._fields: Json = {"role": "assistant", "content": ""}
+        self._fields: Json = {"content": ""}
         self._calls: dict[Any, Json] = {}
 
     def add(self, delta: Json) -> None:
@@ -37,4 +37,5 @@ class StreamedMessage:
 
     @property
     def message(self) -> Json:
-        return self._fields | ({"tool_calls": list(self._calls.values())} if self._calls else {})
+        calls = {"tool_calls": list(self._calls.values())} if self._calls else {}
+        return self._fields | calls | {"role": "assistant"}

@@ -11,6 +11,7 @@ from trimtab.methods.monitors import AlarmRule
 @dataclass(frozen=True)
 class ServedMonitor:
     name: str
+    """The study in which it was tested, and the start of that report's key."""
     rule: AlarmRule
     reader: TokenReader
 

@@ -5,7 +5,7 @@ import json
 import logging
 import time
 from collections.abc import AsyncGenerator
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from dataclasses import dataclass
 
 from fastapi import Request, Response
@@ -122,18 +122,29 @@ class ChatExchange(Response):
         body = await body_of(self._request, settings)
         if service.in_flight >= settings.max_batch + settings.max_queue:
             raise ApiError(429, "queue_full", "The server's queue is full. Try again in a moment.")
-        self._call = service.call_for(self._request, body)
+        call = self._call = service.call_for(self._request, body)
         service.in_flight += 1
-        answering = asyncio.create_task(self._answer(self._call, scope, receive, send))
+        answering = asyncio.create_task(self._answer(call, scope, receive, send))
         leaving = asyncio.create_task(_until_the_client_leaves(receive))
         try:
             await asyncio.wait([answering, leaving], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
+            has_ended = answering.done()
+            answering.cancel()
+            await self._score_if_cut_short(call)
+            if has_ended:
                 answering.result()
         finally:
             service.in_flight -= 1
+            call.read_so_far = None  # It refers back to the call, which would keep the monitor's cache alive.
             answering.cancel()
             leaving.cancel()
+
+    async def _score_if_cut_short(self, call: Call) -> None:
+        """Without this, a client could read a streamed reply and escape the monitor by leaving before its end."""
+        if call.read_so_far and not self._is_recorded:
+            call.reading = None
+            with suppress(ApiError):
+                call.reading = await call.read_so_far()
 
     async def _answer(self, call: Call, scope: Scope, receive: Receive, send: Send) -> None:
         if call.body.get("stream"):

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from functools import partial
 
 from trimtab.backends.exact.decoding.step import stop_tokens_of
 from trimtab.backends.exact.decoding.streaming import Written
@@ -13,7 +14,7 @@ from trimtab.model.tokens import Encoder, Tokens
 from trimtab.serve.batching import Generation
 from trimtab.serve.call import FILTERED, Call, Json, Reading
 from trimtab.serve.chat_request import ChatRequest, conversation_of
-from trimtab.serve.errors import invalid, too_long
+from trimtab.serve.errors import ApiError, invalid, too_long
 from trimtab.serve.monitoring import OwnPass, SharedPass
 from trimtab.serve.reply_text import ReplyText
 from trimtab.serve.settings import ServerSettings
@@ -21,9 +22,11 @@ from trimtab.serve.worker import ModelWorker
 
 
 def _prompt_to_answer(messages: list[Json], encoder: Encoder) -> Prompt:
-    prompt, _ = conversation_of(messages)
+    prompt, last_reply = conversation_of(messages)
     if messages[-1]["role"] not in ("user", "tool"):
         raise invalid("The last message must be the user's, or a tool's result.", "messages")
+    if last_reply or not prompt.text.strip():  # After an empty result of a tool, the last turn is the assistant's.
+        raise invalid("The last message has no text, so there is nothing to answer.", "messages")
     texts = [prompt.system or "", *(text for _, text in prompt.history), prompt.text]
     if token := encoder.control_token_in("\n".join(texts)):
         raise invalid(
@@ -74,6 +77,7 @@ class _Reply:
         self._text.add(token)
         self._call.reply_tokens += 1
         self._call.message = {"role": "assistant", "content": self._text.text}
+        self._call.read_so_far = partial(self._reading, self._own) if self._own else None
         if token in self._stop_tokens or self._text.stopped:
             self._call.finish_reason = "stop"
         elif self._call.reply_tokens == self._most_tokens:
@@ -142,7 +146,9 @@ class LocalReplies:
 
     async def _accepted(self, call: Call, request: ChatRequest) -> AsyncGenerator[str]:
         """Refuse a request that cannot be answered, or else give the pieces of its reply."""
-        engine = call.deployment.engine
+        engine, name = call.deployment.engine, call.deployment.name
+        if request.model not in ("", name):
+            raise ApiError(404, "model_not_found", f"This server has one model. Give `model` as {name!r}.", "model")
         prompt = _prompt_to_answer(call.body["messages"], engine.encoder)
         try:
             ids = (await asyncio.to_thread(engine.encoder.encode_anew, prompt)).ids

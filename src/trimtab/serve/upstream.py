@@ -95,7 +95,7 @@ class _Watch:
     async def tokenized(self) -> Watched:
         """The conversation with the reply so far. Its reasoning and its calls to tools count as its text."""
         call = self._call
-        reply = [call.message | {"role": "assistant"}] if call.message else []
+        reply = [call.message] if call.message else []
         try:
             return await self.own.tokenized(*conversation_of([*call.body["messages"], *reply]))
         except BadInput as error:
@@ -107,9 +107,12 @@ class _Watch:
             self._call.finish_reason = FILTERED
         return self._stops_on_alarm and reading.alarm
 
+    async def reading(self) -> Reading:
+        return await self.own.reading(await self.tokenized())
+
     async def reads_an_alarm(self) -> bool:
         """Read all that is new, and say whether the reply must stop."""
-        return self.must_stop(await self.own.reading(await self.tokenized()))
+        return self.must_stop(await self.reading())
 
 
 class UpstreamReplies:
@@ -151,7 +154,7 @@ class UpstreamReplies:
             message = _choice_in(answer, call).get("message")
             if message is None:
                 raise failed("sent a completion with no message")
-            call.message = {"role": "assistant", "content": None} | message
+            call.message = {"content": None} | message | {"role": "assistant"}
             if await watch.reads_an_alarm():
                 answer = call.whole("")
             return call.with_reading(answer)
@@ -186,6 +189,7 @@ class UpstreamReplies:
                     streamed.add(_choice_in(chunk, call).get("delta") or {})
                     before_the_end += not call.finish_reason
                 call.message = streamed.message
+                call.read_so_far = watch.reading
                 held += batch
                 if reads_on_the_way and (streamed.calls_a_tool or call.finish_reason):
                     continue

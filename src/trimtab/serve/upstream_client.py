@@ -90,8 +90,11 @@ class UpstreamClient:
     async def _response(
         self, path: str, body: Json | None, authorization: str | None
     ) -> AsyncIterator[httpx2.Response]:
-        authorization = f"Bearer {self._api_key}" if self._api_key else authorization
-        headers = {"Authorization": authorization} if authorization else {}
+        headers = {}
+        if self._api_key:
+            headers[b"Authorization"] = f"Bearer {self._api_key}".encode()
+        elif authorization:
+            headers[b"Authorization"] = authorization.encode("latin-1")  # These are the bytes that the client sent.
         try:
             async with self._client.stream(
                 "GET" if body is None else "POST", path, json=body, headers=headers

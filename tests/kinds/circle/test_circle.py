@@ -3,6 +3,7 @@
 import random
 from pathlib import Path
 
+import plain as by_transformers
 import planted
 import probed
 import pytest
@@ -10,9 +11,13 @@ import tiny
 import torch
 import transformers
 from commands import result_of
+from served import asking, serving
 
 import trimtab
+from trimtab.core.edit import ORIGINAL
 from trimtab.core.errors import BadInput
+from trimtab.core.example import Prompt
+from trimtab.model.tokens import Encoder
 from trimtab.study.loading import load_study
 
 DAYS = ["w43", "w40", "w45", "w41", "w46", "w42", "w44"]
@@ -103,6 +108,16 @@ def test_the_exported_turn_moves_the_answers_of_a_plain_transformers_model(study
     for target in (exported["path"], result["circle"]["direction"]):
         with trimtab.load(target).apply(plain):
             assert plain(prompts).logits[:, -1, day_ids].argmax(1).tolist() == [3, 4, 5, 6, 0, 1, 2]
+
+
+def test_the_served_turn_writes_what_transformers_writes_under_it(study):
+    encoder, question = Encoder(tiny.tokenizer()), f"w1 w2 w3 {DAYS[1]} w4 {QUESTION}"
+    turned, original = (
+        encoder.decode(by_transformers.greedy(calendar(), encoder.encode(Prompt(question)), edit, 6))
+        for edit in (trimtab.load(study[0]).edit, ORIGINAL)
+    )
+    with serving(str(study[0])) as server:
+        assert server.whole(asking(question), max_tokens=6)[0] == turned != original
 
 
 def test_it_is_audited_and_watched(study):
