@@ -2,6 +2,9 @@
 
 import calendar
 import csv
+import json
+import random
+from pathlib import Path
 
 import probed
 import pytest
@@ -28,6 +31,11 @@ UNORDERED = {
 }
 
 
+def length_criterion(result):
+    content = json.loads(Path(result["report"]).with_suffix(".json").read_text())
+    return next(gate["reason"] for gate in content["sections"]["circle"]["gates"] if gate["name"] == "Text length")
+
+
 def in_the_bundled_sentences(folder, name, words, **circle):
     """The result of a study whose labels are these words, each in the place of the day in every sentence."""
     with (BUNDLED_DATA / "weekdays.csv").open(encoding="utf-8") as file:
@@ -47,14 +55,14 @@ def in_the_bundled_sentences(folder, name, words, **circle):
     keys = {"probe": None, "data": data, "circle": {"order": words, **circle}}
     path = probed.write(folder, "openai-community/gpt2", lines, name, **keys)
     result = result_of("run", path)
-    print(name, result["verdict"], result["circle"])
+    print(name, result["verdict"], result["circle"], length_criterion(result))
     return result
 
 
 def test_the_weekdays_lie_in_their_order_and_the_answers_follow_a_turn():
     result = result_of("run", "weekdays")
     circle = result["circle"]
-    print(circle)
+    print(circle, length_criterion(result))
     assert (result["verdict"], circle["found"], circle["rank"]) == ("supported", DAYS, 1)
     assert not any(words["ordered"] for words in circle["unordered"].values())
 
@@ -74,3 +82,20 @@ def test_the_months_lie_on_a_circle(tmp_path):
 def test_numbers_lie_on_a_line(tmp_path):
     numbers = ["two", "three", "four", "five", "six", "seven", "eight", "nine"]
     assert in_the_bundled_sentences(tmp_path, "numbers", numbers, cyclic=False)["verdict"] == "supported"
+
+
+def test_labels_that_only_say_how_long_a_text_is_lie_on_a_line_and_are_not_supported(tmp_path):
+    draw = random.Random(0)
+    words = ["table", "river", "green", "walk", "paper", "cloud", "seven", "music", "stone", "window"]
+    lines = [
+        {
+            "text": " ".join(draw.choices(words, k=3 + 4 * place + draw.randrange(3))) + ".",
+            "label": place + 1,
+            "group": group,
+        }
+        for group, place in enumerate([*range(6)] * 60)
+    ]
+    keys = {"data": {"path": "rows.csv", "near_copies": "keep"}, "circle": {"order": [*range(1, 7)], "cyclic": False}}
+    result = result_of("run", probed.write(tmp_path, "openai-community/gpt2", lines, "lengths", probe=None, **keys))
+    print(result["circle"], length_criterion(result))
+    assert (result["circle"]["rank"], result["verdict"]) == (1, "not_supported")

@@ -143,22 +143,42 @@ class LabelledPoints:
     def means(self) -> Points:
         return label_means(self.points, self.labels, self.shape.labels)
 
+    def _mean_square_from(self, others: Float[np.ndarray, "#examples 2"]) -> float:
+        """The mean squared distance of the examples from other points. Every label weighs the same."""
+        return float(label_means(np.square(self.points - others), self.labels, self.shape.labels).mean(axis=0).sum())
+
+    @cached_property
+    def _variance(self) -> float:
+        return max(self._mean_square_from(self.means.mean(axis=0, keepdims=True)), _LEAST_VARIANCE)
+
     def fits(self, orders: Orders) -> Float[np.ndarray, " orders"]:
-        """The share of the examples' variance that the shape explains in each order. Every label weighs the same."""
-        squares = np.square(self.points - self.means.mean(axis=0))
-        variance = label_means(squares, self.labels, self.shape.labels).mean(axis=0).sum()
-        return self.shape.explained(self.means, orders) / max(variance, _LEAST_VARIANCE)
+        """The share of the examples' variance that the shape explains in each order."""
+        return self.shape.explained(self.means, orders) / self._variance
+
+    def share_explained_by(self, predicted: Float[np.ndarray, "examples 2"]) -> float:
+        """The share of the examples' variance that a prediction of each point explains, which is at least 0."""
+        return max(1 - self._mean_square_from(predicted) / self._variance, 0)
 
     @property
     def fit(self) -> float:
         """The fit of the order that is tested."""
         return float(self.fits(np.arange(self.shape.labels)[None])[0])
 
-    def fit_of(self, examples: Int[np.ndarray, " drawn"]) -> float:
-        """The same on a resample of the examples. A label that was not drawn keeps all of its own."""
-        is_drawn = np.bincount(self.labels[examples], minlength=self.shape.labels) > 0
-        examples = np.concatenate([examples, np.flatnonzero(~is_drawn[self.labels])])
-        return LabelledPoints(self.points[examples], self.labels[examples], self.shape).fit
+    def _resample(self, drawn: Int[np.ndarray, " drawn"]) -> tuple["LabelledPoints", Int[np.ndarray, " kept"]]:
+        """Some examples, and their indices. A label that was not drawn keeps all of its own."""
+        is_drawn = np.bincount(self.labels[drawn], minlength=self.shape.labels) > 0
+        kept = np.concatenate([drawn, np.flatnonzero(~is_drawn[self.labels])])
+        return LabelledPoints(self.points[kept], self.labels[kept], self.shape), kept
+
+    def fit_of(self, drawn: Int[np.ndarray, " drawn"]) -> float:
+        """The fit on a resample of the examples."""
+        resample, _ = self._resample(drawn)
+        return resample.fit
+
+    def lead_over(self, predicted: Float[np.ndarray, "examples 2"], drawn: Int[np.ndarray, " drawn"]) -> float:
+        """On a resample, the fit less the share that a rival's prediction of each point explains."""
+        resample, kept = self._resample(drawn)
+        return resample.fit - resample.share_explained_by(predicted[kept])
 
     def rank_among(self, others: Orders) -> int:
         """1 if the order that is tested fits better than all these. Ties count against it."""

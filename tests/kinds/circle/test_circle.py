@@ -150,6 +150,27 @@ def test_a_circle_that_the_model_does_not_read_fails_the_turn(tmp_path, shared_h
     assert [found[name] for name in ("Order", "Question", "Turn")] == ["passed", "passed", "failed"]
 
 
+def test_labels_that_only_go_with_the_length_of_their_texts_are_not_supported(tmp_path, shared_home):
+    made = tiny.model(config=tiny.CONFIGS["gpt2"]())
+    positions = made.transformer.wpe.weight
+    positions[:, 0] = 10 * torch.arange(len(positions))
+    draw = random.Random(0)
+    lines = [
+        {"text": " ".join(draw.choices(probed.OTHER, k=4 + 3 * rating + draw.randrange(3))), "label": rating}
+        for rating in [*range(6)] * 60
+    ]
+    circle = {"order": [*range(6)], "cyclic": False, "layers": [1]}
+    path = probed.write(tmp_path, tiny.save(tmp_path / "model", made), lines, "lengths", probe=None, circle=circle)
+    verdict = probed.built(path, shared_home, "circle_verdict").result
+    assert states(verdict) == {"Order": "passed", "Fit": "passed", "Text length": "failed"}
+
+
+def test_a_section_that_needs_two_classes_cannot_share_the_study(tmp_path, model):
+    path = write(tmp_path, model, sentences=1, turn=TURN)
+    path.write_text(path.read_text() + "steer: {behaviour: {phrases: [w52]}}\n")
+    assert "Give each a study of its own" in result_of("check", path, code=2)["error"]
+
+
 @pytest.mark.parametrize(
     ("circle", "message"),
     [

@@ -1,6 +1,7 @@
 """Test the order of the labels in the chosen plane, on held-out texts."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from trimtab.core.result import Result
 from trimtab.display.figures import interval
 from trimtab.kinds.circle.fit import Planes
 from trimtab.kinds.circle.labels import places_of
+from trimtab.kinds.circle.length import PlacesByLength
 from trimtab.kinds.circle.spec import Circle
 from trimtab.kinds.circle.turn_scores import TurnScores, turn_criteria
 from trimtab.kinds.circle.unordered import UnorderedPlanes, read_spans, with_words
@@ -165,9 +167,7 @@ def _picture(examples: LabelledPoints, order: Sequence[str]) -> Picture:
     )
 
 
-def _order_criteria(
-    own: OrderScore, others: int, unordered: dict[str, UnorderedScore], spec: Circle
-) -> list[Criterion]:
+def _order_criteria(own: OrderScore, others: int, spec: Circle) -> list[Criterion]:
     last = _last_passing_rank(others + 1)
     ranks = (
         f"The given order ranks {own.rank:,} of {others + 1:,} (p = {own.p:.2g}), and it must be "
@@ -177,16 +177,28 @@ def _order_criteria(
         f"The {spec.shape.name} explains {interval(own.fit, share=True)} of the held-out examples' variance in the "
         f"plane, and it takes {spec.smallest_fit:.0%}."
     )
-    criteria = [
+    return [
         Criterion("Order", "passed" if own.ordered else "failed", ranks),
         Criterion("Fit", at_least(own.fit, spec.smallest_fit), explains),
     ]
-    if unordered:
-        name, closest = min(unordered.items(), key=lambda item: item[1].gap.low)
-        state = weakest(*(above_zero(one.gap) for one in unordered.values()))
-        reason = f"Against the closest control, {name}, its fit differs by {interval(closest.gap, True, signed=True)}."
-        criteria.append(Criterion("Unordered words", state, reason))
-    return criteria
+
+
+def _unordered_criterion(unordered: dict[str, UnorderedScore]) -> Criterion:
+    name, closest = min(unordered.items(), key=lambda item: item[1].gap.low)
+    state = weakest(*(above_zero(one.gap) for one in unordered.values()))
+    reason = f"Against the closest control, {name}, its fit differs by {interval(closest.gap, True, signed=True)}."
+    return Criterion("Unordered words", state, reason)
+
+
+def _length_criterion(examples: LabelledPoints, by_length: np.ndarray, groups: Sequence[str]) -> Criterion:
+    """Labels that only go with the length of their texts lie in order too, since a model can count tokens."""
+    lead = statistic_interval(partial(examples.lead_over, by_length), groups)
+    assert lead
+    reason = (
+        f"Length and position alone explain {examples.share_explained_by(by_length):.0%} of that variance. "
+        f"The order's gain over that is {interval(lead, True, signed=True)}, and must be above zero."
+    )
+    return Criterion("Text length", above_zero(lead), reason)
 
 
 def _remarks(
@@ -222,6 +234,7 @@ def circle_verdict(
     folder: Path,
     model: Model,
     planes: Planes,
+    by_length: PlacesByLength,
     controls: UnorderedPlanes | None,
     turned: Artifact[TurnScores] | None,
     heldout: HeldoutSplit,
@@ -249,12 +262,15 @@ def circle_verdict(
         score = _order_score(control, words, layer, others, groups)
         unordered[name] = UnorderedScore(**dict(score), gap=_gap(examples, control, groups))
 
-    criteria = _order_criteria(own, len(others), unordered, spec)
+    criteria = _order_criteria(own, len(others), spec)
+    criteria.append(_length_criterion(examples, by_length.predicted(model.encoder(ctx), heldout), groups))
+    if unordered:
+        criteria.append(_unordered_criterion(unordered))
     fewest_groups = len(set(groups))
     if turned and spec.turn:
         criteria += turn_criteria(turned.result, len(order), spec.turn.kl_budget)
         fewest_groups = turned.result.groups_answered or fewest_groups
-    outcome, criteria = judged(criteria, fewest_groups, by_chance=["Turn", "Random planes"])
+    outcome, criteria = judged(criteria, fewest_groups, by_chance=["Text length", "Turn", "Random planes"])
 
     found = shape.standard_form(np.array([order.index(label) for label in chosen.order]))
     headline = CircleHeadline(

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trimtab.core.errors import BadInput
 from trimtab.data.splitting import SPLITS
 from trimtab.graph.asset import VERDICT_FIELDS, Asset, Registration, fields
 from trimtab.graph.call import Call, call
@@ -13,6 +14,7 @@ from trimtab.graph.shared import SharedAssets
 from trimtab.kinds.circle import fit
 from trimtab.kinds.circle.evaluate import circle_verdict
 from trimtab.kinds.circle.labels import require_every_label
+from trimtab.kinds.circle.length import places_by_length
 from trimtab.kinds.circle.spec import Circle, Turning
 from trimtab.kinds.circle.turn import TEXTS_READ, TURN, turn
 from trimtab.kinds.circle.turn_scores import KL_PROMPTS, KL_TOKENS, OTHER_STEPS, require_answerable, turn_scores
@@ -100,9 +102,19 @@ def _turn_scores(spec: Circle, turning: Turning, shared: SharedAssets, edit: Ass
 
 def build(spec: Circle, shared: SharedAssets) -> KindAssets:
     """Declare the planes and their verdict, with the control words and the turn if the study asks for them."""
+    if shared.needs.labels == "two":
+        raise BadInput(
+            "`circle` needs many labels, and another section of this study needs two classes. Give each a study of "
+            "its own."
+        )
     candidates = call(_candidates, spec.layers, shared.model)
     planes = _planes(spec, shared, candidates)
-    frozen: list[Asset] = [planes]
+    by_length = Asset(
+        "places_by_length",
+        call(places_by_length, shared.model, planes, shared.train, shared.activations),
+        "A control that predicts each example's place in the chosen plane from its length and position alone.",
+    )
+    frozen: list[Asset] = [planes, by_length]
     shown: list[Asset] = [planes]
     others: list[Asset] = []
     controls = turned = None
@@ -120,7 +132,7 @@ def build(spec: Circle, shared: SharedAssets) -> KindAssets:
     heldout = (shared.heldout, shared.heldout_activations)
     verdict = Asset(
         "circle_verdict",
-        call(circle_verdict, shared.model, planes, controls, turned, *heldout, spec, shared.seed),
+        call(circle_verdict, shared.model, planes, by_length, controls, turned, *heldout, spec, shared.seed),
         "The given order against every other, in the chosen plane and on held-out texts.",
         gpu=bool(controls),
         show=VERDICT_FIELDS,
