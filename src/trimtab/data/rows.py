@@ -101,15 +101,12 @@ def earlier_subjects(frame: pl.DataFrame) -> pl.Series:
 
 
 def _lines(table: Table, source: RowSource, labels: Labels, label: bool | None) -> Iterator[tuple[Any, ...]]:
-    groups, splits = (
-        [cell.strip() for cell in table.texts(column)] if (column := table.role(role)) else [None] * len(table.numbers)
-        for role in ("group", "split")
-    )
+    groups, splits = table.groups_and_splits()
     references = references_of(table, source)
     name, rows = source.name, rows_of(table, source, labels, label)
     cells = zip(table.numbers, rows, groups, splits, references, strict=True)
-    for number, (history, sides), group, given, answers in cells:
-        split, shared = given and given.casefold(), sides[0][0] is not None and subject_of(sides[0][0])
+    for number, (history, sides), group, split, answers in cells:
+        shared = sides[0][0] is not None and subject_of(sides[0][0])
         content: list[Any] = [sides, group, split, history] if history else [sides, group, split]
         if answers:
             content.append({"references": answers})

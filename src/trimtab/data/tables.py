@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import date, time, timedelta
 from itertools import islice
@@ -79,6 +79,14 @@ class Table:
             else self.text(cell, number, column)
             for number, cell in zip(self.numbers, self.columns[column], strict=True)
         ]
+
+    def groups_and_splits(self) -> tuple[Sequence[str | None], Sequence[str | None]]:
+        """Each row's own group and split, or None where the table has no such column."""
+        groups, splits = (
+            [cell.strip() for cell in self.texts(column)] if (column := self.role(role)) else [None] * len(self.numbers)
+            for role in ("group", "split")
+        )
+        return groups, [split and split.casefold() for split in splits]
 
 
 def _flat(row: Any, prefix: str = "") -> Iterable[tuple[str, Any]]:

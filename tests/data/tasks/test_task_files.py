@@ -92,6 +92,15 @@ def test_pairs_of_spans_are_the_same_by_quotes_by_characters_and_in_jiants_forma
     assert quoted(own(path)) == expected
 
 
+def test_characters_place_a_quote_that_stands_twice_and_must_agree_with_it(tmp_path):
+    lines = [{"text": f"she told she{i}", "span": "she", "start": 9, "end": 12, "label": i % 2} for i in range(150)]
+    path = planted.write_csv(tmp_path / "both.csv", lines)
+    assert set(own(path, near_copies="keep")["start"]) == {9}
+    planted.write_csv(path, [*lines, lines[0] | {"start": 2, "end": 3}])
+    with pytest.raises(BadInput, match="rows 152: the characters from `start` to `end` are not what 'span' quotes"):
+        own(path, near_copies="keep")
+
+
 @pytest.mark.parametrize(
     ("change", "keys", "message"),
     [
@@ -115,6 +124,7 @@ def test_a_faulty_table_is_refused_with_its_cause(tmp_path, change, keys, messag
         ([{"span1": [1, 4], "label": "a"}], "are not ranges of the text's 3 words"),
         ([{"span1": [0, 1], "label": ["a", "b"]}], "exactly one `label`"),
         ([{"span1": [0, 1], "label": "a"}, {"span1": [0, 1], "span2": [1, 2], "label": "a"}], "all have one span"),
+        ([{"span1": [0, 1], "label": " "}], "exactly one `label`"),
         ("none", "must be a list of objects"),
     ],
 )

@@ -31,18 +31,27 @@ def _spans(table: Table, source: TaskSource, text_column: str, prefix: str) -> l
         return None
     if not columns["span"]:
         columns |= {key: table.require(prefix + key) for key in ("start", "end")}
-    one_span = _as_row_source(source, **columns)
+    quotes = columns["span"] if all(columns.values()) else None  # Only characters can place a word that stands twice.
+    one_span = _as_row_source(source, **(columns | {"span": None} if quotes else columns))
     places = read_places(replace(table, source=one_span, taken={}), one_span, text_column)
-    return [(start or 0, end or 0) for start, end, _ in places]
+    spans = [(start or 0, end or 0) for start, end, _ in places]
+    if quotes:
+        _require_quoted(table, spans, text_column, quotes, prefix)
+    return spans
+
+
+def _require_quoted(table: Table, spans: list[Span], text_column: str, quote_column: str, prefix: str) -> None:
+    rows = zip(table.numbers, table.texts(text_column), spans, table.texts(quote_column), strict=True)
+    if differing := [row for row, text, span, quote in rows if text[slice(*span)].strip() != quote.strip()]:
+        raise BadInput(
+            f"{table.source.name}, rows {listing(differing)}: the characters from `{prefix}start` to `{prefix}end` are "
+            f"not what {quote_column!r} quotes. Correct them, or say `{prefix}start: null` to go by the quotes alone."
+        )
 
 
 def _origins(table: Table) -> list[Origin]:
-    def cells(role: str) -> list[str] | list[None]:
-        column = table.role(role)
-        return [cell.strip() for cell in table.texts(column)] if column else [None] * len(table.numbers)
-
-    rows = zip(table.numbers, cells("group"), cells("split"), strict=True)
-    return [Origin(table.source.name, number, group, split and split.casefold()) for number, group, split in rows]
+    rows = zip(table.numbers, *table.groups_and_splits(), strict=True)
+    return [Origin(table.source.name, *row) for row in rows]
 
 
 def _table_examples(table: Table, source: TaskSource, text_column: str, origins: list[Origin]) -> list[TaskExample]:
@@ -72,10 +81,10 @@ def _jiant_examples(origin: Origin, text: str, targets: Any) -> Iterator[TaskExa
         if not all(_is_range(span, len(words)) for span in ranges):
             raise BadInput(f"{where}: {ranges} are not ranges of the text's {len(words)} words, such as [0, 2].")
         labels = target["label"] if isinstance(target.get("label"), list) else [target.get("label")]
-        if len(labels) != 1 or not isinstance(labels[0], str | int):
+        if len(labels) != 1 or not isinstance(labels[0], str | int) or not str(labels[0]).strip():
             raise BadInput(f"{where}: each target needs exactly one `label`, and one has {labels}.")
         spans = tuple((words[first].start(), words[stop - 1].end()) for first, stop in ranges)
-        yield TaskExample(origin, text, str(labels[0]), spans)
+        yield TaskExample(origin, text, str(labels[0]).strip(), spans)
 
 
 def _refuse_inconsistent(examples: list[TaskExample], name: str) -> None:

@@ -24,6 +24,12 @@ class TextSpan(NamedTuple):
         return self.text[self.start : self.end]
 
     @property
+    def cuts_a_word(self) -> bool:
+        """Whether it starts or ends between two letters or digits. A text with no spaces has no words to cut."""
+        around_ends = (self.text[end - 1 : end + 1] for end in (self.start, self.end) if 0 < end < len(self.text))
+        return " " in self.text and any(pair.isalnum() for pair in around_ends)
+
+    @property
     def example(self) -> Example:
         """The span as the shared stages read it. It has no name or label, so every task can use its activations."""
         return Example("", "", Prompt("", chat=False), self.text, False, (self.start, self.end))

@@ -38,7 +38,7 @@ def _list_at(table: Table, column: str | None, index: int) -> list[Any] | None:
         value = None
     if not isinstance(value, list):
         place = f"{table.source.name}, row {table.numbers[index]}"
-        raise BadInput(f'{place}: {column!r} must be a list, such as ["one", "two"].')
+        raise BadInput(f'{place}: {column!r} must be a list in JSON, with double quotes, such as ["one", "two"].')
     return value
 
 
@@ -76,11 +76,6 @@ def _sequence_at(table: Table, index: int, columns: Mapping[str, Mapping[str, st
         raise BadInput(f"{table.source.name}, row {table.numbers[index]}: {cause}.") from None
 
 
-def _cells(table: Table, role: str) -> Sequence[str | None]:
-    column = table.role(role)
-    return [cell.strip() for cell in table.texts(column)] if column else [None] * len(table.numbers)
-
-
 def read_sequences(source: SequenceSource, labellings: Sequence[str]) -> Rows:
     """Only these labellings are kept."""
     table = read_table(source)
@@ -88,10 +83,9 @@ def read_sequences(source: SequenceSource, labellings: Sequence[str]) -> Rows:
     table.role("next")
     table.role("changes")
     columns = {name: _variables_of(table, name) for name in labellings}
-    places = zip(table.numbers, _cells(table, "group"), _cells(table, "split"), strict=True)
+    places = zip(table.numbers, *table.groups_and_splits(), strict=True)
     lines = [
-        Line(row, _sequence_at(table, index, columns), group, split and split.casefold())
-        for index, (row, group, split) in enumerate(places)
+        Line(row, _sequence_at(table, index, columns), group, split) for index, (row, group, split) in enumerate(places)
     ]
     rows = replace(as_rows(source.name, lines), roles=table.taken)
     return assigned(
