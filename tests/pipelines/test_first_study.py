@@ -109,8 +109,10 @@ SOUND = {"model": "m", "data": "a.csv"}
         (SOUND | {"monitor": {"false_alarm": 0.1}}, "did you mean `false_alarms`"),
         (SOUND | {"steer": {"behaviour": {"classifier": "c", "lable": "x"}}}, "did you mean `label`"),
         (SOUND | {"neurons": {}}, "a study of its own"),
+        ({"model": "m", "world": {"sequences": "a.jsonl"}, "read": {"pool": "text"}}, "cannot go with `read`"),
+        (SOUND | {"model": {"id": "m", "untrained": True}, "probe": {}}, "only a `world` section can train"),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_a_study_past_a_limit_or_with_a_mistake_is_refused(tmp_path, content, cause):
     (tmp_path / "s.yaml").write_text(content if isinstance(content, str) else json.dumps(content))

@@ -121,6 +121,10 @@ class StudyKind(Generic[S]):
     """For a kind that needs no contrast set, and so is a study of its own on `prompts`: the usual prompts."""
     has_own_rows: bool = False
     """Whether the section reads a data set of its own, through `section_rows`, and so needs none of the study's."""
+    stands_alone: bool = False
+    """Whether the section names all of its own data, and so goes with no other section, data, `prompts` or `read`."""
+    trains_its_model: bool = False
+    """Whether the section can take a model that is `untrained`, which it then trains from random weights."""
     example: Callable[[S, Encoder, Sequence[Example]], ShownExample | None] | None = None
     """What `trimtab check` shows for a study with this section alone, if that is not the tokens that `read` names."""
     main_settings: Mapping[str, str] = field(default_factory=dict)

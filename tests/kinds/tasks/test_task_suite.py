@@ -116,10 +116,18 @@ def test_it_is_audited_and_a_night_fails_once_the_model_loses_a_task(study, resu
     assert "The accuracy on word" not in night["summary"]
 
 
+def test_check_warns_of_spans_that_count_words_in_place_of_characters(tmp_path, weights):
+    path = write(tmp_path, weights, files={"own": "own.csv"})
+    draw = random.Random(0)
+    lines = [{"text": " ".join(draw.choices(planted.PLAIN, k=7)), "label": index % 2} for index in range(400)]
+    planted.write_csv(tmp_path / "own.csv", [line | {"start": 0, "end": 1} for line in lines])
+    assert "start or end inside a word, such as 'w'" in result_of("check", path)["warnings"][-1]
+
+
 def test_check_warns_of_small_tasks_and_refuses_what_a_run_could_not_do(tmp_path, weights):
     (warning,) = result_of("check", write(tmp_path, weights, examples=200))["warnings"]
     assert "word (110 for 2 classes)" in warning
     assert "needs two layers or more" in trimtab("check", write(tmp_path, weights, layers=[1])).output
     path = write(tmp_path, weights)
     path.write_text(path.read_text() + "data: word.csv\nprobe: {}\n")
-    assert "`tasks` names its own files" in trimtab("check", path).output
+    assert "`tasks` is a study of its own" in trimtab("check", path).output

@@ -20,7 +20,7 @@ from trimtab.kinds.tasks.controls import task_controls
 from trimtab.kinds.tasks.evaluate import tasks_verdict
 from trimtab.kinds.tasks.fit import task_probes
 from trimtab.kinds.tasks.reading import cache_spans, span_shards, task_lengths, tasks_canary
-from trimtab.kinds.tasks.rows import classes_of, task_names
+from trimtab.kinds.tasks.rows import classes_of, distinct_spans, task_names
 from trimtab.kinds.tasks.spec import ProbeTraining, Tasks
 from trimtab.stages.activations import Activations
 from trimtab.stages.defaults import spaced_layers
@@ -61,6 +61,13 @@ def _warnings(data: TaskData, train: TrainSplit) -> list[str]:
             f"These tasks have few train examples, so their probes will be weak: {listing(small)}. "
             "Give more data, raise `tasks.examples` if that is the limit, or leave them out."
         )
+    for name in data.files:
+        spans = distinct_spans(train.rows.filter(task=name))
+        if cut := [span.quoted for span in spans if span.cuts_a_word]:
+            sentences.append(
+                f"{len(cut):,} of the {len(spans):,} train spans of {name} start or end inside a word, such as "
+                f"{cut[0][:60]!r}. Check that `start` and `end` count characters from 0, and not words or bytes."
+            )
     return sentences
 
 
@@ -144,5 +151,5 @@ TASKS = StudyKind(
     estimate=estimate,
     template=Path(__file__).with_name("section.html"),
     charts="trimtab.kinds.tasks.charts",
-    has_own_rows=True,
+    stands_alone=True,
 )

@@ -184,6 +184,7 @@ WORLD = StudyKind(
     needs=lambda *_: DataNeeds(generates=True),
     template=Path(__file__).with_name("section.html"),
     charts="trimtab.kinds.world.charts",
-    has_own_rows=True,
+    stands_alone=True,
+    trains_its_model=True,
     example=example,
 )
