@@ -97,6 +97,14 @@ def test_a_state_that_is_read_but_not_used_fails_the_edit(tmp_path, planted_worl
     assert {criteria_of(verdict)[name] for name in OF_USE} == {"failed"}
 
 
+def test_the_edit_is_not_left_out_because_its_changes_lie_beyond_the_steps_that_are_read(tmp_path, planted_world, home):
+    splits = ["train", "heldout", "select", "select"]
+    rows = [row | {"split": splits[index % 4]} for index, row in enumerate(lines())]
+    rows[3:] = [row | {"changes": []} for row in rows[3:]]
+    with pytest.raises(BadInput, match="none in the 17 sequences that were read"):
+        probed.built(write(tmp_path, planted_world, rows, most_steps=100), home, "world_edit")
+
+
 @pytest.mark.parametrize(
     ("keys", "cause"),
     [
@@ -105,6 +113,7 @@ def test_a_state_that_is_read_but_not_used_fails_the_edit(tmp_path, planted_worl
         ({"labels": "board"}, "lacks the labelling 'board'"),
         ({"unscored": "on"}, "needs two labels to score"),
         ({"unscored": "emtpy"}, "the labels are off, on"),
+        ({"unscored": 0}, "`world.unscored` has 0, and"),
         ({"training": {"steps": 5}}, "is for a model with no weights"),
     ],
 )

@@ -14,6 +14,7 @@ from trimtab.core.result import Result
 from trimtab.kinds.world.changes import cases_of
 from trimtab.kinds.world.fit import WorldProbes
 from trimtab.kinds.world.sample import FirstTokens, Sample
+from trimtab.kinds.world.sequences import sequences_in
 from trimtab.stages.model import Model
 from trimtab.stages.sets import SelectSplit
 from trimtab.stages.stage import stage
@@ -74,6 +75,11 @@ def world_edit(
             raise BadInput(
                 "No change in the select split can be tested. Each has a label that the train split lacks, or leaves "
                 "the first tokens of the valid steps as they were."
+            )
+        if any(sequence.changes for sequence in sequences_in(select.rows)):
+            raise BadInput(
+                f"The select split has `changes`, but none in the {len(sample.sequences):,} sequences that were read. "
+                "Raise `world.most_steps`, or give more sequences a change."
             )
         return ChoiceResult(changes=0, settings=[], errors=[])
 

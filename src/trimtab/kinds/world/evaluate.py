@@ -108,7 +108,10 @@ def world_verdict(
     if settings := choice.result.settings:
         cases = cases_of(sample, probes.result.labellings[0], first, most_changes)
         if not cases:
-            raise BadInput("The held-out sequences that were read have no change to test the edit on. Add some.")
+            raise BadInput(
+                "The held-out sequences that were read have no change to test the edit on. Raise `world.most_steps`, "
+                "or give more sequences a change."
+            )
         drawn = choice.record["arguments"]
         arms = Arms(engine, probes, drawn["placebos"], drawn["seed"])
         edit, edit_criteria = judge_edit(errors_off_and_on(arms, cases, settings), cases, settings)

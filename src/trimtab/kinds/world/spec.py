@@ -49,7 +49,7 @@ class World(Spec):
     """The labelling that is put to the test."""
     rivals: OneOrMany[Name] | None = Field(None, max_length=8)
     """Other labellings of the same state, which the model should hold less plainly."""
-    unscored: OneOrMany[str] | None = None
+    unscored: OneOrMany[Annotated[str, Field(coerce_numbers_to_str=True)]] | None = None
     """Labels that are too easy to count toward accuracy, such as `empty`. A probe then chooses among the others."""
     layers: Layers | None = None
     """Where to probe and edit. By default, up to 8 layers at even distances."""
