@@ -43,6 +43,7 @@ def with_calls(calls):
         (calling(("top_texts", {"split": "heldout"})), "`split`"),
         (calling(("claim", {"meaning": "Rivers."})), "needs `words`"),
         (calling(("claim", {"meaning": "\x1b[2J", "words": ["a"]})), "control characters"),
+        (calling(("claim", {"meaning": "Rivers.", "words": ["\x1c"]})), "must hold some text"),
         (with_calls([None]), "no such tool"),
         (with_calls({"function": {"name": ["read"]}}), "no such tool"),
         (completion("It is about \ud800 rivers."), "called no tool"),

@@ -19,8 +19,8 @@ class BadCall(Exception):
 
 def _on_one_line(text: str) -> str:
     line = " ".join(text.split())
-    if not line.isprintable():
-        raise ValueError("it must hold no control characters")
+    if not (line and line.isprintable()):
+        raise ValueError("it must hold some text and no control characters")
     return line
 
 
