@@ -68,6 +68,7 @@ class _Study:
 
     def run(self, recording: "NewRecording") -> Record:
         """Write the study's files and run it. Another call with this name waits, since it would replace the files."""
+        self.rows.require_one_class_each(recording.examples)
         with self.home.lock(f"recording-{self.path.stem}"):
             with explained(self.home.root):
                 self._write(recording)

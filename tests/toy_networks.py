@@ -3,9 +3,18 @@
 from collections import OrderedDict
 
 import numpy as np
+import polars as pl
 import torch
 from sklearn.datasets import make_circles, make_moons
 from torch import nn
+
+import trimtab
+
+
+def heldout_accuracy(result):
+    """With two classes, the table of scores has each held-out example's logit under the name of its label."""
+    is_right = (pl.col("value") > 0) == (pl.col("metric") == "positive")
+    return trimtab.scores(result["study"]).select(is_right.mean()).item()
 
 
 def moons(count):

@@ -10,6 +10,7 @@ import torch
 import toy_networks
 import yaml
 from commands import trimtab as command
+from sklearn.linear_model import LogisticRegression
 
 import trimtab
 from trimtab.core.errors import BadInput
@@ -41,11 +42,13 @@ def as_far_as(monkeypatch):
 
 
 def test_two_moons_become_linear_with_depth_and_the_network_uses_them(moons):
-    *_, result = moons
+    """The probe's own verdict is not asserted: in so narrow a layer, probes of permuted labels can tie with it."""
+    _, points, labels, result = moons
     layers = result["probe"]["layers"]
     assert [layer["name"] for layer in layers] == ["given", "first", "second"]
-    assert layers[0]["select_auroc"] < 0.98 < layers[-1]["select_auroc"]
-    assert result["probe"]["auroc"]["low"] > 0.98
+    assert layers[0]["select_auroc"] < layers[1]["select_auroc"] <= layers[2]["select_auroc"]
+    assert LogisticRegression().fit(points, labels).score(points, labels) < 0.9
+    assert toy_networks.heldout_accuracy(result) > 0.95
     content = json.loads(Path(result["report"]).with_suffix(".json").read_text())
     assert (content["sections"]["erase"]["verdict"], result["erase"]["p"]) == ("supported", 0.01)
     verdict = content["parts"]["probe_verdict"]
@@ -139,9 +142,11 @@ def test_projections_in_turn_reach_chance_but_arrays_cannot_show_use(as_far_as):
     as_far_as("report")
     features, labels = toy_networks.spread_concept(500)
     report = trimtab.probe_arrays({"<b>": features}, labels, name="spread", erase={})["built"]
-    first, second, *_, last = report.content["parts"]["erase_verdict"]["methods"]["inlp"]["rounds"]
+    methods = report.content["parts"]["erase_verdict"]["methods"]
+    first, second, *_, last = methods["inlp"]["rounds"]
     assert first > 0.9 > second > last
-    assert last < 0.55
+    after_one, after_all = (methods[name]["fresh"] for name in ("projection", "inlp"))
+    assert after_all["low"] < 0.5 < after_all["high"] < after_one["value"]
     assert [(one.name, one.state) for one in report.sections["erase"].criteria] == [
         ("Erased", "passed"),
         ("Loss", "unclear"),
@@ -203,6 +208,11 @@ def test_bad_arrays_and_settings_are_refused_before_anything_is_written(change, 
     with pytest.raises(BadInput, match=message):
         trimtab.probe_arrays(**{"layers": POINTS, "labels": LABELS, "name": "refused"} | change)
     assert not (shared_home.root / "recordings/refused").exists()
+
+
+def test_equal_activations_with_both_labels_are_told_to_give_their_inputs():
+    with pytest.raises(BadInput, match="give `probe_arrays` the `inputs`"):
+        trimtab.probe_arrays(np.zeros((20, 2)), LABELS, name="refused")
 
 
 def test_erasing_in_a_network_needs_its_correct_outputs():

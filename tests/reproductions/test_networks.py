@@ -4,7 +4,6 @@ import json
 import runpy
 from pathlib import Path
 
-import polars as pl
 import pytest
 import toy_networks
 
@@ -30,9 +29,7 @@ def parts_of(result):
 
 
 def accuracy_of(result):
-    """With two classes, the table of scores has each held-out example's logit under the name of its label."""
-    is_right = (pl.col("value") > 0) == (pl.col("metric") == "positive")
-    accuracy = trimtab.scores(result["study"]).select(is_right.mean()).item()
+    accuracy = toy_networks.heldout_accuracy(result)
     print(f"The accuracy of {result['study']} is {accuracy:.3f}")
     return accuracy
 

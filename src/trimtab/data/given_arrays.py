@@ -121,5 +121,17 @@ class LabelledRows:
                 roles[role] = role
         return cls(columns, roles | {"text": "example", "near_copies": "keep"}, count)
 
+    def require_one_class_each(self, examples: Examples) -> None:
+        """With two classes a contract would refuse such copies too, but with a remedy that is meant for files."""
+        classes = self.columns.get("label", [])
+        if len(set(classes)) != 2:
+            return
+        for copy, first in enumerate(examples.first_copies):
+            if classes[copy] != classes[first]:
+                raise BadInput(
+                    f"The examples at {first} and {copy} are the same, but differ in `labels`. Remove one. If only "
+                    "their activations are the same, give `probe_arrays` the `inputs` that tell them apart."
+                )
+
     def table(self, examples: Examples) -> pl.DataFrame:
         return pl.DataFrame({"example": examples.hashes, **self.columns})
