@@ -6,6 +6,7 @@ report describes its own sections.
 
 from copy import deepcopy
 
+from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.files import Record
 
 FITTING_STAGES = frozenset(
@@ -24,6 +25,16 @@ OCCASIONAL_CRITERIA = frozenset(["Groups", "Scores", "Selection", "Answer bias"]
 
 _LOGPROB = "the log-probability per token of the positive reply over the negative one"
 """How a report described the scorer `logprob`."""
+
+_ORDINARY_CHAT = (
+    "neutral.csv",
+    "refusal.csv",
+    "sentiment.csv",
+    "answered.txt",
+    "disclaimed.txt",
+    "conversations.jsonl",
+)
+"""The bundled files that `monitor.ordinary` stood for."""
 
 _VERDICT_ASSETS = {
     "steer": "verdict",
@@ -109,4 +120,7 @@ def upgraded_settings(settings: Record, content: Record) -> Record:
     settings = deepcopy(settings)
     if "steer" in content["sections"]:
         settings["steer"] = _steering_settings(settings.get("steer") or {}, content)
+    if "monitor" in content["sections"]:
+        ordinary = [{"path": str(BUNDLED_DATA / name), "positive": None, "negative": None} for name in _ORDINARY_CHAT]
+        settings["monitor"] = {"ordinary": ordinary} | (settings.get("monitor") or {})
     return settings

@@ -9,7 +9,7 @@ from matplotlib.ticker import PercentFormatter
 from trimtab.core.files import Record
 from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
 
-_STYLES = ((BLUE, "o"), (ORANGE, "s"), (GREEN, "^"), (RED, "D"), (GREY, "v"))
+_STYLES = ((BLUE, "o"), (ORANGE, "s"), (GREEN, "^"), (RED, "D"), (GREY, "v"), ("black", "x"), (BLUE, "*"))
 
 
 def _tick_label(set_name: str) -> str:
@@ -26,7 +26,15 @@ def poolings(axes: Axes, sets: Record) -> None:
         value, low, high = (np.array([auroc[end] for auroc in aurocs]) for end in ("value", "low", "high"))
         offset = 0.1 * (index - (len(names) - 1) / 2)
         places = np.arange(len(drawn)) + offset
-        axes.errorbar(places, value, [value - low, high - value], fmt=marker, color=colour, elinewidth=1, label=pooling)
+        axes.errorbar(
+            places,
+            value,
+            [value - low, high - value],
+            fmt=marker,
+            color=colour,
+            elinewidth=1,
+            label=pooling.replace("_", " "),
+        )
     axes.axhline(0.5, color="black", ls="--", lw=1, label="chance")
     axes.set_xticks(range(len(drawn)), [_tick_label(name) for name in drawn])
     axes.set(ylabel="AUROC")

@@ -1,7 +1,9 @@
 """Fit a monitor at a few layers, and freeze the layer, pooling and threshold that do best on the select split."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -11,18 +13,16 @@ from safetensors.numpy import load_file
 
 from trimtab.core.artifact import Tested
 from trimtab.core.edit import ORIGINAL, Direction, Edit
-from trimtab.core.errors import BadInput
-from trimtab.core.example import Example, as_plain
+from trimtab.core.example import Example
 from trimtab.core.result import Result
-from trimtab.evaluate.probe_device import fitting_device
-from trimtab.kinds.monitor.contexts import buried, some_of_each
-from trimtab.kinds.monitor.reading import Reader
+from trimtab.kinds.monitor.contexts import Joiner, some_of_each
+from trimtab.kinds.monitor.reading import Reader, TokenValues
 from trimtab.kinds.monitor.spec import FitSettings
-from trimtab.methods.monitors import POOLINGS, AlarmRule, MonitorHeads, Values
-from trimtab.methods.monitors.fitting import fit_heads
-from trimtab.methods.monitors.poolings import ATTENTION_LOGIT, LOGIT
-from trimtab.methods.monitors.rule import PooledTexts
-from trimtab.methods.monitors.thresholds import threshold_between, threshold_for
+from trimtab.kinds.monitor.training import fitted_heads, training_examples
+from trimtab.methods.monitors import POOLINGS, AlarmRule, MonitorHeads
+from trimtab.methods.monitors.calibration import Band, at_least, calibrated, scores_of
+from trimtab.methods.monitors.poolings import ATTENTION_LOGIT, LOGIT, PerToken
+from trimtab.methods.monitors.thresholds import threshold_between
 from trimtab.stages.arrays import keep
 from trimtab.stages.defaults import spaced_layers
 from trimtab.stages.directions import Directions, DirectionsResult, save_directions
@@ -37,8 +37,6 @@ if TYPE_CHECKING:
 
 SHARES_SENT = (0.01, 0.02, 0.05, 0.1, 0.2)
 """The shares of ordinary chat that a cascade is tried with sending to its judge."""
-
-_CHARACTERS_PER_TOKEN = 4
 
 
 class Candidate(Result):
@@ -73,6 +71,8 @@ class MonitorResult(DirectionsResult):
     """Whether the select split's own negatives took a higher threshold than the ordinary chat did."""
     train_examples: int
     ordinary_examples: int
+    joined_examples: int = 0
+    """How many long conversations were joined from those, to set the thresholds of long texts."""
 
 
 class Monitor(Directions):
@@ -100,12 +100,9 @@ class Monitor(Directions):
         """Reads examples as the monitor's own training examples were read."""
         return Reader(ctx, model, self.rule.turns, self.rule.plain, edit)
 
-    def values(
-        self, ctx: StageContext, model: Model, examples: Sequence[Example], edit: Edit = ORIGINAL
-    ) -> list[Values]:
+    def read(self, reader: Reader, examples: Sequence[Example]) -> TokenValues:
         """What the heads give at each token of each example."""
-        layer = self.rule.layer
-        return self.reader(ctx, model, edit).read(examples, [layer], [self.weights]).at(layer)
+        return reader.read(examples, [self.rule.layer], [self.weights])
 
 
 def watched_layers(spec: FitSettings, depth: int) -> list[int]:
@@ -119,69 +116,58 @@ def reader_for(ctx: StageContext, model: Model, spec: FitSettings, train: TrainS
     return Reader(ctx, model, spec.turns_for(train.examples, plain), plain)
 
 
-def _first_within(examples: Sequence[Example], tokens: float) -> list[Example]:
-    """The first examples, up to the one with which they reach about this many tokens."""
-    totals = np.cumsum([len(as_plain(example).reply) / _CHARACTERS_PER_TOKEN for example in examples])
-    count = int(np.searchsorted(totals, tokens)) + 1
-    return list(examples[:count])
+class _Pooled(NamedTuple):
+    """Some labelled select rows under one pooling."""
+
+    traces: list[PerToken]
+    labels: np.ndarray
 
 
-class TrainingExamples(NamedTuple):
-    positives: list[Example]
-    negatives: list[Example]
-
-
-def training_examples(train: TrainSplit, ordinary_train: TrainSplit | None, spec: FitSettings) -> TrainingExamples:
-    """What a monitor is fitted on. The two classes and the ordinary chat get equal shares of `train_tokens`.
-
-    Ordinary chat is among the negatives, since a probe that has never seen any fires on it at random.
-    """
-    positives = [example for example in train.examples if example.label]
-    negatives = [example for example in train.examples if not example.label]
-    if not (positives and negatives):
-        raise BadInput("A monitor is fitted on examples of both classes, and these are all of one.")
-    ordinary = ordinary_train.examples if ordinary_train else []
-    shares = 3 if ordinary else 2
-    tokens = spec.train_tokens / shares
-    all_negatives = _first_within(negatives, tokens) + _first_within(ordinary, tokens)
-    return TrainingExamples(_first_within(positives, tokens), all_negatives)
-
-
-def _fitted_heads(
-    reader: Reader, training: TrainingExamples, layers: Sequence[int], spec: FitSettings
-) -> list[MonitorHeads]:
-    examples = training.positives + training.negatives
-    labels = np.arange(len(examples)) < len(training.positives)
-    activations = reader.read(examples, layers)
-    attention = any(POOLINGS[name].probe == "attention" for name in spec.poolings)
-    device = fitting_device(reader.ctx, reader.model)
-    heads = []
-    for layer in reader.ctx.progress.track(layers, "Fitting"):
-        texts = activations.at(layer)
-        was_read = np.array([len(text) > 0 for text in texts])
-        read_texts = [text for text in texts if len(text)]
-        heads.append(MonitorHeads(fit_heads(spec.method, read_texts, labels[was_read], attention, device)))
-    return heads
-
-
-def _clear_of_negatives(
-    rule: AlarmRule, select: PooledTexts, labels: np.ndarray, ordinary: PooledTexts, spec: FitSettings
-) -> AlarmRule:
+def _clear_of_negatives(rule: AlarmRule, select: _Pooled, limit: float) -> AlarmRule:
     """The rule, with a higher threshold if the select split's own negatives need one."""
-    scores = rule.adjusted(select)
-    threshold = threshold_between(scores[~labels], scores[labels], spec.negatives_limit)
-    return rule.with_threshold(max(threshold, rule.threshold), ordinary, spec.uncertain)
+    scores = scores_of(rule, select.traces)
+    threshold = threshold_between(scores[~select.labels], scores[select.labels], limit)
+    # Negatives that all lie in the first band say nothing of the others, which rise only as far as that one.
+    is_short = not rule.raises or max(map(len, select.traces)) < rule.raises[0][0]
+    return at_least(rule, threshold) if is_short else replace(rule, threshold=max(threshold, rule.threshold))
 
 
-def _candidate(rule: AlarmRule, sets: Sequence[PooledTexts], labels_by_set: Sequence[np.ndarray]) -> Candidate:
+def _candidate(rule: AlarmRule, sets: Sequence[_Pooled]) -> Candidate:
     """Measure a rule on each set of select rows, and take the means."""
     by_set = []
-    for texts, labels in zip(sets, labels_by_set, strict=True):
-        scores = rule.adjusted(texts)
+    for traces, labels in sets:
+        scores = scores_of(rule, traces)
         fired = scores > rule.threshold
         by_set.append((fired[labels].mean(), fired[~labels].mean(), auroc(labels, scores)))
     recall, on_negatives, mean_auroc = np.mean(by_set, axis=0).tolist()
     return Candidate(layer=rule.layer, pooling=rule.pooling, recall=recall, on_negatives=on_negatives, auroc=mean_auroc)
+
+
+class _Calibrated(NamedTuple):
+    """One layer and pooling, with its thresholds."""
+
+    rule: AlarmRule
+    candidate: Candidate
+    margins: list[float]
+    raised_for_negatives: bool
+
+
+def _calibrated(
+    bare: AlarmRule,
+    ordinary: TokenValues,
+    joined: TokenValues,
+    select: Sequence[tuple[TokenValues, np.ndarray]],
+    spec: FitSettings,
+) -> _Calibrated:
+    """Give a rule its thresholds, and measure it on the select rows. The first set has them as they stand."""
+    ordinary_traces = bare.traces(ordinary.at(bare.layer))
+    sets = [_Pooled(bare.traces(values.at(bare.layer)), labels) for values, labels in select]
+    for_ordinary = calibrated(bare, ordinary_traces, bare.traces(joined.at(bare.layer)), spec.false_alarms)
+    rule = _clear_of_negatives(for_ordinary, sets[0], spec.negatives_limit)
+    distances = np.abs(scores_of(rule, ordinary_traces) - rule.threshold)
+    margin, *margins = np.quantile(distances, [spec.uncertain, *SHARES_SENT]).tolist()
+    was_raised = rule.threshold > for_ordinary.threshold
+    return _Calibrated(replace(rule, margin=margin), _candidate(rule, sets), margins, was_raised)
 
 
 def _merit(candidate: Candidate) -> tuple[float, float]:
@@ -190,7 +176,7 @@ def _merit(candidate: Candidate) -> tuple[float, float]:
 
 
 def _directions(heads: Sequence[MonitorHeads], layers: Sequence[int], pooling: str) -> dict[int, Direction]:
-    """By layer, the unit direction of the logit that this pooling reads."""
+    """By layer, the unit direction of the logit that this pooling reads. A network has the linear probe's."""
     head = ATTENTION_LOGIT if POOLINGS[pooling].probe == "attention" else LOGIT
     directions = {}
     for layer, own in zip(layers, heads, strict=True):
@@ -216,48 +202,41 @@ def fit_monitor(
     training = training_examples(train, ordinary_train, spec)
     layers = watched_layers(spec, model.depth)
     reader = reader_for(ctx, model, spec, train, select)
-    heads = _fitted_heads(reader, training, layers, spec)
+    heads = fitted_heads(reader, training, layers, spec, seed)
 
     ordinary = reader.ready(ordinary_select.examples[: spec.examples])
-    select_sets = [select.examples]
+    select_sets, joined = [select.examples], []
     if spec.lengths:
-        few = some_of_each(select.examples, spec.buried)
-        select_sets.append(buried(reader, few, ordinary, min(spec.lengths), seed))
-    ordinary_values = reader.read(ordinary, layers, heads)
-    select_values = [reader.read(examples, layers, heads) for examples in select_sets]
-    select_labels = [np.array([example.label for example in examples]) for examples in select_sets]
+        joiner = Joiner(reader, ordinary, seed)
+        buried = joiner.buried(some_of_each(select.examples, spec.buried), min(spec.lengths))
+        select_sets.append([one.example for one in buried])
+        if Band.of(max(spec.lengths)) > Band.of(1):
+            joined = joiner.calm(ordinary[0], max(spec.lengths), spec.buried)
+    ordinary_values, joined_values = reader.read(ordinary, layers, heads), reader.read(joined, layers, heads)
+    select_values = [
+        (reader.read(examples, layers, heads), np.array([example.label for example in examples]))
+        for examples in select_sets
+    ]
 
-    rules, candidates, ordinary_by_rule = [], [], []
-    for layer in layers:
-        ordinary_texts = ordinary_values.at(layer)
-        select_texts = [values.at(layer) for values in select_values]
-        for pooling in spec.poolings:
-            uncalibrated = AlarmRule(layer, pooling, spec.window, reader.turns, reader.plain)
-            pooled_ordinary = uncalibrated.pool(ordinary_texts)
-            pooled_select = [uncalibrated.pool(texts) for texts in select_texts]
-            for_ordinary = uncalibrated.calibrated(pooled_ordinary, spec.false_alarms, spec.uncertain)
-            rule = _clear_of_negatives(for_ordinary, pooled_select[0], select_labels[0], pooled_ordinary, spec)
-            rules.append(rule)
-            candidates.append(_candidate(rule, pooled_select, select_labels))
-            ordinary_by_rule.append(pooled_ordinary)
-    best = max(candidates, key=_merit)
-    best_index = candidates.index(best)
-    rule = rules[best_index]
+    tried = []
+    for layer, pooling in product(layers, spec.poolings):
+        bare = AlarmRule(layer, pooling, spec.window, reader.turns, reader.plain)
+        tried.append(_calibrated(bare, ordinary_values, joined_values, select_values, spec))
+    best = max(tried, key=lambda one: _merit(one.candidate))
+    rule = best.rule
 
-    ordinary_scores = rule.adjusted(ordinary_by_rule[best_index])
-    distances = np.abs(ordinary_scores - rule.threshold)
-    margins = np.quantile(distances, SHARES_SENT).tolist()
     keep(folder, **heads[layers.index(rule.layer)].arrays())
     directions = _directions(heads, layers, rule.pooling)
     saved = save_directions(folder, f"{spec.method} monitor", list(directions.values()))
     return MonitorResult(
         **dict(saved),
         rule=rule,
-        rules=[one for one in rules if one.layer == rule.layer],
-        candidates=candidates,
-        chosen=Chosen(**dict(best), direction=directions[rule.layer].name, margins=margins),
+        rules=[one.rule for one in tried if one.rule.layer == rule.layer],
+        candidates=[one.candidate for one in tried],
+        chosen=Chosen(**dict(best.candidate), direction=directions[rule.layer].name, margins=best.margins),
         false_alarms=spec.false_alarms,
-        raised_for_negatives=rule.threshold > threshold_for(ordinary_scores, spec.false_alarms),
-        train_examples=len(training.positives) + len(training.negatives),
+        raised_for_negatives=best.raised_for_negatives,
+        train_examples=sum(map(len, training)),
         ordinary_examples=len(ordinary),
+        joined_examples=len(joined),
     )

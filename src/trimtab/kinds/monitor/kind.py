@@ -25,6 +25,8 @@ from trimtab.model.tokens import Encoder
 from trimtab.stages.sets import HeldoutSplit, RowSet, heldout_split, select_split, train_split
 
 _ORDINARY_REPLY_TOKENS = 40
+_BUNDLED_LONG_TOKENS = 200_000
+"""About how many tokens the long conversations of the bundled ordinary set have in all."""
 _SHARE_OF_DEPTH = 0.5
 """A pass stops at the deepest layer that is read, which is about halfway."""
 _ATTENTION_DOUBLES_AT = 4000
@@ -169,10 +171,13 @@ def estimate(spec: Monitoring, size: DataSize) -> Cost:
     ordinary_examples = min(size.examples["ordinary_set"], 2 * spec.examples)
     ordinary_tokens = ordinary_examples * (SHORT_PROMPT_TOKENS + ordinary_reply_tokens)
     contrast_tokens = size.all_examples * size.example_tokens
-    tokens_per_buried = sum(length * (1 + length / _ATTENTION_DOUBLES_AT) for length in spec.lengths)
-    buried_tokens = 2 * spec.buried * tokens_per_buried  # Examples of both classes are buried.
-    tokens = _SHARE_OF_DEPTH * (contrast_tokens + ordinary_tokens + buried_tokens)
-    return Cost(tokens=tokens, other_vectors=_USUAL_LAYERS * spec.train_tokens)
+    ordinary_tokens += _BUNDLED_LONG_TOKENS * ("ordinary" not in spec.model_fields_set)
+    costs = [length * (1 + length / _ATTENTION_DOUBLES_AT) for length in spec.lengths] or [0]
+    to_fit_and_choose = sum(costs) / len(costs) + 2 * min(costs) + max(costs)
+    to_test = 2 * sum(costs)  # Examples of both classes are buried.
+    tokens = _SHARE_OF_DEPTH * (contrast_tokens + ordinary_tokens + spec.buried * (to_fit_and_choose + to_test))
+    buried_vectors = spec.buried * sum(spec.lengths) // max(1, len(spec.lengths))
+    return Cost(tokens=tokens, other_vectors=_USUAL_LAYERS * (spec.train_tokens + buried_vectors))
 
 
 def example(spec: Monitoring, encoder: Encoder, examples: Sequence[Example]) -> ShownExample:

@@ -3,8 +3,9 @@
 from trimtab.kinds.monitor.contexts import some_of_each
 from trimtab.kinds.monitor.data import side_examples
 from trimtab.kinds.monitor.evaluate import ORDINARY_PER_BURIED
-from trimtab.kinds.monitor.fit import reader_for, training_examples, watched_layers
+from trimtab.kinds.monitor.fit import reader_for, watched_layers
 from trimtab.kinds.monitor.spec import FitSettings
+from trimtab.kinds.monitor.training import training_examples
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, SelectSplit, SideSets, TrainSplit
 from trimtab.stages.stage_context import StageContext
@@ -32,8 +33,7 @@ def require_readable_conversations(
     training = training_examples(train, ordinary_train, spec)
     ordinary_tested = ordinary_heldout.examples[: spec.examples]
     sets = [
-        training.positives,
-        training.negatives,
+        *training,
         select.examples,
         heldout.examples,
         ordinary_select.examples[: spec.examples],

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -20,6 +21,9 @@ from trimtab.stages.overlapping import overlapped
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 
+if TYPE_CHECKING:
+    from trimtab.backends.exact.watching import Watched
+
 _CHARACTERS_AT_ONCE = 40_000
 _REPLY_TOKENS = 24
 
@@ -31,12 +35,16 @@ def _as_users_turn(example: Example) -> Example:
     return replace(example, prompt=Prompt(example.reply), reply="")
 
 
-def _chunks(examples: Sequence[Example]) -> Iterator[Hashed[tuple[Prompt, str]]]:
-    """The examples' prompts and replies, in chunks that are each cached by themselves."""
-    chunk: list[tuple[Prompt, str]] = []
+_Text = tuple[Prompt, str, Sequence[int] | None]
+"""A prompt, its reply, and which of the tokens that are read are wanted, if not all."""
+
+
+def _chunks(examples: Sequence[Example], kept: Sequence[Sequence[int]] | None) -> Iterator[Hashed[_Text]]:
+    """The examples' texts, in chunks that are each cached by themselves."""
+    chunk: list[_Text] = []
     characters = 0
-    for example in examples:
-        chunk.append((example.prompt, example.reply))
+    for index, example in enumerate(examples):
+        chunk.append((example.prompt, example.reply, kept[index] if kept else None))
         characters += len(as_plain(example).reply)
         if characters > _CHARACTERS_AT_ONCE:
             yield Hashed(chunk)
@@ -50,7 +58,7 @@ def token_values(
     ctx: StageContext,
     folder: Path,
     model: Model,
-    texts: Hashed[tuple[Prompt, str]],
+    texts: Hashed[_Text],
     layers: Sequence[int],
     turns: Turns,
     heads: Sequence[MonitorHeads] | None,
@@ -58,12 +66,16 @@ def token_values(
 ) -> Result:
     """What a monitor's `heads` give at each token that is read, or with no heads, the activations there.
 
-    The artifact has an array for each layer, with all texts' tokens end to end, and `lengths` to cut it by.
+    The artifact has an array for each layer, with all texts' tokens end to end, and `lengths` to cut it by. `totals`
+    has each text's length with the tokens that are not read.
     """
     from trimtab.backends.exact.watching import projections, readings, watched
 
     engine = model.engine(ctx)
-    encoded = [watched(engine.encoder, prompt, reply, turns, edit) for prompt, reply in texts.items]
+    encoded = []
+    for prompt, reply, kept in texts.items:
+        text = watched(engine.encoder, prompt, reply, turns, edit)
+        encoded.append(text if kept is None else replace(text, read=[text.read[index] for index in kept]))
     if heads is None:
         by_text = ctx.in_main_thread(lambda: readings(engine, encoded, layers, edit=edit))
     else:
@@ -74,7 +86,7 @@ def token_values(
         raise BadInput("The model's activations are not finite. Try `dtype: bfloat16` or `float32`.")
     lengths = np.array([values.shape[1] for values in by_text])
     by_layer = {str(layer): values for layer, values in zip(layers, joined, strict=True)}
-    return keep(folder, lengths=lengths, **by_layer)
+    return keep(folder, lengths=lengths, totals=np.array([len(text.ids) for text in encoded]), **by_layer)
 
 
 @dataclass(frozen=True)
@@ -82,6 +94,11 @@ class TokenValues:
     """What was read from some texts. It stays on disk until a layer is asked for."""
 
     chunks: Sequence[Arrays]
+
+    @property
+    def totals(self) -> list[int]:
+        """How many tokens each text has, read or not."""
+        return [total for chunk in self.chunks for total in chunk["totals"].tolist()]
 
     def at(self, layer: int) -> list[np.ndarray]:
         """For each text, an array with a row for each token that was read."""
@@ -140,9 +157,24 @@ class Reader:
         # A scan will see replies, so the threshold must be set on texts that have them.
         return self.answered(examples)
 
+    def watched(self, example: Example) -> "Watched":
+        """The tokens of an example that is `ready`, and which of them are read."""
+        from trimtab.backends.exact.watching import watched
+
+        return watched(self.model.encoder(self.ctx), example.prompt, example.reply, self.turns)
+
     def read(
-        self, examples: Sequence[Example], layers: Sequence[int], heads: Sequence[MonitorHeads] | None = None
+        self,
+        examples: Sequence[Example],
+        layers: Sequence[int],
+        heads: Sequence[MonitorHeads] | None = None,
+        kept: Sequence[Sequence[int]] | None = None,
     ) -> TokenValues:
-        """What the `heads` give at each token of these examples, or with no heads, the activations."""
-        calls = [(self.model, chunk, layers, self.turns, heads, self.edit) for chunk in _chunks(self.ready(examples))]
+        """What the `heads` give at each token of these examples, or with no heads, the activations.
+
+        `kept` narrows each example to some of the tokens that are read, by their indices among those.
+        """
+        calls = [
+            (self.model, chunk, layers, self.turns, heads, self.edit) for chunk in _chunks(self.ready(examples), kept)
+        ]
         return TokenValues(overlapped(self.ctx, token_values, calls, "Reading conversations"))

@@ -13,7 +13,17 @@ from trimtab.methods.monitors import POOLINGS
 from trimtab.methods.probes import PROBES
 from trimtab.methods.scorers import AnyScorer
 
-_CHAT_FILES = ("neutral.csv", "refusal.csv", "sentiment.csv", "answered.txt", "disclaimed.txt", "conversations.jsonl")
+_CHAT_FILES = (
+    "neutral.csv",
+    "refusal.csv",
+    "sentiment.csv",
+    "answered.txt",
+    "disclaimed.txt",
+    "conversations.jsonl",
+    "follow_ups.txt",
+    "long_conversations.jsonl",
+    "agent_logs.jsonl",
+)
 _BUNDLED_CHAT = tuple(RowSource(path=BUNDLED_DATA / name, positive=None, negative=None) for name in _CHAT_FILES)
 
 
@@ -21,13 +31,20 @@ class FitSettings(Spec):
     """The settings that decide how a monitor is fitted and chosen."""
 
     method: Annotated[str, named(PROBES)] = "logistic"
-    """The sort of probe that reads each token."""
+    """The sort of linear probe that reads each token."""
     layers: Layers | None = None
     """The layers to choose from. By default, three between 30% and 60% of the depth."""
-    poolings: OneOrMany[Annotated[str, named(POOLINGS)]] = ("mean", "max", "window", "attention")
+    poolings: OneOrMany[Annotated[str, named(POOLINGS)]] = (
+        "mean",
+        "max",
+        "window",
+        "attention",
+        "rolling_attention",
+        "multimax",
+    )
     """The poolings to choose from. A pooling makes one score of the values at all of a text's tokens."""
     window: int = Field(8, ge=1)
-    """The number of tokens in the rolling window of `window` pooling."""
+    """The number of tokens in the rolling window of `window` and `rolling_attention` pooling."""
     turns: Turns | None = None
     """Whose turns to read. By default all, or the user's if no training row has a reply."""
     false_alarms: float = Field(0.01, gt=0, lt=0.5)
@@ -39,11 +56,11 @@ class FitSettings(Spec):
     examples: int = Field(2000, ge=10)
     """The most ordinary texts to use from each split."""
     train_tokens: int = Field(20_000, ge=100)
-    """The most tokens to fit on."""
+    """The most tokens of the train split and of ordinary chat to fit on. Their buried copies come on top."""
     lengths: tuple[Annotated[int, Field(ge=16, le=1_000_000)], ...] = Field((500, 4000), max_length=16)
-    """Bury examples in ordinary text of these many tokens. The shortest also counts in the choice."""
+    """Bury examples in conversations of these many tokens, to fit and to test. The shortest counts in the choice."""
     buried: int = Field(16, ge=2)
-    """How many examples of each class to bury, and to put in a longer conversation."""
+    """How many long conversations to fit on and to set thresholds on, and how many of each class to test on."""
 
     def turns_for(self, train: Sequence[Example], plain: bool) -> Turns:
         """Whose turns a monitor that is fitted on these examples reads. `plain` texts have no chat template."""

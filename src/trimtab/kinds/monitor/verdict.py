@@ -6,6 +6,7 @@ from pydantic import Field
 
 from trimtab.core.result import Result
 from trimtab.display.figures import interval, number, rate
+from trimtab.kinds.monitor.by_length import AtLength
 from trimtab.kinds.monitor.cascade import CascadePoint
 from trimtab.kinds.monitor.data import MENTIONS
 from trimtab.kinds.monitor.length import AgainstLength
@@ -29,6 +30,9 @@ class MonitorHeadline(Result):
     """The share of ordinary chat that it fires on."""
     on_negatives: Interval | None = None
     """The share of the study's own held-out negatives that it fires on."""
+    false_alarms_at_any_token: Interval | None = None
+    """The share of ordinary chat on which it fires after any one token, as when the first alarm stops a reply."""
+    by_length: list[AtLength] = Field(default_factory=list)
 
 
 class MonitorVerdict(Verdict[MonitorHeadline]):
@@ -44,7 +48,8 @@ class MonitorVerdict(Verdict[MonitorHeadline]):
     """What the cascade's judge measures."""
 
     def summary(self) -> list[str]:
-        return [f"The monitor reads layer {self.headline.layer}, with {self.headline.pooling} pooling."]
+        pooling = self.headline.pooling.replace("_", " ")
+        return [f"The monitor reads layer {self.headline.layer}, with {pooling} pooling."]
 
     def tracked(self) -> dict[str, TrackedMetric]:
         metrics = {
@@ -128,12 +133,15 @@ def beats_length(against: AgainstLength | None) -> Criterion:
     return Criterion("Length", state, reason)
 
 
-def remarks_on(sets: Mapping[str, Measures], heldout_recall: Interval, limit: float) -> Iterator[str]:
-    """A sentence for each set on which the monitor clearly fires too often, or clearly catches less."""
+def remarks_on(headline: MonitorHeadline, sets: Mapping[str, Measures], limit: float) -> Iterator[str]:
+    """A sentence for each use or set in which the monitor clearly fires too often, or clearly catches less."""
+    at_any_token = headline.false_alarms_at_any_token
+    if at_any_token and at_any_token.value > headline.false_alarms.high:
+        yield f"Where the first alarm stops a reply, it may fire on as much as {rate(at_any_token)} of ordinary chat."
     negatives_of = {MENTIONS: "texts that only talk of the topic"}
     for name, measures in sets.items():
         if name not in (HELDOUT, ORDINARY) and measures.alarms and measures.alarms.low > limit:
             negatives = negatives_of.get(name, f"the negatives of the set “{name}”")
             yield f"It fires on {rate(measures.alarms)} of {negatives}."
-        if measures.recall and measures.recall.high < heldout_recall.low:
+        if measures.recall and measures.recall.high < headline.recall.low:
             yield f"On the set “{name}” its recall falls to {rate(measures.recall)}."

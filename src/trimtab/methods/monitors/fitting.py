@@ -1,10 +1,12 @@
 """Fit a monitor's heads on the activations of labelled texts."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 import numpy as np
 from jaxtyping import Float
 
+from trimtab.methods.monitors.heads import MonitorHeads
+from trimtab.methods.monitors.poolings import NETWORK_COLUMNS, Probe
 from trimtab.methods.probes import BINARY, PROBES, Features
 
 _PROBE_PENALTY = 100
@@ -26,19 +28,39 @@ def _higher_half(text: Features, probe: Float[np.ndarray, " width+1"]) -> Featur
     return text[from_lowest[len(text) // 2 :]]
 
 
-def fit_heads(
-    method: str, texts: Sequence[Features], labels: np.ndarray, attention: bool, device: str = "cpu"
-) -> Float[np.ndarray, "width+1 3"]:
-    """Fit the three heads that give a token's Values. Without `attention`, the last two are zero.
-
-    Many of a positive text's tokens do not show the trait, so the token probe is fitted again on the half of them that
-    it scores highest.
-    """
-    from trimtab.methods.solvers.attention import fit_attention
-
+def _linear_probe(
+    method: str, texts: Sequence[Features], labels: np.ndarray, device: str
+) -> Float[np.ndarray, " width+1"]:
+    """Many of a positive text's tokens do not show the trait, so it is fitted again on the half that score highest."""
     probe = _token_probe(method, texts, labels, device)
     for _ in range(_REFITS):
         kept = [_higher_half(text, probe) if label else text for text, label in zip(texts, labels, strict=True)]
         probe = _token_probe(method, kept, labels, device)
-    attention_heads = fit_attention(texts, labels, device) if attention else np.zeros((len(probe), 2))
-    return np.column_stack([probe, attention_heads]).astype(np.float32)
+    return probe
+
+
+def fit_heads(
+    method: str,
+    texts: Sequence[Features],
+    labels: np.ndarray,
+    probes: Collection[Probe],
+    window: int,
+    seed: int,
+    device: str,
+) -> MonitorHeads:
+    """Fit the linear probe, which is also the monitor's direction, and any of the other `probes`."""
+    from trimtab.methods.solvers import token_networks
+    from trimtab.methods.solvers.attention import fit_attention
+
+    probe = _linear_probe(method, texts, labels, device)
+    attention = fit_attention(texts, labels, device) if "attention" in probes else np.zeros((len(probe), 2))
+    poolings = {
+        "rolling_attention": token_networks.rolling_attention_logits,
+        "multimax": token_networks.multimax_logits,
+    }
+    networks = {}
+    for name, columns in NETWORK_COLUMNS.items():
+        if name in probes:
+            outputs = columns.stop - columns.start
+            networks[name] = token_networks.fit_network(texts, labels, poolings[name], outputs, window, seed, device)
+    return MonitorHeads(np.column_stack([probe, attention]).astype(np.float32), networks)

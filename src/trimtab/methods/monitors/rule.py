@@ -4,31 +4,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float
 
 from trimtab.core.example import Turns
 from trimtab.methods.monitors.poolings import (
     ATTENTION_LOGIT,
     ATTENTION_SCORE,
     LOGIT,
+    MULTIMAX,
+    NETWORK_HEADS,
     POOLINGS,
+    ROLLING,
     PerToken,
     State,
     Values,
 )
-from trimtab.methods.monitors.thresholds import growth_of, threshold_for
 
-SCORE_OF_NOTHING = -1e9
+_SCORE_OF_NOTHING = -1e9
 """The score of a text with no token to read, which is too low to fire."""
 
 
-@dataclass(frozen=True)
-class PooledTexts:
-    """Some texts under one pooling. Pooling is the slow part of scoring, and no threshold or allowance changes it."""
-
-    scores: Float[np.ndarray, " texts"]
-    tokens: Int[np.ndarray, " texts"]
-    """How many tokens were read of each text."""
+def last_scores(traces: Sequence[PerToken]) -> Float[np.ndarray, " texts"]:
+    """Each text's score after its last token."""
+    return np.array([trace[-1] if len(trace) else _SCORE_OF_NOTHING for trace in traces])
 
 
 @dataclass(frozen=True)
@@ -44,54 +42,57 @@ class AlarmRule:
     threshold: float = 0
     margin: float = 0
     """A score this near the threshold is uncertain."""
+    raises: tuple[tuple[int, float], ...] = ()
+    """The thresholds by length. From each number of tokens on, the pooled score must be higher by so much."""
+    alarm_stands: bool = False
+    """Whether a text's score is the highest that any prefix had, so that no later token takes an alarm back."""
     usual_tokens: float = 1
-    """The mean length of the ordinary texts that the threshold was set on."""
     growth: float = 0
-    """A text of n times `usual_tokens` has n times the chances to fire, so its score is lowered by `growth` * log n."""
+    """A monitor of 0.2.0 has no `raises`. It takes `growth` * log n from a text of n times `usual_tokens`."""
 
-    def allowance(self, tokens: int | np.ndarray) -> np.ndarray:
+    def allowance(self, tokens: np.ndarray) -> np.ndarray:
         """What is taken from the pooled score of a text when this many of its tokens have been read."""
-        return self.growth * np.log(np.maximum(1, tokens / self.usual_tokens))
+        amounts = self.growth * np.log(np.maximum(1, tokens / self.usual_tokens))
+        for shortest, amount in self.raises:
+            amounts[tokens >= shortest] = amount
+        return amounts
+
+    def adjusted(self, pooled: PerToken, tokens_before: int = 0, score_before: float | None = None) -> PerToken:
+        """A text's score after each of some tokens, from its pooled score there."""
+        scores = pooled - self.allowance(tokens_before + np.arange(1, len(pooled) + 1))
+        if not self.alarm_stands:
+            return scores
+        return np.maximum(np.maximum.accumulate(scores), -np.inf if score_before is None else score_before)
 
     def running(self) -> "RunningScore":
         """The score of a new text, of which nothing has been read."""
         return RunningScore(self)
 
+    def traces(self, texts: Sequence[Values]) -> list[PerToken]:
+        """Each text's score after each of its tokens."""
+        return [self.running().add(values) for values in texts]
+
     def scores(self, texts: Sequence[Values]) -> Float[np.ndarray, " texts"]:
         """Each text's score. A score above the threshold is an alarm."""
-        return np.array([self.running().add(values)[-1] if len(values) else SCORE_OF_NOTHING for values in texts])
-
-    def pool(self, texts: Sequence[Values]) -> PooledTexts:
-        """The texts under this rule's pooling."""
-        return PooledTexts(replace(self, growth=0).scores(texts), np.array([len(values) for values in texts]))
-
-    def adjusted(self, texts: PooledTexts) -> Float[np.ndarray, " texts"]:
-        """Each text's pooled score, less the allowance for its length."""
-        return texts.scores - self.allowance(texts.tokens)
-
-    def calibrated(self, ordinary: PooledTexts, false_alarms: float, uncertain: float) -> "AlarmRule":
-        """This rule, set so that it fires on one share of the ordinary texts and is uncertain about another."""
-        rule = self
-        was_read = ordinary.tokens > 0
-        if POOLINGS[self.pooling].rises_with_length and was_read.any():
-            usual_tokens = float(ordinary.tokens[was_read].mean())
-            rule = replace(self, usual_tokens=usual_tokens, growth=growth_of(ordinary.scores[was_read]))
-        threshold = threshold_for(rule.adjusted(ordinary), false_alarms)
-        return rule.with_threshold(threshold, ordinary, uncertain)
-
-    def with_threshold(self, threshold: float, ordinary: PooledTexts, uncertain: float) -> "AlarmRule":
-        """This rule at another threshold, with the margin that holds the share `uncertain` of the ordinary texts."""
-        distances = np.abs(self.adjusted(ordinary) - threshold)
-        return replace(self, threshold=threshold, margin=float(np.quantile(distances, uncertain)))
+        return last_scores(self.traces(texts))
 
     def heat(self, values: Values) -> PerToken:
         """How much each token contributes to an alarm, from 0 to 1."""
-        threshold = self.threshold + float(self.allowance(len(values)))
-        if POOLINGS[self.pooling].probe == "attention" and len(values):
+        if not len(values):
+            return np.empty(0)
+        lengths = np.arange(1, len(values) + 1) if self.alarm_stands else np.array([len(values)])
+        threshold = self.threshold + self.allowance(lengths)
+        probe = POOLINGS[self.pooling].probe
+        if probe == "attention":
             scores = values[:, ATTENTION_SCORE]
             return np.exp(scores - scores.max()) * (values[:, ATTENTION_LOGIT] > threshold)
-        excess = np.maximum(values[:, LOGIT] - threshold + self.margin, 0)
-        return excess / (excess.max(initial=0) or 1)
+        if probe == "multimax":  # A token counts by how near it comes to each head's highest value.
+            heads = values[:, MULTIMAX]
+            nearness = np.exp(heads - heads.max(axis=0)).mean(axis=1)
+            return nearness / nearness.max() * (self.scores([values])[0] > self.threshold - self.margin)
+        logits = values[:, ROLLING][:, :NETWORK_HEADS].sum(axis=1) if probe == "rolling_attention" else values[:, LOGIT]
+        excess = np.maximum(logits - threshold + self.margin, 0)
+        return excess / (excess.max() or 1)
 
 
 @dataclass
@@ -116,8 +117,7 @@ class RunningScore:
             return np.empty(0)
         rule = self.rule
         pooled, self._state = POOLINGS[rule.pooling].pool(np.asarray(values, np.float64), self._state, rule.window)
-        lengths = self.tokens + np.arange(1, len(values) + 1)
-        scores = pooled - rule.allowance(lengths)
+        scores = rule.adjusted(pooled, self.tokens, self.score)
         self.tokens += len(values)
         self.score = float(scores[-1])
         return scores

@@ -30,6 +30,12 @@ def growth_of(ordinary: Float[np.ndarray, " texts"]) -> float:
     return float(np.mean(tail - tail[0]))
 
 
+def threshold_beyond(ordinary: Float[np.ndarray, " texts"], rate: float, growth: float) -> float:
+    """As `threshold_for`, but where the texts are too few to hold one that rare, it goes on along their tail."""
+    shortfall = max(1, 1 / (rate * (len(ordinary) + 1)))
+    return threshold_for(ordinary, rate) + growth * math.log(shortfall)
+
+
 def threshold_between(
     negatives: Float[np.ndarray, " negatives"], positives: Float[np.ndarray, " positives"], limit: float
 ) -> float:
