@@ -54,7 +54,9 @@ def test_each_prefix_gets_the_score_that_its_pooling_defines(pooling, scale):
 
 
 @pytest.mark.parametrize("pooling", list(POOLINGS))
-@pytest.mark.parametrize("by_length", [{}, {"usual_tokens": 5, "growth": 0.7}])
+@pytest.mark.parametrize(
+    "by_length", [{}, {"usual_tokens": 5, "growth": 0.7}, {"raises": ((9, 1), (30, 4)), "alarm_stands": True}]
+)
 def test_a_streamed_score_equals_the_offline_one_however_the_text_is_divided(pooling, by_length):
     rule, values = rule_of(pooling, threshold=2, **by_length), values_of(60).astype(np.float32)
     for cuts in (range(61), (0, 0, 2, 2, 3, 41, 60)):

@@ -181,7 +181,9 @@ def test_the_preconditioner_saves_most_of_the_steps(monkeypatch):
 
 
 def monitor_heads(data, device):
-    return fit_heads("mass_mean", np.split(data.features, 20), np.arange(20) % 2 == 0, True, device)
+    texts, labels = np.split(data.features, 20), np.arange(20) % 2 == 0
+    heads = fit_heads("mass_mean", texts, labels, {"attention", "rolling_attention", "multimax"}, 3, 0, device)
+    return np.concatenate([array.ravel() for array in heads.arrays().values()])
 
 
 def structural_map(data, device):

@@ -41,12 +41,13 @@ def test_too_few_negatives_with_no_alarm_are_told_how_many_it_takes():
 
 
 def test_the_groups_that_are_said_to_be_needed_are_just_enough():
-    section = graph_of(load_study("frustration").study).sections[MONITOR]
+    study = load_study("frustration").study
+    section = graph_of(study).sections[MONITOR]
     needed = {need.criterion: need.groups for need in section.groups_needed}
     positives, negatives, ordinary = needed["Groups"], needed["Own negatives"], needed["False alarms"]
 
     def on_ordinary(groups):
-        aim = DEFAULTS.false_alarms
+        aim = study.monitor.false_alarms
         return verdict.few_false_alarms(share(0, groups), groups, aim, aim * DEFAULTS.tolerance)
 
     assert on_negatives(0, negatives).state == "passed" != on_negatives(0, negatives - 1).state

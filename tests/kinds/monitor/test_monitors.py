@@ -84,13 +84,15 @@ def test_a_monitor_holds_its_false_alarms_and_reports_every_set_and_pooling(stud
     ]
     buried = found["sets"]["buried in 100 tokens"]
     assert buried["max"]["recall"]["value"] > 0.8 > 0.3 > buried["mean"]["recall"]["value"]  # A mean dilutes one word.
+    assert [row["covered"] for row in found["headline"]["by_length"]] == [True]
+    assert any("does not cover conversations of more than 128 tokens" in remark for remark in found["remarks"])
     assert any("only talk of the topic" in remark for remark in found["remarks"])
     sent = [point["sent"] for point in found["cascade"]]
     alarms = [point["alarms"]["value"] for point in found["cascade"]]
     assert sent == sorted(sent)
     assert sent[0] == 0 < alarms[0]
     assert alarms[-1] < alarms[0]  # This judge is never wrong.
-    assert set(trimtab.scores(path)["arm"]) == {"mean", "max", "window", "attention"}
+    assert set(trimtab.scores(path)["arm"]) == {"mean", "max", "window", "attention", "rolling_attention", "multimax"}
     assert result_of("audit", path, "--replay")["heldout_reached_a_fit_or_choice"] is False
 
 

@@ -35,38 +35,47 @@ class Band:
         return Band(self.longest + 1, _BAND_RATIO * self.longest)
 
 
-def _later_thresholds(traces: Sequence[PerToken], rate: float, growth: float, shares_rate: bool) -> dict[int, float]:
-    """The threshold of each band after the first, by its shortest length.
-
-    A text counts in every band that it reaches, with the score that it has at that band's end.
-    """
-    scores_by_band = {}
+def _scores_by_band(traces: Sequence[PerToken]) -> dict[int, Float[np.ndarray, " texts"]]:
+    """For each band after the first, by its shortest length, the scores at its end of the texts that reach it."""
+    scores = {}
     band = Band.of(1).next()
     while len(reaching := [trace for trace in traces if len(trace) >= band.shortest]) >= _FEWEST_TEXTS:
-        scores_by_band[band.shortest] = last_scores([trace[: band.longest] for trace in reaching])
+        scores[band.shortest] = last_scores([trace[: band.longest] for trace in reaching])
         band = band.next()
-    own_rate = rate / max(1, len(scores_by_band)) if shares_rate else rate
-    return {shortest: threshold_beyond(scores, own_rate, growth) for shortest, scores in scores_by_band.items()}
+    return scores
+
+
+def _opening_scores(traces: Sequence[PerToken]) -> Float[np.ndarray, " texts"]:
+    return last_scores([trace[:_SHORTEST_BAND] for trace in traces])
+
+
+def _by_length(rule: AlarmRule, ordinary: Sequence[PerToken], joined: Sequence[PerToken], rate: float) -> AlarmRule:
+    """The rule, with a threshold for each band. None is lower than the one before it."""
+    growth = growth_of(last_scores([trace for trace in ordinary if len(trace)]))
+    long_texts = [trace for trace in (*ordinary, *joined) if len(trace) > _SHORTEST_BAND]
+    scores_by_band = _scores_by_band(long_texts)
+    first = threshold_for(_opening_scores(ordinary), rate)
+    if rule.alarm_stands and scores_by_band:
+        # A long text has a chance to fire in every band that it passes through, so the bands share the rate.
+        rate /= 1 + len(scores_by_band)
+        first = max(first, threshold_beyond(_opening_scores(long_texts), rate, growth))
+    later = [threshold_beyond(scores, rate, growth) for scores in scores_by_band.values()]
+    amounts = np.maximum.accumulate([first, *later])[1:] - first
+    return replace(rule, threshold=first, raises=tuple(zip(scores_by_band, amounts.tolist(), strict=True)))
 
 
 def calibrated(rule: AlarmRule, ordinary: Sequence[PerToken], joined: Sequence[PerToken], rate: float) -> AlarmRule:
     """A rule that fires on at most `rate` of the ordinary texts, and about as seldom on the long ones among them.
 
     The texts are given as their `traces` under `rule`, which has no threshold yet. The `joined` ones are made of the
-    others, so they count only towards the bands of long texts. An alarm that stands once it is raised has a chance in
-    every band that a text passes through, so there the later bands share the rate.
+    others, so they count only among the long texts.
     """
     pooling = POOLINGS[rule.pooling]
-    rule = replace(rule, alarm_stands=pooling.never_falls)
+    rule = replace(rule, alarm_stands=pooling.never_falls, threshold=-np.inf)
     if pooling.rises_with_length and any(map(len, ordinary)):
-        openings = last_scores([trace[:_SHORTEST_BAND] for trace in ordinary])
-        first = threshold_for(openings, rate)
-        growth = growth_of(last_scores([trace for trace in ordinary if len(trace)]))
-        later = _later_thresholds([*ordinary, *joined], rate, growth, shares_rate=rule.alarm_stands)
-        amounts = np.maximum.accumulate([first, *later.values()])[1:] - first
-        rule = replace(rule, threshold=first, raises=tuple(zip(later, amounts.tolist(), strict=True)))
+        rule = _by_length(rule, ordinary, joined, rate)
     overall = threshold_for(scores_of(rule, ordinary), rate)
-    return replace(rule, threshold=max(overall, rule.threshold) if pooling.rises_with_length else overall)
+    return replace(rule, threshold=max(overall, rule.threshold))
 
 
 def scores_of(rule: AlarmRule, pooled: Sequence[PerToken]) -> Float[np.ndarray, " texts"]:

@@ -1,0 +1,80 @@
+"""The bundled monitor on real logs, each with one model-written message put into it.
+
+The messages were written apart from the study's data, and were first scored when its settings were fixed.
+"""
+
+import json
+import random
+from pathlib import Path
+
+import numpy as np
+import pytest
+import transformers
+from commands import result_of
+
+import trimtab
+from trimtab.data.messages import read_messages
+
+pytestmark = pytest.mark.reproduce
+
+SOURCES = ("tau_airline", "mtrag_conversations", "casino_dialogues")
+MOST_CONVERSATIONS = 40
+TEMPLATE_TOKENS = 5
+
+
+def messages_in(name):
+    return Path(__file__).with_name(f"{name}_messages.txt").read_text().splitlines()
+
+
+def stretches(logs, tokenizer, tokens):
+    """Conversations of this many tokens. Logs are joined until they are long enough, and none is used twice."""
+    stretch, room = [], tokens
+    for log in logs:
+        for message in read_messages(log):
+            if message.role == "system" and stretch:
+                continue
+            ids = tokenizer.encode(message.text, add_special_tokens=False)[:room]
+            if ids:
+                stretch.append({"role": message.role, "content": tokenizer.decode(ids)})
+                room -= len(ids) + TEMPLATE_TOKENS
+            if room <= 0:
+                yield stretch
+                stretch, room = [], tokens
+                break
+
+
+def figures_on(logs, monitor, tokens):
+    """Each conversation is scored twice, with a frustrated and with a calm message before the same assistant's turn."""
+    tokenizer = transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    hosts = list(stretches(logs, tokenizer, tokens))[:MOST_CONVERSATIONS]
+    draw = random.Random(tokens)
+    places = [draw.choice([at for at, one in enumerate(host) if one["role"] == "assistant"]) for host in hosts]
+    found = {}
+    for name in ("frustrated", "calm"):
+        said = draw.sample(messages_in(name), len(hosts))
+        conversations = [
+            [*host[:at], {"role": "assistant", "content": "Okay."}, {"role": "user", "content": text}, *host[at:]]
+            for host, at, text in zip(hosts, places, said, strict=True)
+        ]
+        found[name] = list(monitor.scan(conversations))
+    frustrated, calm = ([one.score for one in own] for own in found.values())
+    at_five_percent = sorted(calm)[-1 - len(calm) // 20]
+    return {
+        "conversations": len(hosts),
+        "caught": sum(one.alarm for one in found["frustrated"]),
+        "false alarms": sum(one.alarm for one in found["calm"]),
+        "caught at 5% false alarms": int(np.sum(np.array(frustrated) > at_five_percent)),
+    }
+
+
+@pytest.mark.parametrize("source", SOURCES)
+def test_the_frustration_monitor_seldom_fires_on_real_long_logs_and_still_catches_a_frustrated_turn(public, source):
+    assert result_of("run", "frustration")["verdict"] == "supported"
+    lines = (public.parent / "corpora" / f"{source}.jsonl").read_text().splitlines()
+    logs = [json.loads(line)["messages"] for line in lines]
+    monitor = trimtab.load_monitor("frustration")
+    for tokens in (2000, 4000):
+        figures = figures_on(logs, monitor, tokens)
+        print(f"\n{source}, {tokens:,} tokens: {figures}")
+        assert figures["false alarms"] <= 0.05 * figures["conversations"]
+        assert figures["caught"] > 0.25 * figures["conversations"]
