@@ -9,11 +9,11 @@ import openai
 async def _streamed(url: str, questions: list[str], clients: int, tokens: int) -> tuple[int, float]:
     waiting = iter(questions)
 
-    async def ask_in_turn(client: openai.AsyncOpenAI) -> int:
+    async def ask_in_turn(client: openai.AsyncOpenAI, model: str) -> int:
         written = 0
         for question in waiting:
             chunks = await client.chat.completions.create(
-                model="any",
+                model=model,
                 messages=[{"role": "user", "content": question}],
                 max_tokens=tokens,
                 stream=True,
@@ -23,8 +23,9 @@ async def _streamed(url: str, questions: list[str], clients: int, tokens: int) -
         return written
 
     async with openai.AsyncOpenAI(base_url=url, api_key="none", max_retries=0) as client:
+        (model,) = (await client.models.list()).data
         start = time.perf_counter()
-        written = await asyncio.gather(*(ask_in_turn(client) for _ in range(clients)))
+        written = await asyncio.gather(*(ask_in_turn(client, model.id) for _ in range(clients)))
         return sum(written), time.perf_counter() - start
 
 
