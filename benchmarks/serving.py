@@ -26,7 +26,7 @@ from trimtab.backends.exact.decoding.rows import TokenReader
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.prepacking import prepack
 from trimtab.core.edit import ORIGINAL, Edit, Step
-from trimtab.core.example import Prompt
+from trimtab.core.example import Prompt, Turns
 from trimtab.methods.monitors import AlarmRule
 from trimtab.model.loading import choose_device, load_weights
 from trimtab.model.locating import locate
@@ -66,13 +66,13 @@ def _served(deployment: Deployment) -> Iterator[str]:
             thread.join()
 
 
-def _edited_and_watched(engine: Engine) -> Deployment:
-    """The edit is so weak that the replies, and so the work, stay the same. The monitor is a network on all turns."""
+def _edited_and_watched(engine: Engine, turns: Turns) -> Deployment:
+    """The edit is so weak that the replies, and so the work, stay the same. The monitor is a small network."""
     layer = engine.depth // 2
     edit = Edit((Step.along(np.ones(engine.width), layer - 1, beta=1e-9),))
     sizes = [(engine.width, 100), (100, 100), (100, 20)]
     heads = torch.nn.Sequential(*(torch.nn.Linear(*size) for size in sizes)).requires_grad_(False).to(engine.device)
-    monitor = ServedMonitor("monitor", AlarmRule(layer, "window", 8, "all", False), TokenReader(layer, heads))
+    monitor = ServedMonitor("monitor", AlarmRule(layer, "window", 8, turns, False), TokenReader(layer, heads))
     return Deployment("edited", "1", engine, edit, monitor)
 
 
@@ -117,10 +117,10 @@ class Rates:
         )
 
 
-def serving_rates(engine: Engine, model: Any, repeats: int = 5, tokens: int = 64) -> Rates:
+def serving_rates(engine: Engine, model: Any, repeats: int = 9, tokens: int = 64, turns: Turns = "all") -> Rates:
     """Each client streams two replies, one after the other. The clients have a process of their own."""
     questions = instructions()[: 2 * CLIENTS]
-    edited = _edited_and_watched(engine)
+    edited = _edited_and_watched(engine, turns)
     with (
         ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as clients,
         _served(Deployment("plain", "1", engine, ORIGINAL, None)) as plain_url,
@@ -145,14 +145,15 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=list(CONFIGS))
     parser.add_argument("--dtype", default="auto")
+    parser.add_argument("--turns", choices=["all", "user"], default="all", help="Whose turns the monitor reads.")
     arguments = parser.parse_args()
     source = locate(ModelSpec(id=SMALL, dtype=arguments.dtype))
     if arguments.size:
         config, device = CONFIGS[arguments.size](), choose_device(source.spec)
         engine = Engine(random_model(config, device), load_encoder(source), prepare=prepack)
-        print(serving_rates(engine, random_model(config, device)))
+        print(serving_rates(engine, random_model(config, device), turns=arguments.turns))
     else:
-        print(serving_rates(Engine.load(source), load_weights(source).requires_grad_(False)))
+        print(serving_rates(Engine.load(source), load_weights(source).requires_grad_(False), turns=arguments.turns))
 
 
 if __name__ == "__main__":
