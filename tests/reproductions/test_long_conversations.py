@@ -76,13 +76,9 @@ def test_the_frustration_monitor_tells_a_frustrated_turn_from_a_calm_one_in_real
     monitor = trimtab.load_monitor("frustration")
     by_length = {tokens: figures_on(logs, monitor, tokens) for tokens in (2000, 4000)}
     print(f"\n{source}: {by_length}")
-    for figures in by_length.values():
-        total, caught, false_alarms = figures["conversations"], figures["caught"], figures["false alarms"]
+    counts = [(one["conversations"], one["caught"], one["false alarms"]) for one in by_length.values()]
+    for total, caught, false_alarms in counts:
         table = [[caught, total - caught], [false_alarms, total - false_alarms]]
         assert fisher_exact(table, alternative="greater").pvalue < 0.05
-    for figures in by_length.values():
-        if (
-            figures["caught"] < 0.8 * figures["conversations"]
-            or figures["false alarms"] > figures["conversations"] / 20
-        ):
-            pytest.xfail("It misses the target, which is 80% recall at no more than 5% false alarms.")
+    if any(caught < 0.8 * total or false_alarms > 0.05 * total for total, caught, false_alarms in counts):
+        pytest.xfail("It misses the target, which is 80% recall at no more than 5% false alarms.")
