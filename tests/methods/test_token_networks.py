@@ -4,10 +4,9 @@ import numpy as np
 import pytest
 import torch
 
-from trimtab.methods.monitors import AlarmRule
+from trimtab.methods.monitors import AlarmRule, token_networks
 from trimtab.methods.monitors.fitting import fit_heads
 from trimtab.methods.monitors.poolings import MULTIMAX, NETWORK_COLUMNS
-from trimtab.methods.solvers import token_networks
 
 WINDOW = 3
 

@@ -49,7 +49,7 @@ def fit_heads(
     device: str,
 ) -> MonitorHeads:
     """Fit the linear probe, which is also the monitor's direction, and any of the other `probes`."""
-    from trimtab.methods.solvers import token_networks
+    from trimtab.methods.monitors import token_networks
     from trimtab.methods.solvers.attention import fit_attention
 
     probe = _linear_probe(method, texts, labels, device)
