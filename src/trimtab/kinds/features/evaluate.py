@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 from pydantic import Field
 
 from trimtab.core.artifact import Tested
@@ -24,6 +23,7 @@ from trimtab.stages.sets import SHIFTED, HeldoutSplit, SideSets
 from trimtab.stages.stage import stage
 from trimtab.stages.stage_context import StageContext
 from trimtab.stats.intervals import Interval, placebo_p
+from trimtab.stats.permutations import permuted_by_group
 from trimtab.stats.scores import SCORES_FILE, Line, table_of
 from trimtab.stats.verdict import Verdict, judged
 
@@ -79,13 +79,13 @@ def _test_sets(
             yield _TestSet(name.replace(".", ": "), dataset, dataset.read(ctx, model, one_layer, position))
 
 
-def _permutation_p(auroc: float, targets: np.ndarray, outputs: Outputs, seed: int) -> float:
+def _permutation_p(auroc: float, heldout: ProbeDataset, outputs: Outputs, seed: int) -> float:
     """The rank of a probe's AUROC among those that its outputs get against permuted labels.
 
     Refitting to shuffled labels would be no control: on a few chosen features it gives this probe or its opposite.
     """
-    generator = np.random.default_rng(seed)
-    by_chance = [BINARY.score(generator.permutation(targets), outputs) for _ in range(_PERMUTATIONS)]
+    permutations = permuted_by_group(heldout.targets, heldout.groups, _PERMUTATIONS, seed)
+    by_chance = [BINARY.score(targets, outputs) for targets in permutations]
     return placebo_p(auroc, by_chance)
 
 
@@ -142,7 +142,7 @@ def feature_verdict(
 
     heldout_set = test_sets[0].dataset
     auroc = comparisons[_HELDOUT].features
-    p = _permutation_p(auroc.value, heldout_set.targets, outputs[_HELDOUT], seed) if auroc else 1.0
+    p = _permutation_p(auroc.value, heldout_set, outputs[_HELDOUT], seed) if auroc else 1.0
     criteria = probe_criteria(heldout_set, auroc, p, _PERMUTATIONS, "permutations of the held-out labels")
     length = length_control(model.encoder(ctx), length_probe, heldout_set, outputs[_HELDOUT], auroc)
     criteria.append(length.criterion)
