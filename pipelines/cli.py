@@ -1,13 +1,10 @@
 """The `trimtab` command. Each command imports what it needs, so that `--help` is quick."""
 
-import atexit
-import ctypes
-import gc
 import json
 import os
 import platform
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
@@ -18,6 +15,7 @@ import typer
 from trimtab.core.errors import BadInput, Interrupted, Problem
 from trimtab.core.location import home_folder
 from trimtab.core.system_errors import explained
+from trimtab.pipelines import memory_settings
 from trimtab.serve.settings import OnAlarm, ServerSettings
 
 app = typer.Typer(
@@ -26,10 +24,6 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-
-# The numbers of two settings of glibc's `mallopt`.
-_TRIM_THRESHOLD = -1
-_MMAP_THRESHOLD = -3
 
 StudyArgument = Annotated[str, typer.Argument(help="A study file, or the name of a bundled study.")]
 TargetArgument = Annotated[str, typer.Argument(help="A study that has been run, or models:/STUDY@approved.")]
@@ -48,12 +42,8 @@ JsonOption = Annotated[
 
 @app.callback()
 def _start() -> None:
-    # The libraries hold millions of lasting objects, and each full collection walks them all, as does the one at exit.
-    gc.set_threshold(700, 10, 1000)
-    atexit.register(gc.freeze)
-    if platform.libc_ver()[0] == "glibc":  # It would hand each large tensor back to the system, and fault the next in.
-        for setting, size in ((_TRIM_THRESHOLD, 2**31 - 1), (_MMAP_THRESHOLD, 2**25)):
-            ctypes.CDLL(None).mallopt(setting, size)
+    memory_settings.collect_garbage_rarely()
+    memory_settings.keep_freed_memory()
 
 
 @contextmanager
@@ -68,6 +58,14 @@ def _working(as_json: bool = False) -> Iterator[None]:
         if as_json:
             typer.echo(json.dumps({"error": str(problem)}))
         raise typer.Exit(problem.exit_code) from None
+
+
+def _print(result: dict[str, Any], as_json: bool, show: Callable[[dict[str, Any]], None]) -> None:
+    """Print a command's result as JSON for a program, or with `show` for a person."""
+    if as_json:
+        typer.echo(json.dumps(result))
+    else:
+        show(result)
 
 
 @app.command()
@@ -90,22 +88,15 @@ def init(
         path = checking.init(file, to, model, home, encoding=encoding, sheet=sheet)
         typer.echo(f"Wrote {path}.", err=True)
         result = checking.check_draft(path, home) | {"path": str(path)}
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_check(result)
+    _print(result, as_json, terminal.show_check)
 
 
 def _show_runs(result: dict[str, Any], as_json: bool) -> None:
     """Show the result on one model, or those on several. The command fails if any of those models has no result."""
     from trimtab.pipelines import terminal
 
-    if as_json:
-        typer.echo(json.dumps(result))
-    elif "runs" in result:
-        terminal.show_models(result)
-    else:
-        terminal.show_result(result)
+    show = terminal.show_models if "runs" in result else terminal.show_result
+    _print(result, as_json, show)
     exit_codes = [run["exit_code"] for run in result.get("runs", ()) if "error" in run]
     if "error" in result:
         exit_codes.append(Problem.exit_code)
@@ -178,10 +169,7 @@ def check(
     with _working(as_json):
         home = Home.from_environment()
         result = check_study(study, home, set=with_model(home, study, model, overrides or []))
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_check(result)
+    _print(result, as_json, terminal.show_check)
 
 
 @app.command()
@@ -198,10 +186,7 @@ def diff(
         from trimtab.pipelines import diffing
 
         result = diffing.diff(base, tuned, prompts, watcher=watcher, warn=terminal.warn)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_result(result)
+    _print(result, as_json, terminal.show_result)
 
 
 @app.command("list")
@@ -229,10 +214,7 @@ def compare(
 
     with _working(as_json):
         result = listing.compare(Home.from_environment(), studies)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_comparison(result)
+    _print(result, as_json, terminal.show_comparison)
 
 
 @app.command()
@@ -309,10 +291,7 @@ def audit(
         else:
             result = auditing.audit(home, target, bundle, replay, watcher)
     show = terminal.show_dependents if dependents else terminal.show_audit
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        show(result)
+    _print(result, as_json, show)
     raise typer.Exit(int(not result.get("passed", True)))
 
 
@@ -329,10 +308,7 @@ def promote(
 
     with _working(as_json):
         result = promoting.promote(Home.from_environment(), study, why, by)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_promotion(result)
+    _print(result, as_json, terminal.show_promotion)
 
 
 @app.command()
@@ -370,10 +346,7 @@ def export(
 
     with _working(as_json), terminal.progress() as watcher:
         result = exporting.export(Home.from_environment(), study, name, to, watcher, runtime=runtime, monitor=monitor)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_export(result)
+    _print(result, as_json, terminal.show_export)
 
 
 @app.command()
@@ -417,10 +390,7 @@ def scan(
             RowSource, roles | {"path": file.absolute(), "encoding": encoding, "sheet": sheet}, file.absolute()
         )
         result = scanning.scan(study, source, to, model, judge, watcher)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_scan(result)
+    _print(result, as_json, terminal.show_scan)
 
 
 @app.command()
@@ -491,10 +461,7 @@ def collect_garbage(
 
     with _working(as_json):
         result = collect(Home.from_environment(), delete=yes)
-    if as_json:
-        typer.echo(json.dumps(result))
-    else:
-        terminal.show_garbage(result)
+    _print(result, as_json, terminal.show_garbage)
 
 
 @app.command()
