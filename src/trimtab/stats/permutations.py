@@ -14,13 +14,19 @@ def permuted_by_group(labels: np.ndarray, groups: Sequence[str], count: int, see
     generator = np.random.default_rng(seed)
     _, first_rows, group_of_row = np.unique(groups, return_index=True, return_inverse=True)
     first_labels = labels[first_rows]
-    has_one_label = np.bincount(group_of_row, weights=labels != first_labels[group_of_row]) == 0
+    differs_from_first = labels != first_labels[group_of_row]
+    differing_rows_per_group = np.bincount(group_of_row, weights=differs_from_first)
+    has_one_label = differing_rows_per_group == 0
     in_mixed_group = ~has_one_label[group_of_row]
     rows_by_group = np.argsort(group_of_row)
     for _ in range(count):
         group_labels = first_labels.copy()
         group_labels[has_one_label] = generator.permutation(first_labels[has_one_label])
-        shuffled_by_group = np.lexsort((generator.random(len(labels)), group_of_row))
+
+        # Sorting by group, and then by a random number, puts each group's rows in a random order.
+        random_numbers = generator.random(len(labels))
+        shuffled_by_group = np.lexsort((random_numbers, group_of_row))
         within_groups = np.empty_like(labels)
         within_groups[rows_by_group] = labels[shuffled_by_group]
+
         yield np.where(in_mixed_group, within_groups, group_labels[group_of_row])
