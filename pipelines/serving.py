@@ -48,8 +48,9 @@ def serve(home: Home, port: int, mlflow_port: int) -> int:
     mlflow = ["mlflow", "server", "--backend-store-uri", registry.uri, "--no-serve-artifacts", "--workers", "1"]
     mlflow += ["--default-artifact-root", registry.artifacts.as_uri()]
     dagster = ["dagster", "dev", "--module-name", "trimtab.pipelines.definitions", "--log-level", "warning"]
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    signal.signal(signal.SIGHUP, signal.default_int_handler)
+    # SIGINT is set too, because importing polars installs a handler that lets the wait for Dagster go on.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)
     with contextlib.ExitStack() as servers, (home.root / "mlflow-server.log").open("w") as log:
 
         def start(command: list[str], at: int, output: Any = None) -> subprocess.Popen[bytes]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import sys
 import time
 from collections.abc import Iterator
@@ -252,6 +253,8 @@ def show_export(result: dict[str, Any]) -> None:
 
 
 def turns() -> Iterator[str]:
+    """The prompts that a person types, until Ctrl-D or Ctrl-C."""
+    signal.siginterrupt(signal.SIGINT, True)  # Importing polars makes a wait for input go on after Ctrl-C.
     with suppress(EOFError, KeyboardInterrupt):
         while True:
             if turn := console(stderr=True).input("> " * sys.stdin.isatty()).strip():

@@ -117,3 +117,15 @@ def test_the_sensor_runs_the_study_whose_data_changed(watching):
     planted.write_csv(watching.data, planted.rows(seed=4))
     (run,) = wait_for(lambda: finished_runs(watching, tags={"dagster/sensor_name": "changed_studies"}), 300)
     assert (run.job_name, run.is_success) == ("run_steady", True)
+
+
+@pytest.mark.not_simulated
+def test_ctrl_c_stops_both_servers(tmp_path, home):
+    port, mlflow = free_port(), free_port()
+    addresses = (f"http://127.0.0.1:{port}/server_info", f"http://127.0.0.1:{mlflow}/health")
+    command = (TRIMTAB, "ui", "--port", port, "--mlflow-port", mlflow)
+    with started(*command, home=home.root, cwd=tmp_path, stop=signal.SIGTERM) as process:
+        wait_for(lambda: all(map(answers, addresses)))
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=60) == 0
+    wait_for(lambda: not any(map(answers, addresses)))

@@ -4,11 +4,14 @@ import errno
 import os
 import signal
 import sqlite3
+import subprocess
+import sys
+import time
 
 import dagster as dg
 import planted
 import pytest
-from commands import trimtab
+from commands import started, trimtab
 from dagster._core.storage.runs import SqlRunStorage
 
 from trimtab.core.storage import Storage
@@ -64,3 +67,22 @@ def test_a_home_that_cannot_be_written_to_is_named(tmp_path, weights, shared_hom
     monkeypatch.setattr(home_module, "FileLock", raising(error))
     message = told(planted.write_study(tmp_path, weights, name="read_only"), 2)
     assert message.startswith(f"Error: trimtab cannot write to {shared_home.root}.")
+
+
+WAITING_FOR_A_PROMPT = """
+import signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+import polars
+from trimtab.pipelines import terminal
+for turn in terminal.turns():
+    print(turn, flush=True)
+"""
+
+
+def test_ctrl_c_ends_a_chat_that_waits_for_a_prompt():
+    with started(sys.executable, "-c", WAITING_FOR_A_PROMPT, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        os.write(process.stdin.fileno(), b"Hello\n")
+        assert process.stdout.readline() == b"Hello\n"
+        time.sleep(1)  # The signal must come while it waits for the next prompt.
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=30) == 0
