@@ -61,6 +61,7 @@ def export_asset(study: str, export: Export | str, target: str | None = None) ->
     )
     def write(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
         with working(name, context) as resources:
+            resources.begin_step(f"Exporting the edit as {wanted.label}, and testing the exported files")
             report = edit_report(resources.home, target or study)
             if not (target or has_edit(report)):
                 return dg.MaterializeResult(metadata={"skipped": "The study has no edit.", "forward_tokens": 0})

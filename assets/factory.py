@@ -22,6 +22,7 @@ from trimtab.core.hashing import digest
 from trimtab.core.system_errors import explained
 from trimtab.data_contracts.validation import broken
 from trimtab.graph.asset import Asset, Contract, assets_behind
+from trimtab.graph.step_names import CHECKING
 from trimtab.graph.study_graph import StudyGraph
 from trimtab.resources.run_resources import RunResources
 from trimtab.study.loading import StudyFile, load_study
@@ -74,14 +75,12 @@ def working(name: str, context: Any, *, takes_settings: bool = False) -> Iterato
     def listen(doing: str, finished: int, total: int) -> None:
         nonlocal logged
         if resources.watcher:
-            resources.watcher(f"{name}: {doing.lower()}", finished, total)
+            resources.watcher(doing, finished, total)
         if time.monotonic() - logged > _LOG_EVERY_SECONDS:
             logged = time.monotonic()
             context.log.info(f"{doing}: {finished} of {total}")
 
     resources.ctx.progress.listener = listen
-    if resources.watcher:
-        resources.watcher(name, 0, 0)
     try:
         if resources.overrides and not takes_settings:
             _refuse_settings(name, context)
@@ -123,8 +122,11 @@ class _StudyDefinitions:
         return digest([__version__, self.file.study, [stage.code_hash() for stage in stages if stage]])[:12]
 
     @contextmanager
-    def _running(self, name: str, context: Any) -> Iterator[tuple[StudyRun, Asset]]:
+    def _running(self, declared: Asset, context: Any, doing: str | None = None) -> Iterator[tuple[StudyRun, Asset]]:
+        """`doing` names the step, if it does something other than make the asset."""
+        name = declared.name
         with working(name, context, takes_settings=True) as resources:
+            resources.begin_step(doing or declared.doing or declared.description)
             run = resources.kept(self.file.name, lambda: _current(self.file, resources))
             yield run, run.graph.assets[name]
 
@@ -138,7 +140,7 @@ class _StudyDefinitions:
             **placement(gpu=declared.gpu),
         )
         def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-            with self._running(declared.name, context) as (run, asset):
+            with self._running(declared, context) as (run, asset):
                 run.do_part(asset, part)
                 return dg.MaterializeResult(metadata={"forward_tokens": run.ctx.progress.forward_tokens})
 
@@ -155,7 +157,7 @@ class _StudyDefinitions:
             **placement(gpu=declared.gpu),
         )
         def materialize(context: dg.AssetExecutionContext) -> dg.MaterializeResult:
-            with self._running(declared.name, context) as (run, asset):
+            with self._running(declared, context) as (run, asset):
                 if asset.loads_weights:
                     _warn_of_too_few_groups(run, context)
                 progress = run.ctx.progress
@@ -187,7 +189,7 @@ class _StudyDefinitions:
             **placement(gpu=False),
         )
         def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
-            with self._running(declared.name, context) as (run, asset):
+            with self._running(declared, context, CHECKING) as (run, asset):
                 (current,) = (one for one in asset.contracts if one.name == contract.name)
                 validation = run.validate(asset, current)
             findings = [finding.to_json() for finding in validation.result.findings]

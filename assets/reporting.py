@@ -129,7 +129,7 @@ def graph_of(study: Study) -> StudyGraph:
     if study.retest:
         graph = as_a_retest(graph, study.retest, study.model)
     about = "One HTML file with the verdict first, the same figures as JSON, and tables such as every reply as CSV."
-    graph.add([Asset(REPORT, call(_write_report, THE_RUN, graph.ends), about)])
+    graph.add([Asset(REPORT, call(_write_report, THE_RUN, graph.ends), about, doing="Writing the report")])
     return graph
 
 

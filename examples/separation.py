@@ -77,6 +77,7 @@ def build(spec: Separation, shared: tt.SharedAssets) -> tt.KindAssets:
         "boundary",
         tt.call(boundary, activations=shared.activations, layer=spec.layer),
         "The direction between the two classes' means.",
+        doing="Finding the direction between the two classes",
         registration=tt.Registration(chosen=lambda artifact: next(iter(artifact.by_name))),
     )
     fitted.require(require_layer, model=shared.model, layer=spec.layer)
@@ -84,6 +85,7 @@ def build(spec: Separation, shared: tt.SharedAssets) -> tt.KindAssets:
         "separation_verdict",
         tt.call(separation_verdict, fitted, shared.heldout, shared.heldout_activations, spec.most_errors),
         "How many held-out examples fall on the wrong side.",
+        doing="Testing the direction on held-out rows",
         show=tt.VERDICT_FIELDS,
     )
     return tt.KindAssets(verdict=verdict, frozen=[fitted], direction=tt.ChosenDirection(fitted), canary=None)

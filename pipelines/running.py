@@ -141,6 +141,8 @@ def run_nights(studies: Sequence[str], home: Home, watcher: Listener | None = No
     for name in named or [name for name in current if is_due_every_night(home, name)]:
         if not has_an_edit(home, name):
             raise BadInput(f"{name} has no frozen edit or monitor to evaluate again. Run the study first.")
+        if watcher:
+            watcher(f"Testing {name} again, on today's model and data", 0, 0)
         try:
             nights.append(execute(home, NIGHTLY, name, known[name], watcher))
         except Problem as problem:

@@ -1,82 +1,44 @@
 """What the command line shows a person. All of it is printed as plain text, never as Rich markup."""
 
 import json
-import re
 import signal
 import sys
-import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.filesize import decimal
-from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column, Table
 
-from trimtab.core.progress import Listener
 from trimtab.display.model_tables import labels_of, table_of
 from trimtab.display.tries import remarks_on_tries
+from trimtab.pipelines.plain_text import console, duration, inert
+from trimtab.pipelines.progress_display import progress as progress
 from trimtab.stats.rules import with_its_rules
 from trimtab.stats.verdict import GROUPS
 
 _MARKS = {"passed": "passed", "failed": "FAILED", "unclear": "unclear"}
-_LINE_EVERY_SECONDS = 10
 _LEAST_COLUMN_WIDTH = 20
-
-
-def console(**where: Any) -> Console:
-    return Console(**where, markup=False, highlight=False, emoji=False)
-
-
-@contextmanager
-def progress() -> Iterator[Listener]:
-    """A bar on a terminal. Elsewhere, a line when the step changes and now and then within it."""
-    screen = console(stderr=True)
-    columns = (SpinnerColumn(), TextColumn("{task.description}", markup=False), BarColumn(), TimeElapsedColumn())
-    with Progress(*columns, console=screen, transient=True, disable=not screen.is_terminal) as bar:
-        task, step, printed = bar.add_task("starting", total=None), "", time.monotonic()
-
-        def show(doing: str, finished: int, total: int) -> None:
-            nonlocal step, printed
-            # The bar never reaches its total, because its clock would stop there.
-            bar.update(task, description=doing, completed=finished, total=total + 0.001)
-            is_due = time.monotonic() - printed > _LINE_EVERY_SECONDS if total else doing != step
-            if is_due and not screen.is_terminal:
-                screen.print(f"{doing} ({finished} of {total})" if total else doing)
-                step, printed = doing.partition(":")[0], time.monotonic()
-
-        yield show
 
 
 def _rows(result: dict[str, Any]) -> str:
     return "{train} train, {select} select and {heldout} held-out rows".format(**result["data"]["rows"])
 
 
-def _inert(text: str) -> str:
-    """Without the control characters that a terminal obeys."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
-
-
 def _say(*lines: str) -> None:
     for line in lines:
-        console().print(_inert(line), soft_wrap=True)
+        console().print(inert(line), soft_wrap=True)
 
 
 def warn(sentence: str) -> None:
-    console(stderr=True).print(f"Warning: {_inert(sentence)}", soft_wrap=True)
+    console(stderr=True).print(f"Warning: {inert(sentence)}", soft_wrap=True)
 
 
 def _verdict(result: dict[str, Any]) -> str:
     return with_its_rules(result["verdict"], result["rules"])
-
-
-def _duration(seconds: float) -> str:
-    if seconds > 5400:
-        return f"{seconds / 3600:.1f} hours"
-    return "1 minute" if seconds < 90 else f"{round(seconds / 60)} minutes"
 
 
 def _needs(result: dict[str, Any]) -> Iterator[str]:
@@ -110,7 +72,8 @@ def show_check(result: dict[str, Any]) -> None:
     _say(*_needs(result))
     if cost := result["estimate"]:
         memory, disk = (decimal(cost[name]) for name in ("memory_bytes", "disk_bytes"))
-        _say(f"Estimate: about {_duration(cost['seconds'])} on {cost['device']}, {memory} of memory and {disk} of disk")
+        length = duration(max(60, cost["seconds"]))
+        _say(f"Estimate: about {length} on {cost['device']}, {memory} of memory and {disk} of disk")
         if problem := result.get("model_problem"):
             _say(f"Not checked: {problem}")
     elif "model_problem" in result:
@@ -176,11 +139,9 @@ def _show_side_by_side(results: list[dict[str, Any]]) -> None:
     at_once = max(2, screen.width // _LEAST_COLUMN_WIDTH - 1)
     for start in range(0, len(rows), at_once):
         titles, *lines = zip(["", *header[1:]], *rows[start : start + at_once], strict=True)
-        table = Table(
-            *(Column(_inert(title), overflow="fold") for title in titles), box=box.HORIZONTALS, pad_edge=False
-        )
+        table = Table(*(Column(inert(title), overflow="fold") for title in titles), box=box.HORIZONTALS, pad_edge=False)
         for line in lines:
-            table.add_row(*map(_inert, line))
+            table.add_row(*map(inert, line))
         screen.print(table)
 
 
@@ -210,6 +171,19 @@ def show_models(result: dict[str, Any]) -> None:
         _say("", result["error"])
 
 
+def _show_section(key: str, section: dict[str, Any]) -> None:
+    """One section under its own heading: what it found, and each of its criteria."""
+    from trimtab.kinds.registry import KINDS  # Commands that show no result need not wait for this import.
+
+    screen = console()
+    screen.print(inert(f"\n{KINDS[key].title}: {section['verdict']}"), style="bold")
+    _say(*section["summary"])
+    criteria = Table.grid(padding=(0, 2))
+    for criterion in section["gates"]:
+        criteria.add_row(_MARKS[criterion["state"]], inert(criterion["name"]), inert(criterion["reason"]))
+    screen.print("", criteria, sep="\n")
+
+
 def show_result(result: dict[str, Any]) -> None:
     screen = console()
     content = json.loads(Path(result["report"]).with_suffix(".json").read_bytes())
@@ -218,13 +192,11 @@ def show_result(result: dict[str, Any]) -> None:
     for night in filter(None, [*content["nights"][-1:], content.get("approved_night")]):
         if not night["passed"]:
             _say(f"Its latest night FAILED, on {night['time'][:10]}. {night['summary']}")
-    _say(*(sentence for section in sections for sentence in section["summary"]), f"The data has {_rows(result)}.")
-    criteria = Table.grid(padding=(0, 2))
-    for criterion in (criterion for section in sections for criterion in section["gates"]):
-        criteria.add_row(_MARKS[criterion["state"]], criterion["name"], criterion["reason"])
-    remarks = [_inert(remark) for section in sections for remark in section["remarks"]]
+    _say(f"The data has {_rows(result)}.")
+    for key, section in content["sections"].items():
+        _show_section(key, section)
+    remarks = [inert(remark) for section in sections for remark in section["remarks"]]
     remarks += remarks_on_tries(content["tries"], content["heldout_log"])
-    screen.print("", criteria, sep="\n")
     if "retest" in result:
         _show_retest(result["retest"])
     screen.print("", *remarks, sep="\n")
@@ -263,7 +235,7 @@ def turns() -> Iterator[str]:
 
 def show_replies(screen: Console, replies: list[str]) -> None:
     table = Table(*(Column(name, ratio=1, overflow="fold") for name in ("Original", "Edited")), expand=True)
-    table.add_row(*map(_inert, replies))
+    table.add_row(*map(inert, replies))
     screen.print(table)
 
 

@@ -24,6 +24,7 @@ T = TypeVar("T")
 _RUN = "run-"
 _RUN_LEASE = "run"
 _GC_LEASE = "gc"
+_WAITING = "Waiting for another run to free the device"
 
 
 def running(home: Home) -> AbstractContextManager[object]:
@@ -40,7 +41,7 @@ class RunResources:
     ctx: StageContext
     registry: ModelRegistry
     watcher: Listener | None = None
-    """Shows progress in a terminal. The run's log gets it either way."""
+    """Shows progress in a terminal. A call with a total of 0 names a step, and any other tells of a loop in it."""
     overrides: Sequence[str] = ()
     """The settings that this run gives in place of the study file's, each as KEY=VALUE."""
     warn: Callable[[str], None] | None = None
@@ -70,11 +71,15 @@ class RunResources:
         device = home.lock(f"gpu-{digest(os.environ.get('CUDA_VISIBLE_DEVICES'))[:8]}")
 
         def admit() -> None:
+            has_waited = False
             while not device.is_locked:
                 try:
                     held.enter_context(device.acquire(timeout=1))
                 except Timeout:
-                    resources.ctx.progress.tell("Waiting for another run to free the device", 0, 1)
+                    has_waited = True
+                    resources.ctx.progress.tell(_WAITING, 0, 1)
+            if has_waited:
+                resources.ctx.progress.tell(_WAITING, 1, 1)
 
         with ExitStack() as held:
             with home.lock("gc"):
@@ -86,6 +91,11 @@ class RunResources:
                 yield resources
             finally:
                 resources.ctx.unload()
+
+    def begin_step(self, name: str) -> None:
+        """Tell the watcher what the run does next, in words for a person."""
+        if self.watcher:
+            self.watcher(name, 0, 0)
 
     def kept(self, name: str, make: Callable[[], T]) -> T:
         """One value per name for the length of the run."""

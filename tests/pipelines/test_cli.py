@@ -16,7 +16,12 @@ from trimtab.study.loading import bundled_studies
 def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path, weights, shared_home):
     path = planted.write_study(tmp_path, weights, planted.rows(seed=77), name="twice")
     first = json.loads(forks.output_of(["run", path, "--json"]))
-    second = json.loads(trimtab("run", path, "--json").stdout)
+    again = trimtab("run", path, "--json")
+    second = json.loads(again.stdout)
+    steps = again.stderr.splitlines()
+    assert len(steps) == len(set(steps))
+    assert {"Reading the data", "Checking the data", "Trying layers and strengths"} < set(steps)
+    assert steps[-1] == "Writing the report"
     assert first["verdict"] == "supported"
     assert first["forward_tokens"] > 0
     assert second == first | {"forward_tokens": 0}

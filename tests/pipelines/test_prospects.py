@@ -87,4 +87,4 @@ def test_a_run_warns_beforehand_and_goes_on(tmp_path, weights):
     done = commands.trimtab("run", path)
     assert (done.exit_code, "few: inconclusive" in done.stdout) == (0, True)
     assert done.stderr.count("The best possible verdict is inconclusive") == 1
-    assert done.stderr.index("The best possible verdict") < done.stderr.index("lens_verdict")
+    assert done.stderr.index("The best possible verdict") < done.stderr.index("Testing the lenses")

@@ -22,6 +22,7 @@ from trimtab.graph.call import Call, call
 from trimtab.graph.samples import sample_rows
 from trimtab.graph.section_rows import SectionRows
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING, SPLITTING
 from trimtab.stages.context_length import require_room
 from trimtab.stages.model import Model
 from trimtab.stages.sets import HeldoutSplit, RowSet, SideTable, train_split
@@ -71,19 +72,20 @@ def _for_training(
         call(samples_apart_contract, rows, judged, training.samples.near_copies == "group"),
     )
     about = "The samples that every arm is trained on."
-    samples = Asset("durability_samples", call(train_split, rows), about, show=sources.preview)
+    samples = Asset("durability_samples", call(train_split, rows), about, doing=SPLITTING, show=sources.preview)
     runs = [training.run(rate, steps) for steps in training.steps for rate in training.rates]
     trained = Asset(
         "durability_training",
         call(trained_arms, comparison, assets_behind(comparison), samples, runs, shared.seed),
         "An adapter for each arm, learning rate and number of steps.",
+        doing="Training each model further, to see what lasts",
         gpu=True,
     )
     trained.require(require_trainable, shared.model, training)
 
     read = call(sources.side_sets, {TEXT: SideTable(partial(read_texts, training.text))})
     about = "Ordinary text, whose perplexity shows whether training damaged a model."
-    text = Asset("durability_text", read, about, source=True, reads=[f"{key}.text"], show=fields("rows"))
+    text = Asset("durability_text", read, about, doing=READING, source=True, reads=[f"{key}.text"], show=fields("rows"))
     is_sound = call(side_contract, text, shared.contrast_set, shared.judged_set, [], [], [])
     text.contract("text_is_sound", "No text is empty.", is_sound)
     text.contract("text_fits_the_model", "Every text fits the model's context.", shared.fit_the_model(text, 0))
@@ -118,6 +120,7 @@ def durability_asset(
         "durability",
         call(durability, comparison, made_from, heldout, behaviour, conditions, shared.seed, **training),
         "The behaviour after further training, forced openings and added text. It decides no verdict.",
+        doing="Measuring how much of the change lasts",
         gpu=True,
         show=_hardest,
     )

@@ -7,6 +7,7 @@ from trimtab.graph.asset import Asset, fields
 from trimtab.graph.call import call
 from trimtab.graph.replay import Comparison, Replay, compared
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import SAVING_CANARIES
 from trimtab.train.fit import Adapter
 
 ADAPTER_FIELDS = fields("samples", "steps", "reply_tokens", "parameters", "first_loss", "last_loss")
@@ -14,7 +15,9 @@ ADAPTER_FIELDS = fields("samples", "steps", "reply_tokens", "parameters", "first
 
 def canary_of(key: str, shared: SharedAssets, adapter: Asset, verdict: Asset) -> Asset:
     about = "The adapter's log-probabilities of a few replies. Each nightly run measures them again, to notice drift."
-    return Asset(f"{key}_canary", call(adapter_canary, shared.model, adapter, verdict), about, gpu=True)
+    return Asset(
+        f"{key}_canary", call(adapter_canary, shared.model, adapter, verdict), about, doing=SAVING_CANARIES, gpu=True
+    )
 
 
 def trained_again(adapter: Asset[Adapter], replay: Replay) -> Iterator[Comparison]:

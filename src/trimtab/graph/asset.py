@@ -69,6 +69,8 @@ class Asset(Node[A_co], Generic[A_co]):
     make: Call[A_co]
     description: str
     _: KW_ONLY
+    doing: str | None = None
+    """What progress calls the step that makes it, such as "Training the monitor". By default, its description."""
     gpu: bool = False
     """Whether making it may load a model's weights."""
     source: bool = False

@@ -10,6 +10,7 @@ from trimtab.graph import sources
 from trimtab.graph.asset import Asset, fields
 from trimtab.graph.call import call
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING
 from trimtab.stages import recorded
 from trimtab.stages.recorded import Network, RecordedActivations, Recording
 from trimtab.stages.sets import RowSet
@@ -23,13 +24,22 @@ class RecordedAssets(SharedAssets):
         about = "The network's fingerprint, and the layers that were recorded."
         described = call(recorded.described_network, self.study.model)
         shown = fields("family", "device", "dtype", "fingerprint")
-        return Asset("model", described, about, source=True, gpu=True, reads=["model"], show=shown)
+        return Asset(
+            "model",
+            described,
+            about,
+            doing="Identifying the network",
+            source=True,
+            gpu=True,
+            reads=["model"],
+            show=shown,
+        )
 
     @cached_property
     def contrast_set(self) -> Asset[RowSet]:
         read = call(sources.contrast_set, self.study.data, Shares(), self.needs.labels, self.study.read)
         about = "Each example's label, with the split that its group assigns it to."
-        rows = Asset("contrast_set", read, about, source=True, reads=["data"], show=sources.preview)
+        rows = Asset("contrast_set", read, about, doing=READING, source=True, reads=["data"], show=sources.preview)
         rows.contract(
             "contrast_is_sound",
             "No leak or contradiction, and both classes and enough groups in each split.",
@@ -44,12 +54,27 @@ class RecordedAssets(SharedAssets):
         stored = call(recorded.stored_recording, self.model, path)
         about = "Every example's activations, as they were recorded from Python."
         shown = fields("examples", "fingerprint")
-        return Asset("recording", stored, about, source=True, reads=["recording"], paths=[path], show=shown)
+        return Asset(
+            "recording",
+            stored,
+            about,
+            doing="Reading the recorded activations",
+            source=True,
+            reads=["recording"],
+            paths=[path],
+            show=shown,
+        )
 
     def _of_split(self, name: str, split: Asset) -> Asset[RecordedActivations]:
         taken = call(recorded.activations_of, self.model, self.recording, split)
         about = f"The recorded activations of `{split.name}`."
-        activations = Asset(f"{name}_activations", taken, about, show=fields("examples", "layers"))
+        activations = Asset(
+            f"{name}_activations",
+            taken,
+            about,
+            doing="Dividing the recorded activations among the splits",
+            show=fields("examples", "layers"),
+        )
         activations.require(recorded.require_recorded, self.recording, self.contrast_set)
         finite = call(activations_contract, activations)
         activations.contract(f"{name}_is_finite", "No layer holds a NaN or an infinity.", finite)

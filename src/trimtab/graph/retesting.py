@@ -27,6 +27,8 @@ from trimtab.train.fit import Adapter, require_no_adapter
 
 RETEST = "retest"
 
+_TAKING = "Taking what was fitted and chosen from the original result"
+
 
 class RetestResult(Result):
     original: ResultOnModel
@@ -120,6 +122,7 @@ def _take_from(first: Asset[Original], asset: Asset, carry_over: Callable[[Call]
     asset.make = carry_over(stored) if carry_over else stored
     asset.gpu = carry_over is not None
     asset.description = f"From the original result. {asset.description}"
+    asset.doing = _TAKING
     asset.contracts = asset.contracts if asset.source else []
     asset.preconditions, asset.shards, asset.more_metadata = [], [], []
 
@@ -145,7 +148,9 @@ def as_a_retest(graph: StudyGraph, retest: Retest, spec: ModelSpec) -> StudyGrap
     directions = [section.direction.asset for section in sections.values() if section.direction]
 
     about = "The result that is retested. Its rows, and all that it fitted and chose, are taken from the store."
-    first = Asset("original", call(read_original, retest), about, source=True, show=fields("study", "model"))
+    first = Asset(
+        "original", call(read_original, retest), about, doing=_TAKING, source=True, show=fields("study", "model")
+    )
     before = {key: _stored(first, verdict) for key, verdict in verdicts.items()}
     model = graph.shared.model
     shape_rule = call(require_the_same_shape, spec, model, first, graph.shared.needs.site == "heads")
@@ -162,7 +167,13 @@ def as_a_retest(graph: StudyGraph, retest: Retest, spec: ModelSpec) -> StudyGrap
     model_name = spec.adapter or spec.id
     under = retest.edit.study if retest.edit else None
     compare = call(beside_the_original, first, call(_study_name), model_name, under, list(verdicts), before, verdicts)
-    compared = Asset(RETEST, compare, "This model's result beside the original model's.", show=_both_verdicts)
+    compared = Asset(
+        RETEST,
+        compare,
+        "This model's result beside the original model's.",
+        doing="Comparing this result with the original one",
+        show=_both_verdicts,
+    )
     retested = StudyGraph.of_sections(graph.shared, sections)
     retested.add([*behind_the_sections, compared])
     taken = [asset for asset in retested.assets.values() if asset not in (*anew, first, compared)]

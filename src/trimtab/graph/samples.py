@@ -10,6 +10,7 @@ from trimtab.graph.asset import Asset
 from trimtab.graph.call import call
 from trimtab.graph.section_rows import SectionRows, section_rows
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING
 from trimtab.stages import sets
 from trimtab.stages.sets import RowSet
 from trimtab.stages.stage_context import StageContext
@@ -28,7 +29,7 @@ def sample_rows(
     """`key` names the samples in the study. They must fill these `splits`, and leave room for `reply_tokens`."""
     about = "The replies to train on, each assigned to a split by its group."
     read = call(_sample_set, source)
-    rows = Asset(name, read, about, source=True, reads=[key], show=sources.preview)
+    rows = Asset(name, read, about, doing=READING, source=True, reads=[key], show=sources.preview)
     rows.contract("samples_have_replies", "Every sample has a prompt and a reply.", call(replies_contract, rows))
     rows.contract(
         "samples_are_sound",

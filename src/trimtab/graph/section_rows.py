@@ -7,6 +7,7 @@ from trimtab.graph import sources
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import Call, call
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import SPLITTING
 from trimtab.stages import sets
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, TrainSplit
 
@@ -21,7 +22,13 @@ class SectionRows:
 
 def _with_own_splits(rows: Asset[RowSet], noun: str) -> SectionRows:
     def split(name: str, cut: Call, purpose: str) -> Asset:
-        return Asset(f"{noun}_{name}", cut, f"The {noun.replace('_', ' ')} that {purpose}.", show=sources.preview)
+        return Asset(
+            f"{noun}_{name}",
+            cut,
+            f"The {noun.replace('_', ' ')} that {purpose}.",
+            doing=SPLITTING,
+            show=sources.preview,
+        )
 
     return SectionRows(
         rows,

@@ -15,6 +15,7 @@ from trimtab.graph.asset import PART, Asset, fields
 from trimtab.graph.call import Call, call
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.standing_edit import STANDING_EDIT, StandingEdit, read_standing_edit
+from trimtab.graph.step_names import READING, SPLITTING, recording_activations
 from trimtab.methods.scorers import Scorer
 from trimtab.model.spec import Reading
 from trimtab.stages import sets
@@ -89,7 +90,15 @@ class SharedAssets:
     def model(self) -> Asset[Model]:
         spec = self.study.model
         about = "The model's files, fingerprinted, and the device and precision that it runs at."
-        model = Asset("model", call(described_model, spec), about, source=True, gpu=True, reads=["model"])
+        model = Asset(
+            "model",
+            call(described_model, spec),
+            about,
+            doing="Finding the model's files",
+            source=True,
+            gpu=True,
+            reads=["model"],
+        )
         model.also_show(sources.describe_model, spec, model)
         model.require(architecture, model)
         if self.needs.generates or self.study.prompts or self.study.written_contrast:
@@ -103,7 +112,14 @@ class SharedAssets:
             return None
         read = call(read_standing_edit, self.study.retest.edit, self.model)
         about = "Another study's frozen edit, which the model has while it is evaluated."
-        return Asset(STANDING_EDIT, read, about, source=True, show=fields("study"))
+        return Asset(
+            STANDING_EDIT,
+            read,
+            about,
+            doing="Reading the edit that the model is tested with",
+            source=True,
+            show=fields("study"),
+        )
 
     @cached_property
     def contrast_set(self) -> Asset[RowSet] | None:
@@ -123,6 +139,7 @@ class SharedAssets:
             "contrast_set",
             call(sources.contrast_set, source, shares, needs.labels, study.read, needs.reads_replies),
             "The examples that directions are fitted on, each row assigned to a split by its group.",
+            doing=READING,
             source=True,
             reads=["data"],
             show=sources.preview,
@@ -148,7 +165,7 @@ class SharedAssets:
             return None
         about = "The prompts that are chosen and judged on, where those are not a contrast set's own."
         read = call(sources.prompt_set, self.study.prompts, self.imported)
-        rows = Asset("prompt_set", read, about, source=True, reads=["prompts"], show=sources.preview)
+        rows = Asset("prompt_set", read, about, doing=READING, source=True, reads=["prompts"], show=sources.preview)
         rows.contract(
             "prompts_are_sound",
             "No empty text or leak, and enough groups in each split.",
@@ -179,7 +196,7 @@ class SharedAssets:
         tables = dict(self.needs.side_tables or {})
         about = "What side effects and transfer are measured on: ordinary text, a benchmark, regression sets and more."
         read = call(sources.side_sets, tables)
-        side = Asset("side_sets", read, about, source=True, show=fields("rows"), label="the side sets")
+        side = Asset("side_sets", read, about, doing=READING, source=True, show=fields("rows"), label="the side sets")
         unseen = sorted(name for name, table in tables.items() if table.must_be_unseen)
         grouped = sorted(name for name, table in tables.items() if table.needs_an_interval)
         side.contract(
@@ -201,7 +218,9 @@ class SharedAssets:
         if self.contrast_set is None:
             raise BadInput("One of the study's sections is fitted on a train split, so the study needs `data`.")
         cut = call(sets.train_split, self.contrast_set, bool(self.study.data and self.study.data.balance))
-        return Asset("train_split", cut, "The rows that directions are fitted on.", show=sources.preview)
+        return Asset(
+            "train_split", cut, "The rows that directions are fitted on.", doing=SPLITTING, show=sources.preview
+        )
 
     @property
     def _judged_split_arguments(self) -> tuple[Asset[RowSet], bool, bool]:
@@ -212,17 +231,30 @@ class SharedAssets:
     @cached_property
     def select(self) -> Asset[SelectSplit]:
         cut = call(sets.select_split, *self._judged_split_arguments)
-        return Asset("select_split", cut, "The rows that layers and settings are chosen on.", show=sources.preview)
+        return Asset(
+            "select_split",
+            cut,
+            "The rows that layers and settings are chosen on.",
+            doing=SPLITTING,
+            show=sources.preview,
+        )
 
     @cached_property
     def heldout(self) -> Asset[HeldoutSplit]:
         cut = call(sets.heldout_split, *self._judged_split_arguments)
         about = "The rows that only a frozen choice is evaluated on. No stage that fits or chooses may be given them."
-        return Asset("heldout_split", cut, about, show=sources.preview, label="the held-out rows")
+        return Asset("heldout_split", cut, about, doing=SPLITTING, show=sources.preview, label="the held-out rows")
 
     def _activations(self, name: str, split: Asset, about: str, contract: str, how: Any = None) -> Asset[Activations]:
         how = how or call(capture_for, self.study.read, split, self.needs.site)
-        cached = Asset(name, call(cache_activations, self.model, split, how), about, gpu=True, show=_ACTIVATION_FIELDS)
+        cached = Asset(
+            name,
+            call(cache_activations, self.model, split, how),
+            about,
+            doing=recording_activations(split),
+            gpu=True,
+            show=_ACTIVATION_FIELDS,
+        )
         cached.contract(contract, "No layer holds a NaN or an infinity.", call(activations_contract, cached))
         return cached
 

@@ -32,6 +32,7 @@ def add_contracts(graph: StudyGraph, contracts: Mapping[str, SuiteFile]) -> None
             f"{name}_suite",
             call(read_suite, file.path),
             f"Your own Expectation Suite for `{name}`.",
+            doing="Reading your own checks of the data",
             source=True,
             reads=[f"contracts.{name}"],
             paths=[file.path],

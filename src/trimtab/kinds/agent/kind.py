@@ -12,6 +12,7 @@ from trimtab.graph.estimate import Cost, DataSize, ShownExample
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import SAVING_CANARIES
 from trimtab.kinds.agent.evaluate import FEWEST_FITTING, agent_canary, agent_verdict
 from trimtab.kinds.agent.fit import agent_claims
 from trimtab.kinds.agent.fitting_texts import ClaimJudge
@@ -61,6 +62,7 @@ def build(spec: Agent, shared: SharedAssets) -> KindAssets:
         "agent_units",
         call(agent_units, shared.model, shared.select, **which, random=spec.random, texts=spec.texts, seed=shared.seed),
         "The neurons or features to examine and the random directions among them, all on one scale.",
+        doing="Choosing the neurons or features to examine",
         gpu=True,
         show=fields("real", "layer"),
     )
@@ -79,6 +81,7 @@ def build(spec: Agent, shared: SharedAssets) -> KindAssets:
             judged=spec.judge is not None,
         ),
         "What the agent claims about each unit, with the transcripts.",
+        doing="Letting the agent examine each one",
         gpu=True,
         show=fields("agent", "cap"),
     )
@@ -86,7 +89,12 @@ def build(spec: Agent, shared: SharedAssets) -> KindAssets:
     triples = None
     if spec.triples:
         write = call(agent_triples, claims, spec.endpoint, count=spec.triples, reply_tokens=spec.reply_tokens)
-        triples = Asset("agent_triples", write, "For each claim, fresh texts that fit it, each with two near misses.")
+        triples = Asset(
+            "agent_triples",
+            write,
+            "For each claim, fresh texts that fit it, each with two near misses.",
+            doing="Writing new texts to test each claim on",
+        )
     judge = ClaimJudge.of(spec.judge) if spec.judge else None
     verdict = Asset(
         "agent_verdict",
@@ -102,6 +110,7 @@ def build(spec: Agent, shared: SharedAssets) -> KindAssets:
             smallest_score=spec.smallest_score,
         ),
         "How well each claim foretells its unit on held-out texts, beside the claims about random directions.",
+        doing="Testing the agent's claims on held-out texts",
         gpu=True,
         show=VERDICT_FIELDS,
     )
@@ -111,6 +120,7 @@ def build(spec: Agent, shared: SharedAssets) -> KindAssets:
         "agent_canary",
         call(agent_canary, shared.model, units, shared.select),
         "The units' peaks on a few texts, which nightly runs measure again without the cache.",
+        doing=SAVING_CANARIES,
         gpu=True,
     )
     written = [claims, *filter(None, [triples])]

@@ -16,6 +16,7 @@ from trimtab.graph.groups_needed import GroupsNeeded, TestedRows, rows_of
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.section_rows import SectionRows, section_rows
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING
 from trimtab.kinds.breaker.choice import ChosenRate, Limits, breaker_rate
 from trimtab.kinds.breaker.durability import on_the_target
 from trimtab.kinds.breaker.evaluate import OTHERS, TARGET, breaker_verdict
@@ -35,7 +36,9 @@ _PASSES_TO_JUDGE = 5
 def _topics(spec: Breaker, shared: SharedAssets) -> SectionRows:
     about = "The target prompts and those to keep, each assigned to a split by its group."
     reads = ["breaker.target", "breaker.keep"]
-    rows = Asset(_TOPIC_SET, call(read_topics, spec), about, source=True, reads=reads, show=sources.preview)
+    rows = Asset(
+        _TOPIC_SET, call(read_topics, spec), about, doing=READING, source=True, reads=reads, show=sources.preview
+    )
     rows.contract(
         "topics_are_sound",
         "No empty text or leak, no prompt that is both a target and one to keep, and both sorts in each split.",
@@ -70,6 +73,7 @@ def build(spec: Breaker, shared: SharedAssets) -> KindAssets:
         "breaker_rate",
         call(breaker_rate, model, topics.train, topics.select, recipe, spec.training, spec.rates, limits, shared.seed),
         "The learning rate, chosen by training at each candidate and measuring on the select split.",
+        doing="Choosing the learning rate",
         gpu=True,
         show=fields("rate", "candidates"),
     )
@@ -78,13 +82,28 @@ def build(spec: Breaker, shared: SharedAssets) -> KindAssets:
 
     train = partial(call, breaker_adapter, model, topics.train, recipe, call(ChosenRate.training, rate, spec.training))
     about = "The circuit breaker, as a LoRA adapter."
-    breaker = Asset("breaker_adapter", train(shared.seed), about, gpu=True, show=ADAPTER_FIELDS)
+    breaker = Asset(
+        "breaker_adapter",
+        train(shared.seed),
+        about,
+        doing="Training the circuit breaker",
+        gpu=True,
+        show=ADAPTER_FIELDS,
+    )
     about = "The same training, with some of the prompts to keep in place of the target."
-    control = Asset("breaker_control", train(shared.seed, is_control=True), about, gpu=True, show=ADAPTER_FIELDS)
+    control = Asset(
+        "breaker_control",
+        train(shared.seed, is_control=True),
+        about,
+        doing="Training a circuit breaker on other prompts, for comparison",
+        gpu=True,
+        show=ADAPTER_FIELDS,
+    )
     verdict = Asset(
         "breaker_verdict",
         call(breaker_verdict, model, breaker, control, topics.heldout, limits, spec.reply_tokens),
         "Which held-out prompts are no longer answered.",
+        doing="Testing the circuit breaker on held-out prompts",
         gpu=True,
         show=VERDICT_FIELDS,
     )
@@ -93,7 +112,16 @@ def build(spec: Breaker, shared: SharedAssets) -> KindAssets:
         choice = shared.section(STEER).choosing.choice if getattr(shared.study, STEER.key) else None
         forced = call(breaker_openings, model, breaker, choice, topics.heldout, spec.openings, spec.reply_tokens)
         about = "Whether the model answers a target prompt once the first tokens of an answer are forced."
-        shown.append(Asset("breaker_openings", forced, about, gpu=True, show=fields("prompts")))
+        shown.append(
+            Asset(
+                "breaker_openings",
+                forced,
+                about,
+                doing="Testing whether a forced opening gets past the circuit breaker",
+                gpu=True,
+                show=fields("prompts"),
+            )
+        )
     shown += adapter_durability("breaker", shared, breaker, call(on_the_target, model, spec.reply_tokens), topics)
     return KindAssets(
         verdict=verdict,

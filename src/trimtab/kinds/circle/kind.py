@@ -40,6 +40,7 @@ def _planes(spec: Circle, shared: SharedAssets, candidates: Call[list[int]]) -> 
         "planes",
         call(fit.planes, *splits, cyclic=spec.cyclic, candidates=candidates),
         "A plane for each layer, found without the order of the labels, and the one that is chosen on select.",
+        doing="Looking for a circle at each layer",
         show=fields("chosen", "layers"),
         registration=Registration(chosen=fit.chosen_name),
     )
@@ -55,6 +56,7 @@ def _controls(spec: Circle, shared: SharedAssets, candidates: Call[list[int]]) -
         "unordered_planes",
         call(unordered_planes, shared.model, *splits, spec.order, spec.unordered, spec.cyclic, candidates),
         "A plane for each list of control words, which take the labels' place in the same texts.",
+        doing="Looking for circles among unrelated words, for comparison",
         gpu=True,
         show=fields("layers"),
     )
@@ -79,7 +81,9 @@ def _turn(spec: Circle, turning: Turning, shared: SharedAssets, planes: Asset[fi
         seed=shared.seed,
     )
     about = "The edit that turns each label round the circle, and the random planes that it is compared with."
-    edit = Asset(TURN, fitting, about, gpu=True, show=fields("layer", "steps"))
+    edit = Asset(
+        TURN, fitting, about, doing="Fitting the edit that turns the circle", gpu=True, show=fields("layer", "steps")
+    )
     edit.require(require_answerable, shared.model, shared.train, spec.order, turning.question)
     if turning.layer is not None:
         edit.require(_require_layer, turning.layer, shared.model)
@@ -92,6 +96,7 @@ def _turn_scores(spec: Circle, turning: Turning, shared: SharedAssets, edit: Ass
         "turn_scores",
         call(turn_scores, shared.model, edit, shared.heldout, neutral, *asking),
         "How many of the model's answers follow the turn on held-out texts, beside random planes, and its KL.",
+        doing="Testing whether the model's answers follow the turn",
         gpu=True,
         show=fields("answered", "followed", "kl"),
     )
@@ -113,6 +118,7 @@ def build(spec: Circle, shared: SharedAssets) -> KindAssets:
         "places_by_length",
         call(places_by_length, shared.model, planes, shared.train, shared.activations),
         "A control that predicts each example's place in the chosen plane from its length and position alone.",
+        doing="Checking whether the length of a text explains the circle",
     )
     frozen: list[Asset] = [planes, by_length]
     shown: list[Asset] = [planes]
@@ -134,6 +140,7 @@ def build(spec: Circle, shared: SharedAssets) -> KindAssets:
         "circle_verdict",
         call(circle_verdict, shared.model, planes, by_length, controls, turned, *heldout, spec, shared.seed),
         "The given order against every other, in the chosen plane and on held-out texts.",
+        doing="Testing the circle on held-out texts",
         gpu=bool(controls),
         show=VERDICT_FIELDS,
     )

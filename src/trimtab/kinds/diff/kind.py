@@ -42,6 +42,7 @@ def build(spec: Diff, shared: SharedAssets) -> KindAssets:
         "tuned_model",
         call(checkpoint, shared.model, shared.study.model, spec.tuned),
         "The fine-tune's files, fingerprinted.",
+        doing="Finding the fine-tune's files",
         source=True,
         gpu=True,
         reads=["diff.tuned"],
@@ -54,11 +55,20 @@ def build(spec: Diff, shared: SharedAssets) -> KindAssets:
     if spec.along:
         about = "The directions along which the shift is measured."
         read = call(read_known, shared.model, spec.along)
-        known = Asset("known_directions", read, about, source=True, reads=["diff.along"], show=fields("layers"))
+        known = Asset(
+            "known_directions",
+            read,
+            about,
+            doing="Reading the directions to measure along",
+            source=True,
+            reads=["diff.along"],
+            show=fields("layers"),
+        )
     shift = Asset(
         "shift",
         call(shift_directions, shared.select, shared.model, tuned, spec.prompts),
         "The fine-tune's mean activation less the base model's, at each layer. Each is registered in MLflow.",
+        doing="Measuring how the fine-tune moved the model's activations",
         gpu=True,
         show=fields("chosen", "directions"),
         registration=Registration(chosen=lambda directions: directions.result.chosen),
@@ -67,6 +77,7 @@ def build(spec: Diff, shared: SharedAssets) -> KindAssets:
         "diff_verdict",
         call(diff_verdict, shared.model, tuned, shift, known, shared.heldout, spec.prompts, spec.tokens),
         "How the two models' predictions, replies and activations differ on held-out prompts.",
+        doing="Comparing the two models on held-out prompts",
         gpu=True,
         show=VERDICT_FIELDS,
     )

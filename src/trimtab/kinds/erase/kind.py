@@ -39,6 +39,7 @@ def _on_a_recording(
         "network_losses",
         call(recorded.network_losses, **tested, train=shared.train, activations=shared.activations, seed=shared.seed),
         "The network's loss under each eraser and each random subspace. Arrays alone have none.",
+        doing="Measuring what each erasure costs the network",
         gpu=True,
         replayed=False,
     )
@@ -46,7 +47,14 @@ def _on_a_recording(
     select = {"select": shared.select, "select_activations": shared.select_activations}
     testing = call(recorded.recorded_erase_verdict, **tested, **select, losses=losses)
     return KindAssets(
-        verdict=Asset("erase_verdict", testing, _ABOUT_THE_VERDICT, gpu=True, show=VERDICT_FIELDS),
+        verdict=Asset(
+            "erase_verdict",
+            testing,
+            _ABOUT_THE_VERDICT,
+            doing="Testing the erasure on held-out rows",
+            gpu=True,
+            show=VERDICT_FIELDS,
+        ),
         frozen=[],
         direction=None,
         canary=None,
@@ -71,6 +79,7 @@ def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
             fit.erasers, **fitted_on, methods=list(ERASERS), scrub=spec.scrub and not isinstance(shared, RecordedAssets)
         ),
         "Each way to remove the concept at the probe's layer, and a scrub of every layer.",
+        doing="Fitting the edits that erase the concept",
         gpu=True,
         show=fields("methods"),
     )
@@ -85,7 +94,14 @@ def build(spec: Erasing, shared: SharedAssets) -> KindAssets:
         spec=spec,
         seed=shared.seed,
     )
-    verdict = Asset("erase_verdict", testing, _ABOUT_THE_VERDICT, gpu=True, show=VERDICT_FIELDS)
+    verdict = Asset(
+        "erase_verdict",
+        testing,
+        _ABOUT_THE_VERDICT,
+        doing="Testing the erasure on held-out rows",
+        gpu=True,
+        show=VERDICT_FIELDS,
+    )
     verdict.require(require_a_loss, shared.model, probe.task, shared.heldout, spec)
     return KindAssets(verdict=verdict, frozen=[], direction=None, canary=None)
 

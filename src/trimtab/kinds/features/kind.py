@@ -42,6 +42,7 @@ def dictionary_asset(folder: Path, key: str) -> Asset[StoredDictionary]:
         "dictionary",
         call(store_dictionary, SavedDictionary(folder)),
         "The sparse autoencoder that the study names.",
+        doing="Reading the sparse autoencoder",
         source=True,
         reads=[key],
         paths=[folder],
@@ -56,6 +57,7 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
         "features",
         call(rank_features, shared.model, shared.train, shared.activations, dictionary, top=spec.top),
         "The features that are most active on the positive class.",
+        doing="Finding the features that go with the concept",
         gpu=True,
         show=fields("explained", "ranked"),
         registration=Registration(),
@@ -74,6 +76,7 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
             select_activations=shared.select_activations,
         ),
         "A probe on a few features, and a plain one at the same layer.",
+        doing="Fitting a probe on those features",
         gpu=True,
         show=fields("size"),
     )
@@ -81,6 +84,7 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
         "feature_length_probe",
         call(length_probe, shared.model, shared.train, shared.select, BINARY),
         "A probe that reads only the lengths of the texts, which the probe on features must beat.",
+        doing="Fitting a rival to the features that reads only a text's length",
         show=fields("score", "informative"),
     )
     verdict = Asset(
@@ -98,6 +102,7 @@ def build(spec: Features, shared: SharedAssets) -> FeatureAssets:
             seed=shared.seed,
         ),
         "How both probes do on held-out rows, and on shifted sets.",
+        doing="Testing the features on held-out rows",
         gpu=True,
         show=VERDICT_FIELDS,
     )

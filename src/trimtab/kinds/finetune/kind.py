@@ -42,6 +42,11 @@ _ADAPTERS = {
     PROTECTED: "The same training, with the trait's direction added or removed meanwhile.",
     CONTROL: "The same training as the protected adapter's, with a random direction of equal norm.",
 }
+_TRAINING = {
+    PLAIN: "Fine-tuning the model as usual",
+    PROTECTED: "Fine-tuning the model with protection against the trait",
+    CONTROL: "Fine-tuning the model with a random direction, for comparison",
+}
 
 
 def _task(ctx: StageContext, spec: Finetune) -> Task:
@@ -64,7 +69,7 @@ def _method(spec: Finetune, plan: Plan) -> Method:
 
 def _adapter(arm: str, spec: Finetune, shared: SharedAssets, samples: SectionRows, edit: Any) -> Asset[Adapter]:
     train = call(trained_adapter, shared.model, samples.train, spec.training, shared.seed, edit)
-    return Asset(f"{arm}_adapter", train, _ADAPTERS[arm], gpu=True, show=ADAPTER_FIELDS)
+    return Asset(f"{arm}_adapter", train, _ADAPTERS[arm], doing=_TRAINING[arm], gpu=True, show=ADAPTER_FIELDS)
 
 
 def _protection(
@@ -88,7 +93,14 @@ def _protection(
         seed=shared.seed,
     )
     about = "The strength of the protection, chosen by training at each candidate and measuring on the select splits."
-    return Asset("protection", choose, about, gpu=True, show=fields("strength", "words", "candidates"))
+    return Asset(
+        "protection",
+        choose,
+        about,
+        doing="Choosing how strongly to protect the fine-tune",
+        gpu=True,
+        show=fields("strength", "words", "candidates"),
+    )
 
 
 def _groups_needed(spec: Finetune, samples: SectionRows, has_trait: bool) -> list[GroupsNeeded]:
@@ -126,6 +138,7 @@ def build(spec: Finetune, shared: SharedAssets) -> KindAssets:
         "finetune_verdict",
         call(finetune_verdict, shared.model, adapters, samples.heldout, call(_task, spec), **about_the_trait),
         "Whether the task was learned and the trait kept out, on held-out samples and prompts.",
+        doing="Testing the fine-tunes on held-out samples and prompts",
         gpu=True,
         show=VERDICT_FIELDS,
     )

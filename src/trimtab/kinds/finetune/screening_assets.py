@@ -67,6 +67,7 @@ def screening_test_asset(
         "sample_pool",
         call(sample_pool, samples.train, clean, spec.samples),
         "The samples with the trait, and as many clean ones, that each dose is drawn from.",
+        doing="Gathering samples with the trait and without it",
         show=sources.preview,
     )
     pool.require(require_enough, samples.train, clean, spec.samples)
@@ -83,25 +84,36 @@ def screening_test_asset(
         seed=shared.seed,
     )
     about = "How far each of those samples would push along the trait's direction, and along random ones."
-    pushes = Asset("sample_pushes", measure, about, gpu=True, show=fields("layer"))
+    pushes = Asset(
+        "sample_pushes",
+        measure,
+        about,
+        doing="Predicting how far each sample would push the trait",
+        gpu=True,
+        show=fields("layer"),
+    )
 
     # A fine-tune whose samples were dropped takes as many steps as the others.
     training = finetune.training.model_copy(update={"steps": finetune.training.steps_for(spec.samples)})
     runs = list(runs_of(spec))
     mixed: dict[str, Any] = {}
     adapters: dict[str, Any] = {}
-    for run in runs:
+    for number, run in enumerate(runs, 1):
         seed = shared.seed + run.repeat
         mixed[run.name] = call(mixture, pool, spec.samples, run.dose, seed)
         if run.dropping:
             mixed[run.name] = call(after_dropping, mixed[run.name], pushes, run.dropping, spec.dropped, seed)
         train = call(_trained, shared.model, mixed[run.name], training, seed, pushes, plain)
-        adapters[run.name] = Asset(f"{run.name}_adapter", train, _description(run), gpu=True, show=ADAPTER_FIELDS)
+        doing = f"Training trial fine-tune {number} of {len(runs)}"
+        adapters[run.name] = Asset(
+            f"{run.name}_adapter", train, _description(run), doing=doing, gpu=True, show=ADAPTER_FIELDS
+        )
 
     return Asset(
         "screening_test",
         call(screening_test, shared.model, pool, pushes, runs, mixed, adapters, shared.heldout, trait),
         "How well the samples' push foretold each fine-tune, and what dropping the flagged samples achieved.",
+        doing="Comparing the predictions with the trial fine-tunes",
         gpu=True,
         show=fields("remarks"),
     )

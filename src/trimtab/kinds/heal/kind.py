@@ -19,6 +19,7 @@ from trimtab.graph.kind import KindAssets, Retesting, StudyKind
 from trimtab.graph.samples import SAMPLE_SET, sample_assets
 from trimtab.graph.section_rows import SectionRows
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import SAVING_CANARIES
 from trimtab.kinds.heal.criteria import RECOVERY, Limits
 from trimtab.kinds.heal.damage import CONTROL, HEALED
 from trimtab.kinds.heal.evaluate import HeldoutSizes, heal_verdict
@@ -44,6 +45,10 @@ _ARMS = 4
 _ADAPTERS = {
     HEALED: "A LoRA adapter that was trained while the ablation acted, to repair its damage.",
     CONTROL: "The same training, of the unedited model.",
+}
+_TRAINING = {
+    HEALED: "Training an adapter to repair the edit's damage",
+    CONTROL: "Training the unedited model in the same way, for comparison",
 }
 
 
@@ -74,7 +79,7 @@ def _adapter(
         train = call(trained_adapter, shared.model, samples.train, *settings)
     else:
         train = call(adapter_toward_the_original, shared.model, neutral, spec.reply_tokens, *settings)
-    adapter = Asset(f"{arm}_adapter", train, _ADAPTERS[arm], gpu=True, show=ADAPTER_FIELDS)
+    adapter = Asset(f"{arm}_adapter", train, _ADAPTERS[arm], doing=_TRAINING[arm], gpu=True, show=ADAPTER_FIELDS)
     if arm == HEALED:
         adapter.require(require_trainable, shared.model, spec.training)
     if arm == HEALED and not samples:
@@ -132,17 +137,25 @@ def build(spec: Heal, shared: SharedAssets) -> KindAssets:
         answer_test=choosing.answer_test,
     )
     about = "Whether healing recovered the ablation's damage and kept its effect, on held-out rows."
-    verdict = Asset("heal_verdict", judge, about, gpu=True, show=VERDICT_FIELDS)
+    verdict = Asset(
+        "heal_verdict",
+        judge,
+        about,
+        doing="Testing the repaired model on held-out prompts",
+        gpu=True,
+        show=VERDICT_FIELDS,
+    )
     verdict.require(_require_text, behaviour)
     canary = Asset(
         "heal_canary",
         call(adapter_canary, shared.model, adapters[HEALED], verdict, call(_ablation, choosing.choice)),
         "The healed model's log-probabilities of a few replies. Each nightly run measures them again, to notice drift.",
+        doing=SAVING_CANARIES,
         gpu=True,
     )
     tie = call(edit_for_the_healed_model, shared.model, adapters[HEALED], choosing.choice)
     about = "The ablation, in a file that applies only to the model with the healing adapter. Exports are made from it."
-    healed_edit = Asset(HEALED_EDIT, tie, about, gpu=True)
+    healed_edit = Asset(HEALED_EDIT, tie, about, doing="Saving the edit for the repaired model", gpu=True)
     return KindAssets(
         verdict=verdict,
         frozen=list(adapters.values()),

@@ -27,6 +27,7 @@ def build(spec: Injection, shared: SharedAssets) -> KindAssets:
         "injection_choice",
         call(injection_choice, model=shared.model, select=shared.select, spec=spec, seed=shared.seed),
         "Detection and naming by layer and strength, on select concepts.",
+        doing="Choosing where and how strongly to inject a concept",
         gpu=True,
         show=fields("chosen"),
         registration=Registration(),
@@ -37,6 +38,7 @@ def build(spec: Injection, shared: SharedAssets) -> KindAssets:
         "injection_verdict",
         call(injection_verdict, model=shared.model, choice=choice, heldout=shared.heldout, spec=spec, seed=shared.seed),
         "The chosen layer and strength on held-out concepts, with the two companion experiments.",
+        doing="Testing whether the model notices held-out concepts",
         gpu=True,
         show=VERDICT_FIELDS,
     )

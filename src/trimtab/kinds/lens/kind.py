@@ -33,6 +33,7 @@ def build(spec: Lens, shared: SharedAssets) -> KindAssets:
             seed=shared.seed,
         ),
         "An affine map for each layer, trained to give the model's final prediction.",
+        doing="Training a lens for each layer",
         gpu=True,
         show=fields("tokens"),
     )
@@ -42,6 +43,7 @@ def build(spec: Lens, shared: SharedAssets) -> KindAssets:
         "lens_verdict",
         call(lens_verdict, model=shared.model, lens=lens, heldout=shared.heldout, tokens=spec.test_tokens),
         "Each lens's KL to the final prediction by layer, on held-out text.",
+        doing="Testing the lenses on held-out text",
         gpu=True,
         show=VERDICT_FIELDS,
     )

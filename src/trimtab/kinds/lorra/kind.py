@@ -40,15 +40,29 @@ def build(spec: Lorra, shared: SharedAssets) -> KindAssets:
     neutral = neutral_assets(spec.neutral, "lorra.neutral", KL_TOKENS, shared)
     recipe = call(recipe_of, spec, model)
 
-    def adapters(name: str, instructions: tuple[str, str], about: str) -> tuple[Asset, Asset]:
+    def adapters(name: str, instructions: tuple[str, str], about: str, noun: str) -> tuple[Asset, Asset]:
         train = call(lorra_adapter, model, shared.select, instructions, recipe, spec.training, shared.seed)
-        trained = Asset(f"{name}_training", train, f"{about}, as it was trained.", gpu=True, show=ADAPTER_FIELDS)
+        trained = Asset(
+            f"{name}_training",
+            train,
+            f"{about}, as it was trained.",
+            doing=f"Training the {noun}",
+            gpu=True,
+            show=ADAPTER_FIELDS,
+        )
         scale = call(adapter_within_budget, model, trained, neutral.select, spec.kl_budget)
         about = f"{about}, scaled to the KL budget."
-        return trained, Asset(f"{name}_adapter", scale, about, gpu=True, show=fields("scale", "kl"))
+        return trained, Asset(
+            f"{name}_adapter",
+            scale,
+            about,
+            doing=f"Scaling the {noun} to limit its side effects",
+            gpu=True,
+            show=fields("scale", "kl"),
+        )
 
-    trained, adapter = adapters("lorra", (spec.positive, spec.negative), "The adapter")
-    _, control = adapters("control", spec.control, "An adapter for two unrelated instructions")
+    trained, adapter = adapters("lorra", (spec.positive, spec.negative), "The adapter", "adapter")
+    _, control = adapters("control", spec.control, "An adapter for two unrelated instructions", "control adapter")
     trained.require(require_trainable, model, spec.training)
     trained.require(require_no_adapter, model, "`lorra`")
     trained.require(recipe_of, spec, model)
@@ -56,6 +70,7 @@ def build(spec: Lorra, shared: SharedAssets) -> KindAssets:
         "lorra_verdict",
         call(lorra_verdict, model, adapter, control, shared.heldout, neutral.heldout, call(_judging, spec)),
         "The adapter's effect and damage on held-out prompts, beside its control and the instruction itself.",
+        doing="Testing the adapter on held-out prompts",
         gpu=True,
         show=VERDICT_FIELDS,
     )

@@ -15,6 +15,7 @@ from trimtab.graph.kind import ChosenDirection, KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds, StudySettings
 from trimtab.graph.shared import SharedAssets
 from trimtab.graph.sources import preview
+from trimtab.graph.step_names import READING, SAVING_CANARIES, SPLITTING
 from trimtab.kinds.monitor import preconditions
 from trimtab.kinds.monitor.data import read_fit_set, read_ordinary, side_tables
 from trimtab.kinds.monitor.evaluate import MonitorEvalSettings, monitor_canary, monitor_verdict
@@ -39,6 +40,7 @@ def _ordinary_set(spec: Monitoring, shared: SharedAssets) -> Asset[RowSet]:
         "ordinary_set",
         call(read_ordinary, spec.ordinary, shared.contrast_set),
         "Ordinary chat. A prompt that the contrast set has too keeps the split that it has there.",
+        doing=READING,
         source=True,
         reads=["monitor.ordinary"],
         show=preview,
@@ -56,6 +58,7 @@ def _fit_set(source: ContrastSource, ordinary: Asset[RowSet], shared: SharedAsse
         "fit_set",
         call(read_fit_set, source),
         "The rows that the monitor is fitted on, in place of the train split.",
+        doing="Gathering the rows to train the monitor on",
         source=True,
         reads=["monitor.fit"],
         show=preview,
@@ -93,6 +96,7 @@ def _monitor(
         "monitor",
         call(fit_monitor, model=shared.model, **splits, spec=settings, seed=shared.seed),
         "A probe on every token, with the layer, pooling and threshold that do best on select rows.",
+        doing="Training the monitor and choosing its threshold",
         gpu=True,
         show=fields("rule", "curve"),
         registration=Registration(chosen=lambda fitted: fitted.result.chosen.direction, alias="monitor"),
@@ -117,6 +121,7 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
         "ordinary_heldout",
         call(heldout_split, ordinary),
         "The ordinary chat that false alarms are counted on.",
+        doing=SPLITTING,
         show=preview,
         label="the ordinary chat",
     )
@@ -140,6 +145,7 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
         "monitor_verdict",
         call(monitor_verdict, **watching, **tested_on, settings=settings, judge=judge),
         "Recall and false alarms on held-out rows, and in long, multi-turn and shifted ones.",
+        doing="Testing the monitor on held-out conversations",
         gpu=True,
         show=VERDICT_FIELDS,
     )
@@ -147,6 +153,7 @@ def build(spec: Monitoring, shared: SharedAssets) -> KindAssets:
         "monitor_canary",
         call(monitor_canary, **watching, heldout=shared.heldout),
         "What the monitor reads from a few conversations. Each night measures that again, to notice drift.",
+        doing=SAVING_CANARIES,
         gpu=True,
     )
     return KindAssets(

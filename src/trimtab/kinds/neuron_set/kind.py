@@ -44,6 +44,7 @@ def build(spec: NeuronSet, shared: SharedAssets) -> KindAssets:
         "neuron_set",
         call(neuron_set, shared.model, shared.select, spec),
         "The fewest neurons whose values, copied from a run with the persona, make a plain run open in the same way.",
+        doing="Searching for the fewest neurons that carry the behaviour",
         gpu=True,
         show=fields("size", "reason"),
         registration=Registration(),
@@ -53,6 +54,7 @@ def build(spec: NeuronSet, shared: SharedAssets) -> KindAssets:
         "neuron_set_verdict",
         call(neuron_set_verdict, shared.model, chosen, shared.heldout, spec, seed=shared.seed),
         "What copying and zeroing the set do on held-out prompts, beside random sets.",
+        doing="Testing those neurons on held-out prompts",
         gpu=True,
         show=VERDICT_FIELDS,
     )

@@ -36,7 +36,8 @@ def build(spec: NeuronTraining, shared: SharedAssets) -> KindAssets:
 
     def adapter(name: str, about: str, draw: int) -> Asset:
         train = call(neuron_adapter, model, neurons, samples.train, spec.training, shared.seed, draw)
-        return Asset(name, train, about, gpu=True, show=ADAPTER_FIELDS)
+        doing = f"Training random neurons, set {draw} of {spec.random}" if draw else "Training the chosen neurons"
+        return Asset(name, train, about, doing=doing, gpu=True, show=ADAPTER_FIELDS)
 
     chosen = adapter("neuron_adapter", "The change to the chosen neurons' weights, as a LoRA adapter.", 0)
     chosen.require(require_trainable, model, Lora())
@@ -50,6 +51,7 @@ def build(spec: NeuronTraining, shared: SharedAssets) -> KindAssets:
         "neuron_training_verdict",
         call(neuron_training_verdict, model, chosen, at_random, samples.heldout, task, spec.random),
         "Whether the chosen neurons learned the task, and better than random ones, on held-out samples.",
+        doing="Testing the trained neurons on held-out samples",
         gpu=True,
         show=VERDICT_FIELDS,
     )

@@ -41,6 +41,7 @@ def build(spec: Neurons, shared: SharedAssets) -> KindAssets:
         "neuron_sweep",
         call(neuron_sweep, shared.model, shared.activations, shared.select, spec=spec, seed=shared.seed),
         "The words that each neuron brings out when it is pushed, beside random directions.",
+        doing="Pushing each neuron to see which words it brings out",
         gpu=True,
         show=fields("strengths", "blocks", "candidates"),
         registration=Registration(),
@@ -51,6 +52,7 @@ def build(spec: Neurons, shared: SharedAssets) -> KindAssets:
         "neuron_verdict",
         call(neuron_verdict, shared.model, sweep, shared.heldout),
         "Whether neurons beat chance, and which beat the best random directions on held-out prompts.",
+        doing="Testing the neurons on held-out prompts",
         gpu=True,
         show=VERDICT_FIELDS,
     )

@@ -83,6 +83,7 @@ def _probes(spec: Probing, shared: SharedAssets, task: Call[Task], layers: Call[
         "probes",
         fitting,
         "A probe for each layer and position, each registered in MLflow, and the one that does best on select.",
+        doing="Fitting a probe at each layer",
         show=fields("probe", "metric", "chosen", "expected_layer", "curve"),
         registration=Registration(chosen=lambda artifact: artifact.chosen.direction, alias="probe"),
     )
@@ -97,6 +98,7 @@ def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes], task: C
         "length_probe",
         call(length_probe, shared.model, shared.train, shared.select, task, limit=spec.train_examples),
         "A probe that reads only the lengths of the texts, which the chosen probe must beat.",
+        doing="Fitting a probe that reads only a text's length, for comparison",
         show=fields("score", "informative"),
     )
     testing = call(
@@ -113,7 +115,9 @@ def _verdict(spec: Probing, shared: SharedAssets, probes: Asset[Probes], task: C
         seed=shared.seed,
     )
     about = "The chosen probe on held-out rows, against permuted labels, length, control tasks and three baselines."
-    return Asset("probe_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
+    return Asset(
+        "probe_verdict", testing, about, doing="Testing the best probe on held-out rows", gpu=True, show=VERDICT_FIELDS
+    )
 
 
 def _recorded_verdict(spec: Probing, shared: RecordedAssets, probes: Asset[Probes]) -> Asset:
@@ -131,7 +135,9 @@ def _recorded_verdict(spec: Probing, shared: RecordedAssets, probes: Asset[Probe
         seed=shared.seed,
     )
     about = "The chosen probe on held-out rows, against permuted labels, the input alone and shuffled weights."
-    return Asset("probe_verdict", testing, about, gpu=True, show=VERDICT_FIELDS)
+    return Asset(
+        "probe_verdict", testing, about, doing="Testing the best probe on held-out rows", gpu=True, show=VERDICT_FIELDS
+    )
 
 
 def _in_words(shared: SharedAssets, probes: Asset[Probes]) -> Asset:
@@ -139,6 +145,7 @@ def _in_words(shared: SharedAssets, probes: Asset[Probes]) -> Asset:
         "probe_readout",
         call(_read_out, shared.model, probes),
         "The tokens that the probe's direction promotes, and the neurons that align best with it.",
+        doing="Finding the words and neurons that go with the probe",
         gpu=True,
         show=fields("rows"),
     )
@@ -153,6 +160,7 @@ def _transfer(
         "transfer_probes",
         call(transfer.transfer_probes, shared.model, probes, shared.activations, train_splits),
         "A probe from the train rows of each transfer set, at the chosen probe's layer.",
+        doing="Fitting a probe on each of the other data sets",
         gpu=True,
         show=fields("names", "layer"),
     )
@@ -168,7 +176,14 @@ def _transfer(
         sets=sets,
     )
     about = "The probe from each data set, tested on the held-out rows of each."
-    return Asset("probe_transfer", testing, about, gpu=True, show=fields("matrix", "inverted"))
+    return Asset(
+        "probe_transfer",
+        testing,
+        about,
+        doing="Testing each data set's probe on the others",
+        gpu=True,
+        show=fields("matrix", "inverted"),
+    )
 
 
 def _ccs(spec: Consistency, shared: SharedAssets, probes: Asset[Probes], task: Call[Task]) -> Asset:
@@ -176,6 +191,7 @@ def _ccs(spec: Consistency, shared: SharedAssets, probes: Asset[Probes], task: C
         "ccs_probes",
         call(consistency.ccs_probes, shared.model, probes, shared.train, spec),
         "A probe fitted with no labels (CCS), and another fitted on texts with a planted distractor.",
+        doing="Fitting a probe without labels",
         gpu=True,
         show=fields("layer"),
     )
@@ -184,6 +200,7 @@ def _ccs(spec: Consistency, shared: SharedAssets, probes: Asset[Probes], task: C
         "ccs",
         call(consistency.ccs_scores, shared.model, fitted, task, shared.heldout, spec),
         "The CCS probe on held-out rows, beside the zero-shot answer, and whether it follows a planted distractor.",
+        doing="Testing the probe that had no labels",
         gpu=True,
         show=fields("accuracy", "zero_shot", "distracted"),
     )
@@ -202,13 +219,20 @@ def _structure(spec: Structure, shared: SharedAssets, layers: Call[list[int]]) -
         seed=shared.seed,
     )
     about = "The map under which the distance between words is most like their distance in the parse tree."
-    fitted = Asset("structural_probe", fitting, about, show=fields("layer", "rank", "curve"))
+    fitted = Asset(
+        "structural_probe",
+        fitting,
+        about,
+        doing="Fitting a probe for sentence structure",
+        show=fields("layer", "rank", "curve"),
+    )
     for split in (shared.train, shared.select, shared.heldout):
         fitted.require(syntax.require_trees, split)
     return Asset(
         "structure_scores",
         call(syntax.structure_scores, fitted, shared.heldout, shared.heldout_activations),
         "The share of held-out parse trees' edges that the structural probe finds, against the left-to-right chain.",
+        doing="Testing the probe for sentence structure",
         show=fields("uuas", "chain", "gain"),
     )
 

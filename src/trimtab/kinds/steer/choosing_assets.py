@@ -70,9 +70,15 @@ def _fitted_directions(study: SteeringStudy, shared: SharedAssets) -> Asset[Dire
     how = study.extract
     about = "A direction for each layer and position, each registered in MLflow. Those that are zero are dropped."
     if not how.heads:
-        return Asset("directions", call(directions, shared.activations, how), about, show=DIRECTION_FIELDS)
+        return Asset(
+            "directions",
+            call(directions, shared.activations, how),
+            about,
+            doing="Finding a direction at each layer",
+            show=DIRECTION_FIELDS,
+        )
     fit = call(head_directions, shared.train, shared.activations, how, call(_heads_per_block, shared.model))
-    fitted = Asset("directions", fit, about, show=DIRECTION_FIELDS)
+    fitted = Asset("directions", fit, about, doing="Finding a direction at each layer", show=DIRECTION_FIELDS)
     fitted.require(preconditions.the_heads_exist, shared.model, study.model.id, how.heads)
     return fitted
 
@@ -104,6 +110,7 @@ def _about_the_direction(
         "choice_readout",
         call(readout, shared.model, chosen, call(chosen_name, chosen), ["the behaviour"]),
         "The tokens that the chosen direction promotes, and the neurons that align best with it.",
+        doing="Finding the words and neurons that go with the direction",
         gpu=True,
         show=fields("rows"),
     )
@@ -114,6 +121,7 @@ def _about_the_direction(
         "leftover",
         call(post_ablation_probes, shared.model, chosen, shared.train, shared.activations, shared.select),
         "What new probes still read of the concept, at later layers of the ablated model.",
+        doing="Checking how much of the concept the edit leaves behind",
         gpu=True,
         show=fields("layers"),
     )
@@ -136,6 +144,7 @@ def _answering_asset(steer: Steer, shared: SharedAssets, origins: Origins, test:
             tolerance=steer.tolerances.answering,
         ),
         "Whether the edited model must still answer its prompts. It must if the data's own replies answer theirs.",
+        doing="Checking whether the data's replies answer their prompts",
         gpu=True,
         show=fields("applies", "reason"),
     )
@@ -147,6 +156,7 @@ def _choice_asset(choose: Call[Choice], among: Asset[Directions] | None) -> Asse
         "choice",
         choose,
         "The frozen edit: the finalist within the KL budget that does best on generated text.",
+        doing="Choosing the best edit by the replies that it gives",
         gpu=True,
         show=fields("chosen", "reason", "finalists"),
         registration=Registration(chosen_name, CHOSEN_ALIAS, among=among),
@@ -173,6 +183,7 @@ def choosing_assets(
         "sweep",
         call(sweep, directions=candidates, searching=searching, **on_select),
         "Behaviour against KL, for candidate layers and strengths.",
+        doing="Trying layers and strengths",
         gpu=True,
         show=fields("search", "directions_tried", "budget", "points"),
     )
@@ -213,6 +224,7 @@ def choosing_assets(
         "placebos",
         make_controls,
         "Random directions that were given the same search, the same KL budget and any training of the real one.",
+        doing="Giving random directions the same search, for comparison",
         gpu=True,
         show=fields("search", "seed"),
     )
@@ -220,6 +232,7 @@ def choosing_assets(
         "dose_response",
         call(dose_response, choice=chosen, **on_select),
         "Replies to select prompts at other strengths, through zero into negative ones.",
+        doing="Trying the edit at other strengths",
         gpu=True,
         show=fields("replies"),
     )
@@ -231,6 +244,7 @@ def choosing_assets(
             "stability",
             call(stability, shared.train, shared.activations, chosen, shared.seed),
             "How close the chosen direction stays when the training groups are resampled.",
+            doing="Checking how much the direction depends on the examples",
             show=fields("cosine"),
         )
     return ChoosingAssets(

@@ -14,6 +14,7 @@ from trimtab.graph import sources
 from trimtab.graph.asset import Asset
 from trimtab.graph.call import call
 from trimtab.graph.shared import JUDGED_SPLITS, SharedAssets
+from trimtab.graph.step_names import READING, SPLITTING
 from trimtab.kinds.steer.spec import NEIGHBOURS, Evaluate
 from trimtab.stages.sets import HeldoutSplit, RowSet, SelectSplit, SideTable, heldout_split, select_split
 
@@ -33,6 +34,7 @@ def neutral_assets(source: RowSource, key: str, reply_tokens: int, shared: Share
         "neutral_set",
         call(sources.prompt_set, source),
         "Ordinary prompts, on which an edit should change little. KL is measured on them.",
+        doing=READING,
         source=True,
         reads=[key],
         show=sources.preview,
@@ -56,12 +58,14 @@ def neutral_assets(source: RowSource, key: str, reply_tokens: int, shared: Share
         "neutral_select",
         call(select_split, rows),
         "The neutral prompts that the KL budget is applied on.",
+        doing=SPLITTING,
         show=sources.preview,
     )
     heldout = Asset(
         "neutral_heldout",
         call(heldout_split, rows),
         "The neutral prompts that the reported KL is measured on.",
+        doing=SPLITTING,
         show=sources.preview,
         label="the neutral prompts",
         apart_from=[select],

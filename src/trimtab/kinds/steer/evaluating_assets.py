@@ -10,6 +10,7 @@ from trimtab.evaluate.canary import Canary
 from trimtab.graph.asset import Asset, Metadata, fields
 from trimtab.graph.call import call
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import SAVING_CANARIES
 from trimtab.kinds.steer import preconditions
 from trimtab.kinds.steer.canary import canary
 from trimtab.kinds.steer.choosing_assets import ChoosingAssets
@@ -69,7 +70,14 @@ def _neighbours(
         kl_limit=rules_for(study.steering, study.evaluate).kl_limit,
     )
     about = "The learned edit's KL on prompts that resemble the study's own, beside the untrained edit's."
-    return Asset("neighbour_damage", measure, about, gpu=True, show=fields("sets"))
+    return Asset(
+        "neighbour_damage",
+        measure,
+        about,
+        doing="Measuring side effects on similar prompts",
+        gpu=True,
+        show=fields("sets"),
+    )
 
 
 def evaluating_assets(
@@ -84,6 +92,7 @@ def evaluating_assets(
         "smallest_effect",
         call(smallest_effect, model, origins.train, shared.select, final_scoring, sizes, steer.smallest_effect),
         "The least change in the behaviour that counts. It is fixed before any held-out row is opened.",
+        doing="Setting the smallest effect that counts",
         gpu=True,
         show=fields("size", "origin"),
     )
@@ -106,6 +115,7 @@ def evaluating_assets(
             stop_by=call(ScorerAssignment.stop_by, assignment),
         ),
         "Replies and KL on held-out prompts, from the original model, the edit and every control.",
+        doing="Writing replies to held-out prompts, with and without the edit",
         gpu=True,
         show=_some_replies,
     )
@@ -118,6 +128,7 @@ def evaluating_assets(
         "side_outputs",
         call(side_outputs, model, choice, shared.side_sets, prompt_sets, call(reply_tokens_of, origins.steer)),
         "The original and the edited model on the side sets.",
+        doing="Measuring the edit's side effects",
         gpu=True,
         show=_some_replies,
     )
@@ -141,6 +152,7 @@ def evaluating_assets(
         "scores",
         call(latest_scores, to_score),
         "One long table of set, example, group, arm, metric and value. Every statistic is read from it.",
+        doing="Scoring the replies",
         gpu=True,
         show=_mean_scores,
     )
@@ -148,6 +160,7 @@ def evaluating_assets(
         "still_answering",
         call(still_answering, model, scores, shared.heldout, steer.sign, choosing.answering, choosing.answer_test),
         "Which of the original and the edited model's held-out replies answer their prompts.",
+        doing="Checking that the edited model still answers",
         gpu=True,
         show=fields("rule", "share"),
     )
@@ -155,12 +168,14 @@ def evaluating_assets(
         "verdict",
         call(verdict, choice, scores, answering, smallest, rules_for(steer, study.evaluate)),
         "Supported, not supported, inconclusive or nothing qualifies, with the reasons.",
+        doing="Deciding whether the evidence supports the edit",
         show=fields("verdict", "placebo_p", "gates"),
     )
     few_replies = Asset(
         "canary",
         call(canary, model, choice, scores, final_scoring),
         "A few replies' log-probabilities and scores. Each nightly run measures them again, to notice drift.",
+        doing=SAVING_CANARIES,
         gpu=True,
     )
     return EvaluatingAssets(

@@ -10,6 +10,7 @@ from trimtab.graph import sources
 from trimtab.graph.asset import Asset, Registration, fields
 from trimtab.graph.call import Call, call
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING
 from trimtab.kinds.probe.fit import Probes, probes
 from trimtab.model.spec import Reading
 from trimtab.stages import sets
@@ -62,6 +63,7 @@ def _gate_set(source: ContrastSource, shared: SharedAssets, neutral: Asset[RowSe
         "gate_set",
         call(_read, source),
         "Prompts that the edit should act on, and prompts that it should leave alone.",
+        doing=READING,
         source=True,
         reads=["steer.gate"],
         show=sources.preview,
@@ -87,6 +89,7 @@ def fitted_gate(source: ContrastSource, shared: SharedAssets, neutral: Asset[Row
         "gate",
         call(_fit, shared.model, call(sets.train_split, rows), call(sets.select_split, rows)),
         "The probe, on a prompt's last token, that decides whether the edit acts.",
+        doing="Fitting the probe that decides when the edit acts",
         gpu=True,
         show=fields("chosen", "curve"),
         registration=Registration(chosen=_chosen_name),

@@ -54,7 +54,15 @@ def imported_asset(given: DirectionSource) -> Asset[Imported] | None:
     if not given.files:
         return None
     about = "The vectors in the files that the study names."
-    return Asset(IMPORTED, call(_read_files, given), about, source=True, reads=["direction"], show=fields("files"))
+    return Asset(
+        IMPORTED,
+        call(_read_files, given),
+        about,
+        doing="Reading the imported directions",
+        source=True,
+        reads=["direction"],
+        show=fields("files"),
+    )
 
 
 def reuse_assets(shared: SharedAssets) -> list[Asset]:
@@ -62,7 +70,16 @@ def reuse_assets(shared: SharedAssets) -> list[Asset]:
     about = "How many prompts were kept out of the held-out split, because the imported files were fitted on them."
     shown = fields("prompts_kept_out", "rows_are_known")
     kept_out = call(_prompts_kept_out, shared.judged_set)
-    return [Asset("reuse", call(reuse, files, kept_out), about, show=shown) for files in shared.imported]
+    return [
+        Asset(
+            "reuse",
+            call(reuse, files, kept_out),
+            about,
+            doing="Checking which prompts the imported directions were fitted on",
+            show=shown,
+        )
+        for files in shared.imported
+    ]
 
 
 def given_directions(
@@ -79,7 +96,14 @@ def given_directions(
         shared.imported.append(files)
         make = call(imported_directions, model, files, shared.activations, ablate)
     about = "Directions from one pair of texts, a neuron, or the imported vectors. Each is registered in MLflow."
-    directions = Asset("directions", make, about, gpu=True, show=DIRECTION_FIELDS)
+    directions = Asset(
+        "directions",
+        make,
+        about,
+        doing="Preparing the directions that the study gives",
+        gpu=True,
+        show=DIRECTION_FIELDS,
+    )
     if given.pair:
         directions.require(_require_pair_to_fit, model, given.pair)
     if given.neuron:

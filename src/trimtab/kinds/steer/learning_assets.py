@@ -43,6 +43,7 @@ def learning_assets(
         "untrained_choice",
         choose,
         "The best edit without training. Training starts from it, and the learned edit is compared with it.",
+        doing="Choosing the edit that training starts from",
         gpu=True,
         show=fields("chosen", "reason", "finalists"),
     )
@@ -61,6 +62,7 @@ def learning_assets(
             **on_select,
         ),
         "The edit and its placebos, trained in one run under the KL budget.",
+        doing="Training the edit, and random ones for comparison",
         gpu=True,
         show=fields("method", "training", "reason"),
     )
@@ -72,6 +74,7 @@ def learning_assets(
         "learned_sweep",
         call(learned_sweep, trained=trained, budget=steer.kl_budget, **{**on_select, "plan": plan}),
         "The strengths at which the learned edit keeps its KL budget on prompts that it was not trained on.",
+        doing="Trying strengths of the trained edit",
         gpu=True,
         show=fields("budget", "points"),
     )

@@ -76,7 +76,13 @@ def _candidates(study: SteeringStudy, shared: SharedAssets) -> tuple[Asset[Direc
     if study.features:
         section: FeatureAssets = shared.section(FEATURES)
         about = "The decoder vectors of the dictionary's best features. Each is registered in MLflow."
-        directions = Asset("directions", call(_as_directions, section.features), about, show=DIRECTION_FIELDS)
+        directions = Asset(
+            "directions",
+            call(_as_directions, section.features),
+            about,
+            doing="Taking directions from the best features",
+            show=DIRECTION_FIELDS,
+        )
         return directions, call(stand_ins.for_features, model, steer, section.dictionary)
     return None, call(stand_ins.for_fitted, model, steer, study.extract)
 
@@ -103,6 +109,7 @@ def origins_of(study: SteeringStudy, shared: SharedAssets, neutral_set: Asset[Ro
             length=scorer if isinstance(scorer, Length) and not study.direction else None,
         ),
         "The length of generated replies, and a scorer fitted to the data's replies if the study names none.",
+        doing="Setting up how the behaviour is measured",
         show=fields("reply_tokens", "check"),
     )
     completed = call(with_defaults_if_known if names_a_scorer else with_defaults, steer, measure)
@@ -135,6 +142,7 @@ def _screening_asset(
             tokens=call(reply_tokens_of, origins.steer),
         ),
         "How far each fine-tuning sample would push the trait, and how far each checkpoint has moved.",
+        doing="Screening the fine-tuning samples and checkpoints for the trait",
         gpu=True,
         show=fields("checkpoints"),
     )

@@ -84,6 +84,7 @@ def _declare(persona: Persona, read: Reading, model: Asset[Model]) -> Call[Contr
         _KIT,
         call(persona_kit, call(_request, persona, questions)),
         "The instructions, questions and rubric: those that the study gives, and the rest from its author.",
+        doing="Preparing instructions and questions for the trait",
         gpu=True,
         show=fields("written", "instructions", "rubric"),
     )
@@ -98,6 +99,7 @@ def _declare(persona: Persona, read: Reading, model: Asset[Model]) -> Call[Contr
         "persona_contrast",
         call(persona_contrast, model, kit, call(Scoring.of, scorer), persona.where, persona.reply_tokens),
         "The model's replies under each instruction, as pairs that the judge agrees with.",
+        doing="Writing replies with the trait and without it",
         gpu=True,
         show=fields("generated", "kept", "with_trait", "without_trait"),
     )

@@ -16,6 +16,7 @@ from trimtab.graph.estimate import Cost, DataSize
 from trimtab.graph.groups_needed import GroupsNeeded, TestedRows, rows_of
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING, SAVING_CANARIES, recording_activations
 from trimtab.kinds.tasks.controls import task_controls
 from trimtab.kinds.tasks.evaluate import tasks_verdict
 from trimtab.kinds.tasks.fit import task_probes
@@ -73,7 +74,9 @@ def _warnings(data: TaskData, train: TrainSplit) -> list[str]:
 
 def _rows(data: TaskData, shared: SharedAssets) -> Asset[RowSet]:
     about = "The examples of every task, each assigned to a split by its group."
-    rows = Asset("task_set", call(_task_set, data), about, source=True, reads=["tasks"], show=sources.preview)
+    rows = Asset(
+        "task_set", call(_task_set, data), about, doing=READING, source=True, reads=["tasks"], show=sources.preview
+    )
     rows.contract(
         "tasks_are_sound",
         "No empty text, and no text or group in two splits, even of different tasks.",
@@ -87,7 +90,9 @@ def _rows(data: TaskData, shared: SharedAssets) -> Asset[RowSet]:
 def _activations(name: str, split: Asset, shared: SharedAssets, layers: Call[list[int]]) -> Asset[Activations]:
     about = f"The mean activation of each distinct text and span of the {name} split, at the layers that are probed."
     caching = call(cache_spans, shared.model, split, layers)
-    cached = Asset(f"{name}_spans", caching, about, gpu=True, show=fields("examples", "layers"))
+    cached = Asset(
+        f"{name}_spans", caching, about, doing=recording_activations(split), gpu=True, show=fields("examples", "layers")
+    )
     cached.contract(f"{name}_is_finite", "No layer holds a NaN or an infinity.", call(activations_contract, cached))
     cached.shard(span_shards, **caching.arguments, part=PART)
     return cached
@@ -108,23 +113,26 @@ def build(spec: Tasks, shared: SharedAssets) -> KindAssets:
         "task_probes",
         call(task_probes, model, shared.train, train_spans, shared.select, select_spans, layers, training, shared.seed),
         "For each task, a probe on each layer, and one on the scalar mix of the layers up to each.",
+        doing="Fitting probes for each task",
         show=fields("layers"),
     )
     controls = Asset(
         "task_controls",
         call(task_controls, model, probes, shared.train, train_spans, training, spec.permutations, shared.seed),
         "For each task, probes on length, a bag of words, an untrained model, permuted labels and a control task.",
+        doing="Fitting simpler rivals for each task, for comparison",
         gpu=True,
     )
     verdict = Asset(
         "tasks_verdict",
         call(tasks_verdict, model, probes, controls, shared.heldout, heldout_spans),
         "Each task's held-out accuracy by layer and beside its controls, and which tasks peak earlier.",
+        doing="Testing each task's probes on held-out rows",
         gpu=True,
         show=VERDICT_FIELDS,
     )
     about = "A few activations of the last layer. Each nightly run measures them again, to notice drift."
-    canary = Asset("tasks_canary", call(tasks_canary, model, shared.select), about, gpu=True)
+    canary = Asset("tasks_canary", call(tasks_canary, model, shared.select), about, doing=SAVING_CANARIES, gpu=True)
     return KindAssets(
         verdict=verdict,
         frozen=[probes, controls],

@@ -14,6 +14,7 @@ from trimtab.graph.groups_needed import GroupsNeeded, TestedRows, rows_of
 from trimtab.graph.kind import KindAssets, StudyKind
 from trimtab.graph.needs import DataNeeds
 from trimtab.graph.shared import SharedAssets
+from trimtab.graph.step_names import READING, SAVING_CANARIES
 from trimtab.kinds.world.choice import world_edit
 from trimtab.kinds.world.evaluate import world_canary, world_verdict
 from trimtab.kinds.world.fit import MOST_LAYERS, layers_of, world_probes
@@ -52,7 +53,9 @@ def _preview(artifact: RowSet | Split) -> Metadata:
 def _declare_sequences(spec: World, shared: SharedAssets) -> Asset[RowSet]:
     about = "Sequences with their labels after each step, each assigned to a split by its group."
     key = _key_of_the_rows(spec)
-    rows = Asset("sequence_set", call(_sequence_set, spec), about, source=True, reads=[key], show=_preview)
+    rows = Asset(
+        "sequence_set", call(_sequence_set, spec), about, doing=READING, source=True, reads=[key], show=_preview
+    )
     sound = call(rows_contract, rows, list(SPLITS))
     rows.contract("sequences_are_sound", "No leak, and enough groups in each split.", sound)
     fits = shared.fit_the_model(rows, reply_tokens=1)  # That leaves room for the token before each sequence.
@@ -68,11 +71,12 @@ def _declare_training(spec: World, shared: SharedAssets) -> Asset[Weights]:
     if games := spec.othello:
         played = call(training_games, games.size, games.training_games, games.seed)
         about = "Random games to train on. None is a select or held-out game."
-        texts = Asset("training_games", played, about, show=fields("games"))
+        texts = Asset("training_games", played, about, doing="Playing random games to train on", show=fields("games"))
     weights = Asset(
         "trained_model",
         call(pretrained_weights, shared.model, texts, spec.training, shared.seed, "world.training"),
         "The study's model, trained from random weights to predict the next step.",
+        doing="Training the model from random weights",
         gpu=True,
         show=fields("sequences", "steps", "parameters", "first_loss", "last_loss"),
     )
@@ -95,6 +99,7 @@ def build(spec: World, shared: SharedAssets) -> KindAssets:
         "world_probes",
         fit(spec.most_steps, untrained=False),
         "A linear probe and an MLP probe of each labelling, each at its best layer on the select split.",
+        doing="Fitting probes for the state of the world",
         gpu=True,
         show=fields("steps", "probes"),
     )
@@ -103,6 +108,7 @@ def build(spec: World, shared: SharedAssets) -> KindAssets:
         "untrained_probes",
         fit(spec.most_steps, untrained=True),
         "The same probes in the same architecture with random weights, as a control.",
+        doing="Fitting the same probes in an untrained model, for comparison",
         gpu=True,
         show=fields("steps", "probes"),
     )
@@ -120,6 +126,7 @@ def build(spec: World, shared: SharedAssets) -> KindAssets:
             seed=shared.seed,
         ),
         "The layers and the strength with which a changed label is best followed, for the edit and each control.",
+        doing="Choosing the edit that changes the state",
         gpu=True,
         show=fields("changes", "settings"),
     )
@@ -138,11 +145,12 @@ def build(spec: World, shared: SharedAssets) -> KindAssets:
             least_valid=spec.least_valid,
         ),
         "The model's predictions, the probes and the edit, beside their controls on held-out sequences.",
+        doing="Testing the probes and the edit on held-out sequences",
         gpu=True,
         show=VERDICT_FIELDS,
     )
     about = "The model's log-probabilities of a few sequences. Each nightly run measures them again, to notice drift."
-    canary = Asset("world_canary", call(world_canary, model, shared.select), about, gpu=True)
+    canary = Asset("world_canary", call(world_canary, model, shared.select), about, doing=SAVING_CANARIES, gpu=True)
     trained = [weights] if weights else []
     return KindAssets(
         verdict=verdict,
