@@ -34,6 +34,7 @@ lint: $(READY)
 docs: $(READY)
 	$(BIN)/trimtab schema > docs/study.schema.json
 	$(BIN)/trimtab schema --page > docs/reference.md
+	$(BIN)/python -c "from trimtab.report.glossary import glossary_page; print(glossary_page(), end='')" > docs/glossary.md
 
 bench: $(READY) build/steering_vectors/.ready build/heretic/.ready
 	$(BIN)/python benchmarks/sweep.py
