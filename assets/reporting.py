@@ -1,6 +1,7 @@
 """The report's asset, which every study ends with. It is made from what the study's sections declare."""
 
 from trimtab import __version__
+from trimtab.assets.data_files import data_files
 from trimtab.assets.registering import registered, registered_adapter
 from trimtab.assets.study_run import StudyRun
 from trimtab.assets.tries import heldout_use
@@ -89,6 +90,7 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
         "model": model.spec.id,
         "revision": model.revision,
         "data": run.data_summary.to_json(),
+        "data_files": [file.to_json() for file in data_files(run)],
         "directions": uris,
         "adapters": adapters,
         "links": links,

@@ -14,7 +14,7 @@ from trimtab.core.hashing import digest
 from trimtab.core.storage import Storage
 from trimtab.report.writing import Report
 
-_KEYS_THAT_CHANGE_NO_FIGURE = {"name", "description"}
+_KEYS_THAT_CHANGE_NO_FIGURE = {"name", "description", "credits"}
 _KEYS_THAT_REACH_A_SERVER = {"url", "url_env", "key_env"}
 _URL = re.compile(r"[A-Za-z][\w+.-]*://\S*")
 _LONGEST_NAME = 250

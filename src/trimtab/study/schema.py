@@ -44,6 +44,7 @@ from trimtab.methods.forms import Extraction
 from trimtab.methods.scorers import TextScorer
 from trimtab.model.spec import ModelSpec, Reading
 from trimtab.study.contracts import SuiteFile
+from trimtab.study.credits import Credit, refuse_unmatched_credits
 from trimtab.study.presets import PRESETS, with_preset
 from trimtab.study.recorded import refuse_keys_for_text
 
@@ -97,6 +98,8 @@ class Study(Spec):
     world: World | None = None
     contracts: dict[Name, SuiteFile] = Field(default_factory=dict)
     """Expectation Suites of your own, by the asset of the data set that each checks, such as `contrast_set`."""
+    credits: dict[str, Credit] = Field(default_factory=dict)
+    """The source and licence of each data set, for the report. A key is a file's name or path, or an id on the hub."""
     like: Words | None = None
     """Another study, by its name in the home or its file. This study is that one, run on this `model`."""
     retest: Retest | None = None
@@ -183,6 +186,12 @@ class Study(Spec):
             raise ValueError(
                 f"its layers, positions and strengths make {count:,} candidates; the limit is {_MOST_CANDIDATES:,}"
             )
+
+    @model_validator(mode="after")
+    def _each_credit_names_a_data_set(self) -> Self:
+        if self.credits:
+            refuse_unmatched_credits(self.credits, self)
+        return self
 
     @model_validator(mode="after")
     def _the_direction_suits_the_edit(self) -> Self:

@@ -1,28 +1,13 @@
 """The files and models that a study names, for the ledger and the sensor."""
 
-from collections.abc import Iterator
 from pathlib import Path
-
-from pydantic import BaseModel
 
 from trimtab.core.errors import BadInput
 from trimtab.core.hashing import digest, file_digest
 from trimtab.data.shards import files_of
 from trimtab.data.spec import Source
-from trimtab.study.contracts import SuiteFile
+from trimtab.study.credits import inputs_in, place_of
 from trimtab.study.loading import StudyFile
-
-
-def _sources(value: object, key: str) -> Iterator[tuple[str, Path | str]]:
-    """The path or hub id of each data set and suite within a value, with its key in the study."""
-    if isinstance(value, SuiteFile):
-        yield key, value.path
-    elif isinstance(value, Source) and value.name:
-        yield key, value.path or value.name
-    elif isinstance(value, BaseModel | dict | tuple):
-        parts = dict(enumerate(value)) if isinstance(value, tuple) else dict(value)
-        for name, part in parts.items():
-            yield from _sources(part, f"{key}.{name}".removeprefix("."))
 
 
 def _names(path: Path) -> list[str]:
@@ -46,7 +31,8 @@ def data_names(file: StudyFile) -> dict[str, list[str]]:
     """
     if file.study.retest:
         return {}
-    return {key: _names(place) if isinstance(place, Path) else [place] for key, place in _sources(file.study, "")}
+    places = {key: place_of(one) if isinstance(one, Source) else one.path for key, one in inputs_in(file.study)}
+    return {key: _names(place) if isinstance(place, Path) else [place] for key, place in places.items()}
 
 
 def files_digest(file: StudyFile, names: dict[str, list[str]]) -> str:
