@@ -1,24 +1,30 @@
 """Find what an audit starts from, and carry it out."""
 
+import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from trimtab.audit import bundle
+from trimtab.audit.approval import Approval, audit_approval
 from trimtab.audit.findings import findings
 from trimtab.audit.history import NIGHTS, History, artifact_of, dependents, stored
 from trimtab.audit.lineage import Lineage
+from trimtab.audit.readme import Cover
+from trimtab.audit.ssh import AllowedSigners, SigningKey
 from trimtab.core.artifact import RECORD, Reference
 from trimtab.core.errors import BadInput, Damaged
 from trimtab.core.files import Record
 from trimtab.core.hashing import file_digest
 from trimtab.core.progress import Listener
 from trimtab.core.storage import Storage
+from trimtab.evaluate.stored_report import PAGE
 from trimtab.model.locating import locate
 from trimtab.model.spec import ModelSpec
+from trimtab.report.writing import Report
 from trimtab.resources.adapter_registry import AdapterRegistry
 from trimtab.resources.home import Home
-from trimtab.resources.pages import altered_pages
+from trimtab.resources.pages import altered_pages, up_to_date
 from trimtab.resources.registry import ModelRegistry, parts_of
 from trimtab.resources.results import entries_of_version
 
@@ -32,6 +38,8 @@ class Subject:
     """The one that is replayed comes first."""
     directions: list[str] = field(default_factory=list)
     """The MLflow versions whose files are verified too."""
+    version: str | None = None
+    """The one MLflow version that the audit was asked about, if it was."""
 
 
 def _of_study(home: Home, target: str) -> Subject:
@@ -48,7 +56,7 @@ def _of_study(home: Home, target: str) -> Subject:
 
 def _of_version(home: Home, target: str) -> Subject:
     uri, entries = entries_of_version(home, target)
-    return Subject(parts_of(uri)[0], list(map(artifact_of, entries)), [uri])
+    return Subject(parts_of(uri)[0], list(map(artifact_of, entries)), [uri], version=uri)
 
 
 def _of_page(home: Home, entry: Record) -> Subject:
@@ -88,7 +96,9 @@ def _replaced_versions(registry: ModelRegistry, history: History, lineage: Linea
     return faults
 
 
-def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
+def verify(
+    home: Home, subject: Subject, approval: Approval | None = None, signers: AllowedSigners | None = None
+) -> tuple[Record, Lineage]:
     lineage, registry = Lineage.of(home.store.storage, subject.roots), AdapterRegistry(home)
     lineage.faults += registry.faults(subject.study, subject.directions, {root.key for root in subject.roots})
     lineage.faults += registry.adapter_faults(subject.study, {one.content for one in lineage.records})
@@ -98,7 +108,12 @@ def verify(home: Home, subject: Subject) -> tuple[Record, Lineage]:
         lineage.faults += altered_pages(home, subject.study, reports)
     except Damaged as damage:
         lineage.faults.append(str(damage))
-    return findings(subject.study, lineage, subject.roots), lineage
+    approved = None
+    if approval:
+        approved = audit_approval(approval, subject.study, lineage, bundle.first_report(subject.roots), signers)
+    elif signers:
+        lineage.faults.append("This is not an approved result, and --signers requires a signed approval.")
+    return findings(subject.study, lineage, subject.roots, approved), lineage
 
 
 def _replayed(home: Home, storage: Storage, result: Record, watcher: Listener | None) -> Record:
@@ -112,35 +127,85 @@ def _replayed(home: Home, storage: Storage, result: Record, watcher: Listener | 
     return result | {"replay": comparisons, "passed": not failed, "faults": failed}
 
 
-def audit(
-    home: Home, target: str, to: Path | None = None, replay: bool = False, watcher: Listener | None = None
-) -> Record:
+def is_a_bundle(target: str) -> bool:
     path = Path(target).expanduser()
-    if path.is_file() and path.suffix not in (".yaml", ".yml", *_REPORT_FILES):
+    return path.suffix == ".zip" or (path.is_file() and path.suffix not in (".yaml", ".yml", *_REPORT_FILES))
+
+
+def _audit_bundle(
+    home: Home, path: Path, replay: bool, watcher: Listener | None, signers: AllowedSigners | None
+) -> Record:
+    """The home is used only for a replay."""
+    if not path.is_file():
+        raise BadInput(f"There is no bundle {path}.")
+    result = bundle.audit_bundle(path, signers) | {"bundle": {"path": str(path), "sha256": file_digest(path)}}
+    if replay and result["passed"]:
+        with bundle.opened(path) as storage:
+            return _replayed(home, storage, result, watcher)
+    return result
+
+
+def _subject_of(home: Home, target: str) -> Subject:
+    path = Path(target).expanduser()
+    if target.startswith("models:/"):
+        return _of_version(home, target)
+    if path.is_file() and path.suffix in _REPORT_FILES:
+        return _of_report(home, path)
+    return _of_study(home, target)
+
+
+def _approval_of(home: Home, subject: Subject) -> Approval | None:
+    """The study's standing approval, if it is of one of the results that are audited."""
+    entry = home.history(subject.study).approved
+    if entry is None or artifact_of(entry) not in subject.roots:
+        return None
+    is_of_another_version = subject.version and subject.version != entry["direction"]
+    return None if is_of_another_version else Approval.from_json(entry)
+
+
+def _cover_of(home: Home, subject: Subject, approval: Approval | None) -> Cover:
+    reference = bundle.first_report(subject.roots)
+    if reference is None:
+        return Cover()
+    report, history = home.store.open(Report, reference), home.history(subject.study)
+    page = up_to_date(home, report).page.read_bytes()
+    versions = [report.files, *(entry["files"] for entry in history.pages() if artifact_of(entry) == reference)]
+    if hashlib.sha256(page).hexdigest() not in {files.get(PAGE) for files in versions}:
+        raise Damaged(f"The copy of {reference.place}/{PAGE} changed during the audit. Run the command again.")
+    return Cover(report, page, history.latest_night(report), approval)
+
+
+def audit(
+    home: Home,
+    target: str,
+    to: Path | None = None,
+    replay: bool = False,
+    watcher: Listener | None = None,
+    *,
+    key: SigningKey | None = None,
+    signers: AllowedSigners | None = None,
+) -> Record:
+    """`key` signs the bundle that is written `to` a path. `signers` are those who may have signed the target."""
+    if key and not to:
+        raise BadInput("--sign signs a new bundle, so it needs --bundle. To check a signature, give --signers.")
+    if is_a_bundle(target):
         if to:
-            raise BadInput(f"{path.name} is a bundle already.")
-        result = bundle.audit_bundle(path) | {"bundle": {"path": str(path), "sha256": file_digest(path)}}
-        if replay and result["passed"]:
-            with bundle.opened(path) as storage:
-                return _replayed(home, storage, result, watcher)
-        return result
+            raise BadInput(f"{Path(target).name} is a bundle already.")
+        return _audit_bundle(home, Path(target).expanduser(), replay, watcher, signers)
     if to and (to.exists() or not to.parent.is_dir() or to.suffix != ".zip"):
         raise BadInput(f"--bundle takes the path of a new .zip file in a folder that exists, not {to}.")
     try:
-        if target.startswith("models:/"):
-            subject = _of_version(home, target)
-        else:
-            subject = (
-                _of_report(home, path) if path.is_file() and path.suffix in _REPORT_FILES else _of_study(home, target)
-            )
+        subject = _subject_of(home, target)
+        approval = _approval_of(home, subject)
     except Damaged as damage:
         return findings(target, Lineage(home.store.storage, faults=[str(damage)]), [])
-    result, lineage = verify(home, subject)
+    result, lineage = verify(home, subject, approval, signers)
     if replay and result["passed"]:
         result = _replayed(home, home.store.storage, result, watcher)
     if to and result["passed"]:
-        bundle.write_bundle(to, home.history(subject.study), lineage, subject.roots)
-        result["bundle"] = {"path": str(to), "sha256": file_digest(to)}
+        cover = _cover_of(home, subject, approval)
+        signature = bundle.write_bundle(to, home.history(subject.study), lineage, subject.roots, cover, key)
+        result |= {"bundle": {"path": str(to), "sha256": file_digest(to)}, "signature": signature.to_json()}
     return result
 
 

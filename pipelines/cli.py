@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -273,24 +273,41 @@ def nightly(
 @app.command()
 def audit(
     target: Annotated[str, typer.Argument(help="A study, a report's file, models:/STUDY/VERSION, or a bundle.")],
-    bundle: Annotated[Path | None, typer.Option(help="Write the lineage to this zip file.")] = None,
+    bundle: Annotated[Path | None, typer.Option(help="Write the report and its lineage to this zip file.")] = None,
     replay: Annotated[bool, typer.Option("--replay", help="Also recompute the result, and compare.")] = False,
     dependents: Annotated[
         bool, typer.Option("--dependents", help="Take TARGET as a data set or model, and list what was made from it.")
     ] = False,
+    sign: Annotated[Path | None, typer.Option(metavar="KEY", help="Sign the new bundle with this SSH key.")] = None,
+    signers: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="Fail unless keys in this file signed the bundle and the approval."),
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Walk a result back to its data rows, and verify every hash. Exits 1 if one fails."""
-    from trimtab.pipelines import auditing, terminal
+    """Walk a result back to its data rows, and verify every hash and signature. Exits 1 if one fails."""
+    from trimtab.audit.ssh import AllowedSigners, SigningKey
+    from trimtab.pipelines import auditing, signature_output, terminal
     from trimtab.resources.home import Home
 
-    with _working(as_json), terminal.progress() as watcher:
-        home = Home.from_environment()
+    with _working(as_json), ExitStack() as progress:
+        watcher = progress.enter_context(terminal.progress())
+
+        def before_signing(path: Path) -> None:
+            progress.close()  # The bar would draw over the prompt for a passphrase.
+            signature_output.announce_signing(path)
+
         if dependents:
-            result = auditing.made_from(home, target)
+            if sign or signers:
+                raise BadInput("--dependents only lists results, so it takes neither --sign nor --signers.")
+            result = auditing.made_from(Home.from_environment(), target)
         else:
-            result = auditing.audit(home, target, bundle, replay, watcher)
-    show = terminal.show_dependents if dependents else terminal.show_audit
+            key = SigningKey.at(sign, before_signing) if sign else None
+            allowed = AllowedSigners.read(signers) if signers else None
+            needs_no_home = auditing.is_a_bundle(target) and not replay
+            home = Home(home_folder()) if needs_no_home else Home.from_environment()
+            result = auditing.audit(home, target, bundle, replay, watcher, key=key, signers=allowed)
+    show = terminal.show_dependents if dependents else signature_output.show_audit
     _print(result, as_json, show)
     raise typer.Exit(int(not result.get("passed", True)))
 
@@ -300,15 +317,18 @@ def promote(
     study: StudyArgument,
     why: Annotated[str, typer.Option(help="The reason, for the record.")],
     by: Annotated[str | None, typer.Option(help="Who approves. By default, the user who is logged in.")] = None,
+    sign: Annotated[Path | None, typer.Option(metavar="KEY", help="Sign the approval with this SSH key.")] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Give a study's direction or adapter the alias `approved` in MLflow, if it is supported and passes its audit."""
-    from trimtab.pipelines import promoting, terminal
+    from trimtab.audit.ssh import SigningKey
+    from trimtab.pipelines import promoting, signature_output
     from trimtab.resources.home import Home
 
     with _working(as_json):
-        result = promoting.promote(Home.from_environment(), study, why, by)
-    _print(result, as_json, terminal.show_promotion)
+        key = SigningKey.at(sign, signature_output.announce_signing) if sign else None
+        result = promoting.promote(Home.from_environment(), study, why, by, key)
+    _print(result, as_json, signature_output.show_promotion)
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 from trimtab.audit.changes import changes_since
 from trimtab.audit.history import History, artifact_of
+from trimtab.audit.ssh import SigningKey
 from trimtab.core.errors import BadInput, Damaged, Problem
 from trimtab.core.files import Record
 from trimtab.pipelines.auditing import Subject, verify
@@ -53,7 +54,7 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
     return report, report.versions[0]
 
 
-def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
+def promote(home: Home, study: str, why: str, by: str | None = None, key: SigningKey | None = None) -> Record:
     """Approve a study's latest result: its adapter, or else its direction as it was evaluated."""
     if not why.strip():
         raise BadInput("Give the reason with --why.")
@@ -66,9 +67,17 @@ def promote(home: Home, study: str, why: str, by: str | None = None) -> Record:
     earlier = history.approved
     try:
         report, uri = _deserving(home, name, latest)
-        Approvals(home, ModelRegistry(home), name).approve(report, uri, by, why)
+        approval = Approvals(home, ModelRegistry(home), name).approve(report, uri, by, why, key)
     except Problem as problem:
         standing = f"\n  The earlier approval, of {earlier['direction']}, still stands." if earlier else ""
         raise type(problem)(f"{name} was not promoted.\n  {problem}{standing}") from None
-    approval = {"study": name, "direction": uri, "alias": f"models:/{name}@{APPROVED}", "by": by, "why": why}
-    return approval | {"verdict": report.result.outcome, "rules": report.rules}
+    return {
+        "study": name,
+        "direction": uri,
+        "alias": f"models:/{name}@{APPROVED}",
+        "by": by,
+        "why": why,
+        "key": approval.check(report.record).key,
+        "verdict": report.result.outcome,
+        "rules": report.rules,
+    }

@@ -8,7 +8,9 @@ promotion, even a kill, the earlier approval stands and MLflow can be put back.
 from contextlib import suppress
 from dataclasses import dataclass
 
+from trimtab.audit.approval import Approval
 from trimtab.audit.history import History
+from trimtab.audit.ssh import SigningKey
 from trimtab.core.errors import BadInput, Damaged, Problem
 from trimtab.core.files import Record
 from trimtab.core.store import now
@@ -16,6 +18,15 @@ from trimtab.core.system_errors import explained
 from trimtab.report.writing import Report
 from trimtab.resources.home import Home
 from trimtab.resources.registry import APPROVED, ModelRegistry, parts_of
+
+
+def _tags_of(approval: Approval, report: Report) -> dict[str, str]:
+    """The tags that the approved version gets in MLflow."""
+    values = {"by": approval.by, "why": approval.why, "at": approval.time, "report": report.key}
+    watched = report.first_watched
+    if watched and watched.strength is not None and approval.direction in report.directions:
+        values |= {"strength": str(watched.strength), "edit": watched.identity}
+    return {f"{APPROVED}_{name}": value for name, value in values.items()}
 
 
 @dataclass(frozen=True)
@@ -37,14 +48,14 @@ class Approvals:
         undo = self.home.ledger.get(self._undo_entry)
         return undo if undo and undo["promotions"] == len(self._history.promotions()) else None
 
-    def approve(self, report: Report, uri: str, by: str, why: str) -> None:
-        """Approve a report's direction. After a Problem, nothing has been approved."""
-        values = {"by": by, "why": why, "at": now(), "report": report.key}
-        watched = report.first_watched
-        if watched and watched.strength is not None and uri in report.directions:
-            values |= {"strength": str(watched.strength), "edit": watched.identity}
-        tags = {f"{APPROVED}_{key}": value for key, value in values.items()}
+    def approve(self, report: Report, uri: str, by: str, why: str, key: SigningKey | None = None) -> Approval:
+        """Approve a report's direction, signed if there is a key. After a Problem, nothing has been approved."""
         with explained(self.home.root), self.home.exclusive("promotion"):
+            # The latest time decides what is approved, so the time is taken, and signed, while the lock is held.
+            approval = Approval(time=now(), study=self.study, artifact=report.reference, direction=uri, by=by, why=why)
+            if key:
+                approval = approval.signed(report.record, key)
+            tags = _tags_of(approval, report)
             self._undo()
             held = self.registry.tags_of(uri)
             undo = {"direction": uri, "tags": {name: held.get(name) for name in tags}}
@@ -52,10 +63,11 @@ class Approvals:
             try:
                 self.registry.tag(uri, **tags)
                 self.registry.point(self.study, APPROVED, uri)
-                self._history.add_promotion(report, uri, by, why)
+                self._history.add_promotion(approval.to_json())
             finally:
                 with suppress(Problem, OSError):  # The entry stays, and the next night or promotion tries again.
                     self._undo()
+        return approval
 
     def settle(self) -> None:
         """Put MLflow back in step with the ledger, if a promotion was cut short."""

@@ -1,3 +1,5 @@
+import hashlib
+import json
 import random
 import shutil
 import zipfile
@@ -7,10 +9,14 @@ from pathlib import Path
 import planted
 import pytest
 from commands import result_of, trimtab
+from ssh_keys import fingerprint, new_key, public, without_the_users_agent
 
 from trimtab.audit.collecting import garbage
 from trimtab.audit.lineage import Lineage
+from trimtab.audit.seal import seal
+from trimtab.audit.ssh import SigningKey
 from trimtab.core.artifact import Artifact, Recipe
+from trimtab.core.files import sealed, unsealed
 from trimtab.core.result import Result
 from trimtab.core.storage import Storage
 from trimtab.core.store import Store
@@ -171,3 +177,164 @@ def test_gc_spares_other_tools_files_and_results_from_before_a_store_was_shared(
     shared, local = garbage(Store(own_home.store.root, Storage.at(f"file://{tmp_path}/bucket")))
     assert not shared.sizes
     assert local.sizes == garbage(own_home.store)[0].sizes
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    """A folder with the keys of ada and of a stranger, and a file `allowed` that lists only ada."""
+    folder = tmp_path_factory.mktemp("keys")
+    new_key(folder / "stranger")
+    (folder / "allowed").write_text(f"ada@example.org {public(new_key(folder / 'ada'))}\n")
+    with pytest.MonkeyPatch.context() as patch:
+        without_the_users_agent(patch)
+        yield folder
+
+
+@pytest.fixture(scope="module")
+def signed(study, keys):
+    """A signed bundle of a result that has a signed approval."""
+    why = "Read it.\n\nThe verdict\n\x1b[2J"
+    assert result_of("promote", "study", "--why", why, "--sign", keys / "ada")["key"] == fingerprint(keys / "ada")
+    result_of("audit", "study", "--bundle", keys / "signed.zip", "--sign", keys / "ada")
+    return keys / "signed.zip"
+
+
+def members_of(bundle):
+    with zipfile.ZipFile(bundle) as archive:
+        return {name: archive.read(name) for name in archive.namelist()}
+
+
+def repacked(path, members, key=None, comment=None):
+    """A bundle with a correct seal. It is signed anew with `key`, or has the signature of another's `comment`."""
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.comment = comment or b""
+        for name, content in members.items():
+            archive.writestr(name, content)
+    if comment:
+        content = path.read_bytes()[:-64]
+        path.write_bytes(content + hashlib.sha256(content).hexdigest().encode())
+    else:
+        seal(path, SigningKey.at(key) if key else None)
+    return path
+
+
+def faults_under(signers, target):
+    return " ".join(result_of("audit", target, "--signers", signers, code=1)["faults"])
+
+
+def test_a_signed_bundle_and_its_approval_are_verified_with_no_home(signed, keys, tmp_path, monkeypatch):
+    monkeypatch.setenv("TRIMTAB_HOME", str(tmp_path / "home"))
+    found = result_of("audit", signed, "--signers", keys / "allowed")
+    by_ada = {"state": "signer_allowed", "key": fingerprint(keys / "ada"), "signer": "ada@example.org"}
+    assert found["signature"] == found["approval"]["signature"] == by_ada
+    shown = trimtab("audit", signed).stdout
+    assert shown.count("The signer was NOT checked") == 2
+    assert "\x1b" not in shown
+    assert "no bundle" in result_of("audit", tmp_path / "missing.zip", code=2)["error"]
+    assert not (tmp_path / "home").exists()
+
+
+def test_a_bundle_starts_with_a_readme_and_the_report_and_both_are_verified(signed, study, tmp_path):
+    members = members_of(signed)
+    assert list(members)[:2] == ["README.txt", "report.html"]
+    assert members["report.html"] == Path(study[1]["report"]).read_bytes()
+    readme = members["README.txt"].decode()
+    for words in ("The verdict is: supported.", "trimtab audit signed.zip --signers", "This result was approved"):
+        assert words in readme
+    assert readme.splitlines().count("The verdict") == 1  # The reason for the approval cannot add a heading.
+    for name in ("README.txt", "report.html"):
+        changed = repacked(tmp_path / "changed.zip", members | {name: members[name] + b" "})
+        assert result_of("audit", changed, code=1)["faults"] == [f"{name} is missing or has changed."]
+
+
+def test_a_change_fails_a_signed_bundle_though_its_hashes_and_seal_are_made_again(signed, keys, tmp_path):
+    members = members_of(signed)
+    manifest = unsealed(members["bundle.json"], "")
+    members["report.html"] = members["report.html"].replace(b"supported", b"supporter", 1)
+    manifest["files"]["report.html"] = hashlib.sha256(members["report.html"]).hexdigest()
+    members["bundle.json"] = sealed(manifest)
+    with zipfile.ZipFile(signed) as archive:
+        kept = repacked(tmp_path / "kept.zip", members, comment=archive.comment)
+    (fault,) = result_of("audit", kept, code=1)["faults"]
+    assert "kept.zip does not match its signature" in fault
+    stripped = repacked(tmp_path / "stripped.zip", members)
+    assert "The bundle is NOT signed" in trimtab("audit", stripped).stdout
+    assert "stripped.zip is not signed" in faults_under(keys / "allowed", stripped)
+    theirs = repacked(tmp_path / "theirs.zip", members, keys / "stranger")
+    assert f"{fingerprint(keys / 'stranger')}, which is not in allowed" in faults_under(keys / "allowed", theirs)
+
+
+def test_an_approval_in_a_bundle_is_checked_apart_from_the_bundles_signer(signed, keys, tmp_path):
+    members = members_of(signed)
+    manifest = unsealed(members["bundle.json"], "")
+    manifest["approval"]["why"] = "Never said"
+    changed = repacked(tmp_path / "changed.zip", members | {"bundle.json": sealed(manifest)}, keys / "ada")
+    assert "The approval does not match its signature" in faults_under(keys / "allowed", changed)
+
+
+def test_a_signed_approval_is_found_from_its_result_and_cannot_be_edited(signed, keys, study, own_home):
+    for target in ("study", "models:/study@approved", study[1]["report"]):
+        found = result_of("audit", target, "--signers", keys / "allowed")
+        assert found["approval"]["signature"]["signer"] == "ada@example.org"
+    assert "not an approved result" in faults_under(keys / "allowed", "models:/study/1")
+    entry = own_home.history("study").approved
+    path = max(own_home.store.root.glob("ledger/promotions/study/*.json"))
+    original = path.read_bytes()
+    changes = {"why": "x", "by": "x", "time": "2999", "direction": "models:/study/1"}
+    for name, value in changes.items():
+        path.write_bytes(sealed(entry | {name: value}))
+        assert "does not match its signature" in " ".join(audit(own_home, "study")["faults"]), name
+    path.write_bytes(original)
+
+
+def test_a_failed_signing_leaves_no_approval_and_no_bundle(signed, keys, own_home, tmp_path):
+    (lone := tmp_path / "lone.pub").write_text(public(keys / "ada"))
+    registry, before = ModelRegistry(own_home), own_home.history("study").promotions()
+    tags = registry.tags_of(before[-1]["direction"])
+    assert "was not promoted" in result_of("promote", "study", "--why", "new", "--sign", lone, code=2)["error"]
+    assert own_home.history("study").promotions() == before
+    assert registry.tags_of(before[-1]["direction"]) == tags
+    error = result_of("audit", "study", "--bundle", tmp_path / "a.zip", "--sign", lone, code=2)["error"]
+    assert "could not sign" in error
+    assert list(tmp_path.iterdir()) == [lone]
+    assert "needs --bundle" in result_of("audit", "study", "--sign", lone, code=2)["error"]
+
+
+def test_an_unsigned_or_a_strangers_approval_fails_where_signers_are_given(signed, keys, tmp_path):
+    result_of("promote", "study", "--why", "mine now", "--sign", keys / "stranger")
+    assert "which is not in allowed" in faults_under(keys / "allowed", "models:/study@approved")
+    assert result_of("promote", "study", "--why", "in a hurry")["key"] is None
+    shown = trimtab("audit", "study", "--bundle", tmp_path / "a.zip", "--sign", keys / "ada").stdout
+    assert "needs the approval to be signed too" in shown
+    for target in ("study", tmp_path / "a.zip"):
+        assert "The approval is not signed" in faults_under(keys / "allowed", target)
+
+
+@pytest.fixture(scope="module")
+def page(study, keys):
+    """The page of a result that is later than the approved one, and that has a nightly run."""
+    result_of("promote", "study", "--why", "good", "--sign", keys / "ada")
+    result_of("nightly", "study")
+    return Path(result_of("run", study[0], "--set", "description=Another result")["report"])
+
+
+def test_a_bundle_has_the_latest_night_and_says_when_its_report_is_not_the_approved_one(page, tmp_path):
+    result_of("audit", "study", "--bundle", tmp_path / "later.zip")
+    members = members_of(tmp_path / "later.zip")
+    stored = members[f"report/{page.parent.name}/report.html"]
+    assert members["report.html"] == page.read_bytes() != stored
+    assert json.loads(page.with_suffix(".json").read_bytes())["nights"]
+    readme = " ".join(members["README.txt"].decode().split())
+    assert "is NOT the approved one" in readme
+    assert "last tested again" in readme
+    done = trimtab("audit", tmp_path / "later.zip")
+    assert done.exit_code == 0
+    assert "NOT of the latest result" in done.stdout
+
+
+def test_a_signed_approval_cannot_be_moved_to_another_result(page, keys, own_home):
+    assert "not an approved result" in faults_under(keys / "allowed", page)
+    history = own_home.history("study")
+    path = max(own_home.store.root.glob("ledger/promotions/study/*.json"))
+    path.write_bytes(sealed(history.approved | {"artifact": history.latest["artifact"]}))
+    assert "The approval does not match its signature" in faults_under(keys / "allowed", page)

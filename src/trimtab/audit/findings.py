@@ -20,7 +20,7 @@ def _verdict(lineage: Lineage, report: Reference) -> Record:
     return {"artifact": report.place, "verdict": facts["verdict"], "rules": rules}
 
 
-def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record:
+def findings(study: str, lineage: Lineage, roots: Sequence[Reference], approval: Record | None = None) -> Record:
     """Rows are read only where every hash holds, so after a fault nothing is stated about them."""
     sound, records = not lineage.faults, lineage.records
     results = [one for one, record in records.items() if one.stage == "report" or is_fit(record)]
@@ -37,6 +37,8 @@ def findings(study: str, lineage: Lineage, roots: Sequence[Reference]) -> Record
         "imports_of_unknown_origin": unknown,
         "results": [root.model_dump() for root in roots],
         "verdicts": [_verdict(lineage, one) for one in present if one.stage == "report" and sound],
+        "approval": approval,
+        "signature": None,  # Only a bundle has one of its own.
         "files_hashed": len(records) + sum(len(record["files"]) for record in present.values()),
         "caches_freed": len(lineage.freed),
         "models": list(models.values()),

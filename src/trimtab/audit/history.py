@@ -104,8 +104,9 @@ class History:
     def pages(self) -> list[Record]:
         return self.ledger.entries(f"pages/{self.study}")
 
-    def add_promotion(self, report: Artifact, direction: str, by: str, why: str) -> None:
-        self._append(PROMOTIONS, self._entry(report, direction=direction, by=by, why=why))
+    def add_promotion(self, approval: Record) -> None:
+        """The entry keeps the approval's own time, which a signature may cover."""
+        self._append(PROMOTIONS, approval)
 
     def promotions(self) -> list[Record]:
         return self.ledger.entries(f"{PROMOTIONS}/{self.study}")
