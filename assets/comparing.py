@@ -11,12 +11,10 @@ from trimtab.evaluate.model_results import ResultOnModel
 from trimtab.report.comparison import COMPARISON_PAGE, comparison
 from trimtab.report.rendering import frame_hash
 from trimtab.report.writing import Report
-from trimtab.resources.comparisons import log_comparison
+from trimtab.resources.comparisons import FOLDER, log_comparison
 from trimtab.resources.home import Home
 from trimtab.resources.pages import up_to_date
 from trimtab.resources.run_resources import RunResources
-
-_FOLDER = "comparisons"
 
 
 @dataclass(frozen=True)
@@ -52,12 +50,13 @@ def publish_comparison(
         own = _verdicts_of(home, outcome, only_frozen=is_of_retests)
         results = [(key, verdict.result) for key, verdict in own.items()]
         models.append(ResultOnModel.of(outcome.model_name, outcome.result.study, results))
-        addresses.append(up_to_date(home, outcome).page.as_uri())
+        # The link is relative, so it works on disk, after the home has moved, and on the overview's server.
+        addresses.append(f"../../{up_to_date(home, outcome).page.relative_to(home.root).as_posix()}")
         verdicts += own.values()
     compared = comparison(resources.ctx, study, models, addresses, is_of_retests, verdicts, frame_hash())
     home.history(study).add_result(compared, [], {})
 
-    copies = home.root / _FOLDER / compared.key  # People may save what they open, so they never get the stored files.
+    copies = home.root / FOLDER / compared.key  # People may save what they open, so they never get the stored files.
     copies.mkdir(parents=True, exist_ok=True)
     files = [compared.folder / name for name in compared.files if name != FACTS]
     for file in files:

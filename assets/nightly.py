@@ -9,7 +9,7 @@ import dagster as dg
 from trimtab.assets import metadata
 from trimtab.assets.factory import RESOURCE_KEY, placement, working
 from trimtab.assets.night import Aspect, NightlyEvaluation
-from trimtab.assets.publishing import Published, publish
+from trimtab.assets.publishing import Published, addresses_of_this_run, publish
 from trimtab.audit.history import artifact_of
 from trimtab.core.artifact import FACTS, Artifact
 from trimtab.core.errors import BadInput, Damaged, Problem
@@ -50,11 +50,11 @@ def _show(resources: RunResources, study: str, accepted: Report, night: Artifact
         with suppress(Damaged):  # An audit tells of that. The night is about the accepted result.
             others.append(home.store.open(Report, artifact_of(latest)))
     for report in (accepted, *others):  # On disk first, so that they show the night even if MLflow does not answer.
-        up_to_date(home, report)
+        up_to_date(home, report, addresses_of_this_run(home))
     published = publish(resources, accepted)
     for report in others:
         publish(resources, report)
-    values = dict(night.facts)
+    values = dict(night.facts) | {"report": accepted.key}
     Approvals(home, registry, study).settle()
     for direction in accepted.versions[:1]:
         flag = None if night.result.passed else f"{night.result.time[:10]}: {night.result.summary}"

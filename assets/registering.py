@@ -106,7 +106,8 @@ def publish_directions(run: StudyRun, asset: Asset[Directions]) -> dict[str, Any
     chosen = uris.get(asset.registration.chosen(run.verified(asset)) or "")
     if asset.registration.alias:
         registry.point(run.file.name, asset.registration.alias, chosen)
-    page = registry.page_of(chosen) if chosen else f"{run.resources.home.mlflow_ui}/#/models/{run.file.name}"
+    addresses = run.resources.home.addresses
+    page = addresses.version(chosen) if chosen else addresses.model(run.file.name)
     shown = {"registered": len(uris), "mlflow": dg.MetadataValue.url(page)}
     return shown | {"direction": chosen} if chosen else shown
 
@@ -117,7 +118,8 @@ def publish_adapter(run: StudyRun, asset: Asset) -> dict[str, Any]:
         return {}
     registry = AdapterRegistry(run.resources.home)
     logged = registry.log_adapter(run.file.name, asset.name, run.verified(asset))
-    return {"mlflow": dg.MetadataValue.url(registry.run_page_of(logged))}
+    page = run.resources.home.addresses.run(logged.experiment_id, logged.source_run_id)
+    return {"mlflow": dg.MetadataValue.url(page)}
 
 
 def registered_adapter(run: StudyRun, asset: Asset[Adapter]) -> str:

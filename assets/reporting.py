@@ -75,9 +75,8 @@ def _about(run: StudyRun, sections: dict[str, Section]) -> Record:
             uris[kind.key] = registered(run, assets.direction.asset)[place.name] if place else None
         if assets.adapter and sections[kind.key].adapter_asset:
             adapters[kind.key] = registered_adapter(run, assets.adapter)
-    links = {"Dagster": f"{run.resources.home.dagster_ui}/asset-groups/{run.file.name}"}
-    if first := next(filter(None, [*adapters.values(), *uris.values()]), None):
-        links["MLflow"] = run.resources.registry.page_of(first)
+    version = next(filter(None, [*adapters.values(), *uris.values()]), None)
+    links = run.resources.home.default_addresses.links_of_report(run.file.name, version)
     assert run.data_summary
     if run.file.overrides:
         own_settings["set"] = list(run.file.overrides)

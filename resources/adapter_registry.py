@@ -55,9 +55,6 @@ class AdapterRegistry(ModelRegistry):
                 client.set_terminated(run.run_id)
         return logged
 
-    def run_page_of(self, logged: Any) -> str:
-        return f"{self.home.mlflow_ui}/#/experiments/{logged.experiment_id}/runs/{logged.source_run_id}"
-
     def register_adapter(self, study: str, asset: str, adapter: Adapter, origin: Mapping[str, str]) -> str:
         """Make a logged adapter a version of the study's registered model, so that it can be approved. Give its URI."""
         logged = self.log_adapter(study, asset, adapter)
@@ -65,7 +62,9 @@ class AdapterRegistry(ModelRegistry):
             version = self._versions(study, asset).get(adapter.identity)
             if version is None:
                 tags = {"hash": adapter.identity, "files": logged.tags["files"], "format": str(FORMAT), **origin}
-                version = client.create_model_version(study, logged.artifact_location, logged.source_run_id, tags=tags)
+                version = client.create_model_version(
+                    study, logged.artifact_location, logged.source_run_id, tags, description=self._link(study, asset)
+                )
         return f"models:/{study}/{version.version}"
 
     def adapter_faults(self, study: str, contents: Collection[str]) -> list[str]:

@@ -7,8 +7,16 @@ from pathlib import Path
 
 from trimtab.core.artifact import Artifact
 from trimtab.core.hashing import digest
-from trimtab.report.comparison import ModelComparison
+from trimtab.report.comparison import COMPARISON_PAGE, ModelComparison
 from trimtab.resources.registry import ModelRegistry
+
+COMPARISON = "comparison"
+FOLDER = "comparisons"
+"""The folder of the comparisons' copies, both in the home and on the overview's server."""
+
+
+def comparison_path(key: str) -> str:
+    return f"{FOLDER}/{key}/{COMPARISON_PAGE}"
 
 
 def _points(compared: ModelComparison) -> Iterator[tuple[str, float, int]]:
@@ -32,7 +40,10 @@ def log_comparison(registry: ModelRegistry, artifact: Artifact[ModelComparison],
     compared = artifact.result
     models = {f"model_{step}": model.model for step, model in enumerate(compared.models)}
     same_figures = digest(compared)[:32]  # Comparisons that differ only in their links share a run.
-    address = registry.log(compared.study, "comparison", same_figures, page=artifact.key, files=files, values=models)
+    served = registry.home.addresses.served(comparison_path(artifact.key))
+    address = registry.log(
+        compared.study, COMPARISON, same_figures, page=artifact.key, files=files, values=models, report=served
+    )
     run_id = address.rpartition("/")[2]
     with registry._writing() as client:
         if not client.get_run(run_id).data.metrics:

@@ -1,6 +1,5 @@
 """The one folder that holds all state, or the settings that say where else it is."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -16,13 +15,11 @@ from trimtab.core.ledger import Ledger
 from trimtab.core.location import home_folder
 from trimtab.core.storage import Storage
 from trimtab.core.store import Store
+from trimtab.resources.addresses import Addresses, Ports
 from trimtab.resources.naming import Names, is_there
 from trimtab.resources.settings import Settings
 from trimtab.stages.heldout_log import HeldoutLog
 from trimtab.study.loading import StudyFile, read_yaml, validated
-
-DAGSTER_PORT = 3000
-MLFLOW_PORT = 5000
 
 
 @dataclass(frozen=True)
@@ -62,12 +59,14 @@ class Home:
         return History(self.ledger, study)
 
     @property
-    def dagster_ui(self) -> str:
-        return self.settings.dagster_ui or f"http://127.0.0.1:{os.environ.get('TRIMTAB_PORT', DAGSTER_PORT)}"
+    def addresses(self) -> Addresses:
+        """Where links lead today."""
+        return Addresses.of(self.settings, Ports.current(self.root))
 
     @property
-    def mlflow_ui(self) -> str:
-        return self.settings.mlflow or f"http://127.0.0.1:{os.environ.get('TRIMTAB_MLFLOW_PORT', MLFLOW_PORT)}"
+    def default_addresses(self) -> Addresses:
+        """Where the links of a stored report lead. They ignore the ports in use, so other ports make no new report."""
+        return Addresses.of(self.settings, Ports())
 
     def lock(self, name: str) -> FileLock:
         """A lock among this machine's processes. The system releases it when its holder dies."""

@@ -1,24 +1,29 @@
 """The copy of a report that people open.
 
 A stored report never changes, since it is evidence. Its copy has the same files at one fixed path, and is written again
-whenever a night has something to add. So a path or link that was handed out earlier shows a failed night, and a night
-does not store another report. The ledger keeps the hashes of each version of the copy, for audits.
+whenever a night has something to add or its links must lead to other ports. So a path or link that was handed out
+earlier shows a failed night, and neither a night nor a port stores another report. The ledger keeps the hashes of each
+version of the copy, for audits.
 """
 
+import re
 import shutil
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+from markupsafe import escape
+
 from trimtab import __version__
 from trimtab.audit.history import History, artifact_of
 from trimtab.core.artifact import Reference
 from trimtab.core.errors import Damaged
-from trimtab.core.files import Record, drafted
+from trimtab.core.files import Record, drafted, write_record, write_whole
 from trimtab.core.hashing import digest, file_digest
-from trimtab.evaluate.stored_report import PAGE
+from trimtab.evaluate.stored_report import CONTENT, PAGE
 from trimtab.report.rendering import write_pages
 from trimtab.report.writing import Report
+from trimtab.resources.addresses import Addresses
 from trimtab.resources.home import Home
 from trimtab.study.plugins import load_plugins
 
@@ -69,28 +74,64 @@ def _nights_shown(home: Home, history: History, report: Report) -> Record:
     return {"nights": nights, "approved_night": approved_night} if nights or approved_night else {}
 
 
-def _is_current(pages: Pages, history: History, report: Report, added: Record) -> bool:
-    if not added:
+def _changes(home: Home, history: History, report: Report, addresses: Addresses) -> Record:
+    """The parts of a report's content that its copy adds or replaces."""
+    about = report.content["about"]
+    links = addresses.links_of_report(report.result.study, next(iter(report.versions), None))
+    changes = _nights_shown(home, history, report)
+    return changes if links == about["links"] else changes | {"about": about | {"links": links}}
+
+
+def _with_links(page: str, stored: Mapping[str, str], links: Mapping[str, str]) -> str:
+    """A page with other links, each written like its link to Dagster, which the reports of all releases have."""
+
+    def anchor(name: str) -> re.Pattern[str]:
+        return re.compile(rf'(<a [^>]*href="){re.escape(escape(stored[name]))}("[^>]*>.*?){name}(.*?</a>)', re.DOTALL)
+
+    def anchors(like: re.Match[str]) -> str:
+        return " ".join(f"{like[1]}{escape(address)}{like[2]}{name}{like[3]}" for name, address in links.items())
+
+    for name in stored.keys() - {"Dagster"}:
+        page = anchor(name).sub("", page)
+    return anchor("Dagster").sub(anchors, page)
+
+
+def _write_changed(folder: Path, report: Report, changes: Record) -> list[str]:
+    """Write the files that differ from the stored ones, and give their names."""
+    if "nights" in changes:
+        load_plugins()
+        return write_pages(folder, report.content | changes)
+    if not changes:
+        return []
+    # Only the links differ. The page is not drawn again, so it stays as its release and its plug-ins wrote it.
+    page = _with_links(report.page.read_bytes().decode(), report.content["about"]["links"], changes["about"]["links"])
+    write_whole(folder / PAGE, page.encode())
+    write_record(folder / CONTENT, report.content | changes)
+    return [PAGE, CONTENT]
+
+
+def _is_current(pages: Pages, history: History, report: Report, changes: Record) -> bool:
+    if not changes:
         return pages.hashes == {path.name: report.files[path.name] for path in report.pages}
-    state, hashes = digest([__version__, added]), pages.hashes
+    state, hashes = digest([__version__, changes]), pages.hashes
     return any((entry["state"], entry["files"]) == (state, hashes) for entry in history.pages())
 
 
-def up_to_date(home: Home, report: Report) -> Pages:
-    """A report's copy, with every night so far. Nothing is written if it is current already."""
+def up_to_date(home: Home, report: Report, addresses: Addresses | None = None) -> Pages:
+    """A report's copy, with every night so far and today's links. Nothing is written if it is current already."""
+    addresses = addresses or home.addresses
     history, pages = home.history(report.result.study), Pages.of(home, report.reference)
-    if _is_current(pages, history, report, _nights_shown(home, history, report)):
+    if _is_current(pages, history, report, _changes(home, history, report, addresses)):
         return pages
     with home.lock("pages"):
-        added = _nights_shown(home, history, report)  # Another night may have ended during the wait for the lock.
-        load_plugins()
-        written = write_pages(pages.folder, report.content | added) if added else []
+        changes = _changes(home, history, report, addresses)  # A night may have ended during the wait for the lock.
+        written = _write_changed(pages.folder, report, changes)
         for path in report.pages:
             if path.name not in written:
                 _copy(path, pages.folder / path.name)
-        if added:
+        if changes:
             own = {path.name: file_digest(pages.folder / path.name) for path in report.pages}
-            history.add_pages(report, digest([__version__, added]), own)
+            history.add_pages(report, digest([__version__, changes]), own)
     return pages
 
 

@@ -18,6 +18,7 @@ from trimtab.core.hashing import file_digest
 from trimtab.core.system_errors import explained
 from trimtab.data.fitted_rows import FITTED_ON, UNKNOWN, FittedRows
 from trimtab.resources.database import Database
+from trimtab.resources.descriptions import NOTE, asset_link, described
 from trimtab.resources.direction_model import DIRECTION_FILE, MODEL_FILE, save_direction, save_model_file
 from trimtab.resources.home import Home
 from trimtab.resources.parameters import DataSet
@@ -25,7 +26,6 @@ from trimtab.stages.directions import Directions
 
 APPROVED = "approved"
 
-_NOTE = "mlflow.note.content"
 _HASH_TAGS = {DIRECTION_FILE: "file_sha256", MODEL_FILE: "mlmodel_sha256"}
 """The tag that holds the hash of each file of a version."""
 _ABSENT = ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE")
@@ -114,7 +114,7 @@ class ModelRegistry:
                 return None
 
     def _link(self, study: str, asset: str) -> str:
-        return f"[The `{asset}` asset in Dagster]({self.home.dagster_ui}/assets/{study}/{asset})"
+        return asset_link(self.home.addresses, study, asset)
 
     def _experiment(self, study: str) -> str:
         found = self.client.get_experiment_by_name(study)
@@ -130,21 +130,27 @@ class ModelRegistry:
         experiment = self._experiment(study)
         found = self.client.search_runs([experiment], f"tags.page = '{page}'", max_results=1) if page else []
         found = found or self.client.search_runs([experiment], f"tags.artifact = '{key}'", max_results=1)
-        tags = {"artifact": key, "kind": asset, "format": str(FORMAT), _NOTE: self._link(study, asset)}
+        tags = {"artifact": key, "kind": asset, "format": str(FORMAT), NOTE: self._link(study, asset)}
         return found[0] if found else self.client.create_run(experiment, tags=tags, run_name=f"{asset} {key[:8]}")
 
     def _versions(self, study: str, asset: str) -> dict[str, Any]:
         """A study's versions, by the hash of what each holds. If the study has no registered model, it gets one."""
         if not self.client.search_registered_models(f"name = '{study}'"):
             self.client.create_registered_model(study, description=self._link(study, asset))
-        versions: dict[str, Any] = {}
+        return {version.tags.get("hash"): version for version in self._all_versions(study)}
+
+    def _all_versions(self, study: str) -> Iterator[Any]:
         token = None
         while True:
             page = self.client.search_model_versions(f"name = '{study}'", page_token=token)
-            versions |= {version.tags.get("hash"): version for version in page}
+            yield from page
             token = page.token
             if not token:
-                return versions
+                return
+
+    def _all_runs(self, study: str) -> list[Any]:
+        experiment = self.client.get_experiment_by_name(study)
+        return self.client.search_runs([experiment.experiment_id], max_results=50_000) if experiment else []
 
     def _folder(self, address: str) -> Any:
         """The files at an address. The client's own methods remember a run's address, even after its home has moved."""
@@ -176,12 +182,12 @@ class ModelRegistry:
         self, study: str, asset: str, directions: Directions, origin: Mapping[str, str], fitted_on: FittedRows = UNKNOWN
     ) -> dict[str, str]:
         """Register the directions that are new, mend any whose files are damaged, and give each one's URI by name."""
-        described = directions.result.directions
+        listed = directions.result.directions
         rows: dict[str, Any] = {FITTED_ON: fitted_on.to_json()}
         with self._writing() as client, tempfile.TemporaryDirectory() as scratch:
             versions = self._versions(study, asset)
             run = self._run(study, asset, directions.key).info
-            for found in described:
+            for found in listed:
                 held = versions.get(found.hash)
                 if held and _HASH_TAGS[MODEL_FILE] in held.tags and not self._damaged(held):
                     continue
@@ -199,10 +205,12 @@ class ModelRegistry:
                     for tag, sha in hashes.items():
                         client.set_model_version_tag(study, held.version, tag, sha)
                 else:
-                    versions[found.hash] = client.create_model_version(study, source, run.run_id, tags=tags | hashes)
+                    versions[found.hash] = client.create_model_version(
+                        study, source, run.run_id, tags | hashes, description=self._link(study, asset)
+                    )
             if run.status != "FINISHED":
                 client.set_terminated(run.run_id)
-        return {found.name: f"models:/{study}/{versions[found.hash].version}" for found in described}
+        return {found.name: f"models:/{study}/{versions[found.hash].version}" for found in listed}
 
     def _version(self, uri: str) -> Any:
         name, _, alias = uri.removeprefix("models:/").partition("@")
@@ -234,10 +242,8 @@ class ModelRegistry:
                 continue
             for name in self._damaged(version):
                 faults.append(f"{version.source}/{name}, the file of {uri} in MLflow, is missing or has changed.")
-        client = self.client
         with self._answering():
-            experiment = client.get_experiment_by_name(study)
-            for run in client.search_runs([experiment.experiment_id], max_results=50_000) if experiment else ():
+            for run in self._all_runs(study):
                 if run.data.tags.get("page") in pages or run.data.tags.get("direction") in uris:
                     for name in self._altered(run):
                         faults.append(f"{run.info.artifact_uri}/{name}, in MLflow, is missing or has changed.")
@@ -296,16 +302,17 @@ class ModelRegistry:
                 metrics = [Metric(name, one, now, 0) for name, one in _metrics(values) if name not in run.data.metrics]
                 tags = [RunTag(name, value[:4000]) for name, value in values.items() if isinstance(value, str)]
                 tags.append(RunTag("files", hashes))
-                if report:
-                    tags.append(RunTag(_NOTE, f"{self._link(study, asset)} · [The report]({report})"))
                 params = [Param(name, one) for name, one in (parameters or {}).items() if name not in run.data.params]
                 client.log_batch(run_id, metrics, params, tags)
                 if data_sets:
                     client.log_inputs(run_id, [data_set.as_input() for data_set in data_sets])
                 client.set_terminated(run_id)
                 client.set_tag(run_id, "page", page)
-        return f"{self.home.mlflow_ui}/#/experiments/{run.info.experiment_id}/runs/{run_id}"
+            self._link_run(study, run, report)
+        return self.home.addresses.run(run.info.experiment_id, run_id)
 
-    def page_of(self, uri: str) -> str:
-        """The address of a version in MLflow's UI."""
-        return "{}/#/models/{}/versions/{}".format(self.home.mlflow_ui, *parts_of(uri))
+    def _link_run(self, study: str, run: Any, report: str | None) -> None:
+        held = run.data.tags.get(NOTE, "")
+        current = described(held, self.home.addresses, study, report)
+        if current != held:
+            self.client.set_tag(run.info.run_id, NOTE, current)

@@ -64,4 +64,6 @@ class Settings(Spec):
     store: Annotated[str, Field(pattern=r"^[\w+-]+://")] | None = None
     mlflow: PlainUrl | None = None
     dagster_ui: PlainUrl | None = None
+    overview_ui: PlainUrl | None = None
+    """The address at which other machines reach the overview, through a proxy."""
     celery: Celery | None = None
