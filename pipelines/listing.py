@@ -26,35 +26,61 @@ def _page(home: Home, report: Report) -> Path:
         return report.page
 
 
-def _listed(home: Home, name: str) -> Record:
+@dataclass(frozen=True)
+class Standing:
+    """Where a study stands: its latest result, its approval and its latest night."""
+
+    report: Report
+    time: str
+    approval: Record | None
+    accepted: Report
+    """The result that nights evaluate: the approved one, or with none the latest."""
+    night: Record | None
+
+
+def standing_of(home: Home, name: str) -> Standing | None:
+    """None for a study that has no result."""
     history = home.history(name)
+    latest = history.latest
+    if not latest:
+        return None
+    report = home.store.open(Report, artifact_of(latest))
+    approval = history.approved
+    accepted = home.store.open(Report, artifact_of(approval)) if approval else report
+    return Standing(report, latest["time"], approval, accepted, history.latest_night(accepted))
+
+
+def _listed(home: Home, name: str) -> Record:
     try:
-        if not (latest := history.latest):
+        standing = standing_of(home, name)
+        if standing is None:
             return {"verdict": None}
-        report = home.store.open(Report, artifact_of(latest))
-        approved = history.approved
-        watched = home.store.open(Report, artifact_of(approved)) if approved else report
-        night = history.latest_night(watched)
+        report, approval, night = standing.report, standing.approval, standing.night
         return {
             "verdict": report.result.outcome,
             "rules": report.rules,
             "sections": list(report.content["sections"]),
             "model": report.content["about"]["model"],
             "adapter": report.content["about"].get("adapter"),
-            "time": latest["time"],
+            "time": standing.time,
             "report": str(_page(home, report)),
-            "approved": approved and approved["direction"],
-            "approved_rules": approved and watched.rules,
+            "approved": approval and approval["direction"],
+            "approved_rules": approval and standing.accepted.rules,
             "night_passed": night and night["passed"],
         }
     except Damaged:
         return {"verdict": "damaged"}
 
 
-def list_studies(home: Home) -> list[Record]:
+def known_studies(home: Home) -> dict[str, str]:
+    """The file of each study that has been run or is bundled, in the order of their names."""
     known = home.studies()
     known |= {name: name for name in bundled_studies() if name not in known.values() and name not in known}
-    return [{"study": name, "file": file} | _listed(home, name) for name, file in sorted(known.items())]
+    return dict(sorted(known.items()))
+
+
+def list_studies(home: Home) -> list[Record]:
+    return [{"study": name, "file": file} | _listed(home, name) for name, file in known_studies(home).items()]
 
 
 def _cosine(one: Direction, other: Direction | None) -> float | None:

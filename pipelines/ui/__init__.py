@@ -1,0 +1,1 @@
+"""What `trimtab ui` does: it serves the overview, Dagster and MLflow, and keeps the links between them current."""
