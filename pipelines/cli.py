@@ -237,16 +237,22 @@ def ui(
     mlflow_port: Annotated[
         int, typer.Option(min=1, max=65535, envvar="TRIMTAB_MLFLOW_PORT", help="The port of MLflow's UI.")
     ] = 5000,
+    overview_port: Annotated[
+        int | None,
+        typer.Option(
+            min=1,
+            max=65535,
+            envvar="TRIMTAB_OVERVIEW_PORT",
+            help="The port of the overview and the reports. By default 7300, or a free one if that is taken.",
+        ),
+    ] = None,
 ) -> None:
-    """Serve the Dagster UI, with every study that has been run or lies in ./studies, and MLflow's UI."""
-    from trimtab.pipelines.serving import HOST, serve
+    """Serve an overview of the studies with their reports, Dagster's UI and MLflow's UI."""
+    from trimtab.pipelines.ui.serving import serve
     from trimtab.resources.home import Home
 
     with _working():
-        home = Home.from_environment()
-        mlflow = home.settings.mlflow or f"http://{HOST}:{mlflow_port}"
-        typer.echo(f"Dagster: http://{HOST}:{port}/asset-groups\nMLflow:  {mlflow}\nCtrl-C stops them.")
-        raise typer.Exit(serve(home, port, mlflow_port))
+        raise typer.Exit(serve(Home.from_environment(), port, mlflow_port, overview_port, typer.echo))
 
 
 @app.command()
