@@ -11,6 +11,7 @@ import dagster as dg
 
 from trimtab import __version__
 from trimtab.assets import metadata
+from trimtab.assets.failure import ExplainedFailure
 from trimtab.assets.outline import differing_assets, with_settings
 from trimtab.assets.prospects import Prospects, shortfalls
 from trimtab.assets.publishing import publish_result
@@ -87,8 +88,7 @@ def working(name: str, context: Any, *, takes_settings: bool = False) -> Iterato
         with explained(resources.home.root):
             yield resources
     except Problem as problem:
-        cause = metadata.problem(str(problem), problem.exit_code)
-        raise dg.Failure(f"{name} could not be made.", cause, allow_retries=False) from None
+        raise ExplainedFailure(problem) from None
 
 
 def _warn_of_too_few_groups(run: StudyRun, context: Any) -> None:
@@ -188,15 +188,19 @@ class _StudyDefinitions:
             required_resource_keys={RESOURCE_KEY},
             **placement(gpu=False),
         )
-        def check(context: dg.AssetCheckExecutionContext) -> dg.AssetCheckResult:
+        def check(context: dg.AssetCheckExecutionContext) -> Any:
             with self._running(declared, context, CHECKING) as (run, asset):
                 (current,) = (one for one in asset.contracts if one.name == contract.name)
                 validation = run.validate(asset, current)
             findings = [finding.to_json() for finding in validation.result.findings]
             shown: dict[str, Any] = {"expectations": metadata.table(findings)}
-            if validation.failures:
-                shown |= metadata.problem(broken(asset.name, validation.failures), BadInput.exit_code)
-            return dg.AssetCheckResult(passed=not validation.failures, metadata=shown)
+            if not validation.failures:
+                yield dg.AssetCheckResult(passed=True, metadata=shown)
+                return
+            problem = BadInput(broken(asset.name, validation.failures))
+            yield dg.AssetCheckResult(passed=False, metadata=shown | metadata.problem(str(problem), problem.exit_code))
+            # Dagster would now fail the step itself, with an error that names the check and not what it found.
+            raise ExplainedFailure(problem, "The data failed a check, so the run stopped.")
 
         return check
 

@@ -4,6 +4,7 @@ Loading definitions only reads the home. A study is registered there when it is 
 """
 
 from dataclasses import replace
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from trimtab.assets.factory import RESOURCE_KEY
 from trimtab.assets.nightly import nightly_definitions
 from trimtab.assets.reporting import graph_of
 from trimtab.core.errors import Problem
-from trimtab.core.hashing import digest
 from trimtab.core.location import home_folder
+from trimtab.display.control_characters import inert
 from trimtab.pipelines.automation import automation
 from trimtab.pipelines.jobs import bound, whole_study
 from trimtab.pipelines.new_checkpoints import checkpoint_definitions
@@ -25,14 +26,22 @@ from trimtab.resources.trimtab_resource import trimtab_resource
 from trimtab.study.loading import StudyFile, bundled_studies
 
 
-def _broken(reference: str, error: Problem) -> dg.Definitions:
-    """A study that cannot be read shows its error, and leaves the others usable."""
-    shown = {"file": metadata.text(reference), **metadata.problem(str(error), error.exit_code)}
-    key = ["unreadable", f"study_{digest(reference)[:8]}"]
-    about = "This study file could not be read. Its metadata says why."
-    return dg.Definitions(
-        assets=[dg.AssetSpec(key, group_name="unreadable_studies", description=about, metadata=shown)]
-    )
+def _unreadable(errors: dict[str, Problem]) -> dg.Definitions:
+    """An asset for each study that cannot be read, which shows its error. The other studies stay usable.
+
+    Each is named after its file. A second file of one name gets "(2)" after it, and the metadata has the whole path.
+    """
+    about = "This study file could not be read. Its metadata says why, under `problem`."
+    assets: dict[str, dg.AssetSpec] = {}
+    for reference, error in errors.items():
+        # Dagster's UI cannot open an asset that has an ordinary percent sign in its name.
+        file_name = inert(Path(reference).name).replace("%", "\N{FULLWIDTH PERCENT SIGN}")
+        candidates = chain([file_name], (f"{file_name} ({number})" for number in count(2)))
+        name = next(candidate for candidate in candidates if candidate not in assets)
+        shown = {"file": metadata.text(inert(reference)), **metadata.problem(inert(str(error)), error.exit_code)}
+        key = ["unreadable", name]
+        assets[name] = dg.AssetSpec(key, group_name="unreadable_studies", description=about, metadata=shown)
+    return dg.Definitions(assets=list(assets.values()))
 
 
 def _has_nights(file: StudyFile) -> bool:
@@ -56,15 +65,15 @@ def build_definitions(home: Home, folder: Path) -> dg.Definitions:
     present = {name: reference for name, reference in registered.items() if is_there(reference)}
     in_folder = [str(path.resolve()) for pattern in ("*.yaml", "*.yml") for path in sorted(folder.glob(pattern))]
     files: dict[str, StudyFile] = {}
-    parts = []
+    errors: dict[str, Problem] = {}
     for reference in dict.fromkeys([*present.values(), *in_folder, *bundled_studies()]):
         try:
             file = home.names.load(reference)
             graph_of(file.study)  # A study whose graph cannot be built is shown as unreadable too.
             _add(home, files, file)
         except Problem as error:
-            parts.append(_broken(reference, error))
-    parts += [whole_study(home, file) for file in files.values()]
+            errors[reference] = error
+    parts = [_unreadable(errors), *(whole_study(home, file) for file in files.values())]
 
     readable = {name: file.reference for name, file in files.items()}
     unreadable = {name: reference for name, reference in present.items() if reference not in readable.values()}

@@ -1,6 +1,5 @@
-"""Text for a terminal, which is printed as it is: never as Rich markup, and with no control characters."""
+"""Text for a terminal, which is printed as it is, and never as Rich markup."""
 
-import re
 from typing import Any
 
 from rich.console import Console
@@ -9,11 +8,6 @@ from rich.console import Console
 def console(**where: Any) -> Console:
     """A console that gives brackets and colons no meaning."""
     return Console(**where, markup=False, highlight=False, emoji=False)
-
-
-def inert(text: str) -> str:
-    """Without the control characters that a terminal obeys."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
 def duration(seconds: float) -> str:

@@ -11,7 +11,8 @@ from rich.spinner import Spinner
 from rich.text import Text
 
 from trimtab.core.progress import Listener
-from trimtab.pipelines.plain_text import console, duration, inert
+from trimtab.display.control_characters import inert
+from trimtab.pipelines.plain_text import console, duration
 
 Clock = Callable[[], float]
 

@@ -41,9 +41,8 @@ _SLOW_IMPORTS = (
 
 def _failure(home: Home, result: dg.ExecuteInProcessResult) -> BaseException:
     """The first thing that went wrong. Only a fault in trimtab itself comes with a traceback."""
-    told = [check.metadata for check in result.get_asset_check_evaluations() if not check.passed]
     failures: list[Any] = [event.step_failure_data for event in result.get_step_failure_events()]
-    told += [failure.user_failure_data.metadata for failure in failures if failure.user_failure_data]
+    told = [failure.user_failure_data.metadata for failure in failures if failure.user_failure_data]
     for metadata in told:
         if "problem" in metadata:
             kind = BadInput if metadata["exit_code"].value == BadInput.exit_code else Problem

@@ -13,9 +13,10 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Column, Table
 
+from trimtab.display.control_characters import inert
 from trimtab.display.model_tables import labels_of, table_of
 from trimtab.display.tries import remarks_on_tries
-from trimtab.pipelines.plain_text import console, duration, inert
+from trimtab.pipelines.plain_text import console, duration
 from trimtab.pipelines.progress_display import progress as progress
 from trimtab.stats.rules import with_its_rules
 from trimtab.stats.verdict import GROUPS

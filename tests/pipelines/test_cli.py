@@ -1,4 +1,5 @@
 import json
+import re
 from pathlib import Path
 
 import forks
@@ -49,6 +50,13 @@ def test_a_run_prints_one_json_object_and_registers_each_direction_once(tmp_path
     (run,) = client.search_runs([client.get_experiment_by_name("twice").experiment_id], "tags.kind = 'report'")
     assert run.data.metrics["effect_low"] == first["steer"]["effect"]["low"]
     assert "report.html" in [file.path for file in client.list_artifacts(run.info.run_id)]
+
+
+def test_each_section_has_its_criteria_under_its_own_heading(tmp_path, weights):
+    path = planted.write_study(tmp_path, weights, planted.rows(seed=77), name="two_sections", probe={})
+    _, steer, probe = re.split(r"^(?:Steer|Probe): [a-z ]+$", trimtab("run", path).stdout, flags=re.MULTILINE)
+    assert ("Placebos" in steer, "Permuted labels" in steer) == (True, False)
+    assert ("Placebos" in probe, "Permuted labels" in probe) == (False, True)
 
 
 LEAKING = [

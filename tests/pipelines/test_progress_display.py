@@ -6,10 +6,14 @@ import re
 import sys
 from pathlib import Path
 
+import planted
 import pytest
 
+from trimtab.graph import shared
+from trimtab.pipelines.jobs import job_of
 from trimtab.pipelines.plain_text import console
 from trimtab.pipelines.progress_display import ProgressDisplay, Steps, progress
+from trimtab.resources.run_resources import RunResources
 
 ROOT = Path(__file__).parents[2]
 
@@ -103,6 +107,15 @@ def test_a_terminal_keeps_the_steps_and_redraws_the_status_as_plain_text(monkeyp
     assert text.count("Reading [red]\ufffd]0;title\ufffd\r\n") == 1
     assert re.search(r"Probing \[/bold\]: \d+ seconds? so far", text)
     assert text.endswith("\x1b[2KEND\r\n")  # The status has been erased.
+
+
+def test_an_asset_that_does_not_name_its_step_is_called_by_its_description(tmp_path, weights, home, monkeypatch):
+    monkeypatch.setattr(shared, "READING", None)  # As a plug-in may leave it.
+    told = []
+    resources = RunResources.at(home, lambda *call: told.append(call))
+    job = job_of("run", "study", str(planted.write_study(tmp_path, weights)), resources)
+    job.execute_in_process(op_selection=["study__contrast_set"])
+    assert told == [("The examples that directions are fitted on, each row assigned to a split by its group.", 0, 0)]
 
 
 def test_every_asset_of_trimtab_says_what_its_step_is_called():
