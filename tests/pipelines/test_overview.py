@@ -125,6 +125,9 @@ def test_a_failed_night_and_an_approval_of_another_result_are_shown(original, co
         approved = re.search(r'href="([^"]*)">Another result</a> is approved', page)[1]
         assert "latest night failed" in get(server, f"/{approved}").text
     assert original.key in approved
+    assert served_on_other_ports(copy) == []
+    (night,) = (description for description in descriptions(copy) if "`nightly`" in description)
+    assert night.endswith(f"(http://127.0.0.1:41/{approved})")
     assert all(words in page for words in ("Failed", "The approved result was checked", "could not be evaluated"))
 
 
