@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from trimtab.core.files import Record
-from trimtab.display.charts import BLUE, GREY, ORANGE, RED, chart
+from trimtab.display.charts import BLUE, BROAD, GREY, ORANGE, RED, chart
 from trimtab.display.model_tables import figures_of, headings_of, labels_of
 
 _MOST_PANELS_IN_A_ROW = 4
@@ -60,4 +60,4 @@ def figures_by_model(results: Sequence[Record]) -> str | None:
     if not rows:
         return None
     height = rows * (_INCHES_PER_PANEL + _INCHES_PER_MODEL * len(results)) + _INCHES_PER_MODEL
-    return chart(height)(_panels)(results, rows)
+    return chart(height, BROAD)(_panels)(results, rows)

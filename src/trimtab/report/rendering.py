@@ -15,6 +15,7 @@ from trimtab.display import figures, model_tables, tries
 from trimtab.evaluate.stored_report import CONTENT, PAGE
 from trimtab.graph.kind import StudyKind
 from trimtab.kinds.registry import KINDS
+from trimtab.report import glossary, plain
 from trimtab.stats.rules import RULES
 
 if TYPE_CHECKING:
@@ -59,7 +60,13 @@ def _environment(folder: Path | None = None) -> "Environment":
         "number": figures.number,
         "level": figures.level,
         "interval": figures.interval,
+        "size_of_kl": plain.size_of_kl,
+        "less_likely": plain.less_likely,
+        "drawn_at_random": plain.drawn_at_random,
+        "print_scale": plain.print_scale,
+        "terms_in": glossary.terms_in,
     }
+    environment.filters["shortened"] = plain.shortened
     return environment
 
 

@@ -175,7 +175,7 @@ def _order_criteria(own: OrderScore, others: int, spec: Circle) -> list[Criterio
     )
     explains = (
         f"The {spec.shape.name} explains {interval(own.fit, share=True)} of the held-out examples' variance in the "
-        f"plane, and it takes {spec.smallest_fit:.0%}."
+        f"plane. It must explain at least {spec.smallest_fit:.0%}."
     )
     return [
         Criterion("Order", "passed" if own.ordered else "failed", ranks),

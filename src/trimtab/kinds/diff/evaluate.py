@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 from jaxtyping import Float
+from pydantic import Field
 
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Case, Reply
@@ -74,6 +75,8 @@ class DiffVerdict(Verdict[DiffHeadline]):
     """The base model's mean, and the fine-tune's."""
     kl_by_position: list[float]
     most_changed: list[ChangedReply]
+    unpicked: list[ChangedReply] = Field(default_factory=list)
+    """The first prompts of the split, whose order is that of a hash, so that nothing picks them for their replies."""
     attachments: list[str]
 
     def summary(self) -> list[str]:
@@ -150,15 +153,14 @@ def _mean_words(replies: Sequence[Reply]) -> float:
     return float(np.mean([len(visible(reply.text).split()) for reply in replies]))
 
 
-def _by_kl(
+def _side_by_side(
     cases: Sequence[Case], kls: Sequence[PerToken], before: Sequence[Reply], after: Sequence[Reply]
 ) -> list[ChangedReply]:
-    """Each prompt with both replies, the greatest KL first."""
-    replies = [
+    """Each prompt with both replies."""
+    return [
         ChangedReply(prompt=case.prompt.text, kl=float(own.mean()), before=old.text, after=new.text)
         for case, own, old, new in zip(cases, kls, before, after, strict=True)
     ]
-    return sorted(replies, key=lambda reply: -reply.kl)
 
 
 def kl_along(
@@ -193,7 +195,8 @@ def diff_verdict(
 
     kl, kls = kl_along(ctx, base, tuned, cases, before)
     table_of(_score_lines(cases, kls)).write_parquet(folder / SCORES_FILE)
-    replies = _by_kl(cases, kls, before, after)
+    in_order = _side_by_side(cases, kls, before, after)
+    replies = sorted(in_order, key=lambda reply: -reply.kl)
     write_csv(folder / _REPLIES_FILE, list(ChangedReply.model_fields), [list(dict(one).values()) for one in replies])
     changed = [reply for reply in replies if reply.before != reply.after]
 
@@ -218,5 +221,6 @@ def diff_verdict(
         words_per_reply=(_mean_words(before), _mean_words(after)),
         kl_by_position=_mean_by_position(kls),
         most_changed=changed[:_REPLIES_SHOWN],
+        unpicked=in_order[:_REPLIES_SHOWN],
         attachments=[_REPLIES_FILE],
     )

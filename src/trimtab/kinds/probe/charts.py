@@ -9,7 +9,7 @@ from matplotlib.patches import Arc
 from matplotlib.ticker import MaxNLocator
 
 from trimtab.core.files import Record
-from trimtab.display.charts import BLUE, GREEN, GREY, ORANGE, RED, chart
+from trimtab.display.charts import BLUE, BROAD, GREEN, GREY, ORANGE, RED, chart
 from trimtab.display.figures import METRICS
 
 _COLOURS = (BLUE, ORANGE, GREEN, RED, "#CC79A7", "#56B4E9", "black", GREY)
@@ -109,7 +109,7 @@ def _draw_edge(axes: Axes, edge: Sequence[int], colour: str, line_style: str, *,
     axes.add_patch(Arc(centre, width, width**_ARC_FLATTENING, theta1=start, theta2=end, color=colour, ls=line_style))
 
 
-@chart(3.0)
+@chart(3.0, BROAD)
 def tree(axes: Axes, sentence: Record) -> None:
     """A sentence, with the treebank's parse above it and the structural probe's below."""
     for edge in sentence["gold"]:

@@ -60,6 +60,7 @@ def _settings_for_the_page(steer: Steer, evaluate: Evaluate) -> dict[str, Any]:
     return {
         "edit": steer.edit,
         "goal": steer.goal,
+        "ask": steer.ask,
         "scope": steer.scope,
         "kl_limit": rules_for(steer, evaluate).kl_limit,
         "benchmark": evaluate.benchmark.name if evaluate.benchmark else None,

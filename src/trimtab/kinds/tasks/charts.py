@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from trimtab.core.files import Record
-from trimtab.display.charts import BLUE, GREEN, ORANGE, chart
+from trimtab.display.charts import BLUE, BROAD, GREEN, ORANGE, chart
 
 _FRAME_HEIGHT, _ROW_HEIGHT = 0.8, 0.3
 _LONGEST_NAME = 32
@@ -62,7 +62,7 @@ def _height(headline: Record) -> float:
 
 def heat_map(headline: Record, key: str) -> str:
     """One of each task's lists of figures by layer, as percentages."""
-    return chart(_height(headline))(_draw_heat_map)(headline, key)
+    return chart(_height(headline), BROAD)(_draw_heat_map)(headline, key)
 
 
 def places(headline: Record) -> str:
