@@ -8,6 +8,7 @@ import dagster as dg
 
 from trimtab.assets import metadata
 from trimtab.assets.factory import RESOURCE_KEY, placement, working
+from trimtab.assets.failure import ExplainedFailure
 from trimtab.assets.night import Aspect, NightlyEvaluation
 from trimtab.assets.publishing import Published, addresses_of_this_run, publish
 from trimtab.audit.history import artifact_of
@@ -139,8 +140,7 @@ def nightly_definitions(study: str, reference: str, *, follows_report: bool = Tr
         yield dg.AssetCheckResult(check_name=CHECK, passed=night.result.passed, metadata=summary)
         yield from check_results(found)
         if not night.result.passed:  # A failed check alone would leave the run a success.
-            cause = metadata.problem(night.result.summary, Problem.exit_code)
-            raise dg.Failure(f"The nightly check of {study} failed. {night.result.summary}", cause, allow_retries=False)
+            raise ExplainedFailure(Problem(night.result.summary), f"The nightly check of {study} failed.")
 
     job = dg.define_asset_job(
         f"{NIGHTLY}_{study}", dg.AssetSelection.assets(key), description="Evaluate the edit again."

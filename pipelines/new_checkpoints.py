@@ -6,7 +6,7 @@ from typing import Any
 
 import dagster as dg
 
-from trimtab.assets import metadata
+from trimtab.assets.failure import ExplainedFailure
 from trimtab.audit.history import artifact_of
 from trimtab.core.errors import BadInput, Problem
 from trimtab.core.hashing import digest
@@ -95,8 +95,7 @@ def checkpoint_definitions(home: Home) -> dg.Definitions:
         try:
             context.add_output_metadata(_retested(home, config, context))
         except Problem as problem:
-            cause = metadata.problem(str(problem), problem.exit_code)
-            raise dg.Failure("The checkpoint could not be retested.", cause, allow_retries=False) from None
+            raise ExplainedFailure(problem, "The checkpoint could not be retested.") from None
 
     # In a cluster this step only waits for the study's steps, so it must not hold one of their workers.
     @dg.job(name=RETEST_CHECKPOINT, executor_def=dg.in_process_executor)

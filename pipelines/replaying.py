@@ -89,6 +89,8 @@ def replay(home: Home, storage: Storage, result: Reference, watcher: Listener | 
         data = [asset for asset in graph.assets.values() if asset.source and not issubclass(asset.gives, Model)]
         data += [asset for asset in graph.assets.values() if not asset.replayed]
         frozen = {asset.name: stored[asset.name] for asset in (*data, *graph.frozen) if asset.name in stored}
+        if watcher:
+            watcher("Computing the result again, with nothing from the cache", 0, 0)
         with RunResources.open(home, f"replay-{uuid.uuid4()}") as admitted:
             resources = RunResources.at(Home(Path(scratch)))
             resources.ctx.admit, resources.ctx.progress.listener = admitted.ctx.admit, watcher

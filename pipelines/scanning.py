@@ -14,6 +14,7 @@ from trimtab.core.errors import BadInput
 from trimtab.core.files import Record
 from trimtab.core.progress import Listener
 from trimtab.data.spec import RowSource
+from trimtab.data.tables import read_tables
 from trimtab.display.spreadsheet import write_csv
 from trimtab.kinds.monitor.kind import MONITOR
 from trimtab.kinds.monitor.scanning import Scanned, Scanner
@@ -28,7 +29,7 @@ _SCORES, _HEAT_MAP = "scores.csv", "scan.html"
 _COLUMNS = ("row", "score", "alarm", "uncertain", "judged", "problem")
 _TRANSCRIPTS_SHOWN = 50
 _MOST_TOKENS_SHOWN = 4000
-_ROWS_BETWEEN_UPDATES = 64
+_ROWS_COUNTED_AT_ONCE = 64
 _OMISSION = ("[…]", None)
 
 
@@ -59,12 +60,20 @@ class _Tally:
         return [scanned for _, _, scanned in sorted(self._heap, reverse=True)]
 
 
-def _csv_lines(transcripts: Iterable[Scanned], tally: _Tally, listener: Listener | None) -> Iterator[list[Any]]:
+def _with_progress(transcripts: Iterable[Scanned], source: RowSource, listener: Listener) -> Iterator[Scanned]:
+    """The same transcripts. The file is first read through once, since the time left depends on its length."""
+    listener("Counting the transcripts", 0, 0)
+    last_row = max(table.numbers[-1] for table in read_tables(source, _ROWS_COUNTED_AT_ONCE))
+    listener("Scoring the transcripts with the monitor", 0, 0)
+    for scanned in transcripts:
+        listener("Reading conversations", scanned.row, last_row)
+        yield scanned
+
+
+def _csv_lines(transcripts: Iterable[Scanned], tally: _Tally) -> Iterator[list[Any]]:
     """Each transcript's line in the table. On the way, it is added to the tally."""
-    for number, scanned in enumerate(transcripts):
+    for scanned in transcripts:
         tally.add(scanned)
-        if listener and number % _ROWS_BETWEEN_UPDATES == 0:
-            listener(f"scan: row {scanned.row:,}", 0, 1)
         yield [getattr(scanned, column) for column in _COLUMNS]
 
 
@@ -120,7 +129,10 @@ def scan(
             with tempfile.TemporaryDirectory(dir=to.parent, prefix=".trimtab") as scratch:
                 draft = Path(scratch, "new")
                 draft.mkdir()
-                write_csv(draft / _SCORES, _COLUMNS, _csv_lines(scanner.scan_file(source), tally, listener))
+                transcripts = scanner.scan_file(source)
+                if listener:
+                    transcripts = _with_progress(transcripts, source, listener)
+                write_csv(draft / _SCORES, _COLUMNS, _csv_lines(transcripts, tally))
                 page = _heat_map(tally, {**about, "file": source.name, "rule": asdict(scanner.monitor.rule)})
                 (draft / _HEAT_MAP).write_text(page, encoding="utf-8")
                 draft.rename(to)

@@ -7,6 +7,7 @@ import shutil
 import tracemalloc
 from pathlib import Path
 
+import commands
 import numpy as np
 import plain
 import planted
@@ -187,7 +188,9 @@ def test_a_scan_gives_the_studys_own_scores_and_keeps_text_as_text(study, tmp_pa
         {"role": "tool", "content": "w1"},
     ]
     (file := tmp_path / "chats.jsonl").write_text("\n".join(json.dumps({"messages": one}) for one in conversations))
-    assert result_of("scan", path, file, "--to", tmp_path / "out", "--judge")["transcripts"] == 3
+    done = commands.trimtab("scan", path, file, "--to", tmp_path / "out", "--judge", "--json")
+    assert json.loads(done.stdout)["transcripts"] == 3
+    assert done.stderr.count("Scoring the transcripts with the monitor") == 1
     with (tmp_path / "out/scores.csv").open(encoding="utf-8-sig") as lines:
         rows = list(csv.DictReader(lines))
     scanned = list(trimtab.load_monitor(path).scan(conversations))
