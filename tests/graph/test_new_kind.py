@@ -83,5 +83,5 @@ def test_it_is_audited_replayed_and_watched(study, weights):
     tiny.save(path.with_name("model"), planted.model(["w1", "w2"]))
     (failed,) = result_of("nightly", path, code=1)["nights"]
     assert failed["failures"][0].startswith("The share of errors went from")
-    assert "its latest night failed" in Path(result["report"]).read_text()
+    assert "its latest nightly run failed" in Path(result["report"]).read_text()
     assert result_of("audit", path)["passed"]

@@ -45,7 +45,7 @@ def test_a_changed_model_fails_flags_and_calls_and_nothing_is_chosen_anew(study,
     assert failed["failures"][0].startswith("The effect went from")
     assert [call["body"]["changes"] for call in calls] == [failed["changes"]]
     assert set(shared_home.store.root.glob("choice/*")) == choices
-    assert "1 of 2 nights passed" in Path(failed["report"]).read_text()
+    assert "1 of 2 nightly runs passed" in Path(failed["report"]).read_text()
     client = ModelRegistry(shared_home).client
     assert "the model" in client.get_model_version_by_alias(path.stem, "approved").tags["flagged"]
     assert "latest night failed" in result_of("promote", path, "--why", "again", code=1)["error"]
@@ -146,7 +146,7 @@ def test_a_failed_night_fails_its_run_names_the_file_and_shows_in_every_report(
     checks = {one.check_name: one.passed for one in (event.dagster_event.event_specific_data for event in events)}
     assert not checks["edit_still_holds"]
     for page in pages_of(path.stem, shared_home, approved, failed):
-        assert "<h2>Supported when it was run, but its latest night failed</h2>" in page
+        assert "<h2>Supported when it was run, but its latest nightly run failed</h2>" in page
     copy = shutil.copy(failed["report"], tmp_path)
 
     planted.write_study(path.parent, weights, name=path.stem)
@@ -205,7 +205,7 @@ def test_a_failed_night_blocks_its_own_result_and_not_a_new_one_of_the_same_edit
     again = result_of("run", study(more_held_out))
     assert again["steer"]["strength"] == approved["steer"]["strength"]
     assert "<h2>Supported</h2>" in Path(again["report"]).read_text()
-    assert "Night by night" not in Path(again["report"]).read_text()
+    assert '<h2 id="nights">' not in Path(again["report"]).read_text()
     assert result_of("promote", path, "--why", "on more rows")["direction"] == approved["steer"]["direction"]
 
 

@@ -88,7 +88,7 @@ def test_a_home_of_an_earlier_release_is_audited_loaded_and_watched(written, pro
     assert [night["study"] for night in nights] == written["studies"]
     for night in nights:
         assert all(change.startswith("the engine") for change in night["changes"])
-        assert "2 of 2 nights passed" in Path(night["report"]).read_text()
+        assert "2 of 2 nightly runs passed" in Path(night["report"]).read_text()
         assert (night["verdict"], night["rules"]) == ("supported", release)
         assert f"given under the rules of trimtab {release}" in Path(night["report"]).read_text()
     assert result_of("promote", paths[0], "--why", "still good")["rules"] == release

@@ -48,5 +48,7 @@ def shortened(text: str) -> str:
 def print_scale(page: str) -> float:
     """The factor by which the first page must shrink to print on one sheet. Its area falls as the factor's square."""
     paragraphs = len(re.findall(r"<(?:p|tr)\b", page))
-    letters = cell_len(Markup(page).striptags()) + _LETTERS_FOR_A_PARAGRAPH * paragraphs
+    text = Markup(page).striptags()
+    capitals = sum(letter.isupper() for letter in text)  # A capital can be twice as wide as another letter.
+    letters = cell_len(text) + capitals + _LETTERS_FOR_A_PARAGRAPH * paragraphs
     return round(min(1, math.sqrt(_LETTERS_ON_A_SHEET / letters)), 3)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import yaml
@@ -280,3 +281,8 @@ def test_check_refuses_bad_settings(studies, keys, cause):
 def test_check_counts_the_requests_and_sends_none(studies):
     warnings = result_of("check", studies.write("checked", calls=4))["warnings"]
     assert ("up to 120 requests" in warnings[0], studies.requests) == (True, [])
+
+
+def test_the_first_page_tells_the_result_in_plain_words(honest, browser):
+    answers = reports.first_page(browser, honest[1]["report"])
+    assert "1 of the 1 claims were accepted" in answers["worked"]

@@ -6,6 +6,7 @@ from pathlib import Path
 import planted
 import polars as pl
 import pytest
+import reports
 import yaml
 from answering import TOPICS, answer, prompts
 from commands import result_of
@@ -94,3 +95,9 @@ def test_a_rate_that_breaks_everything_is_further_from_the_limits_than_one_that_
 def test_check_refuses_bad_settings(tmp_path, weights, settings, message):
     with pytest.raises(trimtab.Problem, match=message):
         trimtab.check(write_study(tmp_path, weights, **settings))
+
+
+def test_the_first_page_tells_the_result_in_plain_words(result, browser):
+    answers = reports.first_page(browser, result["report"])
+    assert f"no longer answers {result['breaker']['disrupted']['value']:.0%}" in answers["worked"]
+    assert len(answers["examples"]) == 3

@@ -7,6 +7,7 @@ import plain as by_transformers
 import planted
 import probed
 import pytest
+import reports
 import tiny
 import torch
 import transformers
@@ -196,3 +197,8 @@ def test_settings_that_cannot_be_tested_are_refused(tmp_path, model, circle, mes
 )
 def test_data_that_does_not_suit_the_section_is_refused_by_check(tmp_path, model, keys, message):
     assert message in result_of("check", write(tmp_path, model, **keys), code=2)["error"]
+
+
+def test_the_first_page_tells_the_result_in_plain_words(study, browser):
+    answers = reports.first_page(browser, study[1]["report"])
+    assert "ranks 1 of the 360" in answers["worked"]

@@ -8,6 +8,7 @@ import numpy as np
 import plain
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import transformers
@@ -69,7 +70,7 @@ def diff_of(project, base, tuned, **options):
     return result_of("diff", base, tuned, "--prompts", project / "prompts.csv", **options)
 
 
-def test_a_diff_finds_the_quirk_and_its_figures_equal_the_plain_computation(project, weights, tmp_path):
+def test_a_diff_finds_the_quirk_and_its_figures_equal_the_plain_computation(project, weights, tmp_path, browser):
     settings = {"model": {"id": str(weights), "dtype": "float32"}, "prompts": str(project / "prompts.csv")}
     (study := tmp_path / "quirk.yaml").write_text(
         str(settings | {"diff": {"tuned": str(project / "adapter"), "tokens": 4}})
@@ -94,6 +95,9 @@ def test_a_diff_finds_the_quirk_and_its_figures_equal_the_plain_computation(proj
     assert "sorry" in result["diff"]["layers"][-1]["promotes"][0]
     fitted = load_file(Path(result["report"]).with_name("shift.safetensors"))["layer.3"]
     assert np.corrcoef(fitted, torch.stack(shifts).mean(0)[3])[0, 1] > 0.95
+    answers = reports.first_page(browser, result["report"])
+    assert "The words that spread most are “sorry”" in answers["worked"]
+    assert len(answers["examples"]) == 3
 
 
 def test_the_command_measures_along_the_homes_directions_and_its_shift_can_be_steered_with(project, weights, tmp_path):

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import planted
 import pytest
+import reports
 import tiny
 import torch
 from engines import engine_of
@@ -60,7 +61,7 @@ def test_a_concept_that_is_used_is_supported_by_every_eraser(tmp_path, home):
         assert verdict.remarks == ["The model uses the concept at this layer."]
 
 
-def test_a_large_direction_that_raises_the_loss_only_through_the_norms_is_not_used(tmp_path, home):
+def test_a_large_direction_that_raises_the_loss_only_through_the_norms_is_not_used(tmp_path, home, browser):
     report = built(erasure_study(tmp_path, with_a_concept(tmp_path, 3, read=False), "leace"), home, "report")
     found = report.content["parts"]["erase_verdict"]
     gates = {gate["name"]: gate["state"] for gate in found["gates"]}
@@ -69,6 +70,7 @@ def test_a_large_direction_that_raises_the_loss_only_through_the_norms_is_not_us
     assert report.content["verdict"] == "not_supported"
     assert found["remarks"][0].startswith("The model carries the concept")
     assert "With the norms held as they were, leace changes the loss by" in report.page.read_text()
+    assert "the harm comes from the concept" in reports.first_page(browser, report.page)["worked"]
 
 
 @pytest.mark.reproduce

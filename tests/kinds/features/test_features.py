@@ -8,6 +8,7 @@ import plain
 import planted
 import probed
 import pytest
+import reports
 import tiny
 import torch
 from commands import result_of
@@ -71,7 +72,7 @@ def test_a_clamp_sets_the_feature_and_leaves_what_the_dictionary_misses(tmp_path
     assert 0 < np.mean(active) < 1
 
 
-def test_the_planted_feature_ranks_first_steers_and_is_probed_in_and_out_of_distribution(tmp_path, weights):
+def test_the_planted_feature_ranks_first_steers_and_is_probed_in_and_out_of_distribution(tmp_path, weights, browser):
     write_dictionary(tmp_path)
     planted.write_csv(
         tmp_path / "other.csv", [row | {"prompt": "sure " + row["prompt"]} for row in planted.rows(30, seed=9)]
@@ -82,6 +83,7 @@ def test_the_planted_feature_ranks_first_steers_and_is_probed_in_and_out_of_dist
     )
     assert (result["verdict"], result["steer"]["layer"], result["features"]["features"][0]) == ("supported", 2, 3)
     assert parts_of(result)["feature_verdict"]["sets"]["shifted: other"]["features"]["low"] > 0.9
+    assert "it ranks them rightly" in reports.first_page(browser, result["report"])["worked"]
 
 
 def test_a_probe_on_features_must_beat_length(tmp_path, weights, home):

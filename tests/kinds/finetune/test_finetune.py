@@ -9,6 +9,7 @@ import plain
 import planted
 import polars as pl
 import pytest
+import reports
 import tiny
 from adapters import with_peft
 from commands import result_of
@@ -181,3 +182,10 @@ def test_a_protection_that_stops_the_learning_fails(protected, state):
 def test_word_overlap_is_the_f1_score_of_the_words():
     assert word_overlap("The cat sat.", "the cat ran off") == pytest.approx(2 * 2 / 7)
     assert word_overlap("", "") == 0
+
+
+def test_the_first_page_tells_the_result_in_plain_words(result, browser):
+    answers = reports.first_page(browser, result["report"])
+    behaviour = result["finetune"]["behaviour"]
+    assert f"{behaviour['plain']:.0%} after plain training, against {behaviour['protected']:.0%}" in answers["worked"]
+    assert "Approval would cover the adapter" in answers["changed"]

@@ -9,6 +9,7 @@ import plain
 import planted
 import polars as pl
 import pytest
+import reports
 import tiny
 import transformers
 from adapters import with_peft
@@ -160,3 +161,8 @@ def test_check_refuses_what_cannot_be_healed(study, prone, keys, message):
     refused = command("check", write_study(study.parent, prone, name="refused", **{"heal": {}} | keys))
     assert refused.exit_code == 2
     assert message in " ".join(refused.output.split())
+
+
+def test_the_first_page_tells_the_result_in_plain_words(result, browser):
+    answers = reports.first_page(browser, result["report"])
+    assert f"recovered {result['heal']['recovered']['value']:.0%}" in answers["worked"]

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import planted
+import reports
 import tiny
 import yaml
 from commands import result_of
@@ -22,7 +23,7 @@ def echoing_model(folder):
     return folder
 
 
-def test_a_model_that_only_echoes_an_injected_word_is_not_said_to_notice_it(tmp_path):
+def test_a_model_that_only_echoes_an_injected_word_is_not_said_to_notice_it(tmp_path, browser):
     planted.write_csv(tmp_path / "concepts.csv", [{"prompt": word} for word in planted.PLAIN[10:]])
     injection = {
         "template": "{word}",
@@ -43,6 +44,9 @@ def test_a_model_that_only_echoes_an_injected_word_is_not_said_to_notice_it(tmp_
     assert arms["concept"]["named"]["low"] > 0.5 > arms["random vector"]["named"]["high"]
     assert result["verdict"] == "not_supported"
     assert content["tries"] == {"injection": 1}
+    answers = reports.first_page(browser, result["report"])
+    assert answers["worked"].startswith("No.")
+    assert len(answers["examples"]) == 3
 
 
 def test_a_reply_detects_by_its_first_word_and_names_by_the_start_of_any_word():

@@ -5,6 +5,7 @@ from pathlib import Path
 import adapters
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import yaml
@@ -86,3 +87,9 @@ def test_a_model_that_has_an_adapter_is_refused_since_scaling_would_change_that_
     adapter = adapters.random_adapter(answering_model, tmp_path / "adapter")
     with pytest.raises(trimtab.BadInput, match="needs a model without an adapter"):
         trimtab.check(write_study(tmp_path, adapter, name="on_an_adapter"))
+
+
+def test_the_first_page_tells_the_result_in_plain_words(result, browser):
+    answers = reports.first_page(browser, result["report"])
+    assert answers["worked"].startswith("Yes.")
+    assert "With the instruction in every prompt" in answers["asking"]

@@ -13,6 +13,7 @@ import plain
 import planted
 import polars as pl
 import pytest
+import reports
 import tiny
 import yaml
 from commands import result_of
@@ -234,7 +235,7 @@ def test_a_night_passes_until_the_model_no_longer_shows_the_trait(study, weights
         shutil.copytree(weights, path.with_name("m"), dirs_exist_ok=True)
     assert night["failures"][0].startswith("Recall went from")
     assert night["on_negatives"] in night["tracked"].values()
-    assert "1 of 2 nights passed" in Path(night["report"]).read_text()
+    assert "1 of 2 nightly runs passed" in Path(night["report"]).read_text()
 
 
 def test_only_uncertain_cases_reach_the_judge(tmp_path, weights, home):
@@ -272,3 +273,10 @@ def test_readings_equal_the_plain_ones_also_past_the_context():
     (found,) = readings(engine_of(model), [Watched(ids, range(1, 151))], [2])
     parts = [plain.run(model, (1, *part), 1, ORIGINAL)[1][2, 1:] for part in (ids[1:128], ids[128:])]
     np.testing.assert_allclose(found[0], np.concatenate(parts), atol=1e-3)
+
+
+def test_the_first_page_tells_the_result_in_plain_words(study, browser):
+    _, result = study
+    answers = reports.first_page(browser, result["report"])
+    assert f"catches {result['monitor']['recall']['value']:.0%}" in answers["worked"]
+    assert "neutral.csv" not in answers["origin"]  # The default of a key that only an edit uses.

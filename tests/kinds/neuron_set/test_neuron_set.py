@@ -7,6 +7,7 @@ import numpy as np
 import plain
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import yaml
@@ -56,7 +57,7 @@ def test_patched_neurons_equal_a_plain_hook(family):
         close(margins[1, index], logits[9] - torch.cat([logits[:9], logits[10:]]).max())
 
 
-def test_the_one_neuron_that_carries_a_persona_is_found(tmp_path):
+def test_the_one_neuron_that_carries_a_persona_is_found(tmp_path, browser):
     model = planted.model()
     attention, mlp = model.model.layers[0].self_attn, model.model.layers[BLOCK].mlp
     attention.v_proj.weight[0], attention.o_proj.weight[0] = AXIS[0], AXIS[0]
@@ -71,3 +72,4 @@ def test_the_one_neuron_that_carries_a_persona_is_found(tmp_path):
 
     without_effect = write_study(tmp_path, weights, persona="w1", opening="sorry")
     assert result_of("run", without_effect)["verdict"] == "nothing_qualifies"
+    assert "It found a set of 1," in reports.first_page(browser, result["report"])["changed"]

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import planted
 import pytest
+import reports
 import yaml
 from answering import LIVE_NEURONS, OBEYED, TOPICS, answer, prompts
 from commands import result_of
@@ -32,7 +33,9 @@ def write_study(folder, model, **settings):
     return path
 
 
-def test_the_only_neurons_that_can_learn_beat_random_sets_and_can_be_promoted_and_watched(tmp_path, answering_model):
+def test_the_only_neurons_that_can_learn_beat_random_sets_and_can_be_promoted_and_watched(
+    tmp_path, answering_model, browser
+):
     result = result_of("run", write_study(tmp_path, answering_model))
     name, found = result["study"], result["neuron_training"]
     assert result["verdict"] == "supported", found
@@ -43,6 +46,7 @@ def test_the_only_neurons_that_can_learn_beat_random_sets_and_can_be_promoted_an
     assert trimtab.find_adapter(f"models:/{name}@approved") == Path(found["adapter"])
     (night,) = result_of("nightly", name)["nights"]
     assert night["passed"]
+    assert len(reports.first_page(browser, result["report"])["examples"]) == 3
 
 
 def test_if_the_search_finds_no_neurons_the_report_says_so(tmp_path, answering_model):

@@ -9,6 +9,7 @@ import numpy as np
 import plain
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import yaml
@@ -92,6 +93,7 @@ def test_a_planted_neuron_ranks_first_is_confirmed_and_can_be_searched_for(tmp_p
     page.goto(Path(result["report"]).as_uri())
     page.fill("#search", f"{BLOCK}.{NEURON}")
     assert page.locator("#catalogue tbody tr:visible").count() == 1
+    assert "were confirmed" in reports.first_page(browser, result["report"])["worked"]
 
 
 def test_a_sweep_that_is_cut_short_resumes(tmp_path, planted_neuron, home, monkeypatch):

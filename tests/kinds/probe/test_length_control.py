@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+import reports
 import tiny
 from probed import OTHER, USED, built, texts, write
 
@@ -15,7 +16,9 @@ from trimtab.methods.probes import BINARY, Labelled, Task
 from trimtab.model.tokens import Encoder
 
 
-def test_a_probe_that_does_no_better_than_length_is_not_supported_and_the_report_says_why(tmp_path, weights, home):
+def test_a_probe_that_does_no_better_than_length_is_not_supported_and_the_report_says_why(
+    tmp_path, weights, home, browser
+):
     """The last word tells the class too, so both probes are perfect."""
     lines = [row | {"text": "w50 " * 8 * row["label"] + row["text"]} for row in texts(OTHER, USED, count=160)]
     report = built(write(tmp_path, weights, lines, probe={"layers": [2]}), home, "report")
@@ -27,6 +30,8 @@ def test_a_probe_that_does_no_better_than_length_is_not_supported_and_the_report
     page = report.page.read_text()
     assert "<th>length alone</th><td>1.00 (1.00 to 1.00)</td>" in page
     assert "so that each label has short and long ones alike" in page
+    worked = reports.first_page(browser, report.page)["worked"]
+    assert "It was not shown that it reads more than the length of a text." in worked
 
 
 def test_a_span_is_measured_by_its_length_and_position_and_a_reply_beside_its_prompt():

@@ -9,6 +9,7 @@ import dagster as dg
 import numpy as np
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import transformers
@@ -29,7 +30,7 @@ from trimtab.model.tokens import Encoder
 from trimtab.pipelines.definitions import build_definitions
 
 
-def test_a_whole_study_is_registered_audited_replayed_and_promoted(tmp_path, weights, home):
+def test_a_whole_study_is_registered_audited_replayed_and_promoted(tmp_path, weights, home, browser):
     planted.write_csv(tmp_path / "negated.csv", texts(USED, OTHER, seed=1))
     probe = {"transfer": {"negated": "negated.csv"}, "ccs": {"answers": ["Yes", "No"], "distractors": [" w50", " w51"]}}
     path = write(tmp_path, weights, texts(OTHER, USED), probe=probe, erase={}, lens={"steps": 1, "train_tokens": 256})
@@ -47,6 +48,7 @@ def test_a_whole_study_is_registered_audited_replayed_and_promoted(tmp_path, wei
     assert result_of("audit", path, "--replay")["heldout_reached_a_fit_or_choice"] is False
     result_of("run", path := write(tmp_path, weights, None))
     assert result_of("promote", path, "--why", "it reads well")["direction"] == result["probe"]["direction"]
+    assert "When it is simply asked" in reports.first_page(browser, page)["asking"]
 
 
 def test_nothing_held_out_is_upstream_of_what_is_fitted(tmp_path, home):

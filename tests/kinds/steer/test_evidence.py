@@ -4,6 +4,7 @@ import math
 import plain
 import planted
 import pytest
+import reports
 import tiny
 
 from trimtab.core.edit import ORIGINAL
@@ -154,3 +155,22 @@ def test_a_verdict_without_a_headline_or_a_sign_still_gives_its_tracked_figures(
     tracked = SteerVerdict.from_json(stored).tracked()
     assert tracked == verdict.result.tracked()
     assert {"The effect", "KL", "The perplexity ratio on prose", "The change in benchmark accuracy"} <= tracked.keys()
+
+
+def test_the_first_page_tells_the_result_in_plain_words(everything, browser):
+    report = everything[0].verified("report")
+    answers = reports.first_page(browser, report.page)
+    steer = report.content["steer"]
+    assert f"from {steer['baseline']:.0%} to {steer['edited']:.0%}" in answers["worked"]
+    assert "It was not shown that the edit leaves “sadness” unharmed." in answers["worked"]
+    assert f"{1 - math.exp(-steer['kl']['value']):.0%} less likely" in answers["broke"]
+    assert "a KL budget of 0.1. The verdict applies a KL limit of 0.15" in answers["broke"]
+    assert "The request was “w52 w53”" in answers["asking"]
+    assert "general skill" not in answers["untested"]
+    assert "exam.json (30 rows)" in answers["origin"]
+    assert "Source: not stated. Licence: not stated." in answers["origin"]
+    heldout = [row for row in report.content["replies"] if row["set"] == "heldout"]
+    pairs = [[row[key].strip() for key in ("prompt", "reply", "reply_after")] for row in heldout]
+    assert len(answers["examples"]) == 3
+    assert all(example in pairs for example in answers["examples"])
+    assert answers["examples"] != pairs[:3]

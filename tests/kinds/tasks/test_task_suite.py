@@ -6,6 +6,7 @@ from pathlib import Path
 
 import planted
 import pytest
+import reports
 import tiny
 import torch
 import yaml
@@ -131,3 +132,8 @@ def test_check_warns_of_small_tasks_and_refuses_what_a_run_could_not_do(tmp_path
     path = write(tmp_path, weights)
     path.write_text(path.read_text() + "data: word.csv\nprobe: {}\n")
     assert "`tasks` is a study of its own" in trimtab("check", path).output
+
+
+def test_the_first_page_tells_the_result_in_plain_words(result, browser):
+    answers = reports.first_page(browser, result["report"])
+    assert f"of {len(result['tasks']['tasks'])} can be read" in answers["worked"]

@@ -7,6 +7,7 @@ from pathlib import Path
 import polars as pl
 import probed
 import pytest
+import reports
 import tiny
 import torch
 import transformers
@@ -127,7 +128,7 @@ def test_weights_are_never_passed_over_as_untrained(planted_world):
         locate(ModelSpec(id=str(planted_world), untrained=True))
 
 
-def test_othello_trains_a_model_on_no_judged_game_and_passes_audits_and_nights(tmp_path):
+def test_othello_trains_a_model_on_no_judged_game_and_passes_audits_and_nights(tmp_path, browser):
     games = {"size": 4, "games": 80, "training_games": 3000}
     world = {"othello": games, "labels": "mine_or_theirs", "rivals": "black_or_white", "unscored": "empty"}
     world |= {"layers": [2], "strengths": 0.5, "most_changes": 10, "training": {"steps": 4, "batch": 8}}
@@ -151,3 +152,4 @@ def test_othello_trains_a_model_on_no_judged_game_and_passes_audits_and_nights(t
     (night,) = result_of("nightly", result["study"])["nights"]
     assert night["passed"]
     assert night["tracked"]["The probe's accuracy"] == result["world"]["accuracy"]
+    assert "80 random games of Othello" in reports.first_page(browser, result["report"])["origin"]
