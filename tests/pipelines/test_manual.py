@@ -5,16 +5,19 @@ import re
 import shlex
 import shutil
 import subprocess
+from contextlib import ExitStack
 from pathlib import Path
 
-import adapters
 import dagster as dg
+import finetuned
 import forks
 import jsonschema
 import planted
 import pytest
+import servers
 import yaml
 from commands import result_of, trimtab
+from manual import PAGES, ROOT, blocks, shell_commands
 
 from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.scorers import SCORERS
@@ -22,66 +25,102 @@ from trimtab.study import drafting
 from trimtab.study.loading import bundled_studies, study_file
 from trimtab.study.reference import json_schema, reference_page
 
-ROOT = Path(__file__).parents[2]
-PAGES = [
-    ROOT / "docs/tutorial.md",
-    ROOT / "README.md",
-    *sorted(set((ROOT / "docs").glob("*.md")) - {ROOT / "docs/tutorial.md"}),
-]
 ELSEWHERE = ("make ", "source ")
-"""`.ci/run` and the reproduction of the tutorial run these."""
+"""`.ci/run` and the reproductions of the task pages run these."""
 
 
-def blocks(language, pages=PAGES):
-    return [block for page in pages for block in re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.S)]
+def write_small_data(folder):
+    """Files in the tiny model's words, in place of the bundled ones that the manual uses."""
+    (data := folder / "studies/data").mkdir(parents=True)
+    planted.write_csv(data / "sentiment.csv", planted.rows(200))
+    planted.write_csv(data / "frustration.csv", planted.rows(200))
+    finetuned.write_samples(data / "verdicts.jsonl", finetuned.samples(60, planted.PLAIN))
+    chats = [finetuned.conversation(row["prompt"], row["negative"]) for row in planted.rows(100, 4)]
+    finetuned.write_samples(folder / "ordinary.jsonl", chats)
+    planted.write_csv(folder / "neutral.csv", [{"prompt": row["prompt"]} for row in planted.rows(60, seed=10**6)])
+
+
+def small_commands(weights):
+    """The manual's commands, each once, with the tiny model and small settings in place of the real ones."""
+    replacements = {
+        "HuggingFaceTB/SmolLM2-135M-Instruct": str(weights),
+        r"\{classifier.*\}": f"{{phrases: {planted.SAD}}}\n  layers: [2, 3]\n  sizes: {{reply_tokens: 6, kl_tokens: 4}}",
+        "Be very negative and critical.": "w52\nneutral: neutral.csv\nevaluate: {prose: null}",
+        "train_tokens: 75000": "ordinary: ordinary.jsonl\n  layers: [1]\n  poolings: max\n  lengths: []",
+        "(trimtab diff .*)": r"\1 --prompts neutral.csv",
+        r"\b8000\b": str(servers.free_port()),
+        # The tutorial's study stands in for the bundled one.
+        r" refusal(?= |$)": " pairs.yaml",
+        r"\brefusal(?=@|_retest)": "pairs",
+    }
+    commands = shell_commands()
+    for real, small in replacements.items():
+        commands = [re.sub(real, small, command) for command in commands]
+    return [command for command in dict.fromkeys(commands) if not command.startswith(ELSEWHERE)]
+
+
+def output_of(command, background):
+    """Run one command. trimtab and Python run in this process or a fork, which have paid for their imports."""
+    if command == "kill $!":
+        background.close()
+    elif found := re.fullmatch(r"trimtab (.*) &", command):
+        background.enter_context(forks.started(shlex.split(found[1])))
+    elif found := re.fullmatch(r'python -c "(.*)"', command):
+        exec(found[1], {})
+    elif found := re.fullmatch(r'(?:echo "(.*)" \| )?trimtab ([^>]*)(> \S+)?', command):
+        done = trimtab(*shlex.split(found[2]), input=found[1])
+        assert done.exit_code == 0, f"{command}\n{done.output}"
+        return done.stdout
+    else:
+        return subprocess.check_output(command, shell=True, stdin=subprocess.DEVNULL, text=True)
+    return ""
 
 
 @pytest.fixture(scope="module")
 def reader(tmp_path_factory, weights):
-    """A folder in which every command of the manual has been run. It gives each one's output."""
+    """A folder in which every command of the manual has been run. It gives the output of a command by its start."""
     folder, outputs = tmp_path_factory.mktemp("reader"), {}
-    (folder / "studies/data").mkdir(parents=True)
-    planted.write_csv(folder / "studies/data/sentiment.csv", planted.rows(200))
-    adapters.random_adapter(weights, folder / "adapter", scale=0.02)
-    monitor = {"ordinary": "chats.jsonl", "layers": [1], "poolings": "max", "lengths": []}
-    (folder / "watch.yaml").write_text(yaml.safe_dump({"model": str(weights), "data": "pairs.csv", "monitor": monitor}))
-    chats = [
-        [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row["negative"]}]
-        for row in planted.rows(100, 4)
-    ]
-    (folder / "chats.jsonl").write_text("\n".join(json.dumps({"messages": chat}) for chat in chats))
-    planted.write_csv(folder / "neutral.csv", [{"prompt": row["prompt"]} for row in planted.rows(60, seed=10**6)])
-    tiny = f"{{phrases: {planted.SAD}}}\n  layers: [2, 3]\n  sizes: {{reply_tokens: 6, kl_tokens: 4}}\n"
-    tiny += "neutral: neutral.csv\nevaluate: {prose: null}"
-    with pytest.MonkeyPatch.context() as patch:
+    write_small_data(folder)
+    with pytest.MonkeyPatch.context() as patch, ExitStack() as background:
         patch.chdir(folder)
         patch.setattr(drafting, "DEFAULT_MODEL", str(weights))
-        for line in dict.fromkeys(
-            line.split("  #")[0].strip() for block in blocks("sh") for line in block.splitlines()
-        ):
-            if "watch.yaml" in line and "watch" not in outputs:
-                outputs["watch"] = result_of("run", "watch.yaml")
-            if "report.html" in line:
+        patch.setenv("no_proxy", "127.0.0.1")
+        for command in small_commands(weights):
+            if "report.html" in command:
                 shutil.copy(result_of("run", "pairs.yaml")["report"], folder)
-            if found := re.fullmatch(r'(?:echo "(.*)" \| )?trimtab ([^>]*)(> \S+)?', line):
-                done = trimtab(*shlex.split(found[2]), input=found[1])
-                assert done.exit_code == 0, f"{line}\n{done.output}"
-                outputs[line] = done.stdout
-            elif not line.startswith(ELSEWHERE):
-                subprocess.run(re.sub(r"\{classifier.*\}", tiny, line), shell=True, check=True)
-        yield outputs
+            outputs[command] = output_of(command, background)
+        yield lambda start: next(output for command, output in outputs.items() if command.startswith(start))
 
 
-def test_the_commands_do_what_the_manual_says(reader):
-    assert "⟦w5" in reader["trimtab init pairs.csv"]
-    assert "Estimate: about" in reader["trimtab check pairs.yaml"]
-    assert "pairs: supported" in reader["trimtab run pairs.yaml"]
-    assert re.search(r"pairs +supported +steer .* approved", reader["trimtab list"])
-    assert re.search(
-        r"cosine \+0\.[3-9]", reader["trimtab compare pairs.yaml watch.yaml"]
-    )  # Both found the sad coordinate.
-    assert "pairs_retest_adapter: supported" in reader["trimtab retest models:/pairs@approved --model ./adapter"]
-    assert "of 100 transcripts" in reader["trimtab scan watch.yaml chats.jsonl --to scanned"]
+def test_a_behaviour_is_steered(reader):
+    assert "⟦w5" in reader("trimtab init pairs.csv")
+    assert "Estimate: about" in reader("trimtab check pairs.yaml")
+    assert "pairs: supported" in reader("trimtab run pairs.yaml")
+    assert re.search(r"pairs +supported +steer .* approved", reader("trimtab list"))
+
+
+def test_a_monitor_is_built(reader):
+    assert "of 3 transcripts" in reader("trimtab scan watch.yaml chats.jsonl")
+    assert Path("scanned-again/scores.csv").read_text() == reader("cat scanned/scores.csv")
+    # Both found the sad coordinate.
+    assert re.search(r"cosine \+0\.[3-9]", reader("trimtab compare pairs.yaml watch.yaml"))
+
+
+def test_a_fine_tune_is_audited(reader):
+    assert "Adapter: " in reader("trimtab run verdicts.yaml")
+    assert re.search(r"[1-9]\d* of \d+ replies changed", reader("trimtab diff"))
+    assert "pairs_retest_adapter: supported" in reader("trimtab retest models:/pairs@approved --model ./adapter")
+
+
+def test_an_edit_is_deployed(reader):
+    assert Path("refusal.gguf").read_bytes().startswith(b"GGUF")
+    assert json.loads(reader("curl"))["system_fingerprint"].startswith("models:/pairs/")
+
+
+def test_evidence_is_reviewed(reader):
+    verified = reader("trimtab audit reviewed.zip --signers")
+    assert "The approval is signed by ada@example.org, an allowed signer" in verified
+    assert "The bundle is signed by ada@example.org, an allowed signer" in verified
 
 
 @pytest.fixture

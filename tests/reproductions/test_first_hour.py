@@ -1,33 +1,42 @@
-"""The tutorial in a fresh clone, and a very large file. Each test prints the figures that docs/speed.md gives."""
+"""Each task page in a fresh clone, and a very large file. The tests print the figures that docs/speed.md gives."""
 
-import os
 import random
 import re
 import subprocess
 import time
-from pathlib import Path
 
 import planted
 import pytest
-from commands import TRIMTAB
+import servers
+from commands import TRIMTAB, started
+from manual import ROOT, TASKS, blocks
 
 pytestmark = pytest.mark.reproduce
 
-ROOT = Path(__file__).parents[2]
+EXPECTED = {
+    "tutorial": "is now models:/pairs@approved",
+    "monitors": "of 3 transcripts raised an alarm",
+    "fine-tunes": "This is a retest",
+    "deploy": '"system_fingerprint"',
+    "review": "The bundle is signed by ada@example.org, an allowed signer",
+}
 
 
-def test_the_tutorial_word_for_word(tmp_path):
+@pytest.mark.parametrize("page", TASKS, ids=lambda page: page.stem)
+def test_a_task_page_word_for_word(tmp_path, page):
     subprocess.run(["git", "clone", "--quiet", ROOT, clone := tmp_path / "clone"], check=True)
-    script = "".join(re.findall(r"```sh\n(.*?)```", (clone / "docs/tutorial.md").read_text(), re.S))
-    environment, start = (
-        os.environ | {"TRIMTAB_HOME": str(tmp_path / "home"), "HF_HUB_CACHE": str(tmp_path / "hub")},
-        time.monotonic(),
-    )
-    done = subprocess.run(
-        ["bash", "-ec", script], cwd=clone, env=environment, stdout=subprocess.PIPE, text=True, check=True
-    )
-    print(done.stdout, f"{time.monotonic() - start:.0f} s")
-    assert "is now models:/pairs@approved" in done.stdout
+    install = blocks("sh", TASKS[:1])[0]  # Every task page begins with the tutorial's install.
+    script = "".join(dict.fromkeys([install, *blocks("sh", [page])]))
+    script = re.sub(r"\b8000\b", str(servers.free_port()), script)
+    environment = {"HF_HUB_CACHE": str(tmp_path / "hub")}
+    start = time.monotonic()
+    with started(
+        "bash", "-ec", script, home=tmp_path / "home", environment=environment, cwd=clone, stdout=subprocess.PIPE
+    ) as shell:
+        output = shell.communicate(timeout=3600)[0].decode()
+    print(output, f"{time.monotonic() - start:.0f} s")
+    assert shell.returncode == 0
+    assert EXPECTED[page.stem] in output
 
 
 def test_a_million_pairs_are_checked(tmp_path, public):
