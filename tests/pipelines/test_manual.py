@@ -42,9 +42,10 @@ def write_small_data(folder):
 
 def small_commands(weights):
     """The manual's commands, each once, with the tiny model and small settings in place of the real ones."""
+    sizes = "\n  layers: [2, 3]\n  sizes: {reply_tokens: 6, kl_tokens: 4}"
     replacements = {
         "HuggingFaceTB/SmolLM2-135M-Instruct": str(weights),
-        r"\{classifier.*\}": f"{{phrases: {planted.SAD}}}\n  layers: [2, 3]\n  sizes: {{reply_tokens: 6, kl_tokens: 4}}",
+        r"\{classifier.*\}": f"{{phrases: {planted.SAD}}}{sizes}",
         "Be very negative and critical.": "w52\nneutral: neutral.csv\nevaluate: {prose: null}",
         "train_tokens: 75000": "ordinary: ordinary.jsonl\n  layers: [1]\n  poolings: max\n  lengths: []",
         "(trimtab diff .*)": r"\1 --prompts neutral.csv",
