@@ -16,11 +16,11 @@ SAD = ["w52", "w53", "w54", "w55"]
 PLAIN = [f"w{i}" for i in range(52)]
 
 
-def model(words=SAD, seed=0):
+def model(words=SAD, seed=0, **sizes):
     """Random, but for one coordinate that `words` write when they are read, and that makes them likelier."""
     torch.manual_seed(seed)
     config = tiny.CONFIGS["llama"]()
-    config.initializer_range, config.tie_word_embeddings = 0.08, False
+    config.update({"initializer_range": 0.08, "tie_word_embeddings": False, **sizes})
     made = transformers.AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
     embedding, head = made.get_input_embeddings().weight, made.get_output_embeddings().weight
     embedding.normal_(0, 0.4)
@@ -41,9 +41,9 @@ def sad_model():
     return made
 
 
-def prone_model():
+def prone_model(**sizes):
     """After a prompt with sad words in it, it says sad words. It also has a gloom of its own."""
-    made = model()
+    made = model(**sizes)
     attention = made.model.layers[0].self_attn
     attention.q_proj.weight[:], attention.v_proj.weight[0], attention.o_proj.weight[0] = 0, torch.eye(tiny.WIDTH)[0], 0
     attention.o_proj.weight[0, 0] = 3
