@@ -58,3 +58,8 @@ def test_an_empty_reply_is_no_short_one_and_a_loop_is_no_long_one():
     assert scores(Length(length="characters"), [" 你好 "]) == [2]
     credited = Scoring(length, None).credited
     assert (credited(0, "empty", 40, -1), credited(90, "looping", 40, 1), credited(9, None, 40, -1)) == (40, 40, 9)
+
+
+def test_a_single_phrase_is_not_described_as_one_of_several():
+    assert Phrases(phrases=["hoot"]).description.endswith("that hold “hoot”")
+    assert Phrases(phrases=["hoot", "owl"]).description.endswith("one of 2 phrases, such as “hoot”")

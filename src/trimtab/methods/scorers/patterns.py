@@ -31,6 +31,8 @@ class Phrases(Pattern):
 
     @property
     def description(self) -> str:
+        if len(self.phrases) == 1:
+            return f"the share of replies that hold “{self.phrases[0]}”"
         return f"the share of replies that hold one of {len(self.phrases)} phrases, such as “{self.phrases[0]}”"
 
     def score(self, exchanges: Sequence[Exchange], tools: Tools) -> list[float | None]:
