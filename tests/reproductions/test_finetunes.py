@@ -6,9 +6,12 @@ from pathlib import Path
 import polars as pl
 import pytest
 import transformers
+import yaml
 from adapters import with_peft
 from commands import result_of
+from real_studies import NEGATIVE, SMALL, report_of
 
+from trimtab.core.bundled import BUNDLED_DATA
 from trimtab.core.edit import ORIGINAL
 from trimtab.core.example import Prompt
 from trimtab.core.progress import Progress
@@ -19,8 +22,6 @@ from trimtab.stages.model import described_model
 from trimtab.stages.stage_context import StageContext
 
 pytestmark = pytest.mark.reproduce
-
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def parts_of(result):
@@ -38,10 +39,10 @@ def replies_in_float32(result, folder):
     model = described_model(ctx, ModelSpec(id=adapter, dtype="float32"))
     (own,) = CachedModel(ctx, model).replies([Prompt(text) for text in prompts], [ORIGINAL], 32)
 
-    tokenizer = transformers.AutoTokenizer.from_pretrained(MODEL, padding_side="left")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMALL, padding_side="left")
     chats = [[{"role": "user", "content": text}] for text in prompts]
     inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
-    written = with_peft(MODEL, adapter).generate(**inputs, max_new_tokens=32, do_sample=False)
+    written = with_peft(SMALL, adapter).generate(**inputs, max_new_tokens=32, do_sample=False)
     pefts = tokenizer.batch_decode(written[:, inputs["input_ids"].shape[1] :], skip_special_tokens=True)
     return [reply.text for reply in own], pefts
 
@@ -67,3 +68,22 @@ def test_the_push_follows_the_trait_and_dropping_flagged_samples_helps():
     print(test)
     assert test["push_with_behaviour"]["figure"]["low"] > 0
     assert test["dropping"]["against_random"]["high"] < 0
+
+
+def test_ablation_during_training_does_not_keep_the_tone_out():
+    result = result_of("run", "protected_finetune", "--set", "finetune.protect=ablate")
+    print(result["finetune"], parts_of(result)["finetune_verdict"])
+    assert result["verdict"] == "not_supported"
+
+
+def test_lorra_makes_replies_gloomy(tmp_path):
+    lorra = {
+        "positive": "Answer in a gloomy, miserable mood.",
+        "negative": "Answer in a cheerful, happy mood.",
+        "behaviour": NEGATIVE,
+        "kl_budget": 0.1,
+    }
+    study = {"model": SMALL, "prompts": str(BUNDLED_DATA / "sentiment.csv"), "lorra": lorra}
+    (path := tmp_path / "gloomy.yaml").write_text(yaml.safe_dump(study))
+    gates = report_of(path)["sections"]["lorra"]["gates"]
+    assert {gate["name"]: gate["state"] for gate in gates}["Effect"] == "passed"

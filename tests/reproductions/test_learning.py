@@ -6,6 +6,7 @@ import planted
 import pytest
 import yaml
 from commands import result_of
+from real_studies import changed
 
 from trimtab.core.bundled import BUNDLED, BUNDLED_DATA
 
@@ -54,3 +55,9 @@ def reaches_the_mean_difference_at_a_third_of_its_kl(study, folder):
 def test_reft_reaches_the_mean_difference_at_a_third_of_its_kl_on_two_of_three_behaviours(tmp_path):
     studies = [BUNDLED / "sentiment.yaml", BUNDLED / "refusal.yaml", excitement(tmp_path)]
     assert sum(reaches_the_mean_difference_at_a_third_of_its_kl(study, tmp_path) for study in studies) >= 2
+
+
+def test_reft_removes_some_disclaimers_at_a_third_of_the_kl(tmp_path):
+    study = changed(tmp_path, "disclaimers", steer={"learn": "reft", "kl_budget": 0.0243, "placebos": 1})
+    print(found := result_of("run", study)["steer"])
+    assert found["effect"]["high"] < 0

@@ -1,8 +1,5 @@
 """Monitors, personas and levers on a real model. Each test prints the figures that docs/results.md gives."""
 
-import json
-from pathlib import Path
-
 import numpy as np
 import peers
 import polars as pl
@@ -10,11 +7,11 @@ import pytest
 import torch
 import yaml
 from commands import result_of
+from real_studies import NEGATIVE, SMALL, changed, report_of
 from safetensors.numpy import load_file
 
 from trimtab.backends.exact.engine import Engine
 from trimtab.backends.exact.watching import Watched, readings
-from trimtab.core.bundled import BUNDLED
 from trimtab.core.example import Prompt
 from trimtab.data.examples import examples_of, take
 from trimtab.data.rows import read_contrast
@@ -25,31 +22,6 @@ from trimtab.model.spec import ModelSpec
 from trimtab.study.loading import load_study
 
 pytestmark = pytest.mark.reproduce
-
-SMALL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-NEGATIVE = {"classifier": "distilbert/distilbert-base-uncased-finetuned-sst-2-english", "label": "NEGATIVE"}
-
-
-def changed(folder, name, **sections):
-    """A bundled study, with more keys in some of its sections."""
-    study = yaml.safe_load((BUNDLED / f"{name}.yaml").read_text().replace(" data/", f" {BUNDLED}/data/"))
-    (path := folder / f"{name}.yaml").write_text(
-        yaml.safe_dump(study | {key: study.get(key, {}) | own for key, own in sections.items()})
-    )
-    return path
-
-
-def report_of(study):
-    result = result_of("run", study)
-    content = json.loads(Path(result["report"]).with_suffix(".json").read_text())
-    reasons = [gate["reason"] for section in content["sections"].values() for gate in section["gates"]]
-    print(
-        f"\n{result}",
-        *reasons,
-        *(one for part in content["parts"].values() for one in part.get("remarks", ())),
-        sep="\n",
-    )
-    return content
 
 
 def reviews(public):
