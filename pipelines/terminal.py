@@ -248,7 +248,9 @@ def show_nights(nights: list[dict[str, Any]]) -> None:
 def show_audit(result: dict[str, Any]) -> None:
     _say(f"{result['study']}: the audit {'passed' if result['passed'] else 'FAILED'}.")
     _say(*(f"  {fault}" for fault in result["faults"]))
-    _say(f"Hashed {result['files_hashed']} files. {result['caches_freed']} caches are absent; no evidence is in them.")
+    _say(f"It compared {result['files_hashed']} files with their recorded hashes.")
+    if result["caches_freed"]:
+        _say(f"{result['caches_freed']} caches are absent. They only save time, and hold no evidence.")
     unknown = "Nothing can be said of the held-out rows until the faults are mended."
     if result["imports_of_unknown_origin"]:
         unknown = (

@@ -224,3 +224,10 @@ def test_one_long_prompt_does_not_shrink_the_batch_of_the_short_ones(monkeypatch
 def test_no_prompts_get_no_replies_even_under_a_gate():
     gated = replace(add(1, 6), gate=Gate(3, unit(5), 0.0))
     assert generate(engine_of(tiny.model()), [], [gated, ORIGINAL], 3) == [[], []]
+
+
+def test_progress_is_not_told_from_the_first_few_replies_alone():
+    engine, told = engine_of(tiny.model()), []
+    engine.progress.listener = lambda doing, finished, total: told.append(finished)
+    generate(engine, [Tokens((5, 6 + index), 2) for index in range(20)], [ORIGINAL], 3)
+    assert told == [0, *range(5, 21)]

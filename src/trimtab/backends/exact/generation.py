@@ -14,6 +14,7 @@ from trimtab.core.example import Reply
 from trimtab.model.tokens import Tokens
 
 _DOING = "Generating replies"
+_SHARE_BEFORE_PROGRESS = 0.25
 
 
 def _decoded(engine: Engine, edits: Sequence[Edit], plan: Plan) -> Iterator[tuple[Request, tuple[int, ...]]]:
@@ -51,6 +52,8 @@ def _replies(
     while unfinished:
         prompt_of, unfinished = unfinished, {}
         for plan in plans(engine, list(prompt_of)):
+            # The first replies to end are the few short ones, from which the time left would be far overestimated.
+            first_told = min(plan.capacity.rows, _SHARE_BEFORE_PROGRESS * len(wanted))
             for request, tokens in _decoded(engine, edits, plan):
                 prompt = prompt_of[request]
                 written = tokens[len(prompt.reply) :]
@@ -60,6 +63,7 @@ def _replies(
                     unfinished[_request(engine, prompt.answered(tokens), request.edit, limit)] = prompt
                 else:
                     replies[prompt, request.edit] = Reply(engine.encoder.reply_text(prompt, written), written, cut_off)
+                if len(replies) >= first_told:
                     engine.progress.tell(_DOING, len(replies), len(wanted))
     return replies
 
