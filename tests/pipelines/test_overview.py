@@ -123,7 +123,7 @@ def test_a_failed_night_and_an_approval_of_another_result_are_shown(original, co
     with overview_of(copy) as server:
         page = get(server, "/").text
         approved = re.search(r'href="([^"]*)">Another result</a> is approved', page)[1]
-        assert "latest night failed" in get(server, f"/{approved}").text
+        assert "latest nightly run failed" in get(server, f"/{approved}").text
     assert original.key in approved
     assert served_on_other_ports(copy) == []
     (night,) = (description for description in descriptions(copy) if "`nightly`" in description)
