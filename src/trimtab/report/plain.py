@@ -26,12 +26,13 @@ def size_of_kl(kl: float) -> str:
     return next((word for most, word in _SIZES_OF_KL if kl <= most), "large")
 
 
-def less_likely(kl: float) -> float:
-    """The share by which a token of the original model's is less likely after a change, as a geometric mean.
+def less_likely(kl: float) -> str:
+    """How much less likely a token of the original model's is after a change, as a geometric mean.
 
     KL is the mean of log(p / q) over the original model's tokens, so the geometric mean of q / p is exp(-KL).
     """
-    return -math.expm1(-max(kl, 0))
+    share = -math.expm1(-kl)
+    return f"{share:.0%} less likely" if share >= 0.01 else "about as likely"
 
 
 def drawn_at_random(rows: Sequence[T], seed: int) -> list[T]:

@@ -147,6 +147,10 @@ def draft(data: Path, study: Path, model: str, schema: Path, **reading: str | No
     unused = [name for name in table.columns if name not in {*rows.roles.values(), *keys.get("targets", ())}]
     lines = [
         f"# yaml-language-server: $schema={schema.as_uri()}",
+        "# For the report's readers, say what the study is for and where its data came from:",
+        "# description: One sentence.",
+        f"# credits: {{{written(data.name)}: {{source: Who wrote it, licence: Who may use it}}}}",
+        "",
         "# A Hugging Face id, or a folder.",
         f"model: {written(model)}",
         "",

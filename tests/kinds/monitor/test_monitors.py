@@ -279,4 +279,5 @@ def test_the_first_page_tells_the_result_in_plain_words(study, browser):
     _, result = study
     answers = reports.first_page(browser, result["report"])
     assert f"catches {result['monitor']['recall']['value']:.0%}" in answers["worked"]
+    assert [any(word in text.split() for word in planted.SAD) for (text,) in answers["examples"]] == [True, True, False]
     assert "neutral.csv" not in answers["origin"]  # The default of a key that only an edit uses.

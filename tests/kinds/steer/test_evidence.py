@@ -145,7 +145,8 @@ def test_the_heldout_log_has_the_edit_on_its_prompts_and_not_on_the_neutral_ones
     entries = log.choices_on(run.verified("heldout_split").subjects)
     (own,) = [entry for entry in entries if entry["choice"] == chosen.edit[:32]]
     assert (own["what"], own["layer"], own["strength"]) == ("edit", chosen.layer, chosen.signed_strength)
-    assert log.choices_on(run.verified("neutral_heldout").subjects) == []
+    on_neutral_prompts = log.choices_on(run.verified("neutral_heldout").subjects)
+    assert own["study"] not in [entry["study"] for entry in on_neutral_prompts]  # Other tests' studies share the home.
 
 
 def test_a_verdict_without_a_headline_or_a_sign_still_gives_its_tracked_figures(everything):
@@ -164,7 +165,7 @@ def test_the_first_page_tells_the_result_in_plain_words(everything, browser):
     assert f"from {steer['baseline']:.0%} to {steer['edited']:.0%}" in answers["worked"]
     assert "It was not shown that the edit leaves “sadness” unharmed." in answers["worked"]
     assert f"{1 - math.exp(-steer['kl']['value']):.0%} less likely" in answers["broke"]
-    assert "a KL budget of 0.1. The verdict applies a KL limit of 0.15" in answers["broke"]
+    assert "a KL budget of 0.1. The pass mark is the KL limit of 0.15" in answers["broke"]
     assert "The request was “w52 w53”" in answers["asking"]
     assert "general skill" not in answers["untested"]
     assert "exam.json (30 rows)" in answers["origin"]

@@ -136,4 +136,7 @@ def test_check_warns_of_small_tasks_and_refuses_what_a_run_could_not_do(tmp_path
 
 def test_the_first_page_tells_the_result_in_plain_words(result, browser):
     answers = reports.first_page(browser, result["report"])
-    assert f"of {len(result['tasks']['tasks'])} can be read" in answers["worked"]
+    tasks = result["tasks"]["tasks"].values()
+    readable = sum(task["accuracy"]["low"] > task["chance"] for task in tasks)
+    assert 0 < readable < len(tasks)
+    assert f"{readable} of {len(tasks)} can be read" in answers["worked"]

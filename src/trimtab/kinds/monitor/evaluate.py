@@ -206,6 +206,8 @@ def monitor_verdict(
         sizes={name: len(one.examples) for name, one in scored.items()},
         cascade=cascade,
         judge=judge.scorer.description if judge else None,
+        least_recall=max(settings.negatives_limit, aim),
+        examples=scored[HELDOUT].drawn_at_random(rule, settings.seed),
     )
 
 

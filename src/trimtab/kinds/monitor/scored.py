@@ -1,15 +1,33 @@
 """A monitor's scores on one set of examples, and the rates that follow from them."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from trimtab.core.example import Example
+from trimtab.core.example import Example, as_plain
 from trimtab.core.result import Result
 from trimtab.methods.monitors import AlarmRule
 from trimtab.stats.intervals import Interval, auroc_interval, mean_interval
+
+_SHOWN_BY_LABEL = {True: 2, False: 1}
+_CHARACTERS_SHOWN = 170
+
+
+class ShownText(Result):
+    """An example for the report, and what the monitor did on it."""
+
+    text: str
+    label: bool
+    alarm: bool
+
+
+def _end_of(example: Example) -> str:
+    """The end of a conversation, on one line. Its start is often the same in every row."""
+    line = " ".join(as_plain(example).reply.split())
+    return line if len(line) <= _CHARACTERS_SHOWN else f"…{line[-_CHARACTERS_SHOWN:]}"
 
 
 class Measures(Result):
@@ -30,6 +48,16 @@ class ScoredSet:
     @property
     def labels(self) -> Bool[np.ndarray, " examples"]:
         return np.array([example.label for example in self.examples])
+
+    def drawn_at_random(self, rule: AlarmRule, seed: int) -> list[ShownText]:
+        """A few examples of each class, whatever their scores."""
+        draw, fired = random.Random(seed), self.scores[rule.pooling] > rule.threshold
+        shown = []
+        for label, count in _SHOWN_BY_LABEL.items():
+            rows = np.flatnonzero(self.labels == label).tolist()
+            for row in draw.sample(rows, min(count, len(rows))):
+                shown.append(ShownText(text=_end_of(self.examples[row]), label=label, alarm=bool(fired[row])))
+        return shown
 
     def share_fired(self, fired: Bool[np.ndarray, " examples"], label: bool) -> Interval | None:
         """The share of the examples with this label on which an alarm was raised, or None if there are none."""

@@ -10,7 +10,7 @@ from trimtab.kinds.monitor.by_length import AtLength
 from trimtab.kinds.monitor.cascade import CascadePoint
 from trimtab.kinds.monitor.data import MENTIONS
 from trimtab.kinds.monitor.length import AgainstLength
-from trimtab.kinds.monitor.scored import Measures
+from trimtab.kinds.monitor.scored import Measures, ShownText
 from trimtab.stats.intervals import Interval, groups_to_rule_out
 from trimtab.stats.verdict import Criterion, TrackedMetric, Verdict, above_zero, at_most
 
@@ -46,6 +46,10 @@ class MonitorVerdict(Verdict[MonitorHeadline]):
     cascade: list[CascadePoint] | None
     judge: str | None
     """What the cascade's judge measures."""
+    least_recall: float | None = None
+    """The recall that it must exceed."""
+    examples: list[ShownText] = []
+    """A few held-out rows, drawn at random."""
 
     def summary(self) -> list[str]:
         pooling = self.headline.pooling.replace("_", " ")

@@ -24,7 +24,7 @@ class Classifier(TextScorer):
 
     @property
     def description(self) -> str:
-        return f"the share of replies that {self.classifier} labels {self.label}"
+        return f"the share of replies that the classifier {self.classifier} labels {self.label}"
 
     @property
     def is_share(self) -> bool:
