@@ -48,7 +48,7 @@ class MonitorVerdict(Verdict[MonitorHeadline]):
     """What the cascade's judge measures."""
     least_recall: float | None = None
     """The recall that it must exceed."""
-    examples: list[ShownText] = []
+    examples: list[ShownText] = Field(default_factory=list)
     """A few held-out rows, drawn at random."""
 
     def summary(self) -> list[str]:
