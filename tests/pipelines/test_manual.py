@@ -15,12 +15,14 @@ import jsonschema
 import planted
 import pytest
 import servers
+import typer
 import yaml
 from commands import result_of, trimtab
 from manual import PAGES, ROOT, blocks, shell_commands
 
 from trimtab.methods.extractors import EXTRACTORS
 from trimtab.methods.scorers import SCORERS
+from trimtab.pipelines.cli import app
 from trimtab.study import drafting
 from trimtab.study.loading import bundled_studies, study_file
 from trimtab.study.reference import json_schema, reference_page
@@ -122,6 +124,15 @@ def test_evidence_is_reviewed(reader):
     verified = reader("trimtab audit reviewed.zip --signers")
     assert "The approval is signed by ada@example.org, an allowed signer" in verified
     assert "The bundle is signed by ada@example.org, an allowed signer" in verified
+
+
+def test_the_commands_that_need_a_server_or_a_large_model_are_ones_that_trimtab_takes():
+    """These stand in `console` blocks, which are not run. The tests of serving, retests and clusters run their like."""
+    lines = re.findall(r"(?m)^(?:\w+=\S+ )?trimtab (.*)", "".join(blocks("console")))
+    assert len(lines) > 10
+    commands = typer.main.get_command(app).commands
+    for name, *arguments in (shlex.split(line, comments=True) for line in lines):
+        commands[name].make_context(name, arguments)
 
 
 @pytest.fixture
