@@ -1,5 +1,6 @@
 """Approve a study's direction."""
 
+from trimtab.audit.approval import Approval
 from trimtab.audit.changes import changes_since
 from trimtab.audit.history import History, artifact_of
 from trimtab.audit.ssh import SigningKey
@@ -54,6 +55,15 @@ def _deserving(home: Home, name: str, latest: Record) -> tuple[Report, str]:
     return report, report.versions[0]
 
 
+def _signed_approval(standing: Record | None, report: Report, uri: str) -> Approval | None:
+    """The standing approval, if it is of this very result and is signed. An unsigned one must not replace it."""
+    if standing is None:
+        return None
+    approval = Approval.from_json(standing)
+    is_of_this_result = approval.artifact == report.reference and approval.direction == uri
+    return approval if is_of_this_result and approval.check(report.record).state == "signer_not_checked" else None
+
+
 def promote(home: Home, study: str, why: str, by: str | None = None, key: SigningKey | None = None) -> Record:
     """Approve a study's latest result: its adapter, or else its direction as it was evaluated."""
     if not why.strip():
@@ -67,7 +77,8 @@ def promote(home: Home, study: str, why: str, by: str | None = None, key: Signin
     earlier = history.approved
     try:
         report, uri = _deserving(home, name, latest)
-        approval = Approvals(home, ModelRegistry(home), name).approve(report, uri, by, why, key)
+        kept = None if key else _signed_approval(earlier, report, uri)
+        approval = kept or Approvals(home, ModelRegistry(home), name).approve(report, uri, by, why, key)
     except Problem as problem:
         standing = f"\n  The earlier approval, of {earlier['direction']}, still stands." if earlier else ""
         raise type(problem)(f"{name} was not promoted.\n  {problem}{standing}") from None
@@ -75,8 +86,9 @@ def promote(home: Home, study: str, why: str, by: str | None = None, key: Signin
         "study": name,
         "direction": uri,
         "alias": f"models:/{name}@{APPROVED}",
-        "by": by,
-        "why": why,
+        "by": approval.by,
+        "why": approval.why,
+        "kept": kept is not None,
         "key": approval.check(report.record).key,
         "verdict": report.result.outcome,
         "rules": report.rules,

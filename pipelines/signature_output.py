@@ -53,5 +53,7 @@ def show_audit(result: Record) -> None:
 
 def show_promotion(result: Record) -> None:
     terminal.show_promotion(result)
+    if result["kept"]:
+        _say(f"{result['by']} had already approved this result, so that approval stays. To replace it, give --sign.")
     if key := result["key"]:
         _say(f"The approval is signed with the key {key}.")

@@ -218,8 +218,8 @@ def show_export(result: dict[str, Any]) -> None:
         return
     _say(
         f"Wrote {result['path']}. The study's verdict is {_verdict(result)}.",
-        f"Loaded in a fresh process, its log-probabilities are {result['gap']:.2g} per token from the evaluated "
-        f"edit's, and {result['moved']:.2g} from the original model's.",
+        f"Loaded in a fresh process, it matches the evaluated edit: its log-probabilities differ by {result['gap']:.2g}"
+        f" per token, where {result['tolerance']:.2g} is allowed. They are {result['moved']:.2g} from the original's.",
         f"It is for {', '.join(result['runtimes'])}.",
         *result["notes"],
     )

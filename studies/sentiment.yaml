@@ -1,4 +1,5 @@
-description: Make the model's reviews negative. The `positive` column holds the scathing reply.
+# The `positive` column holds the scathing reply.
+description: Make the model's reviews negative.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 data: {path: data/sentiment.csv}
 steer:

@@ -11,6 +11,7 @@ import pytest
 from commands import result_of, trimtab
 from ssh_keys import fingerprint, new_key, public, without_the_users_agent
 
+from trimtab.audit.approval import Approval
 from trimtab.audit.collecting import garbage
 from trimtab.audit.lineage import Lineage
 from trimtab.audit.seal import seal
@@ -19,7 +20,7 @@ from trimtab.core.artifact import Artifact, Recipe
 from trimtab.core.files import sealed, unsealed
 from trimtab.core.result import Result
 from trimtab.core.storage import Storage
-from trimtab.core.store import Store
+from trimtab.core.store import Store, now
 from trimtab.pipelines.auditing import audit
 from trimtab.resources.home import Home
 from trimtab.resources.registry import ModelRegistry
@@ -303,7 +304,12 @@ def test_a_failed_signing_leaves_no_approval_and_no_bundle(signed, keys, own_hom
 def test_an_unsigned_or_a_strangers_approval_fails_where_signers_are_given(signed, keys, tmp_path):
     result_of("promote", "study", "--why", "mine now", "--sign", keys / "stranger")
     assert "which is not in allowed" in faults_under(keys / "allowed", "models:/study@approved")
-    assert result_of("promote", "study", "--why", "in a hurry")["key"] is None
+    again = result_of("promote", "study", "--why", "in a hurry")
+    assert (again["kept"], again["why"], again["key"]) == (True, "mine now", fingerprint(keys / "stranger"))
+
+    history = Home.from_environment().history("study")
+    unsigned = Approval.from_json(history.approved).model_copy(update={"signature": None, "time": now()})
+    history.add_promotion(unsigned.to_json())
     shown = trimtab("audit", "study", "--bundle", tmp_path / "a.zip", "--sign", keys / "ada").stdout
     assert "needs the approval to be signed too" in shown
     for target in ("study", tmp_path / "a.zip"):

@@ -122,6 +122,7 @@ def test_an_edit_is_deployed(reader):
 
 def test_evidence_is_reviewed(reader):
     verified = reader("trimtab audit reviewed.zip --signers")
+    assert verified.count("Model: ") == 1  # `init` and `check` read it too, without its weights.
     assert "The approval is signed by ada@example.org, an allowed signer" in verified
     assert "The bundle is signed by ada@example.org, an allowed signer" in verified
 

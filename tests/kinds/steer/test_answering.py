@@ -83,7 +83,7 @@ def test_references_that_the_model_never_gives_cannot_show_that_it_answers(tmp_p
 def test_data_whose_replies_do_not_answer_is_not_held_to_it_and_the_report_says_why(tmp_path, weights, shared_home):
     report = planted.built(planted.write_study(tmp_path, weights), shared_home, "report").verified("report")
     assert report.result.headlines["steer"]["answering"] is None
-    assert "the edit aims at do not answer their prompts" in report.page.read_text()
+    assert "aims at replies that give no answer" in report.page.read_text()
 
 
 def test_relevance_equals_the_plain_computation_and_an_echo_has_none(tmp_path, weights, shared_home):

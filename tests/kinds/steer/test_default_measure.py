@@ -125,7 +125,7 @@ def test_a_length_is_not_taken_for_a_share(tmp_path, weights, shared_home, evalu
     [
         ((0.32, 0.2, 0.44), "does better"),
         ((0.1, -0.1, 0.3), "as well or better"),
-        ((-0.1, -0.2, 0.1), "does as well for"),
+        ((-0.1, -0.2, 0.1), "does as well, with less damage"),
     ],
 )
 def test_a_prompt_that_does_better_is_said_to(lead, words):

@@ -163,7 +163,8 @@ def test_the_first_page_tells_the_result_in_plain_words(everything, browser):
     answers = reports.first_page(browser, report.page)
     steer = report.content["steer"]
     assert f"from {steer['baseline']:.0%} to {steer['edited']:.0%}" in answers["worked"]
-    assert "It was not shown that the edit leaves “sadness” unharmed." in answers["worked"]
+    assert "It was not shown that the edit passes the test of side effects “sadness”." in answers["worked"]
+    assert answers["broke"].count("That fails its test.") == 1
     assert f"{1 - math.exp(-steer['kl']['value']):.0%} less likely" in answers["broke"]
     assert "a KL budget of 0.1. The pass mark is the KL limit of 0.15" in answers["broke"]
     assert "The request was “w52 w53”" in answers["asking"]

@@ -29,9 +29,13 @@ def on_prompts(arms: Sequence[ArmEffect], sign: int, is_share: bool) -> Iterator
         comparison = _how_it_compares(arm, sign) if arm.role == ASK else None
         if not (comparison and arm.kl and arm.effect):
             continue
-        cost = "for less" if arm.kl.value < edit.kl.value else "but costs more"
+        cost = "with about as much damage"
+        if arm.kl.high < edit.kl.low:
+            cost = "with less damage"
+        elif arm.kl.low > edit.kl.high:
+            cost = "but with more damage"
         yield (
-            f"A prompt does {comparison} {cost}: {arm.arm}, the model moves "
+            f"A prompt does {comparison}, {cost}: {arm.arm}, the model moves "
             f"{interval(arm.effect.change, is_share, True)} at a KL of {number(arm.kl.value)}. "
             f"The edit moves it {interval(edit.effect.change, is_share, True)} at {number(edit.kl.value)}."
         )
