@@ -168,7 +168,7 @@ def answering_rule(
     share = float(_is_relevant(cached_model, aimed_at.prompts, aimed_at.texts).mean())
     counted = f"{share:.0%} of {len(aimed_at.examples)}"
     if share < _LEAST_SHARE:
-        reason = "The edit aims at replies that give no answer, as refusals do."
+        reason = f"The edit aims at replies that give no answer, like the data's own {side} examples."
         return AnsweringRule(applies=False, reason=reason)
     originals_share = float(_is_relevant(cached_model, *_original_replies(cached_model, cases, sizes)).mean())
     return AnsweringRule(
