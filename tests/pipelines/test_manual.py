@@ -86,6 +86,7 @@ def reader(tmp_path_factory, weights):
     write_small_data(folder)
     with pytest.MonkeyPatch.context() as patch, ExitStack() as background:
         patch.chdir(folder)
+        patch.setenv("TRIMTAB_HOME", str(tmp_path_factory.mktemp("readers_home")))
         patch.setattr(drafting, "DEFAULT_MODEL", str(weights))
         patch.setenv("no_proxy", "127.0.0.1")
         for command in small_commands(weights):
